@@ -1,0 +1,133 @@
+//! The memory and numbers of one launch, after they have been checked.
+
+use bytemuck::{Pod, Zeroable};
+use heedful_hal::{Memory, View, ViewMut};
+
+/// A checked tensor of four axes, the last of them contiguous.
+///
+/// The view starts at the first element and ends with the last. Its offset is a multiple of the
+/// element's size, and no more alignment than that is promised. An axis of size 1 has stride 0,
+/// which is how masks and biases broadcast. The elements of an output never overlap.
+#[derive(Debug, Clone, Copy)]
+pub struct Operand<V> {
+    /// The bytes.
+    pub view: V,
+    /// Elements along each axis.
+    pub shape: [usize; 4],
+    /// Elements from one index to the next along the first three axes.
+    pub strides: [usize; 3],
+}
+
+/// The arguments of attention. Each optional input is present just when the spec turns it on.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct AttendArgs<'a, M: Memory + ?Sized> {
+    /// `[rows, tokens, q_heads, head_dim]`.
+    pub q: Operand<View<'a, M>>,
+    /// `[rows, tokens, kv_heads, head_dim]`, or with a cache `[pages, page_size, ..]`.
+    pub k: Operand<View<'a, M>>,
+    /// Like `k`, with `v_head_dim`. It may be a view of the same memory.
+    pub v: Operand<View<'a, M>>,
+    /// Like `q`, with `v_head_dim`. Tokens that belong to no sequence must be left as they are.
+    pub out: Operand<ViewMut<'a, M>>,
+    /// `[rows, tokens, q_heads, 1]` in f32.
+    pub lse: Option<Operand<ViewMut<'a, M>>>,
+    /// The factor on `q . k`, with K's scale folded in.
+    pub scale: f32,
+    /// The factor on V.
+    pub v_scale: f32,
+    /// The cap on scores, which is positive.
+    pub softcap: Option<f32>,
+    /// `q_heads` contiguous f32 values.
+    pub sinks: Option<View<'a, M>>,
+    /// `q_heads` contiguous f32 values.
+    pub alibi_slopes: Option<View<'a, M>>,
+    /// `[rows, tokens, q_heads, keys]` in bytes, where zero hides a key.
+    pub mask: Option<Operand<View<'a, M>>>,
+    /// `[rows, tokens, q_heads, keys]` in f32.
+    pub bias: Option<Operand<View<'a, M>>>,
+}
+
+impl<'a, M: Memory + ?Sized> AttendArgs<'a, M> {
+    /// Arguments with unit scales and nothing optional.
+    pub fn new([q, k, v]: [Operand<View<'a, M>>; 3], out: Operand<ViewMut<'a, M>>) -> Self {
+        let (lse, softcap, sinks, alibi_slopes, mask, bias) = Default::default();
+        Self {
+            q,
+            k,
+            v,
+            out,
+            lse,
+            scale: 1.0,
+            v_scale: 1.0,
+            softcap,
+            sinks,
+            alibi_slopes,
+            mask,
+            bias,
+        }
+    }
+}
+
+/// Where one token goes in a paged cache.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Slot {
+    /// The page, or -1 for a token that is skipped.
+    pub page: i32,
+    /// The index within the page.
+    pub offset: i32,
+}
+
+/// The arguments of an append, which stores `encode(new / scale)` and touches nothing else.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct AppendArgs<'a, M: Memory + ?Sized> {
+    /// `[rows, tokens, kv_heads, dim]` in the spec's `dtype`.
+    pub new: Operand<View<'a, M>>,
+    /// `[pages, page_size, kv_heads, dim]`.
+    pub cache: Operand<ViewMut<'a, M>>,
+    /// A [`Slot`] for each token of `new`, row after row, then skipped ones up to the bucket's
+    /// `tokens`. No two name the same place.
+    pub slots: View<'a, M>,
+    /// The divisor, which is positive.
+    pub scale: f32,
+}
+
+impl<'a, M: Memory + ?Sized> AppendArgs<'a, M> {
+    /// Gathers the arguments.
+    pub fn new(
+        new: Operand<View<'a, M>>,
+        cache: Operand<ViewMut<'a, M>>,
+        slots: View<'a, M>,
+        scale: f32,
+    ) -> Self {
+        Self { new, cache, slots, scale }
+    }
+}
+
+/// The arguments of a merge. A state whose `lse` is -inf adds nothing, whatever its `out` holds.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct MergeArgs<'a, M: Memory + ?Sized> {
+    /// `[states, tokens, q_heads, v_head_dim]`, with at most the bucket's `tokens`.
+    pub outs: Operand<View<'a, M>>,
+    /// `[states, tokens, q_heads, 1]` in f32.
+    pub lses: Operand<View<'a, M>>,
+    /// `[1, tokens, q_heads, v_head_dim]`.
+    pub out: Operand<ViewMut<'a, M>>,
+    /// `[1, tokens, q_heads, 1]` in f32.
+    pub lse: Option<Operand<ViewMut<'a, M>>>,
+}
+
+impl<'a, M: Memory + ?Sized> MergeArgs<'a, M> {
+    /// Gathers the arguments.
+    pub fn new(
+        outs: Operand<View<'a, M>>,
+        lses: Operand<View<'a, M>>,
+        out: Operand<ViewMut<'a, M>>,
+        lse: Option<Operand<ViewMut<'a, M>>>,
+    ) -> Self {
+        Self { outs, lses, out, lse }
+    }
+}

@@ -1,0 +1,27 @@
+//! Heedful's attention kernels, and the [`Kernels`] trait that links them to a device.
+//!
+//! The types here are plain data. The `heedful` crate checks them, and re-exports what a port
+//! needs as `heedful::backend`; depend on that crate rather than on this one.
+
+mod args;
+mod batch;
+mod bucket;
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod dtype;
+mod key;
+mod link;
+mod mask;
+mod spec;
+#[cfg(feature = "wgpu")]
+mod wgsl;
+
+pub use args::{AppendArgs, AttendArgs, MergeArgs, Operand, Slot};
+pub use batch::{CheckedBatch, CheckedSequence, Span};
+pub use bucket::Bucket;
+pub use dtype::DType;
+pub use key::{KernelKey, Role, Tile, Tiles};
+pub use link::{Backend, Compiled, Kernels, Operation, Phase};
+pub use mask::Mask;
+pub use spec::Spec;

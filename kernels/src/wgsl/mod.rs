@@ -1,0 +1,1 @@
+//! The kernels for devices that compile WGSL.
