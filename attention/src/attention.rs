@@ -1,0 +1,86 @@
+//! A kind of layer on a device: the maker of plans.
+
+use std::fmt;
+
+use heedful_kernels::Operation;
+
+use crate::{
+    AppendPlan, Backend, Batch, Bucket, Mask, MergePlan, Plan, Result, Runtime, Spec,
+    limits::{MAX_TOKENS, check_range, check_spec},
+};
+
+/// Attention of one [`Spec`] on one device. It is cheap to make and to clone.
+pub struct Attention<D: Backend> {
+    runtime: Runtime<D>,
+    spec: Spec,
+}
+
+impl<D: Backend> Attention<D> {
+    /// Refuses here a spec that is invalid, or that the device could not run later.
+    pub fn new(runtime: &Runtime<D>, spec: Spec) -> Result<Self> {
+        check_spec(&spec)?;
+        runtime.keys(Operation::Attend, &spec, &Bucket::new(1, 2, 2, 2))?;
+        Ok(Self { runtime: runtime.clone(), spec })
+    }
+
+    /// The kind of layer.
+    pub fn spec(&self) -> Spec {
+        self.spec
+    }
+
+    /// The device and its programs.
+    pub fn runtime(&self) -> &Runtime<D> {
+        &self.runtime
+    }
+
+    /// Checks a step's batch and prepares it to run, compiling if its bucket is new.
+    pub fn plan(&self, batch: &Batch, mask: Mask) -> Result<Plan<D>> {
+        Plan::new(&self.runtime, self.spec, batch, mask, |shape| self.bucket_for(shape))
+    }
+
+    /// Like [`plan`](Self::plan), in a bucket of the caller's choice.
+    pub fn plan_in(&self, bucket: Bucket, batch: &Batch, mask: Mask) -> Result<Plan<D>> {
+        Plan::new(&self.runtime, self.spec, batch, mask, |_| Ok(bucket))
+    }
+
+    /// Checks a step's slot mapping, and prepares to write new keys and values by it.
+    pub fn plan_append(&self, slot_mapping: &[impl Copy + Into<i64>]) -> Result<AppendPlan<D>> {
+        let capacity = self.token_capacity(slot_mapping.len())?;
+        let mut plan = AppendPlan::new(&self.runtime, self.spec, capacity)?;
+        plan.refill(slot_mapping)?;
+        Ok(plan)
+    }
+
+    /// Prepares to merge partial results for up to `tokens` tokens.
+    pub fn plan_merge(&self, tokens: usize) -> Result<MergePlan<D>> {
+        MergePlan::new(&self.runtime, self.spec, self.token_capacity(tokens)?)
+    }
+
+    /// The bucket that [`plan`](Self::plan) uses for a batch of this [`shape`](Batch::shape).
+    pub fn bucket_for(&self, shape: &Bucket) -> Result<Bucket> {
+        crate::limits::check_bucket(shape)?;
+        let [seqs, tokens, keys] =
+            [shape.seqs, shape.tokens, shape.keys].map(usize::next_power_of_two);
+        Ok(match shape.query_len {
+            0 | 1 => Bucket::new(seqs, seqs, 1, keys),
+            _ => Bucket::new(seqs, tokens, tokens, keys),
+        })
+    }
+
+    fn token_capacity(&self, tokens: usize) -> Result<usize> {
+        check_range("the number of tokens", tokens, 0..=MAX_TOKENS)?;
+        Ok(tokens.next_power_of_two())
+    }
+}
+
+impl<D: Backend> Clone for Attention<D> {
+    fn clone(&self) -> Self {
+        Self { runtime: self.runtime.clone(), spec: self.spec }
+    }
+}
+
+impl<D: Backend> fmt::Debug for Attention<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Attention").field("spec", &self.spec).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,243 @@
+//! Checks a batch once a step, and notes what each layer's tensors must then hold.
+
+use std::ops::Range;
+
+use heedful_kernels::{CheckedBatch, CheckedSequence, Phase, Span};
+
+use super::{Batch, Entry};
+use crate::{
+    Mask, Result, Spec,
+    error::ensure,
+    limits::{MAX_KEYS, MAX_OFFSET, MAX_PAGES, MAX_SEQS, MAX_TOKENS},
+};
+
+/// What a checked batch asks of the device and of the tensors, so that a run checks in O(1).
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Needs {
+    pub queries: Reach,
+    pub keys: Reach,
+    pub longest_seq_len: usize,
+    highest_page: Option<TableEntry>,
+    /// The rules that hide something from a sequence in each phase, if there is such a sequence.
+    prefill_mask: Option<Mask>,
+    decode_mask: Option<Mask>,
+}
+
+/// How far spans reach along a tensor's first two axes, and which sequence reaches furthest.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Reach {
+    rows: (usize, usize),
+    tokens: (usize, usize),
+}
+
+#[derive(Debug, Clone, Copy)]
+struct TableEntry {
+    page: u32,
+    seq: usize,
+    column: usize,
+}
+
+impl Reach {
+    fn extend(&mut self, seq: usize, what: &str, span: Span) -> Result<()> {
+        let (rows, end) = (span.row.saturating_add(1), span.start.saturating_add(span.len));
+        ensure!(
+            rows.max(end) <= i32::MAX as usize,
+            "sequence {seq}'s {what} end at token {end} of row {}, but the limit of both is {}",
+            span.row,
+            i32::MAX
+        );
+        if span.len > 0 {
+            self.rows = self.rows.max((rows, seq));
+            self.tokens = self.tokens.max((end, seq));
+        }
+        Ok(())
+    }
+
+    /// Checks that a tensor of this shape holds every span.
+    pub fn check(&self, name: &str, [rows, tokens, ..]: [usize; 4]) -> Result<()> {
+        let (needed, seq) = self.rows;
+        ensure!(
+            needed <= rows,
+            "sequence {seq} is in row {}, but {name} has {rows} rows",
+            needed - 1
+        );
+        let (needed, seq) = self.tokens;
+        ensure!(needed <= tokens, "sequence {seq} ends at token {needed}, but {name} has {tokens}");
+        Ok(())
+    }
+}
+
+impl Needs {
+    pub fn check_pages(&self, pages: usize) -> Result<()> {
+        if let Some(TableEntry { page, seq, column }) = self.highest_page {
+            ensure!(
+                (page as usize) < pages,
+                "block_table[{seq}][{column}] is {page}, but the cache has {pages} pages"
+            );
+        }
+        Ok(())
+    }
+
+    pub fn masks(&self) -> impl Iterator<Item = (Mask, Phase)> {
+        let prefill = self.prefill_mask.map(|mask| (mask, Phase::Prefill));
+        prefill.into_iter().chain(self.decode_mask.map(|mask| (mask, Phase::Decode)))
+    }
+}
+
+/// Checks `batch`, and writes it to `checked`, whose memory is reused.
+pub(crate) fn check(
+    batch: &Batch,
+    spec: &Spec,
+    mask: Mask,
+    checked: &mut CheckedBatch,
+) -> Result<Needs> {
+    mask.check()?;
+    let (seqs, tokens) = (batch.entries.len(), batch.shape().tokens);
+    ensure!(seqs <= MAX_SEQS, "the batch has {seqs} sequences, but the limit is {MAX_SEQS}");
+    ensure!(
+        tokens <= MAX_TOKENS,
+        "the batch has {tokens} new tokens, but the limit is {MAX_TOKENS}"
+    );
+
+    let mut needs = Needs::default();
+    checked.sequences.clear();
+    checked.sequences.reserve(seqs);
+    checked.pages.clear();
+    checked.pages.reserve(batch.pages.len());
+    checked.mask = causal_part(&mask);
+    for (seq, entry) in batch.entries.iter().enumerate() {
+        let mut sequence = check_sequence(seq, entry, &mask)?;
+        needs.queries.extend(seq, "queries", entry.queries)?;
+        needs.longest_seq_len = needs.longest_seq_len.max(entry.keys.len);
+
+        let table = &batch.pages[entry.pages.clone()];
+        if let Some(page_size) = spec.page_size {
+            ensure!(
+                entry.sequence.keys_at.is_none(),
+                "sequence {seq} has keys_at, but the spec is paged, so its pages place its keys"
+            );
+            let columns = page_columns(&sequence.visible, page_size);
+            sequence.pages = check_pages(seq, table, columns, &mut checked.pages, &mut needs)?;
+            sequence.keys = Span { len: entry.keys.len, ..Span::default() };
+        } else {
+            ensure!(table.is_empty(), "sequence {seq} has pages, but the spec has no page_size");
+            needs.keys.extend(seq, "keys", entry.keys)?;
+        }
+
+        if sequence.queries.len > 0 && sequence.keys.len > 0 {
+            let decodes = sequence.queries.len == 1;
+            let in_phase = if decodes { &mut needs.decode_mask } else { &mut needs.prefill_mask };
+            let in_phase = in_phase.get_or_insert(causal_part(&mask));
+            add_rules_in_effect(&mask, &sequence, [in_phase, &mut checked.mask]);
+        }
+        checked.sequences.push(sequence);
+    }
+    check_queries_are_disjoint(&checked.sequences)?;
+    Ok(needs)
+}
+
+fn check_sequence(seq: usize, entry: &Entry, mask: &Mask) -> Result<CheckedSequence> {
+    let (query_len, seq_len) = (entry.queries.len, entry.keys.len);
+    ensure!(seq_len <= MAX_KEYS, "seq_lens[{seq}] is {seq_len}, but the limit is {MAX_KEYS}");
+    let check_offset = |name: &str, offset: i64| {
+        ensure!(
+            (-MAX_OFFSET..=MAX_OFFSET).contains(&offset),
+            "{name}[{seq}] is {offset}, but must be within ±{MAX_OFFSET}"
+        );
+        Ok(offset)
+    };
+    let mut sequence = CheckedSequence::default();
+    (sequence.queries, sequence.keys) = (entry.queries, entry.keys);
+    sequence.k_offset = check_offset("k_offsets", entry.sequence.k_offset)?;
+    let ends_aligned = sequence.k_offset + seq_len as i64 - query_len as i64;
+    sequence.q_offset = check_offset("q_offsets", entry.sequence.q_offset.unwrap_or(ends_aligned))?;
+    // Each query's range holds its own position, so the ranges leave no gap between them.
+    if let Some(last) = query_len.checked_sub(1) {
+        let keys = sequence.visible_keys(mask, 0).start..sequence.visible_keys(mask, last).end;
+        sequence.visible = if keys.is_empty() { 0..0 } else { keys };
+    }
+    Ok(sequence)
+}
+
+fn page_columns(keys: &Range<usize>, page_size: usize) -> Range<usize> {
+    keys.start / page_size..keys.end.div_ceil(page_size)
+}
+
+/// Appends the entries in `columns` of a sequence's table to `pages`, and says where they went.
+fn check_pages(
+    seq: usize,
+    table: &[i64],
+    columns: Range<usize>,
+    pages: &mut Vec<u32>,
+    needs: &mut Needs,
+) -> Result<Range<usize>> {
+    ensure!(
+        columns.end <= table.len(),
+        "block_table[{seq}] has {} entries, but seq_lens[{seq}] needs {}",
+        table.len(),
+        columns.end
+    );
+    let used = &table[columns.clone()];
+    let is_valid = |page: i64| (page as u64) < MAX_PAGES as u64;
+    // The limit is a power of two, so one test of all the bits together finds any bad entry.
+    if !is_valid(used.iter().fold(0, |bits, page| bits | page)) {
+        for (column, &page) in columns.clone().zip(used) {
+            ensure!(
+                is_valid(page),
+                "block_table[{seq}][{column}] is {page}, but a page that a query sees must be \
+                 from 0 to {}",
+                i32::MAX
+            );
+        }
+    }
+    let first = pages.len();
+    pages.extend(used.iter().map(|&page| page as u32));
+    let highest = pages[first..].iter().copied().max();
+    if let Some(page) = highest.filter(|&page| needs.highest_page.is_none_or(|e| page > e.page)) {
+        let index = pages[first..].iter().position(|&other| other == page).unwrap_or_default();
+        needs.highest_page = Some(TableEntry { page, seq, column: columns.start + index });
+    }
+    Ok(first..pages.len())
+}
+
+fn causal_part(mask: &Mask) -> Mask {
+    if mask.causal { Mask::causal() } else { Mask::full() }
+}
+
+/// Copies to each of `targets` the rules of `mask` that hide a key of `sequence`, so that a device
+/// which lacks windows can still serve sequences that are shorter than theirs.
+fn add_rules_in_effect(mask: &Mask, sequence: &CheckedSequence, targets: [&mut Mask; 2]) {
+    let base = causal_part(mask);
+    let hides = |with_rule: Mask| {
+        let differs = |i| sequence.visible_keys(&with_rule, i) != sequence.visible_keys(&base, i);
+        differs(0) || differs(sequence.queries.len - 1)
+    };
+    let window_left = mask.window_left.filter(|&keys| hides(base.with_window_left(keys)));
+    let window_right = mask.window_right.filter(|&keys| hides(base.with_window_right(keys)));
+    let chunk = mask.chunk.filter(|&positions| hides(base.with_chunk(positions)));
+    for target in targets {
+        target.window_left = target.window_left.or(window_left);
+        target.window_right = target.window_right.or(window_right);
+        target.chunk = target.chunk.or(chunk);
+    }
+}
+
+/// Two sequences that shared a token would race to write its output.
+fn check_queries_are_disjoint(sequences: &[CheckedSequence]) -> Result<()> {
+    let spans = || sequences.iter().map(|s| s.queries).enumerate().filter(|(_, s)| s.len > 0);
+    let precedes = |a: &Span, b: &Span| (a.row, a.start + a.len) <= (b.row, b.start);
+    if spans().is_sorted_by(|(_, a), (_, b)| precedes(a, b)) {
+        return Ok(());
+    }
+    let mut sorted: Vec<_> = spans().collect();
+    sorted.sort_by_key(|(_, span)| (span.row, span.start));
+    for ((first, a), (second, b)) in sorted.iter().zip(&sorted[1..]) {
+        ensure!(
+            precedes(a, b),
+            "sequences {first} and {second} both have token {} of row {} as a query",
+            b.start,
+            b.row
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,1 @@
+//! Batches from the metadata arrays that serving engines already hold.

@@ -1,0 +1,152 @@
+//! One step's sequences, as the caller describes them.
+
+mod check;
+mod engines;
+
+use std::ops::Range;
+
+pub(crate) use check::{Needs, check};
+pub use engines::*;
+use heedful_kernels::Span;
+
+use crate::Bucket;
+
+/// One sequence of a [`Batch`]: some new tokens, and the keys that they attend to.
+///
+/// Decode is one new token; prefill has as many new tokens as keys, or fewer on a cached prefix;
+/// cross attention has any number of each.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[must_use]
+pub struct Sequence {
+    query_len: usize,
+    seq_len: usize,
+    queries_at: Option<(usize, usize)>,
+    keys_at: Option<(usize, usize)>,
+    q_offset: Option<i64>,
+    k_offset: i64,
+}
+
+impl Sequence {
+    /// `query_len` new tokens and `seq_len` keys, the new tokens' keys included.
+    ///
+    /// Unless told otherwise, its tokens directly follow those of the sequence before it, and its
+    /// last query stands at the position of its last key.
+    pub fn new(query_len: usize, seq_len: usize) -> Self {
+        Self { query_len, seq_len, queries_at: None, keys_at: None, q_offset: None, k_offset: 0 }
+    }
+
+    /// Places its new tokens from index `start` of row `row`, in Q and in the outputs.
+    pub fn queries_at(self, row: usize, start: usize) -> Self {
+        Self { queries_at: Some((row, start)), ..self }
+    }
+
+    /// Places its keys from index `start` of row `row`, in K and V that are not paged.
+    pub fn keys_at(self, row: usize, start: usize) -> Self {
+        Self { keys_at: Some((row, start)), ..self }
+    }
+
+    /// Sets the position of its first query, which may be negative.
+    pub fn q_offset(self, position: i64) -> Self {
+        Self { q_offset: Some(position), ..self }
+    }
+
+    /// Sets the position of its first stored key, for callers who have dropped older ones.
+    pub fn k_offset(self, position: i64) -> Self {
+        Self { k_offset: position, ..self }
+    }
+}
+
+/// Which end of a row holds the padding.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Padding {
+    /// Padding first, as decoders batch their prompts.
+    Left,
+    /// Padding last, as encoders do.
+    Right,
+}
+
+/// The sequences of one step. Nothing is checked until it is planned.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Batch {
+    entries: Vec<Entry>,
+    /// Every sequence's row of the block table, one after another.
+    pages: Vec<i64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct Entry {
+    sequence: Sequence,
+    queries: Span,
+    keys: Span,
+    pages: Range<usize>,
+}
+
+impl Batch {
+    /// A batch with no sequences.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Self-attention over sequences of these lengths, packed end to end with no cache.
+    pub fn packed(lens: impl IntoIterator<Item = usize>) -> Self {
+        lens.into_iter().map(|len| Sequence::new(len, len)).collect()
+    }
+
+    /// Self-attention with no cache, with each sequence in a row of `width` tokens of its own.
+    ///
+    /// The outputs of padding tokens are left as they are.
+    pub fn padded(lens: impl IntoIterator<Item = usize>, width: usize, padding: Padding) -> Self {
+        let place = |(row, len)| {
+            let start = if padding == Padding::Left { width.saturating_sub(len) } else { 0 };
+            Sequence::new(len, len).queries_at(row, start).keys_at(row, start)
+        };
+        lens.into_iter().enumerate().map(place).collect()
+    }
+
+    /// Adds a sequence whose keys are in plain tensors.
+    pub fn push(&mut self, sequence: Sequence) {
+        self.push_paged(sequence, [0i64; 0]);
+    }
+
+    /// Adds a sequence whose keys are in `pages`, its row of the block table.
+    ///
+    /// Entries for pages that none of its queries can see may hold anything.
+    pub fn push_paged(&mut self, sequence: Sequence, pages: impl IntoIterator<Item: Into<i64>>) {
+        let place = |at: Option<(usize, usize)>, before: Option<Span>, len| {
+            let after = |span: Span| (span.row, span.start.saturating_add(span.len));
+            let (row, start) = at.or(before.map(after)).unwrap_or_default();
+            Span { row, start, len }
+        };
+        let last = self.entries.last();
+        let queries = place(sequence.queries_at, last.map(|e| e.queries), sequence.query_len);
+        let keys = place(sequence.keys_at, last.map(|e| e.keys), sequence.seq_len);
+        let first_page = self.pages.len();
+        self.pages.extend(pages.into_iter().map(Into::into));
+        self.entries.push(Entry { sequence, queries, keys, pages: first_page..self.pages.len() });
+    }
+
+    /// Removes every sequence, and keeps the memory for the next step.
+    pub fn clear(&mut self) {
+        self.entries.clear();
+        self.pages.clear();
+    }
+
+    /// The smallest bucket that would hold the batch.
+    pub fn shape(&self) -> Bucket {
+        let mut shape = Bucket::new(self.entries.len(), 0, 0, 0);
+        for Entry { queries, keys, .. } in &self.entries {
+            shape.tokens = shape.tokens.saturating_add(queries.len);
+            shape.query_len = shape.query_len.max(queries.len);
+            shape.keys = shape.keys.saturating_add(keys.len);
+        }
+        shape
+    }
+}
+
+impl FromIterator<Sequence> for Batch {
+    fn from_iter<I: IntoIterator<Item = Sequence>>(sequences: I) -> Self {
+        let mut batch = Self::new();
+        sequences.into_iter().for_each(|sequence| batch.push(sequence));
+        batch
+    }
+}

@@ -1,0 +1,1 @@
+//! Ladders of sizes, and sets of buckets that cover a server's limits.

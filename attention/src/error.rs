@@ -1,0 +1,66 @@
+//! The library's one error type.
+
+use std::path::{Path, PathBuf};
+
+use heedful_hal::DeviceError;
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call was refused or failed. A call that is refused has written nothing.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A bad shape, index, length or option. The text names the field, its value and the limit.
+    #[error("{0}")]
+    Invalid(String),
+    /// The request is valid, but this device cannot honour it.
+    #[error("{0}")]
+    Unsupported(String),
+    /// A file could not be read, understood or written.
+    #[error("{}: {message}", path.display())]
+    #[non_exhaustive]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong, and where in the file.
+        message: String,
+    },
+    /// A new program was needed after warm-up. The text says which part of its key was new.
+    #[error("{0}")]
+    CompileAfterWarmUp(String),
+    /// The device gave a wrong answer to a known case.
+    #[error("{0}")]
+    SelfCheck(String),
+    /// The device is missing, out of memory, or has failed.
+    #[error(transparent)]
+    Device(DeviceError),
+}
+
+impl Error {
+    /// An error about the file at `path`.
+    pub fn file(path: impl AsRef<Path>, message: impl ToString) -> Self {
+        Self::File { path: path.as_ref().to_owned(), message: message.to_string() }
+    }
+}
+
+impl From<DeviceError> for Error {
+    fn from(error: DeviceError) -> Self {
+        match error {
+            DeviceError::Invalid(message) => Self::Invalid(message),
+            DeviceError::Unsupported(message) => Self::Unsupported(message),
+            other => Self::Device(other),
+        }
+    }
+}
+
+/// Returns [`Error::Invalid`] with a formatted message unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::Error::Invalid(format!($($message)+)));
+        }
+    };
+}
+pub(crate) use ensure;

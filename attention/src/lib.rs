@@ -1,0 +1,54 @@
+#![doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+
+mod append;
+mod atomic_file;
+mod attention;
+mod batch;
+pub mod bucket;
+mod error;
+mod inputs;
+mod kv_cache;
+pub mod limits;
+mod merge;
+pub mod model;
+mod one_call;
+mod page_allocator;
+mod plan;
+pub mod prefill;
+mod runtime;
+mod self_check;
+mod tensor;
+pub mod tuning;
+mod warm_up;
+
+pub use append::AppendPlan;
+#[doc(hidden)]
+pub use atomic_file::write_atomically;
+pub use attention::Attention;
+pub use batch::*;
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+/// The device layer: the [`Device`] trait, and the devices that come with Heedful.
+pub use heedful_hal as hal;
+pub use heedful_hal::{
+    Device,
+    cpu::{Cpu, SimdLevel},
+};
+pub use heedful_kernels::{Backend, Bucket, DType, Mask, Spec};
+pub use inputs::{Inputs, Outputs};
+pub use kv_cache::{KvCache, KvLayout};
+pub use merge::MergePlan;
+pub use one_call::attend;
+pub use page_allocator::*;
+pub use plan::Plan;
+pub use runtime::*;
+pub use tensor::{DeviceTensor, Element, Strided, Tensor, TensorMut};
+pub use warm_up::*;
+
+/// What a port implements to run attention on a new [`Device`].
+pub mod backend {
+    pub use heedful_kernels::{
+        AppendArgs, AttendArgs, CheckedBatch, CheckedSequence, Compiled, KernelKey, Kernels,
+        MergeArgs, Operand, Operation, Phase, Role, Slot, Span, Tile, Tiles,
+    };
+}

@@ -1,0 +1,58 @@
+//! The largest sizes that Heedful accepts. Anything larger is refused before memory is allocated.
+
+use std::ops::RangeInclusive;
+
+use crate::{Bucket, DType, Result, Spec, error::ensure};
+
+/// Query heads in a layer.
+pub const MAX_HEADS: usize = 1024;
+/// The size of a head of Q, K or V.
+pub const MAX_HEAD_DIM: usize = 576;
+/// Sequences in a batch.
+pub const MAX_SEQS: usize = 1 << 20;
+/// Keys in a sequence, and in a page.
+pub const MAX_KEYS: usize = 1 << 24;
+/// New tokens in a batch.
+pub const MAX_TOKENS: usize = 1 << 28;
+/// Pages in a cache, so that every id fits an `i32`.
+pub const MAX_PAGES: usize = 1 << 31;
+/// The magnitude of a query offset or a key offset.
+pub const MAX_OFFSET: i64 = 1 << 60;
+
+pub(crate) fn check_range(field: &str, value: usize, range: RangeInclusive<usize>) -> Result<()> {
+    let (min, max) = (range.start(), range.end());
+    ensure!(range.contains(&value), "{field} is {value}, but must be from {min} to {max}");
+    Ok(())
+}
+
+/// Checks that `spec` is one that Heedful could serve, given a device that supports it.
+pub fn check_spec(spec: &Spec) -> Result<()> {
+    let Spec { q_heads, kv_heads, dtype, .. } = *spec;
+    check_range("q_heads", q_heads, 1..=MAX_HEADS)?;
+    check_range("kv_heads", kv_heads, 1..=MAX_HEADS)?;
+    ensure!(
+        q_heads.is_multiple_of(kv_heads),
+        "q_heads is {q_heads}, but must be a multiple of kv_heads, which is {kv_heads}"
+    );
+    check_range("head_dim", spec.head_dim, 1..=MAX_HEAD_DIM)?;
+    check_range("v_head_dim", spec.v_head_dim, 1..=MAX_HEAD_DIM)?;
+    check_range("page_size", spec.page_size.unwrap_or(1), 1..=MAX_KEYS)?;
+    ensure!(
+        matches!(dtype, DType::F32 | DType::F16 | DType::BF16),
+        "the dtype of q is {dtype}, but must be f32, f16 or bf16"
+    );
+    for (name, dtype) in [("k", spec.k_dtype), ("v", spec.v_dtype)] {
+        ensure!(
+            DType::FLOATS.contains(&dtype),
+            "the dtype of {name} is {dtype}, but must be f32, f16, bf16, f8e4m3 or f8e5m2"
+        );
+    }
+    Ok(())
+}
+
+pub(crate) fn check_bucket(bucket: &Bucket) -> Result<()> {
+    check_range("the bucket's seqs", bucket.seqs, 0..=MAX_SEQS)?;
+    check_range("the bucket's tokens", bucket.tokens, 0..=MAX_TOKENS)?;
+    check_range("the bucket's query_len", bucket.query_len, 0..=MAX_TOKENS)?;
+    check_range("the bucket's keys", bucket.keys, 0..=MAX_SEQS.saturating_mul(MAX_KEYS))
+}

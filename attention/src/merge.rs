@@ -1,0 +1,65 @@
+//! Joining results that were computed over disjoint sets of keys.
+
+use std::fmt;
+
+use heedful_kernels::{Compiled, Kernels, MergeArgs, Operation};
+
+use crate::{
+    Backend, Bucket, Outputs, Result, Runtime, Spec, Tensor,
+    error::ensure,
+    limits::{MAX_SEQS, check_range},
+    tensor::{
+        Axis::{Any, Exactly},
+        Form,
+    },
+};
+
+/// The programs that merge partial `(out, lse)` results for up to some number of tokens.
+pub struct MergePlan<D: Backend> {
+    runtime: Runtime<D>,
+    spec: Spec,
+    capacity: usize,
+    programs: Vec<Compiled<D>>,
+}
+
+impl<D: Backend> MergePlan<D> {
+    pub(crate) fn new(runtime: &Runtime<D>, spec: Spec, capacity: usize) -> Result<Self> {
+        let programs =
+            runtime.programs(Operation::Merge, &spec, &Bucket::new(0, capacity, 0, 0))?;
+        Ok(Self { runtime: runtime.clone(), spec, capacity, programs })
+    }
+
+    /// Gives the result of attending to all the states' keys at once.
+    ///
+    /// `outs` is `[states, tokens, q_heads, v_head_dim]`, and `lses` is `[states, tokens, q_heads]`
+    /// in f32. A state with no visible key adds nothing. A sink counts once for each state that
+    /// was computed with it, so give it to just one.
+    pub fn merge_states<'a>(
+        &self,
+        outs: Tensor<'a, D::Memory>,
+        lses: Tensor<'a, D::Memory>,
+        outputs: impl Into<Outputs<'a, D::Memory>>,
+    ) -> Result<()> {
+        let Self { spec, capacity, .. } = self;
+        let q_heads = Exactly("q_heads", spec.q_heads);
+        let dim = Exactly("v_head_dim", spec.v_head_dim);
+        let axes = [Any("states"), Any("tokens"), q_heads];
+        let outs = outs.operand(Form::rows("outs", spec.dtype, axes, dim))?;
+        let [states, tokens, ..] = outs.shape;
+        check_range("the number of states", states, 0..=MAX_SEQS)?;
+        ensure!(tokens <= *capacity, "outs has {tokens} tokens, but the plan holds {capacity}");
+        let axes = [Exactly("states", states), Exactly("tokens", tokens), q_heads];
+        let lses = lses.operand(Form::lse("lses", axes))?;
+        let (out, lse) = outputs.into().check(spec, 1, tokens)?;
+        let args = MergeArgs::new(outs, lses, out, lse);
+        // SAFETY: every tensor has just been matched to the programs' spec and capacity.
+        Ok(unsafe { D::Source::merge(self.runtime.device(), &self.programs, args) }?)
+    }
+}
+
+impl<D: Backend> fmt::Debug for MergePlan<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut plan = f.debug_struct("MergePlan");
+        plan.field("spec", &self.spec).field("capacity", &self.capacity).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,1 @@
+//! The attention of each layer of a model, from its `config.json`.

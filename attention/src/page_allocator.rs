@@ -1,0 +1,1 @@
+//! Hands out the pages of a KV cache.

@@ -1,0 +1,122 @@
+//! A step that has been planned once, and runs once a layer.
+
+use std::fmt;
+
+use heedful_kernels::{CheckedBatch, Kernels, Operation};
+
+use crate::{
+    Backend, Batch, Bucket, Inputs, Mask, Outputs, Result, Runtime, Spec,
+    batch::{self, Needs},
+    error::ensure,
+    limits::check_bucket,
+};
+
+/// A checked batch with its programs, work list and scratch memory.
+///
+/// Make one for each step and kind of layer with [`Attention::plan`](crate::Attention::plan), and
+/// [`run`](Self::run) it for every layer of that kind.
+pub struct Plan<D: Backend> {
+    runtime: Runtime<D>,
+    spec: Spec,
+    mask: Mask,
+    bucket: Bucket,
+    /// Kept for its memory, which the next refill uses.
+    checked: CheckedBatch,
+    /// `None` while `lowered` holds no whole batch.
+    needs: Option<Needs>,
+    lowered: <D::Source as Kernels<D>>::Plan,
+}
+
+impl<D: Backend> Plan<D> {
+    pub(crate) fn new(
+        runtime: &Runtime<D>,
+        spec: Spec,
+        batch: &Batch,
+        mask: Mask,
+        bucket: impl FnOnce(&Bucket) -> Result<Bucket>,
+    ) -> Result<Self> {
+        let _span = tracing::trace_span!("plan").entered();
+        // The batch is checked first, so that a bad one compiles and allocates nothing.
+        let mut checked = CheckedBatch::default();
+        let needs = check(runtime.device(), &spec, batch, mask, &mut checked)?;
+        let shape = batch.shape();
+        let bucket = bucket(&shape)?;
+        check_bucket(&bucket)?;
+        check_fits(&shape, &bucket)?;
+
+        let programs = runtime.programs(Operation::Attend, &spec, &bucket)?;
+        let mut lowered = D::Source::new_plan(runtime.device(), &spec, &bucket, programs)?;
+        D::Source::lower(runtime.device(), &mut lowered, &checked)?;
+        let runtime = runtime.clone();
+        Ok(Self { runtime, spec, mask, bucket, checked, needs: Some(needs), lowered })
+    }
+
+    /// Replaces the batch with another that the plan's bucket covers.
+    ///
+    /// Programs, scratch memory and device addresses are kept, so captured graphs stay valid. If
+    /// the batch is refused, the plan still holds the one before.
+    pub fn refill(&mut self, batch: &Batch) -> Result<()> {
+        let _span = tracing::trace_span!("plan").entered();
+        let device = self.runtime.device();
+        let needs = check(device, &self.spec, batch, self.mask, &mut self.checked)?;
+        check_fits(&batch.shape(), &self.bucket)?;
+        self.needs = None;
+        D::Source::lower(device, &mut self.lowered, &self.checked)?;
+        self.needs = Some(needs);
+        Ok(())
+    }
+
+    /// Computes one layer's attention. On a GPU this only queues the work.
+    ///
+    /// Everything is checked before anything is written. Tokens of the outputs that belong to no
+    /// sequence are left as they are.
+    pub fn run<'a>(
+        &mut self,
+        inputs: Inputs<'a, D::Memory>,
+        outputs: impl Into<Outputs<'a, D::Memory>>,
+    ) -> Result<()> {
+        let Some(needs) = &self.needs else {
+            let message = "the plan's last refill failed on the device: refill it again";
+            return Err(crate::Error::Invalid(message.into()));
+        };
+        let args = inputs.check(outputs.into(), &self.spec, needs)?;
+        // SAFETY: `needs` is set only once a checked batch has been lowered, and the arguments
+        // have just been checked against it and against the spec.
+        Ok(unsafe { D::Source::attend(self.runtime.device(), &mut self.lowered, args) }?)
+    }
+
+    /// The capacities that the plan was made for.
+    pub fn bucket(&self) -> Bucket {
+        self.bucket
+    }
+
+    /// The memory that the plan's work list and scratch take, in bytes.
+    pub fn scratch_bytes(&self) -> usize {
+        D::Source::plan_bytes(&self.lowered)
+    }
+}
+
+fn check<D: Backend>(
+    device: &D,
+    spec: &Spec,
+    batch: &Batch,
+    mask: Mask,
+    checked: &mut CheckedBatch,
+) -> Result<Needs> {
+    let needs = batch::check(batch, spec, mask, checked)?;
+    needs.masks().try_for_each(|(mask, phase)| D::Source::check_mask(device, &mask, phase))?;
+    Ok(needs)
+}
+
+fn check_fits(shape: &Bucket, bucket: &Bucket) -> Result<()> {
+    ensure!(bucket.covers(shape), "the batch's shape is {shape}, but the bucket is {bucket}");
+    Ok(())
+}
+
+impl<D: Backend> fmt::Debug for Plan<D> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { spec, mask, bucket, .. } = self;
+        let mut plan = f.debug_struct("Plan");
+        plan.field("spec", spec).field("mask", mask).field("bucket", bucket).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,1 @@
+//! Grouping waiting prompts, and choosing a merged or a padded layout for each group.

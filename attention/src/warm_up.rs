@@ -1,0 +1,1 @@
+//! Compiling every bucket's programs before serving starts.

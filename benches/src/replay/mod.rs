@@ -1,0 +1,1 @@
+//! Serving a trace with continuous batching.

@@ -1,0 +1,1 @@
+//! Timing workloads against the ceilings of a device.

@@ -1,0 +1,1 @@
+//! Request-length traces.

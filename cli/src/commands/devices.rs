@@ -1,0 +1,75 @@
+//! `heedful devices`: opens each device in turn, and reports it or why it is missing.
+
+use comfy_table::Cell;
+use heedful::{
+    Backend, Runtime,
+    hal::{DeviceInfo, DeviceKind},
+};
+use serde_json::json;
+
+use crate::{
+    Options,
+    device::{self, DeviceName, FAMILIES, Task},
+    failure::{Outcome, Status},
+    output,
+};
+
+struct Describe<'a>(&'a mut Option<DeviceInfo>);
+
+impl Task for Describe<'_> {
+    fn run<D: Backend>(self, runtime: &Runtime<D>, _: &Options) -> Outcome {
+        *self.0 = Some(runtime.device().info().clone());
+        Ok(())
+    }
+}
+
+pub fn run(options: &Options) -> Outcome {
+    let mut found = Vec::new();
+    for family in FAMILIES {
+        for index in 0.. {
+            let (name, mut info) = (DeviceName { family, index }, None);
+            match device::dispatch_to(name, Describe(&mut info), options) {
+                Ok(()) => found.extend(info.map(|info| (name, Ok(info)))),
+                Err(failure) if failure.status == Status::BadInput => return Err(failure),
+                Err(failure) => {
+                    found.extend((index == 0).then_some((name, Err(failure.message))));
+                    break;
+                }
+            }
+        }
+    }
+    if options.json {
+        found.iter().for_each(|(name, found)| output::json(&to_json(name, found)));
+    } else {
+        let rows = found.iter().map(|(name, found)| to_row(name, found));
+        output::table(&["device", "status", "description"], 3, rows);
+    }
+    Ok(())
+}
+
+fn to_json(name: &DeviceName, found: &Result<DeviceInfo, String>) -> serde_json::Value {
+    match found {
+        Ok(info) => json!({
+            "device": name.to_string(),
+            "available": true,
+            "name": info.name,
+            "driver": info.driver,
+            "emulated": info.kind == DeviceKind::Emulated,
+            "details": serde_json::Value::from_iter(info.details.iter().cloned()),
+        }),
+        Err(reason) => json!({ "device": name.to_string(), "available": false, "reason": reason }),
+    }
+}
+
+fn to_row(name: &DeviceName, found: &Result<DeviceInfo, String>) -> Vec<Cell> {
+    let (status, description) = match found {
+        Ok(info) => {
+            let details = info.details.iter().map(|(name, value)| format!("\n{name}: {value}"));
+            let emulated = info.kind == DeviceKind::Emulated;
+            let status = if emulated { "emulated in software" } else { "available" };
+            (status, info.name.clone() + &details.collect::<String>())
+        }
+        Err(reason) => ("missing", reason.clone()),
+    };
+    vec![Cell::new(name), output::verdict(status, found.is_ok()), Cell::new(description)]
+}

@@ -1,0 +1,47 @@
+//! The subcommands, one to a file.
+
+mod bench;
+mod buckets;
+mod devices;
+mod inspect;
+mod replay;
+mod run;
+pub mod tune;
+mod verify;
+
+use crate::{Options, failure::Outcome};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List the devices and their limits, and say why a missing one is missing
+    Devices,
+    /// Run case files, and compare with their expected values
+    Run(run::Args),
+    /// Check, then time, attention workloads
+    Bench(bench::Args),
+    /// Run the conformance suite
+    Verify(verify::Args),
+    /// Show each layer's attention in a model, and whether the device can serve it
+    Inspect(inspect::Args),
+    /// Make a ladder of bucket sizes, or fit one to a trace
+    Buckets(buckets::Args),
+    /// Serve a request trace with continuous batching
+    Replay(replay::Args),
+    /// Time tile choices and store the best
+    Tune(tune::Args),
+}
+
+impl Command {
+    pub fn run(self, options: &Options) -> Outcome {
+        match self {
+            Self::Devices => devices::run(options),
+            Self::Run(args) => run::run(args, options),
+            Self::Bench(args) => bench::run(args, options),
+            Self::Verify(args) => verify::run(args, options),
+            Self::Inspect(args) => inspect::run(args, options),
+            Self::Buckets(args) => buckets::run(args, options),
+            Self::Replay(args) => replay::run(args, options),
+            Self::Tune(args) => tune::run(args, options),
+        }
+    }
+}

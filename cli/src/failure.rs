@@ -1,0 +1,46 @@
+//! Why a command failed, and the exit code that says so.
+
+use heedful::{Error, hal::DeviceError};
+
+pub const EXIT_CODES: &str = "Exit codes: 0 fine; 1 a result is wrong; 2 bad input or usage; \
+                              3 device missing or feature unsupported.";
+
+pub type Outcome<T = ()> = Result<T, Failure>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Status {
+    WrongResult = 1,
+    BadInput = 2,
+    Unavailable = 3,
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    pub status: Status,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(status: Status, message: impl ToString) -> Self {
+        Self { status, message: message.to_string() }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let status = match error {
+            Error::SelfCheck(_) | Error::CompileAfterWarmUp(_) => Status::WrongResult,
+            // Asking for more memory than there is, is a fault of the input's sizes.
+            Error::Device(DeviceError::OutOfMemory { .. }) => Status::BadInput,
+            Error::Unsupported(_) | Error::Device(_) => Status::Unavailable,
+            _ => Status::BadInput,
+        };
+        Self::new(status, error)
+    }
+}
+
+impl From<DeviceError> for Failure {
+    fn from(error: DeviceError) -> Self {
+        Error::from(error).into()
+    }
+}

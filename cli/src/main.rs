@@ -1,0 +1,64 @@
+//! The `heedful` command: arguments and printing only.
+
+#![forbid(unsafe_code)]
+
+mod commands;
+mod device;
+mod failure;
+mod output;
+
+use std::{io::Write, path::PathBuf, process::ExitCode};
+
+use clap::Parser;
+use commands::Command;
+use device::DeviceName;
+use heedful::SimdLevel;
+
+/// Run, verify, benchmark and replay attention kernels.
+#[derive(Parser)]
+#[command(name = "heedful", version, after_help = failure::EXIT_CODES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    options: Options,
+}
+
+/// The flags that every command takes.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Common options")]
+struct Options {
+    /// cpu, wgpu or cuda, with an optional :index
+    #[arg(long, global = true, default_value = "cpu")]
+    device: DeviceName,
+    /// Host threads [default: one for each core]
+    #[arg(long, global = true, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// Force the CPU's SIMD level: portable, neon, avx2 or avx512
+    #[arg(long, global = true, value_name = "LEVEL", env = "HEEDFUL_SIMD")]
+    simd: Option<SimdLevel>,
+    /// Use the tiles in a file that `heedful tune` wrote
+    #[arg(long, global = true, value_name = "FILE")]
+    tuning: Option<PathBuf>,
+    /// Print JSON alone on stdout, one object a line
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+fn main() -> ExitCode {
+    let Cli { command, options } = Cli::parse();
+    tracing_subscriber::fmt()
+        .with_max_level(tracing_subscriber::filter::LevelFilter::WARN)
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .without_time()
+        .init();
+    match command.run(&options) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            // If stderr is closed, the exit code is all that can be reported.
+            let _ = writeln!(std::io::stderr(), "error: {}", failure.message);
+            ExitCode::from(failure.status as u8)
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Tables and progress bars for people, and JSON lines for programs.
+
+use std::{fmt::Display, io::Write};
+
+use comfy_table::{Attribute, Cell, CellAlignment, Color, Table, presets};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// Prints a line on stdout. A reader that has gone away, as `head` does, is no error.
+pub fn line(text: impl Display) {
+    let _ = writeln!(std::io::stdout(), "{text}");
+}
+
+/// Prints a line on stderr, where it does not disturb `--json`.
+pub fn note(text: impl Display) {
+    let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+/// Prints one JSON object on a line of stdout.
+pub fn json(object: &serde_json::Value) {
+    line(object);
+}
+
+/// Prints an aligned table. Columns from `first_number` on are aligned to the right.
+pub fn table(header: &[&str], first_number: usize, rows: impl IntoIterator<Item = Vec<Cell>>) {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING);
+    table.set_header(header.iter().map(|name| Cell::new(name).add_attribute(Attribute::Bold)));
+    table.add_rows(rows);
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        if index >= first_number {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    line(table.trim_fmt());
+}
+
+/// A cell that is green or red on a terminal.
+pub fn verdict(text: &str, good: bool) -> Cell {
+    Cell::new(text).fg(if good { Color::Green } else { Color::Red })
+}
+
+/// A bar on stderr that is drawn only on a terminal, and is cleared when it is dropped.
+pub fn progress(task: &'static str, steps: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{prefix} {bar:30} {pos}/{len} {wide_msg}");
+    ProgressBar::new(steps)
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
+        .with_prefix(task)
+        .with_finish(ProgressFinish::AndClear)
+}

@@ -1,0 +1,1 @@
+//! A reference, case files and a conformance suite for any Heedful device.
