@@ -6,13 +6,15 @@ use heedful_kernels::Operation;
 
 use crate::{
     AppendPlan, Backend, Batch, Bucket, Mask, MergePlan, Plan, Result, Runtime, Spec,
-    limits::{MAX_TOKENS, check_range, check_spec},
+    bucket::BucketSet,
+    limits::{MAX_TOKENS, check_bucket, check_range, check_spec},
 };
 
 /// Attention of one [`Spec`] on one device. It is cheap to make and to clone.
 pub struct Attention<D: Backend> {
     runtime: Runtime<D>,
     spec: Spec,
+    buckets: Option<BucketSet>,
 }
 
 impl<D: Backend> Attention<D> {
@@ -20,7 +22,18 @@ impl<D: Backend> Attention<D> {
     pub fn new(runtime: &Runtime<D>, spec: Spec) -> Result<Self> {
         check_spec(&spec)?;
         runtime.keys(Operation::Attend, &spec, &Bucket::new(1, 2, 2, 2))?;
-        Ok(Self { runtime: runtime.clone(), spec })
+        Ok(Self { runtime: runtime.clone(), spec, buckets: None })
+    }
+
+    /// Rounds every plan up to one of `buckets`, and refuses a batch beyond their limits.
+    ///
+    /// Without a set, sizes are rounded up to powers of two. With one, [`Runtime::warm_up`] can
+    /// compile every program ahead. A bucket that the device could not run is refused here.
+    pub fn with_buckets(self, buckets: &BucketSet) -> Result<Self> {
+        for bucket in buckets.buckets() {
+            self.runtime.keys(Operation::Attend, &self.spec, bucket)?;
+        }
+        Ok(Self { buckets: Some(buckets.clone()), ..self })
     }
 
     /// The kind of layer.
@@ -58,7 +71,10 @@ impl<D: Backend> Attention<D> {
 
     /// The bucket that [`plan`](Self::plan) uses for a batch of this [`shape`](Batch::shape).
     pub fn bucket_for(&self, shape: &Bucket) -> Result<Bucket> {
-        crate::limits::check_bucket(shape)?;
+        if let Some(buckets) = &self.buckets {
+            return buckets.select(shape);
+        }
+        check_bucket(shape)?;
         let [seqs, tokens, keys] =
             [shape.seqs, shape.tokens, shape.keys].map(usize::next_power_of_two);
         Ok(match shape.query_len {
@@ -68,6 +84,9 @@ impl<D: Backend> Attention<D> {
     }
 
     fn token_capacity(&self, tokens: usize) -> Result<usize> {
+        if let Some(buckets) = &self.buckets {
+            return buckets.token_capacity(tokens);
+        }
         check_range("the number of tokens", tokens, 0..=MAX_TOKENS)?;
         Ok(tokens.next_power_of_two())
     }
@@ -75,7 +94,7 @@ impl<D: Backend> Attention<D> {
 
 impl<D: Backend> Clone for Attention<D> {
     fn clone(&self) -> Self {
-        Self { runtime: self.runtime.clone(), spec: self.spec }
+        Self { runtime: self.runtime.clone(), spec: self.spec, buckets: self.buckets.clone() }
     }
 }
 

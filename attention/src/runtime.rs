@@ -1,11 +1,17 @@
 //! A device together with the programs that have been compiled for it.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
 use heedful_hal::{CacheStats, ProgramCache};
 use heedful_kernels::{Compiled, KernelKey, Kernels, Operation};
 
-use crate::{Backend, Bucket, Cpu, Result, Spec, tuning::Tuning};
+use crate::{
+    Backend, Bucket, Cpu, Error, LateCompile, Result, Spec, tuning::Tuning,
+    warm_up::explain_new_key,
+};
 
 /// A device and its program cache, shared by every layer of a model. Clones share both.
 pub struct Runtime<D: Backend>(Arc<Shared<D>>);
@@ -14,6 +20,14 @@ struct Shared<D: Backend> {
     device: Arc<D>,
     tuning: Tuning,
     cache: ProgramCache<KernelKey, D::Program>,
+    after_warm_up: Mutex<AfterWarmUp>,
+}
+
+#[derive(Default)]
+struct AfterWarmUp {
+    /// `None` until a warm-up has finished.
+    policy: Option<LateCompile>,
+    compiles: u64,
 }
 
 impl Runtime<Cpu> {
@@ -36,7 +50,8 @@ impl<D: Backend> Runtime<D> {
     }
 
     fn sharing(device: Arc<D>, tuning: Tuning) -> Self {
-        Self(Arc::new(Shared { device, tuning, cache: ProgramCache::default() }))
+        let (cache, after_warm_up) = Default::default();
+        Self(Arc::new(Shared { device, tuning, cache, after_warm_up }))
     }
 
     /// The device.
@@ -52,6 +67,19 @@ impl<D: Backend> Runtime<D> {
     /// The program cache's hits, misses and compile time so far.
     pub fn stats(&self) -> CacheStats {
         self.0.cache.stats()
+    }
+
+    /// The programs that plans have compiled since a [`warm_up`](Self::warm_up) finished.
+    pub fn compiles_after_warm_up(&self) -> u64 {
+        self.after_warm_up().compiles
+    }
+
+    pub(crate) fn finish_warm_up(&self, policy: LateCompile) {
+        self.after_warm_up().policy = Some(policy);
+    }
+
+    fn after_warm_up(&self) -> MutexGuard<'_, AfterWarmUp> {
+        self.0.after_warm_up.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn keys(
@@ -73,12 +101,29 @@ impl<D: Backend> Runtime<D> {
         self.keys(operation, spec, bucket)?.into_iter().map(|key| self.program(key)).collect()
     }
 
+    /// Compiles as part of a warm-up, which is allowed even after an earlier one.
+    pub(crate) fn compile_ahead(&self, key: &KernelKey) -> Result<()> {
+        self.0.cache.get_or_compile(key, || self.compile(key)).map(drop)
+    }
+
     fn program(&self, key: KernelKey) -> Result<Compiled<D>> {
-        let program = self.0.cache.get_or_compile(&key, || {
-            let _span = tracing::info_span!("compile", ?key).entered();
-            self.device().compile(&D::Source::source(self.device(), &key)?)
-        })?;
+        let program = self.0.cache.get_or_compile(&key, || self.compile_on_demand(&key))?;
         Ok(Compiled::new(key, program))
+    }
+
+    fn compile_on_demand(&self, key: &KernelKey) -> Result<D::Program> {
+        let Some(policy) = self.after_warm_up().policy else { return self.compile(key) };
+        let message = explain_new_key(key, self.0.cache.keys());
+        match policy {
+            LateCompile::Error => return Err(Error::CompileAfterWarmUp(message)),
+            LateCompile::Warn => tracing::warn!("{message}"),
+        }
+        self.compile(key).inspect(|_| self.after_warm_up().compiles += 1)
+    }
+
+    fn compile(&self, key: &KernelKey) -> Result<D::Program> {
+        let _span = tracing::info_span!("compile", ?key).entered();
+        Ok(self.device().compile(&D::Source::source(self.device(), key)?)?)
     }
 }
 

@@ -1,0 +1,99 @@
+//! A fixed set of buckets that covers its limits, and the choice among them.
+
+use std::sync::Arc;
+
+use super::{BucketSetBuilder, CostModel, MAX_BUCKETS, cost::dense_pairs};
+use crate::{Bucket, Result, error::ensure, limits::check_bucket};
+
+/// The buckets that a server compiles for. Every shape within its limits has one.
+///
+/// It never changes, so a shape's bucket does not depend on the shapes before it. Clones are cheap.
+#[derive(Debug, Clone, PartialEq)]
+pub struct BucketSet {
+    limits: Bucket,
+    costs: CostModel,
+    /// The cheapest first.
+    buckets: Arc<[Bucket]>,
+    /// The buckets' distinct `tokens`, rising.
+    token_capacities: Arc<[usize]>,
+}
+
+impl BucketSet {
+    /// Starts a set for steps whose [`shape`](crate::Batch::shape) is within `limits`.
+    ///
+    /// With nothing added, the set has one bucket, which is the limits themselves.
+    pub fn builder(limits: Bucket) -> BucketSetBuilder {
+        BucketSetBuilder::new(limits)
+    }
+
+    pub(super) fn new(limits: Bucket, mut buckets: Vec<Bucket>, costs: CostModel) -> Result<Self> {
+        check_bucket(&limits)?;
+        if !buckets.iter().any(|bucket| bucket.covers(&limits)) {
+            buckets.push(limits);
+        }
+        buckets.iter().try_for_each(check_bucket)?;
+        // Real pairs cost the same in any bucket, so they play no part in the order.
+        buckets.sort_unstable_by(|a, b| {
+            let by_size = || (dense_pairs(a), a).cmp(&(dense_pairs(b), b));
+            costs.cost(a, 0).total_cmp(&costs.cost(b, 0)).then_with(by_size)
+        });
+        buckets.dedup();
+        ensure!(
+            buckets.len() <= MAX_BUCKETS,
+            "the set has more than {MAX_BUCKETS} buckets, which is the limit: take shorter ladders"
+        );
+        let mut tokens: Vec<_> = buckets.iter().map(|bucket| bucket.tokens).collect();
+        tokens.sort_unstable();
+        tokens.dedup();
+        Ok(Self { limits, costs, buckets: buckets.into(), token_capacities: tokens.into() })
+    }
+
+    /// The largest shape that the set serves.
+    pub fn limits(&self) -> Bucket {
+        self.limits
+    }
+
+    /// What the buckets are ranked by.
+    pub fn costs(&self) -> CostModel {
+        self.costs
+    }
+
+    /// The buckets, cheapest first.
+    pub fn buckets(&self) -> &[Bucket] {
+        &self.buckets
+    }
+
+    /// The cheapest bucket that covers `shape`. A shape beyond the limits is an error.
+    pub fn select(&self, shape: &Bucket) -> Result<Bucket> {
+        let limits = &self.limits;
+        for (axis, size, limit) in [
+            ("sequences", shape.seqs, limits.seqs),
+            ("new tokens", shape.tokens, limits.tokens),
+            ("new tokens in one sequence", shape.query_len, limits.query_len),
+            ("keys", shape.keys, limits.keys),
+        ] {
+            ensure!(
+                size <= limit,
+                "the batch has {size} {axis}, but the bucket set's limit is {limit}"
+            );
+        }
+        // Some bucket covers the limits, so the search cannot fail.
+        Ok(*self.buckets.iter().find(|bucket| bucket.covers(shape)).unwrap_or(limits))
+    }
+
+    /// The sizes that appends and merges are compiled for.
+    pub(crate) fn token_capacities(&self) -> &[usize] {
+        &self.token_capacities
+    }
+
+    /// A padded rectangle's slots outnumber its real tokens, so these may pass the limits.
+    pub(crate) fn token_capacity(&self, tokens: usize) -> Result<usize> {
+        let capacities = self.token_capacities();
+        let largest = capacities[capacities.len() - 1];
+        ensure!(
+            tokens <= largest,
+            "there are {tokens} tokens, but the bucket set's largest bucket holds {largest}"
+        );
+        Ok(capacities[capacities.partition_point(|&capacity| capacity < tokens)])
+    }
+}
