@@ -1,0 +1,200 @@
+//! Checks that a case's fields agree. Errors use the names and shapes of a case file.
+
+use heedful::{
+    DType, Error, KvLayout, Result, Spec,
+    limits::{MAX_HEAD_DIM, MAX_HEADS, MAX_KEYS, MAX_OFFSET, MAX_PAGES, MAX_SEQS, check_spec},
+};
+
+use crate::{Case, CaseSequence, HostTensor, ensure, visibility};
+
+impl Case {
+    /// Checks the whole case, and gives the kind of layer that it needs.
+    pub fn spec(&self) -> Result<Spec> {
+        let mut spec = self.check_qkv()?;
+        (spec.softcap, spec.sinks) = (self.softcap.is_some(), self.sinks.is_some());
+        spec.alibi = self.alibi_slopes.is_some();
+        (spec.mask, spec.bias) = (self.mask_tensor.is_some(), self.bias.is_some());
+        self.mask.check()?;
+        self.check_numbers()?;
+        self.check_sequences(&spec)?;
+        self.check_optional_tensors(&spec)?;
+        Ok(spec)
+    }
+
+    fn check_qkv(&self) -> Result<Spec> {
+        let (k, v, axes) = match self.paged {
+            None => ("k", "v", "keys, kv_heads"),
+            Some(KvLayout::HeadMajor) => ("k_cache", "v_cache", "pages, kv_heads, page_size"),
+            Some(_) => ("k_cache", "v_cache", "pages, page_size, kv_heads"),
+        };
+        let &[_, q_heads, head_dim] = self.q.shape() else {
+            return Err(wrong_shape("q", &self.q, "tokens, q_heads, head_dim"));
+        };
+        let (page_size, kv_heads) = match (self.paged, self.k.shape()) {
+            (None, &[_, kv_heads, _]) => (None, kv_heads),
+            (Some(KvLayout::HeadMajor), &[_, kv_heads, page_size, _])
+            | (Some(_), &[_, page_size, kv_heads, _]) => (Some(page_size), kv_heads),
+            _ => return Err(wrong_shape(k, &self.k, &format!("{axes}, head_dim"))),
+        };
+        let (k_outer, k_dim) = self.k.shape().split_at(self.k.shape().len() - 1);
+        let Some((&v_head_dim, _)) = self.v.shape().split_last().filter(|(_, v)| *v == k_outer)
+        else {
+            let (k_shape, v_shape) = (self.k.shape(), self.v.shape());
+            return Err(Error::Invalid(format!(
+                "{v} has shape {v_shape:?}, but must match {k}'s {k_shape:?} in {axes}"
+            )));
+        };
+        for (name, tensor, axis, size, limit) in [
+            ("q", &self.q, "q_heads", q_heads, MAX_HEADS),
+            ("q", &self.q, "head_dim", head_dim, MAX_HEAD_DIM),
+            (k, &self.k, "kv_heads", kv_heads, MAX_HEADS),
+            (k, &self.k, "page_size", page_size.unwrap_or(1), MAX_KEYS),
+            (v, &self.v, "v_head_dim", v_head_dim, MAX_HEAD_DIM),
+        ] {
+            let shape = tensor.shape();
+            ensure!(
+                (1..=limit).contains(&size),
+                "{name} has shape {shape:?}: {axis} is {size}, but must be from 1 to {limit}"
+            );
+        }
+        ensure!(
+            k_dim == [head_dim],
+            "{k} has shape {:?}, but its head_dim must be q's, which is {head_dim}",
+            self.k.shape()
+        );
+        ensure!(
+            q_heads.is_multiple_of(kv_heads),
+            "q has {q_heads} heads and {k} has {kv_heads}, but q_heads must be a multiple of \
+             kv_heads"
+        );
+        for (name, dtype) in [(k, self.k.dtype()), (v, self.v.dtype())] {
+            ensure!(DType::FLOATS.contains(&dtype), "{name} is {dtype}, but must be a float");
+        }
+        let pages = self.k.shape()[0];
+        ensure!(
+            page_size.is_none() || pages <= MAX_PAGES,
+            "{k} has {pages} pages, but the limit is {MAX_PAGES}"
+        );
+        let mut spec = Spec::new(q_heads, kv_heads, head_dim, self.q.dtype());
+        (spec.k_dtype, spec.v_dtype) = (self.k.dtype(), self.v.dtype());
+        (spec.v_head_dim, spec.page_size) = (v_head_dim, page_size);
+        check_spec(&spec)?;
+        Ok(spec)
+    }
+
+    fn check_numbers(&self) -> Result<()> {
+        let scale = self.scale.unwrap_or(1.0);
+        for (name, value) in [
+            ("scale", scale),
+            ("k_scale", self.k_scale),
+            ("v_scale", self.v_scale),
+            ("scale * k_scale", scale * self.k_scale),
+        ] {
+            ensure!(value.is_finite(), "{name} is {value}, but must be finite");
+        }
+        let softcap = self.softcap.unwrap_or(1.0);
+        ensure!(
+            softcap.is_normal() && softcap > 0.0,
+            "softcap is {softcap:?}, but must be finite and at least {:e}",
+            f32::MIN_POSITIVE
+        );
+        Ok(())
+    }
+
+    fn check_sequences(&self, spec: &Spec) -> Result<()> {
+        let seqs = self.sequences.len();
+        ensure!(seqs <= MAX_SEQS, "seq_lens has {seqs} sequences, but the limit is {MAX_SEQS}");
+        let sum = |len: fn(&CaseSequence) -> usize| -> u128 {
+            self.sequences.iter().map(|sequence| len(sequence) as u128).sum()
+        };
+        let (tokens, held) = (sum(|sequence| sequence.query_len), self.q.shape()[0]);
+        ensure!(
+            tokens == held as u128,
+            "query_start_loc ends at {tokens}, but q has {held} tokens"
+        );
+        for (seq, sequence) in self.sequences.iter().enumerate() {
+            let len = sequence.seq_len;
+            ensure!(len <= MAX_KEYS, "seq_lens[{seq}] is {len}, but the limit is {MAX_KEYS}");
+            let first_query = visibility::first_query(sequence);
+            for (name, offset) in [("k", sequence.k_offset.into()), ("q", first_query)] {
+                ensure!(
+                    offset.abs() <= MAX_OFFSET.into(),
+                    "{name}_offsets[{seq}] is {offset}, but must be within ±{MAX_OFFSET}"
+                );
+            }
+            match spec.page_size {
+                Some(page_size) => self.check_pages(seq, page_size)?,
+                None => {
+                    ensure!(sequence.pages.is_empty(), "block_table is given, but k is not paged");
+                }
+            }
+        }
+        let (keys, held) = (sum(|sequence| sequence.seq_len), self.k.shape()[0]);
+        ensure!(
+            self.paged.is_some() || keys == held as u128,
+            "seq_lens sums to {keys}, but k has {held} keys"
+        );
+        Ok(())
+    }
+
+    fn check_pages(&self, seq: usize, page_size: usize) -> Result<()> {
+        let (sequence, pages) = (&self.sequences[seq], self.k.shape()[0]);
+        let (len, columns) = (sequence.seq_len, sequence.pages.len());
+        ensure!(
+            len.div_ceil(page_size) <= columns,
+            "seq_lens[{seq}] is {len}, but block_table has room for {columns} pages of \
+             {page_size} keys"
+        );
+        let keys = visibility::seen_keys(&self.mask, sequence);
+        for column in keys.start / page_size..keys.end.div_ceil(page_size) {
+            let page = sequence.pages[column];
+            ensure!(
+                usize::try_from(page).is_ok_and(|page| page < pages),
+                "block_table[{seq}][{column}] is {page}, but the cache has {pages} pages"
+            );
+        }
+        Ok(())
+    }
+
+    fn check_optional_tensors(&self, spec: &Spec) -> Result<()> {
+        let (tokens, q_heads) = (self.q.shape()[0], spec.q_heads);
+        for (name, tensor) in [("sinks", &self.sinks), ("alibi_slopes", &self.alibi_slopes)] {
+            let Some(tensor) = tensor else { continue };
+            check_dtype(name, tensor, DType::F32)?;
+            if tensor.shape() != [q_heads] {
+                return Err(wrong_shape(name, tensor, &format!("q_heads = {q_heads}")));
+            }
+        }
+        let longest = self.sequences.iter().map(|sequence| sequence.seq_len).max().unwrap_or(0);
+        for (name, tensor, dtype) in
+            [("mask", &self.mask_tensor, DType::Bool), ("bias", &self.bias, DType::F32)]
+        {
+            let Some(tensor) = tensor else { continue };
+            check_dtype(name, tensor, dtype)?;
+            if !matches!(tensor.shape(), &[rows, heads, keys]
+                if rows == tokens && (heads == q_heads || heads == 1) && keys >= longest)
+            {
+                let axes =
+                    format!("tokens = {tokens}, q_heads = {q_heads} or 1, keys >= {longest}");
+                return Err(wrong_shape(name, tensor, &axes));
+            }
+        }
+        for (name, values, wanted) in [
+            ("expected_out", &self.expected_out, tokens * q_heads * spec.v_head_dim),
+            ("expected_lse", &self.expected_lse, tokens * q_heads),
+        ] {
+            let given = values.as_ref().map_or(wanted, Vec::len);
+            ensure!(given == wanted, "{name} has {given} elements, but must have {wanted}");
+        }
+        Ok(())
+    }
+}
+
+fn check_dtype(name: &str, tensor: &HostTensor, wanted: DType) -> Result<()> {
+    ensure!(tensor.dtype() == wanted, "{name} is {}, but must be {wanted}", tensor.dtype());
+    Ok(())
+}
+
+fn wrong_shape(name: &str, tensor: &HostTensor, axes: &str) -> Error {
+    Error::Invalid(format!("{name} has shape {:?}, but must be [{axes}]", tensor.shape()))
+}

@@ -1,0 +1,179 @@
+//! Turns a file's tensors into a case.
+
+use std::{collections::BTreeMap, io::Read};
+
+use heedful::{DType, Error, KvLayout, Result, limits::MAX_SEQS};
+use safetensors::Dtype;
+
+use super::{
+    container::{self, Container, DTYPES, Stored},
+    options,
+};
+use crate::{Case, CaseSequence, HostTensor, ensure};
+
+const NAMES: [&str; 16] = [
+    "q",
+    "query_start_loc",
+    "seq_lens",
+    "k",
+    "v",
+    "k_cache",
+    "v_cache",
+    "block_table",
+    "q_offsets",
+    "k_offsets",
+    "sinks",
+    "alibi_slopes",
+    "mask",
+    "bias",
+    "expected_out",
+    "expected_lse",
+];
+
+/// The tensors that have not been taken yet.
+struct Tensors(BTreeMap<String, Stored>);
+
+pub(super) fn case(reader: impl Read) -> Result<Case> {
+    let Container { tensors, metadata } = container::read(reader)?;
+    options::check_version(&metadata)?;
+    let mut tensors = Tensors(tensors);
+    let paged = tensors.check_names()?;
+
+    let q = tensors.required("q", &[DType::F32, DType::F16, DType::BF16])?;
+    let k = tensors.required(if paged { "k_cache" } else { "k" }, DType::FLOATS)?;
+    let v = tensors.required(if paged { "v_cache" } else { "v" }, DType::FLOATS)?;
+    let mut case = Case::new([q, k, v], tensors.sequences()?);
+    if paged {
+        case.paged = Some(KvLayout::TokenMajor);
+        tensors.add_pages(&mut case.sequences)?;
+    }
+    case.sinks = tensors.optional("sinks", &[DType::F32])?;
+    case.alibi_slopes = tensors.optional("alibi_slopes", &[DType::F32])?;
+    case.mask_tensor = tensors.optional("mask", &[DType::Bool])?;
+    case.bias = tensors.optional("bias", &[DType::F32])?;
+    metadata.iter().try_for_each(|(key, text)| options::apply(&mut case, key, text))?;
+
+    let spec = case.spec()?;
+    let shape = [case.q.shape()[0], spec.q_heads, spec.v_head_dim];
+    case.expected_out = tensors.expected("expected_out", &shape)?;
+    case.expected_lse = tensors.expected("expected_lse", &shape[..2])?;
+    Ok(case)
+}
+
+impl Tensors {
+    /// Says whether the case is paged.
+    fn check_names(&self) -> Result<bool> {
+        if let Some(name) = self.0.keys().find(|name| !NAMES.contains(&name.as_str())) {
+            let known = NAMES.join(", ");
+            let message = format!("the tensor {name:?} is unknown: the tensors are {known}");
+            return Err(Error::Invalid(message));
+        }
+        let any_of =
+            |names: &[&'static str]| names.iter().copied().find(|&n| self.0.contains_key(n));
+        match (any_of(&["k", "v"]), any_of(&["k_cache", "v_cache", "block_table"])) {
+            (Some(plain), Some(paged)) => Err(Error::Invalid(format!(
+                "both {plain} and {paged} are given, but a case has either k and v, or k_cache, \
+                 v_cache and block_table"
+            ))),
+            (_, paged) => Ok(paged.is_some()),
+        }
+    }
+
+    fn required(&mut self, name: &str, dtypes: &[DType]) -> Result<HostTensor> {
+        self.optional(name, dtypes)?.ok_or_else(|| missing(name))
+    }
+
+    fn optional(&mut self, name: &str, dtypes: &[DType]) -> Result<Option<HostTensor>> {
+        let Some(Stored { dtype, shape, bytes }) = self.0.remove(name) else { return Ok(None) };
+        let allowed = || DTYPES.into_iter().filter(|(_, ours)| dtypes.contains(ours));
+        let Some((_, ours)) = allowed().find(|&(stored, _)| stored == dtype) else {
+            let names: Vec<_> = allowed().map(|(stored, _)| stored.to_string()).collect();
+            let names = names.join(" or ");
+            return Err(Error::Invalid(format!("{name} is {dtype}, but must be {names}")));
+        };
+        HostTensor::from_bytes(ours, &shape, bytes).map(Some)
+    }
+
+    /// An index tensor's shape and values.
+    fn indices(&mut self, name: &str) -> Result<Option<(Vec<usize>, Vec<i64>)>> {
+        let Some(Stored { dtype, shape, bytes }) = self.0.remove(name) else { return Ok(None) };
+        let values = match dtype {
+            Dtype::I32 => {
+                bytes.as_chunks().0.iter().map(|&b| i32::from_le_bytes(b).into()).collect()
+            }
+            Dtype::I64 => bytes.as_chunks().0.iter().map(|&b| i64::from_le_bytes(b)).collect(),
+            _ => return Err(Error::Invalid(format!("{name} is {dtype}, but must be I32 or I64"))),
+        };
+        Ok(Some((shape, values)))
+    }
+
+    /// An index tensor with `extra` more entries than there are sequences.
+    fn list(&mut self, name: &str, seqs: usize, extra: usize) -> Result<Option<Vec<i64>>> {
+        let Some((shape, values)) = self.indices(name)? else { return Ok(None) };
+        let len = seqs + extra;
+        ensure!(
+            shape == [len],
+            "{name} has shape {shape:?}, but must be [{len}], since seq_lens has {seqs} sequences"
+        );
+        Ok(Some(values))
+    }
+
+    fn sequences(&mut self) -> Result<Vec<CaseSequence>> {
+        let (shape, seq_lens) = self.indices("seq_lens")?.ok_or_else(|| missing("seq_lens"))?;
+        let seqs = seq_lens.len();
+        ensure!(shape == [seqs], "seq_lens has shape {shape:?}, but must be [seqs]");
+        ensure!(seqs <= MAX_SEQS, "seq_lens has {seqs} sequences, but the limit is {MAX_SEQS}");
+        let starts = self.list("query_start_loc", seqs, 1)?;
+        let starts = starts.ok_or_else(|| missing("query_start_loc"))?;
+        ensure!(starts[0] == 0, "query_start_loc[0] is {}, but must be 0", starts[0]);
+        let q_offsets = self.list("q_offsets", seqs, 0)?;
+        let k_offsets = self.list("k_offsets", seqs, 0)?;
+
+        let count = |count: i64| usize::try_from(count).unwrap_or(usize::MAX);
+        let sequence = |seq: usize| {
+            let (start, end, seq_len) = (starts[seq], starts[seq + 1], seq_lens[seq]);
+            ensure!(
+                start <= end,
+                "query_start_loc[{}] is {end}, but must be at least the entry before, {start}",
+                seq + 1
+            );
+            ensure!(seq_len >= 0, "seq_lens[{seq}] is {seq_len}, but must be at least 0");
+            let mut sequence = CaseSequence::new(count(end - start), count(seq_len));
+            sequence.q_offset = q_offsets.as_ref().map(|offsets| offsets[seq]);
+            sequence.k_offset = k_offsets.as_ref().map_or(0, |offsets| offsets[seq]);
+            Ok(sequence)
+        };
+        (0..seqs).map(sequence).collect()
+    }
+
+    fn add_pages(&mut self, sequences: &mut [CaseSequence]) -> Result<()> {
+        let (shape, table) = self.indices("block_table")?.ok_or_else(|| missing("block_table"))?;
+        let seqs = sequences.len();
+        ensure!(
+            shape.len() == 2 && shape[0] == seqs,
+            "block_table has shape {shape:?}, but must be [seqs = {seqs}, max_pages]"
+        );
+        for (sequence, row) in sequences.iter_mut().zip(table.chunks(shape[1].max(1))) {
+            sequence.pages = row.to_vec();
+        }
+        Ok(())
+    }
+
+    fn expected(&mut self, name: &str, wanted: &[usize]) -> Result<Option<Vec<f64>>> {
+        let Some(Stored { dtype, shape, bytes }) = self.0.remove(name) else { return Ok(None) };
+        ensure!(shape == wanted, "{name} has shape {shape:?}, but must be {wanted:?}");
+        match DTYPES.into_iter().find(|&(stored, _)| stored == dtype) {
+            Some((_, ours)) if DType::FLOATS.contains(&ours) => {
+                Ok(Some(ours.decode_all(&bytes).into_iter().map(f64::from).collect()))
+            }
+            _ if dtype == Dtype::F64 => {
+                Ok(Some(bytes.as_chunks().0.iter().map(|&b| f64::from_le_bytes(b)).collect()))
+            }
+            _ => Err(Error::Invalid(format!("{name} is {dtype}, but must be a float"))),
+        }
+    }
+}
+
+fn missing(name: &str) -> Error {
+    Error::Invalid(format!("the tensor {name} is missing"))
+}

@@ -1,0 +1,93 @@
+//! Turns a case, or its results, into the bytes of a file.
+
+use std::{borrow::Cow, collections::HashMap};
+
+use heedful::{Error, Result};
+use safetensors::{Dtype, tensor::TensorView};
+
+use super::{container::DTYPES, options};
+use crate::{Case, CaseSequence, HostTensor, Results, visibility};
+
+#[derive(Default)]
+struct Tensors<'a>(Vec<(&'static str, Dtype, Vec<usize>, Cow<'a, [u8]>)>);
+
+pub(super) fn case(case: &Case) -> Result<Vec<u8>> {
+    let spec = case.spec()?;
+    let mut tensors = Tensors::default();
+    let [k, v] = if case.paged.is_some() { ["k_cache", "v_cache"] } else { ["k", "v"] };
+    for (name, tensor) in [
+        ("q", Some(&case.q)),
+        (k, Some(&case.k)),
+        (v, Some(&case.v)),
+        ("sinks", case.sinks.as_ref()),
+        ("alibi_slopes", case.alibi_slopes.as_ref()),
+        ("mask", case.mask_tensor.as_ref()),
+        ("bias", case.bias.as_ref()),
+    ] {
+        tensor.map_or(Ok(()), |tensor| tensors.add(name, tensor))?;
+    }
+    tensors.add_sequences(case);
+
+    let shape = [case.q.shape()[0], spec.q_heads, spec.v_head_dim];
+    for (name, values, shape) in [
+        ("expected_out", &case.expected_out, &shape[..]),
+        ("expected_lse", &case.expected_lse, &shape[..2]),
+    ] {
+        let Some(values) = values else { continue };
+        let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        tensors.0.push((name, Dtype::F64, shape.to_vec(), bytes));
+    }
+    tensors.serialize(options::describe(case))
+}
+
+pub(super) fn results(results: &Results) -> Result<Vec<u8>> {
+    let mut tensors = Tensors::default();
+    tensors.add("out", &results.out)?;
+    tensors.add("lse", &results.lse)?;
+    tensors.serialize(options::version())
+}
+
+impl<'a> Tensors<'a> {
+    fn add(&mut self, name: &'static str, tensor: &'a HostTensor) -> Result<()> {
+        let dtype = tensor.dtype();
+        let unknown = || Error::Invalid(format!("{name} is {dtype}, which a file cannot hold"));
+        let (stored, _) =
+            DTYPES.into_iter().find(|&(_, ours)| ours == dtype).ok_or_else(unknown)?;
+        self.0.push((name, stored, tensor.shape().to_vec(), tensor.bytes().into()));
+        Ok(())
+    }
+
+    fn add_indices(&mut self, name: &'static str, shape: &[usize], all: impl Iterator<Item = i64>) {
+        self.0.push((name, Dtype::I64, shape.to_vec(), all.flat_map(i64::to_le_bytes).collect()));
+    }
+
+    fn add_sequences(&mut self, case: &Case) {
+        let (all, seqs) = (|| case.sequences.iter(), case.sequences.len());
+        let starts = case.placed().map(|placed| placed.first_token).chain([case.q.shape()[0]]);
+        self.add_indices("query_start_loc", &[seqs + 1], starts.map(|start| start as i64));
+        self.add_indices("seq_lens", &[seqs], all().map(|sequence| sequence.seq_len as i64));
+        if all().any(|sequence| sequence.q_offset.is_some()) {
+            let offsets = all().map(|sequence| visibility::first_query(sequence) as i64);
+            self.add_indices("q_offsets", &[seqs], offsets);
+        }
+        if all().any(|sequence| sequence.k_offset != 0) {
+            self.add_indices("k_offsets", &[seqs], all().map(|sequence| sequence.k_offset));
+        }
+        if case.paged.is_some() {
+            let width = all().map(|sequence| sequence.pages.len()).max().unwrap_or(0);
+            let row = |sequence: &CaseSequence| {
+                sequence.pages.clone().into_iter().chain(std::iter::repeat(-1)).take(width)
+            };
+            self.add_indices("block_table", &[seqs, width], all().flat_map(row));
+        }
+    }
+
+    fn serialize(&self, metadata: HashMap<String, String>) -> Result<Vec<u8>> {
+        let views = self.0.iter().map(|(name, dtype, shape, bytes)| {
+            TensorView::new(*dtype, shape.clone(), bytes).map(|view| (*name, view))
+        });
+        let views = views.collect::<Result<Vec<_>, _>>();
+        let bytes = views.and_then(|views| safetensors::serialize(views, Some(metadata)));
+        bytes.map_err(|error| Error::Invalid(error.to_string()))
+    }
+}

@@ -1,0 +1,117 @@
+//! A contiguous tensor in host memory, of any element type.
+
+use std::fmt;
+
+use heedful::{DType, Device, DeviceTensor, Error, Result};
+
+use crate::ensure;
+
+/// A contiguous tensor that owns its little-endian elements.
+#[derive(Clone, PartialEq, Eq)]
+pub struct HostTensor {
+    dtype: DType,
+    shape: Vec<usize>,
+    bytes: Vec<u8>,
+}
+
+impl HostTensor {
+    /// Takes elements that are already encoded as `dtype`.
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: Vec<u8>) -> Result<Self> {
+        let (needed, given) = (byte_len(dtype.size(), shape)?, bytes.len());
+        ensure!(
+            needed == given,
+            "a {dtype} tensor of shape {shape:?} has {needed} bytes, but the data has {given}"
+        );
+        Ok(Self { dtype, shape: shape.to_vec(), bytes })
+    }
+
+    /// Rounds `values` to `dtype`.
+    pub fn from_f32(dtype: DType, shape: &[usize], values: &[f32]) -> Result<Self> {
+        Self::from_bytes(dtype, shape, dtype.encode_all(values))
+    }
+
+    /// Rounds `value(index)` to `dtype` for each flat index in turn.
+    pub fn from_fn(
+        dtype: DType,
+        shape: &[usize],
+        mut value: impl FnMut(usize) -> f32,
+    ) -> Result<Self> {
+        let (len, mut bytes) = (byte_len(dtype.size(), shape)?, Vec::new());
+        bytes.try_reserve_exact(len).map_err(|_| too_large(shape))?;
+        for index in 0..len / dtype.size() {
+            match (dtype.size(), dtype.encode(value(index))) {
+                (1, bits) => bytes.push(bits as u8),
+                (2, bits) => bytes.extend_from_slice(&(bits as u16).to_le_bytes()),
+                (_, bits) => bytes.extend_from_slice(&bits.to_le_bytes()),
+            }
+        }
+        Self::from_bytes(dtype, shape, bytes)
+    }
+
+    /// Uniform values of mean 0 and variance 1.
+    pub fn random(dtype: DType, shape: &[usize], seed: u64) -> Result<Self> {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        Self::from_fn(dtype, shape, |_| unit_uniform(&mut rng))
+    }
+
+    /// Waits for the device, and copies a tensor from it.
+    pub fn download<D: Device>(device: &D, tensor: &DeviceTensor<D>) -> Result<Self> {
+        let view = tensor.view();
+        Self::from_bytes(view.dtype(), view.shape(), tensor.to_bytes(device)?)
+    }
+
+    /// Copies the tensor to a device.
+    pub fn upload<D: Device>(&self, device: &D) -> Result<DeviceTensor<D>> {
+        DeviceTensor::from_bytes(device, self.dtype, &self.shape, &self.bytes)
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Elements along each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The elements as they are stored.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// The elements' values.
+    pub fn to_f32(&self) -> Vec<f32> {
+        self.dtype.decode_all(&self.bytes)
+    }
+
+    /// The `index`th run along the last axis, as it is stored.
+    pub(crate) fn row(&self, index: usize) -> &[u8] {
+        &self.bytes[index * self.row_bytes()..][..self.row_bytes()]
+    }
+
+    fn row_bytes(&self) -> usize {
+        self.shape.last().map_or(1, |&len| len) * self.dtype.size()
+    }
+}
+
+pub(crate) fn unit_uniform(rng: &mut fastrand::Rng) -> f32 {
+    (2.0 * rng.f32() - 1.0) * 3f32.sqrt()
+}
+
+/// The size of a tensor. Its other axes must be addressable even if one of them is empty.
+pub(crate) fn byte_len(element_bytes: usize, shape: &[usize]) -> Result<usize> {
+    let bytes = shape.iter().try_fold(element_bytes, |bytes, &size| bytes.checked_mul(size.max(1)));
+    let bytes = bytes.filter(|&bytes| bytes <= usize::MAX / 8).ok_or_else(|| too_large(shape))?;
+    Ok(if shape.contains(&0) { 0 } else { bytes })
+}
+
+fn too_large(shape: &[usize]) -> Error {
+    Error::Invalid(format!("shape {shape:?} is too large for memory"))
+}
+
+impl fmt::Debug for HostTensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "HostTensor({} {:?})", self.dtype, self.shape)
+    }
+}
