@@ -47,6 +47,8 @@ pub use warm_up::*;
 
 /// What a port implements to run attention on a new [`Device`].
 pub mod backend {
+    #[doc(hidden)]
+    pub use heedful_kernels::cpu_ceilings;
     pub use heedful_kernels::{
         AppendArgs, AttendArgs, CheckedBatch, CheckedSequence, Compiled, KernelKey, Kernels,
         MergeArgs, Operand, Operation, Phase, Role, Slot, Span, Tile, Tiles,

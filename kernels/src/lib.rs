@@ -20,6 +20,7 @@ mod wgsl;
 pub use args::{AppendArgs, AttendArgs, MergeArgs, Operand, Slot};
 pub use batch::{CheckedBatch, CheckedSequence, Span};
 pub use bucket::Bucket;
+pub use cpu::ceilings as cpu_ceilings;
 pub use dtype::DType;
 pub use key::{KernelKey, Role, Tile, Tiles};
 pub use link::{Backend, Compiled, Kernels, Operation, Phase};

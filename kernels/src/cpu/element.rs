@@ -1,0 +1,167 @@
+//! Moving rows of stored elements to and from f32 vectors.
+
+use super::simd::{E4M3_DIVISOR, Simd, lanes};
+use crate::DType;
+
+/// A stored type, as a parameter of the loops that read it.
+pub trait Element {
+    const SIZE: usize;
+
+    /// Widens `S::LANES` elements. Multiply by [`widening_factor`] for their true values.
+    ///
+    /// # Safety
+    ///
+    /// The elements must be readable at `from`, which need not be aligned.
+    unsafe fn load<S: Simd>(simd: S, from: *const u8) -> S::Vector;
+
+    /// Widens the few elements that end a row, and fills the other lanes with zeros.
+    #[inline(always)]
+    fn load_tail<S: Simd>(simd: S, tail: &[u8]) -> S::Vector {
+        // SAFETY: the padded bytes hold a whole vector of any type.
+        unsafe { Self::load(simd, simd.pad_with_zeros(tail).as_ptr()) }
+    }
+}
+
+macro_rules! elements {
+    ($($name:ident, $size:literal, |$simd:pat_param, $from:ident| $load:expr;)+) => {$(
+        pub struct $name;
+
+        impl Element for $name {
+            const SIZE: usize = $size;
+
+            #[inline(always)]
+            unsafe fn load<S: Simd>($simd: S, $from: *const u8) -> S::Vector {
+                // SAFETY: the caller vouches for the elements.
+                unsafe { $load }
+            }
+        }
+    )+};
+}
+
+elements! {
+    F32, 4, |_, from| from.cast::<S::Vector>().read_unaligned();
+    F16, 2, |simd, from| simd.load_f16(from);
+    BF16, 2, |simd, from| simd.load_bf16(from);
+    E4M3, 1, |simd, from| simd.load_e4m3(from);
+    E5M2, 1, |simd, from| simd.load_e5m2(from);
+}
+
+/// Evaluates `$body` with `$E` as the [`Element`] of `$dtype`.
+macro_rules! with_element {
+    ($dtype:expr, $E:ident => $body:expr) => {
+        with_element!($dtype, $E => $body; F32 F32, F16 F16, BF16 BF16, F8E4M3 E4M3, F8E5M2 E5M2)
+    };
+    ($dtype:expr, $E:ident => $body:expr; $($variant:ident $element:ident),+) => {
+        match $dtype {
+            $($crate::DType::$variant => {
+                type $E = $crate::cpu::element::$element;
+                $body
+            })+
+            $crate::DType::Bool => unreachable!("a checked spec has only float types"),
+        }
+    };
+}
+pub(super) use with_element;
+
+/// What widened elements lack of their true values. Kernels fold it into a scale.
+pub fn widening_factor(dtype: DType) -> f32 {
+    if dtype == DType::F8E4M3 { E4M3_DIVISOR } else { 1.0 }
+}
+
+/// Widens `row` into the start of `to`, and fills the last vector's spare lanes with zeros.
+#[inline(always)]
+pub fn widen<S: Simd, E: Element>(simd: S, row: &[u8], to: &mut [S::Vector]) {
+    let whole = row.chunks_exact(S::LANES * E::SIZE);
+    let (count, tail) = (whole.len(), whole.remainder());
+    for (elements, to) in whole.zip(&mut to[..count]) {
+        // SAFETY: each chunk holds `LANES` elements.
+        *to = unsafe { E::load(simd, elements.as_ptr()) };
+    }
+    if !tail.is_empty() {
+        to[count] = E::load_tail(simd, tail);
+    }
+}
+
+/// [`widen`] for a type that is known only at run time.
+#[inline(always)]
+pub fn widen_from<S: Simd>(simd: S, dtype: DType, row: &[u8], to: &mut [S::Vector]) {
+    with_element!(dtype, E => widen::<S, E>(simd, row, to));
+}
+
+/// Rounds the first lanes of `from` to `dtype`, as many as fill `row`.
+#[inline(always)]
+pub fn narrow<S: Simd>(simd: S, from: &[S::Vector], dtype: DType, row: &mut [u8]) {
+    match dtype {
+        DType::F32 => row.copy_from_slice(&bytemuck::cast_slice(from)[..row.len()]),
+        DType::F16 => {
+            let count = row.len() / (2 * S::LANES);
+            let (whole, tail) = row.split_at_mut(count * 2 * S::LANES);
+            for (to, &vector) in whole.chunks_exact_mut(2 * S::LANES).zip(from) {
+                to.copy_from_slice(&simd.to_f16(vector)[..2 * S::LANES]);
+            }
+            if !tail.is_empty() {
+                tail.copy_from_slice(&simd.to_f16(from[count])[..tail.len()]);
+            }
+        }
+        DType::BF16 => {
+            for (to, &value) in row.as_chunks_mut().0.iter_mut().zip(lanes(from)) {
+                *to = half::bf16::from_f32_const(value).to_le_bytes();
+            }
+        }
+        _ => {
+            for (to, &value) in row.iter_mut().zip(lanes(from)) {
+                *to = dtype.encode(value) as u8;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use heedful_hal::cpu::SimdLevel;
+
+    use super::*;
+    use crate::cpu::simd::with_simd;
+
+    fn same(a: f32, b: f32) -> bool {
+        a.to_bits() == b.to_bits() || (a.is_nan() && b.is_nan())
+    }
+
+    #[test]
+    fn every_bit_pattern_widens_as_the_scalar_does() {
+        // One pattern more than fills whole vectors, so that the tail is read too.
+        let patterns: Vec<u8> = (0..=u16::MAX).chain([0x3c3c]).flat_map(u16::to_le_bytes).collect();
+        for (level, &dtype) in
+            SimdLevel::available().flat_map(|l| DType::FLOATS[1..].iter().map(move |d| (l, d)))
+        {
+            with_simd!(level, S => {
+                let simd = S::detect().unwrap();
+                let mut wide = vec![simd.zero(); patterns.len()];
+                widen_from(simd, dtype, &patterns, &mut wide);
+                for (&got, exact) in lanes(&wide).iter().zip(dtype.decode_all(&patterns)) {
+                    assert!(same(got * widening_factor(dtype), exact), "{level} {dtype}: {exact}");
+                }
+            });
+        }
+    }
+
+    #[test]
+    fn narrowing_rounds_as_the_scalar_does() {
+        // Steps of 2^12 reach every tie of f16 and of bf16.
+        let values: Vec<f32> = (0..(1 << 20) - 1).map(|i| f32::from_bits(i << 12)).collect();
+        for level in SimdLevel::available() {
+            with_simd!(level, S => {
+                let simd = S::detect().unwrap();
+                let mut wide = vec![simd.zero(); values.len().div_ceil(S::LANES)];
+                widen::<S, F32>(simd, bytemuck::cast_slice(&values), &mut wide);
+                for dtype in [DType::F16, DType::BF16] {
+                    let mut row = vec![0; 2 * values.len()];
+                    narrow(simd, &wide, dtype, &mut row);
+                    let exact = dtype.decode_all(&dtype.encode_all(&values));
+                    let mut pairs = dtype.decode_all(&row).into_iter().zip(exact);
+                    assert!(pairs.all(|(a, b)| same(a, b)), "{level} {dtype}");
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Finding a row of a strided tensor, as kernels see it after a launch.
+
+use bytemuck::{Pod, Zeroable};
+use heedful_hal::cpu::SharedOutput;
+
+use crate::{DType, Operand};
+
+/// An operand's type and strides, in the plain form that a parameter block holds.
+#[derive(Debug, Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct RowLayout {
+    /// An index into [`DType::FLOATS`].
+    dtype: usize,
+    pub row_bytes: usize,
+    pub byte_strides: [usize; 3],
+}
+
+impl RowLayout {
+    pub fn of<V>(operand: &Operand<V>, dtype: DType) -> Self {
+        Self {
+            dtype: DType::FLOATS.iter().position(|&float| float == dtype).unwrap_or_default(),
+            row_bytes: operand.shape[3] * dtype.size(),
+            // Strides are unbounded, and unused, in a tensor with no elements.
+            byte_strides: operand.strides.map(|stride| stride.saturating_mul(dtype.size())),
+        }
+    }
+
+    #[inline(always)]
+    pub fn dtype(&self) -> DType {
+        DType::FLOATS[self.dtype]
+    }
+
+    #[inline(always)]
+    pub fn offset(&self, [outer, token, head]: [usize; 3]) -> usize {
+        outer * self.byte_strides[0] + token * self.byte_strides[1] + head * self.byte_strides[2]
+    }
+}
+
+/// The rows of an input.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    pub bytes: &'a [u8],
+    pub layout: RowLayout,
+}
+
+impl<'a> Rows<'a> {
+    #[inline(always)]
+    pub fn row(&self, index: [usize; 3]) -> &'a [u8] {
+        self.row_at(self.layout.offset(index))
+    }
+
+    #[inline(always)]
+    pub fn row_at(&self, offset: usize) -> &'a [u8] {
+        &self.bytes[offset..offset + self.layout.row_bytes]
+    }
+}
+
+/// The rows of an output that all blocks of a launch share.
+pub struct RowsMut {
+    bytes: *mut [u8],
+    pub layout: RowLayout,
+}
+
+impl RowsMut {
+    /// # Safety
+    ///
+    /// The result must not outlive the block, nor be asked for a row that another block touches.
+    pub unsafe fn new(output: &SharedOutput, layout: RowLayout) -> Self {
+        Self { bytes: output.as_ptr(), layout }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// Where a row starts, for prefetching.
+    #[inline(always)]
+    pub fn address(&self, index: [usize; 3]) -> *const u8 {
+        self.bytes.cast::<u8>().wrapping_add(self.layout.offset(index))
+    }
+
+    #[inline(always)]
+    pub fn row(&mut self, index: [usize; 3]) -> &mut [u8] {
+        let (offset, len) = (self.layout.offset(index), self.layout.row_bytes);
+        assert!(offset <= self.bytes.len() && len <= self.bytes.len() - offset);
+        // SAFETY: the row lies in the output, `new`'s contract keeps other blocks out of it, and
+        // the borrow of `self` keeps this block to one row at a time.
+        unsafe { std::slice::from_raw_parts_mut(self.bytes.cast::<u8>().add(offset), len) }
+    }
+}
+
+/// The `index`th f32 of `bytes`, which need not be aligned.
+#[inline(always)]
+pub fn f32_at(bytes: &[u8], index: usize) -> f32 {
+    f32::from_le_bytes(bytes.as_chunks().0[index])
+}

@@ -1,0 +1,134 @@
+//! AVX-512: 32 registers of 16 lanes.
+
+use std::arch::x86_64::*;
+
+use heedful_hal::cpu::SimdLevel;
+
+use super::{Simd, VectorBytes, lanewise, vector_of};
+
+#[derive(Clone, Copy)]
+pub struct Avx512(());
+
+vector_of!(__m512);
+
+impl Simd for Avx512 {
+    type Vector = Vector;
+    const LANES: usize = 16;
+    // A wider panel would fit, but would waste more lanes on diagonals and short sequences.
+    const PANEL_VECTORS: usize = 2;
+    const BROADCASTS: usize = 8;
+    const DECODE_ROWS: usize = 4;
+    const L2_BYTES: usize = 1 << 20;
+
+    fn detect() -> Option<Self> {
+        SimdLevel::Avx512.is_available().then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")]
+        #[inline(never)]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe { enabled(work) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Vector {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        Vector(unsafe { _mm512_set1_ps(value) })
+    }
+
+    lanewise! {
+        add(a, b) => _mm512_add_ps(a, b);
+        sub(a, b) => _mm512_sub_ps(a, b);
+        mul(a, b) => _mm512_mul_ps(a, b);
+        div(a, b) => _mm512_div_ps(a, b);
+        mul_add(a, b, c) => _mm512_fmadd_ps(a, b, c);
+        max(a, b) => _mm512_max_ps(a, b);
+        select_less(a, b, then, otherwise) =>
+            _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then);
+        shift_into_exponent(a) =>
+            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)));
+    }
+
+    #[inline(always)]
+    fn interleave(self, Vector(a): Vector, Vector(b): Vector) -> [Vector; 2] {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            [Vector(_mm512_permutex2var_ps(a, low, b)), Vector(_mm512_permutex2var_ps(a, high, b))]
+        }
+    }
+
+    #[inline(always)]
+    fn sum4(self, [Vector(a), Vector(b), Vector(c), Vector(d)]: [Vector; 4]) -> [f32; 4] {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe {
+            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            let abcd =
+                _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
+            let half =
+                _mm256_add_ps(_mm512_castps512_ps256(abcd), _mm512_extractf32x8_ps::<1>(abcd));
+            bytemuck::cast(_mm_add_ps(
+                _mm256_castps256_ps128(half),
+                _mm256_extractf128_ps::<1>(half),
+            ))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const u8) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 32 bytes.
+        Vector(unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())) })
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(self, from: *const u8) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 32 bytes.
+        unsafe {
+            let wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
+            Vector(_mm512_castsi512_ps(_mm512_slli_epi32::<16>(wide)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_e4m3(self, from: *const u8) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 16 bytes.
+        unsafe {
+            let shifted =
+                _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+            let next = _mm256_add_epi16(shifted, _mm256_set1_epi16(0x80));
+            let top_bit = _mm256_and_si256(next, _mm256_set1_epi16(0x4000));
+            Vector(_mm512_cvtph_ps(_mm256_xor_si256(shifted, top_bit)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_e5m2(self, from: *const u8) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 16 bytes.
+        unsafe {
+            let wide = _mm256_cvtepu8_epi16(_mm_loadu_si128(from.cast()));
+            Vector(_mm512_cvtph_ps(_mm256_slli_epi16::<8>(wide)))
+        }
+    }
+
+    #[inline(always)]
+    fn to_f16(self, Vector(a): Vector) -> VectorBytes {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        bytemuck::cast(unsafe { [_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a); 2] })
+    }
+
+    #[inline(always)]
+    fn pad_with_zeros(self, bytes: &[u8]) -> VectorBytes {
+        let wanted = (1 << bytes.len().min(63)) - 1;
+        // SAFETY: `self` proves the instructions, and the mask keeps the load within `bytes`.
+        bytemuck::cast(Vector(unsafe {
+            _mm512_castsi512_ps(_mm512_maskz_loadu_epi8(wanted, bytes.as_ptr().cast()))
+        }))
+    }
+}

@@ -1,0 +1,121 @@
+//! NEON: 32 registers of 4 lanes.
+
+use std::arch::{aarch64::*, asm};
+
+use heedful_hal::cpu::SimdLevel;
+
+use super::{Simd, VectorBytes, lanewise, vector_of};
+
+#[derive(Clone, Copy)]
+pub struct Neon(());
+
+vector_of!(float32x4_t);
+
+impl Neon {
+    /// The intrinsic for this takes a half-precision type that is not stable.
+    #[inline(always)]
+    fn widen(self, halves: uint16x4_t) -> Vector {
+        let wide;
+        // SAFETY: `self` proves the instruction, which touches only these registers.
+        unsafe {
+            asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) wide, in(vreg) halves, options(pure, nomem, nostack));
+        }
+        Vector(wide)
+    }
+}
+
+impl Simd for Neon {
+    type Vector = Vector;
+    const LANES: usize = 4;
+    // Twenty-four accumulators keep four FMA pipes busy on ten loads a step.
+    const PANEL_VECTORS: usize = 4;
+    const BROADCASTS: usize = 6;
+    const DECODE_ROWS: usize = 4;
+    const L2_BYTES: usize = 512 << 10;
+
+    fn detect() -> Option<Self> {
+        SimdLevel::Neon.is_available().then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "neon")]
+        #[inline(never)]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe { enabled(work) }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Vector {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        Vector(unsafe { vdupq_n_f32(value) })
+    }
+
+    lanewise! {
+        add(a, b) => vaddq_f32(a, b);
+        sub(a, b) => vsubq_f32(a, b);
+        mul(a, b) => vmulq_f32(a, b);
+        div(a, b) => vdivq_f32(a, b);
+        mul_add(a, b, c) => vfmaq_f32(c, a, b);
+        max(a, b) => vmaxq_f32(a, b);
+        select_less(a, b, then, otherwise) => vbslq_f32(vcltq_f32(a, b), then, otherwise);
+        shift_into_exponent(a) => vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(a)));
+    }
+
+    #[inline(always)]
+    fn interleave(self, Vector(a): Vector, Vector(b): Vector) -> [Vector; 2] {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe { [Vector(vzip1q_f32(a, b)), Vector(vzip2q_f32(a, b))] }
+    }
+
+    #[inline(always)]
+    fn sum4(self, [Vector(a), Vector(b), Vector(c), Vector(d)]: [Vector; 4]) -> [f32; 4] {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        bytemuck::cast(Vector(unsafe { vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)) }))
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const u8) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 8 bytes.
+        self.widen(unsafe { vreinterpret_u16_u8(vld1_u8(from)) })
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(self, from: *const u8) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 8 bytes.
+        Vector(unsafe {
+            vreinterpretq_f32_u32(vshll_n_u16::<16>(vreinterpret_u16_u8(vld1_u8(from))))
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn load_e4m3(self, from: *const u8) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 4 bytes.
+        self.widen(unsafe {
+            let bytes = vcreate_s8(from.cast::<u32>().read_unaligned().into());
+            let shifted = vreinterpret_u16_s16(vget_low_s16(vshll_n_s8::<7>(bytes)));
+            veor_u16(shifted, vand_u16(vadd_u16(shifted, vdup_n_u16(0x80)), vdup_n_u16(0x4000)))
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn load_e5m2(self, from: *const u8) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 4 bytes.
+        self.widen(unsafe {
+            vget_low_u16(vshll_n_u8::<8>(vcreate_u8(from.cast::<u32>().read_unaligned().into())))
+        })
+    }
+
+    #[inline(always)]
+    fn to_f16(self, Vector(a): Vector) -> VectorBytes {
+        let halves: u64;
+        // SAFETY: `self` proves the instruction, which touches only these registers.
+        unsafe {
+            asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) halves, in(vreg) a, options(pure, nomem, nostack));
+        }
+        bytemuck::cast([halves; 8])
+    }
+}
