@@ -1,1 +1,28 @@
 //! Timing workloads against the ceilings of a device.
+//!
+//! A [`Workload`] is the shape of one serving step. [`measure`] fills it with random inputs, checks
+//! the device's result against the reference, and then times it.
+
+mod baseline;
+mod ceilings;
+mod check;
+mod host_memory;
+mod measure;
+mod noise;
+mod roofline;
+mod step;
+mod timing;
+mod tuner;
+mod workload;
+mod workload_file;
+
+pub use baseline::{Baseline, Change, Verdict};
+pub use ceilings::Ceilings;
+pub use measure::{FORMAT_VERSION, Measurement, measure};
+pub use roofline::roofline_svg;
+pub use step::Step;
+pub use timing::Timing;
+pub use tuner::{Choice, tune};
+pub use workload::Workload;
+
+const MAX_FILE_BYTES: u64 = 64 << 20;

@@ -1,0 +1,251 @@
+//! The JSON form of a tuning, which records everything that its timings depended on.
+
+use std::path::Path;
+
+use heedful_hal::DeviceInfo;
+use heedful_kernels::{Tile, Tiles};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use super::Tuning;
+use crate::{
+    Backend, DType, Error, Result, Spec, limits::check_spec, model::read_text, write_atomically,
+};
+
+const FORMAT_VERSION: u64 = 1;
+const MAX_FILE_BYTES: u64 = 16 << 20;
+
+/// All that can be assumed of a file in another format.
+#[derive(Deserialize)]
+#[serde(expecting = "an object that `heedful tune` wrote")]
+struct Header {
+    format_version: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    format_version: u64,
+    library_version: String,
+    backend: String,
+    device: String,
+    driver: String,
+    entries: Vec<Entry>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    spec: StoredSpec,
+    prefill: Option<StoredTile>,
+    decode: Option<StoredTile>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StoredSpec {
+    q_heads: usize,
+    kv_heads: usize,
+    head_dim: usize,
+    v_head_dim: usize,
+    dtype: StoredType,
+    k_dtype: StoredType,
+    v_dtype: StoredType,
+    page_size: Option<usize>,
+    softcap: bool,
+    sinks: bool,
+    alibi: bool,
+    mask: bool,
+    bias: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StoredTile {
+    rows: usize,
+    keys: usize,
+}
+
+struct StoredType(DType);
+
+impl Tuning {
+    /// Reads a file that [`save`](Self::save) wrote.
+    ///
+    /// One from another format, library version, device or driver is set aside: the result holds no
+    /// tiles, and a warning goes to `tracing`. A missing or damaged file is an error.
+    pub fn load<D: Backend>(path: impl AsRef<Path>, device: &D) -> Result<Self> {
+        let path = path.as_ref();
+        let text = read_text(path, MAX_FILE_BYTES)?;
+        let set_aside = |why: String| {
+            let path = path.display();
+            tracing::warn!(
+                "{path} is set aside, and the default tiles are used: {why}. Tune again"
+            );
+            Ok(Self::default())
+        };
+        let damaged = |error| Error::file(path, error);
+
+        let Header { format_version } = serde_json::from_str(&text).map_err(damaged)?;
+        if format_version != FORMAT_VERSION {
+            return set_aside(format!("format_version is {format_version}, not {FORMAT_VERSION}"));
+        }
+        let file: File = serde_json::from_str(&text).map_err(damaged)?;
+        if let Some(why) = file.difference_from(&File::empty(device.info())) {
+            return set_aside(why);
+        }
+
+        let mut tuning = Self::default();
+        for (index, entry) in file.entries.into_iter().enumerate() {
+            let (spec, tiles) = entry.into_parts();
+            check_spec(&spec)
+                .map_err(|why| Error::file(path, format!("entries[{index}]: {why}")))?;
+            tuning.set(spec, tiles);
+            if tuning.tiles(device, &spec) != tiles {
+                let path = path.display();
+                tracing::warn!(
+                    "{path}: entries[{index}] has a tile that the device does not offer, so the default is used"
+                );
+            }
+        }
+        Ok(tuning)
+    }
+
+    /// Replaces the file at `path`, atomically, with these tiles and the identity of `device`.
+    pub fn save<D: Backend>(&self, path: impl AsRef<Path>, device: &D) -> Result<()> {
+        let entries = self.tiles.keys().map(|spec| Entry::new(*spec, self.tiles(device, spec)));
+        let file = File { entries: entries.collect(), ..File::empty(device.info()) };
+        let text =
+            serde_json::to_string_pretty(&file).map_err(|error| Error::file(&path, error))?;
+        write_atomically(path.as_ref(), (text + "\n").as_bytes())
+    }
+}
+
+impl File {
+    fn empty(info: &DeviceInfo) -> Self {
+        Self {
+            format_version: FORMAT_VERSION,
+            library_version: env!("CARGO_PKG_VERSION").into(),
+            backend: info.backend.clone(),
+            device: info.name.clone(),
+            driver: info.driver.clone(),
+            entries: Vec::new(),
+        }
+    }
+
+    fn difference_from(&self, here: &Self) -> Option<String> {
+        let fields = [
+            ("library_version", &self.library_version, &here.library_version),
+            ("backend", &self.backend, &here.backend),
+            ("device", &self.device, &here.device),
+            ("driver", &self.driver, &here.driver),
+        ];
+        let (field, saved, current) = fields.into_iter().find(|(_, saved, here)| saved != here)?;
+        Some(format!("{field} is {saved:?}, not {current:?}"))
+    }
+}
+
+impl Entry {
+    fn new(spec: Spec, tiles: Tiles) -> Self {
+        let stored = |Tile { rows, keys, .. }| StoredTile { rows, keys };
+        let spec = StoredSpec {
+            q_heads: spec.q_heads,
+            kv_heads: spec.kv_heads,
+            head_dim: spec.head_dim,
+            v_head_dim: spec.v_head_dim,
+            dtype: StoredType(spec.dtype),
+            k_dtype: StoredType(spec.k_dtype),
+            v_dtype: StoredType(spec.v_dtype),
+            page_size: spec.page_size,
+            softcap: spec.softcap,
+            sinks: spec.sinks,
+            alibi: spec.alibi,
+            mask: spec.mask,
+            bias: spec.bias,
+        };
+        Self { spec, prefill: tiles.prefill.map(stored), decode: tiles.decode.map(stored) }
+    }
+
+    fn into_parts(self) -> (Spec, Tiles) {
+        let stored = self.spec;
+        let mut spec = Spec::new(stored.q_heads, stored.kv_heads, stored.head_dim, stored.dtype.0);
+        (spec.v_head_dim, spec.page_size) = (stored.v_head_dim, stored.page_size);
+        (spec.k_dtype, spec.v_dtype) = (stored.k_dtype.0, stored.v_dtype.0);
+        (spec.softcap, spec.sinks, spec.alibi) = (stored.softcap, stored.sinks, stored.alibi);
+        (spec.mask, spec.bias) = (stored.mask, stored.bias);
+
+        let tile = |StoredTile { rows, keys }| Tile::new(rows, keys);
+        let mut tiles = Tiles::default();
+        (tiles.prefill, tiles.decode) = (self.prefill.map(tile), self.decode.map(tile));
+        (spec, tiles)
+    }
+}
+
+impl Serialize for StoredType {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.0.name())
+    }
+}
+
+impl<'de> Deserialize<'de> for StoredType {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map(Self).map_err(de::Error::custom)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use heedful_hal::cpu::CpuSource;
+    use heedful_kernels::{Kernels, Role};
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::Cpu;
+
+    fn spec() -> Spec {
+        let spec = Spec::new(8, 2, 64, DType::BF16).with_kv_dtype(DType::F8E4M3);
+        spec.with_v_head_dim(32).paged(16).with_sinks().with_bias()
+    }
+
+    /// Saves a tuning with a tile that is not the default, edits the file, and loads it.
+    fn reload(edit: impl FnOnce(&mut Value)) -> (Tiles, Result<Tiles>) {
+        let (cpu, folder) = (Cpu::new().unwrap(), tempfile::tempdir().unwrap());
+        let (mut tuning, mut tiles) = (Tuning::default(), Tiles::default());
+        tiles.prefill = Some(CpuSource::tile_candidates(&cpu, &spec(), Role::Prefill)[1]);
+        tuning.set(spec(), tiles);
+        let path = folder.path().join("tuning.json");
+        tuning.save(&path, &cpu).unwrap();
+
+        let mut file = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        edit(&mut file);
+        std::fs::write(&path, file.to_string()).unwrap();
+        (tiles, Tuning::load(&path, &cpu).map(|tuning| tuning.tiles(&cpu, &spec())))
+    }
+
+    #[test]
+    fn a_saved_tuning_loads_as_it_was() {
+        let (saved, loaded) = reload(|_| {});
+        assert_eq!(loaded, Ok(saved));
+    }
+
+    #[test]
+    fn a_file_from_another_version_or_device_is_set_aside() {
+        for field in ["library_version", "backend", "device", "driver"] {
+            assert_eq!(reload(|file| file[field] = json!("other")).1, Ok(Tiles::default()));
+        }
+        let newer = |file: &mut Value| *file = json!({"format_version": 2, "entries": "anything"});
+        assert_eq!(reload(newer).1, Ok(Tiles::default()));
+    }
+
+    #[test]
+    fn a_tile_that_the_device_does_not_offer_is_never_used() {
+        let edit = |file: &mut Value| file["entries"][0]["prefill"]["rows"] = json!(1_u64 << 31);
+        assert_eq!(reload(edit).1, Ok(Tiles::default()));
+    }
+
+    #[test]
+    fn a_damaged_file_is_an_error_that_says_where() {
+        let (_, loaded) = reload(|file| file["entries"][0]["spec"]["kv_heads"] = json!(0));
+        let message = loaded.unwrap_err().to_string();
+        assert!(message.contains("tuning.json: entries[0]: kv_heads is 0"), "{message}");
+        assert!(reload(|file| *file = json!({"tiles": []})).1.is_err());
+    }
+}
