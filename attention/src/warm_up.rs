@@ -48,7 +48,7 @@ impl<'a> WarmUp<'a> {
         Self { merges, ..self }
     }
 
-    /// Calls `report(done, total)` at the start, and as each program is ready.
+    /// Calls `report(done, total)` before the first compile, and as each program is ready.
     pub fn on_progress(self, report: impl FnMut(usize, usize) + 'a) -> Self {
         Self { on_progress: Box::new(report), ..self }
     }
@@ -104,10 +104,10 @@ impl<D: Backend> Runtime<D> {
                 keys.extend(self.keys(operation, spec, &bucket)?);
             }
         }
-        (options.on_progress)(0, keys.len());
         if options.self_check {
             specs.iter().try_for_each(|spec| crate::self_check::run(self, spec))?;
         }
+        (options.on_progress)(0, keys.len());
         for (key, done) in keys.iter().zip(1..) {
             self.compile_ahead(key)?;
             (options.on_progress)(done, keys.len());

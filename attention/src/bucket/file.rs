@@ -1,15 +1,15 @@
-//! Bucket sets as JSON files, and the reading of text that both kinds of bucket file share.
+//! Bucket sets as JSON files.
 
-use std::{fs::File, io::Read, path::Path};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::{BucketSet, CostModel};
-use crate::{Bucket, Error, Result, error::ensure, write_atomically};
+use crate::{Bucket, Error, Result, error::ensure, model::read_text, write_atomically};
 
 const FORMAT_VERSION: u64 = 1;
 
-/// Twice the size of the largest set that [`BucketSet::save`] can write.
+/// Room for the largest set that [`BucketSet::save`] can write.
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
 #[derive(Deserialize)]
@@ -81,25 +81,7 @@ fn parse_set(text: &str) -> Result<BucketSet> {
 
 /// Parses a text file, and puts its name on any error.
 pub(super) fn parse_file<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
-    let mut bytes = Vec::new();
-    let read =
-        File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| Error::file(path, error))? as u64 > MAX_FILE_BYTES {
-        return Err(Error::file(path, format!("a bucket file has at most {MAX_FILE_BYTES} bytes")));
-    }
-    parse(&decode(&bytes)).map_err(|error| Error::file(path, error))
-}
-
-/// Only comments may hold more than ASCII, so an encoding that has no mark needs no guess.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&Vec::from_iter(bytes.as_chunks().0.iter().copied().map(unit)))
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    }
+    parse(&read_text(path, MAX_FILE_BYTES)?).map_err(|error| Error::file(path, error))
 }
 
 impl From<Bucket> for SavedBucket {

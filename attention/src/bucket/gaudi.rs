@@ -21,8 +21,7 @@ pub fn read_gaudi_file(path: impl AsRef<Path>, block_size: usize) -> Result<Vec<
 
 fn parse(text: &str, block_size: usize) -> Result<Vec<Bucket>> {
     let mut buckets = Vec::new();
-    let text = text.replace("\r\n", "\n");
-    for (line, number) in text.split(['\n', '\r']).zip(1..) {
+    for (line, number) in text.lines().zip(1..) {
         let code = line.split('#').next().unwrap_or_default().trim();
         if !code.is_empty() {
             add_line(code, block_size, &mut buckets)

@@ -1,0 +1,89 @@
+//! What a replay can be told.
+
+use heedful::{
+    Bucket, Error, Result,
+    bucket::{BucketSet, Ladder},
+    limits::{MAX_KEYS, MAX_PAGES, MAX_SEQS, MAX_TOKENS},
+    prefill::Layout,
+};
+
+/// The settings of a replay. Start from the default, and set fields.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Options {
+    /// The budget of new tokens in a step: 2,048. An encoder's longer prompt has a step to itself.
+    pub max_batch_tokens: usize,
+    /// The most requests that are served at once: 256.
+    pub max_seqs: usize,
+    /// The limit on a prompt. The default is the trace's longest.
+    pub max_input_tokens: Option<usize>,
+    /// The limit on a prompt and its output. The default is the trace's longest.
+    pub max_total_tokens: Option<usize>,
+    /// Keys in a page: 16.
+    pub page_size: usize,
+    /// Pages in a layer's cache. The default is 256 MiB's worth, or the longest request if more.
+    pub pages: Option<usize>,
+    /// The bytes that caches and tensors may take in all: 4 GiB. Like layers share caches to fit.
+    pub max_memory: u64,
+    /// The one layout for all of a step's prompts. The default groups them and chooses by cost.
+    pub prefill: Option<Layout>,
+    /// Where the buckets come from.
+    pub buckets: Buckets,
+    /// Whether to price attention as a device does that computes all of a bucket's pairs.
+    pub dense: bool,
+    /// Whether the warm-up checks the device first: yes.
+    pub self_check: bool,
+    /// Whether to compile and plan only, with no tensors and no launches.
+    pub dry_run: bool,
+}
+
+/// The buckets of a replay.
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub enum Buckets {
+    /// A few dozen, up to the largest steps of the trace.
+    #[default]
+    FromTrace,
+    /// Like the default, but with this ladder for the length of a row in prefill.
+    Ladder(Ladder),
+    /// These, and one more if they do not cover the trace's largest steps.
+    Listed(Vec<Bucket>),
+    /// This set, with its own limits and costs.
+    Set(BucketSet),
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            max_batch_tokens: 2048,
+            max_seqs: 256,
+            max_input_tokens: None,
+            max_total_tokens: None,
+            page_size: 16,
+            pages: None,
+            max_memory: 4 << 30,
+            prefill: None,
+            buckets: Buckets::default(),
+            dense: false,
+            self_check: true,
+            dry_run: false,
+        }
+    }
+}
+
+impl Options {
+    pub(super) fn check(&self) -> Result<()> {
+        for (name, value, max) in [
+            ("max_batch_tokens", self.max_batch_tokens, MAX_TOKENS),
+            ("max_seqs", self.max_seqs, MAX_SEQS),
+            ("page_size", self.page_size, MAX_KEYS),
+            ("pages", self.pages.unwrap_or(1), MAX_PAGES),
+        ] {
+            if !(1..=max).contains(&value) {
+                let message = format!("{name} is {value}, but must be from 1 to {max}");
+                return Err(Error::Invalid(message));
+            }
+        }
+        Ok(())
+    }
+}

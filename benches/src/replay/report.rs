@@ -1,0 +1,127 @@
+//! What a replay counts and measures.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use heedful::{Bucket, bucket::BucketSet, prefill::Layout};
+
+use super::{pass::Pass, schedule::Step};
+
+/// The results of a replay.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Report {
+    /// Requests in the trace, empty ones included.
+    pub requests: usize,
+    /// Steps of the scheduler.
+    pub steps: usize,
+    /// Real prompt tokens, each counted once.
+    pub prompt_tokens: u64,
+    /// Tokens that went through decode. A request's first output token comes from its prefill.
+    pub decode_tokens: u64,
+    /// Tokens in the buckets of prefill, padding included.
+    pub padded_prompt_tokens: u64,
+    /// Passes of prefill in which several prompts shared a row.
+    pub merged_groups: u64,
+    /// Passes of prefill in which several prompts each had a row.
+    pub padded_groups: u64,
+    /// The cost model's total for prefill.
+    pub prefill_cost: f64,
+    /// The cost model's total for decode.
+    pub decode_cost: f64,
+    /// The buckets that were warmed up.
+    pub bucket_set: BucketSet,
+    /// Each bucket that was used, with its number of passes.
+    pub buckets_used: BTreeMap<Bucket, u64>,
+    /// The most pages in use at once, for each of the model's kinds of layer. Empty for an encoder.
+    pub peak_pages: Vec<usize>,
+    /// KV caches that were allocated. If fewer than the layers, like layers took turns with them.
+    pub caches: usize,
+    /// Misses of the program cache, those that were served from disk included.
+    pub programs_compiled: u64,
+    /// Programs that came from a cache on disk.
+    pub disk_hits: u64,
+    /// Programs that the warm-up missed.
+    pub compiles_after_warm_up: u64,
+    /// Time spent compiling.
+    pub compile_time: Duration,
+    /// Tokens whose output was compared with the f64 reference, and passed.
+    pub spot_checks: u64,
+    /// The largest error in those, over the error allowed.
+    pub worst_share_of_tolerance: f64,
+    /// Each step's time to plan, append and attend. Making and checking tensors is not counted.
+    pub step_times: Vec<Duration>,
+}
+
+impl Report {
+    pub(super) fn new(requests: usize, bucket_set: BucketSet) -> Self {
+        Self {
+            requests,
+            steps: 0,
+            prompt_tokens: 0,
+            decode_tokens: 0,
+            padded_prompt_tokens: 0,
+            merged_groups: 0,
+            padded_groups: 0,
+            prefill_cost: 0.0,
+            decode_cost: 0.0,
+            bucket_set,
+            buckets_used: BTreeMap::new(),
+            peak_pages: Vec::new(),
+            caches: 0,
+            programs_compiled: 0,
+            disk_hits: 0,
+            compiles_after_warm_up: 0,
+            compile_time: Duration::ZERO,
+            spot_checks: 0,
+            worst_share_of_tolerance: 0.0,
+            step_times: Vec::new(),
+        }
+    }
+
+    pub(super) fn count_step(&mut self, step: &Step, passes: &[Pass<'_>]) {
+        self.steps += 1;
+        self.prompt_tokens += step.prompts.iter().map(|chunk| chunk.tokens as u64).sum::<u64>();
+        self.decode_tokens += step.decodes.len() as u64;
+        // Summing a step apart keeps rounding from ever putting a cheaper grouping's total higher.
+        let mut prefill_cost = 0.0;
+        for Pass { group, is_prefill, .. } in passes {
+            *self.buckets_used.entry(group.bucket()).or_default() += 1;
+            if !is_prefill {
+                self.decode_cost += group.cost();
+                continue;
+            }
+            prefill_cost += group.cost();
+            self.padded_prompt_tokens += group.bucket().tokens as u64;
+            match (group.prompts().len(), group.layout()) {
+                (1, _) => {}
+                (_, Layout::Merged) => self.merged_groups += 1,
+                _ => self.padded_groups += 1,
+            }
+        }
+        self.prefill_cost += prefill_cost;
+    }
+
+    /// Prefill's extra tokens over its real ones.
+    pub fn padding(&self) -> f64 {
+        (self.padded_prompt_tokens - self.prompt_tokens) as f64 / self.prompt_tokens.max(1) as f64
+    }
+
+    /// The cost model's total.
+    pub fn cost(&self) -> f64 {
+        self.prefill_cost + self.decode_cost
+    }
+
+    /// Real tokens of prefill and decode, over the time of all the steps.
+    pub fn tokens_per_s(&self) -> f64 {
+        let time = self.step_times.iter().sum::<Duration>().max(Duration::from_nanos(1));
+        (self.prompt_tokens + self.decode_tokens) as f64 / time.as_secs_f64()
+    }
+
+    /// The shortest time within which `percent` of the steps ran.
+    pub fn step_time_percentile(&self, percent: usize) -> Duration {
+        let mut times = self.step_times.clone();
+        times.sort_unstable();
+        let rank = (times.len() * percent.min(100)).div_ceil(100);
+        times.get(rank.saturating_sub(1)).copied().unwrap_or_default()
+    }
+}
