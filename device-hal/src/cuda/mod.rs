@@ -1,1 +1,212 @@
-//! The CUDA device.
+//! The CUDA device: one stream, and programs that NVRTC compiles at run time.
+//!
+//! Building needs no toolkit. Contexts, streams and pointers cross this API as raw handles, so the
+//! host program may use any CUDA binding.
+
+mod builder;
+mod compiler;
+mod disk_cache;
+mod driver;
+mod graph;
+mod memory;
+mod program;
+mod queue;
+
+use std::{
+    ffi::c_void,
+    fmt, ptr,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+pub use builder::CudaBuilder;
+use compiler::Compiler;
+use disk_cache::DiskCache;
+use driver::call;
+pub use graph::CudaGraph;
+pub use memory::{CudaBuffer, CudaMemory};
+pub use program::{CudaProgram, CudaSource};
+use queue::Queue;
+
+use crate::{Device, DeviceError, DeviceInfo, Launch, View, ViewMut};
+
+/// The most views that one launch takes.
+const MAX_VIEWS: usize = 31;
+
+/// An NVIDIA GPU of compute capability 8.0 or later. All its work goes to one stream.
+pub struct Cuda {
+    queue: Arc<Queue>,
+    info: DeviceInfo,
+    limits: CudaLimits,
+    compiler: Compiler,
+    disk_cache: Option<DiskCache>,
+    disk_hits: AtomicU64,
+}
+
+/// What CUDA programs may assume.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CudaLimits {
+    /// The compute capability, as in `sm_90`.
+    pub sm: u32,
+    /// The most shared memory that a block may ask for.
+    pub shared_bytes: usize,
+}
+
+impl Cuda {
+    /// The first GPU, with a stream of its own.
+    pub fn new() -> Result<Self, DeviceError> {
+        Self::builder().build()
+    }
+
+    /// Chooses a GPU, borrows a stream, or places the disk cache.
+    pub fn builder() -> CudaBuilder {
+        CudaBuilder::default()
+    }
+
+    /// The `CUcontext` that the device works in.
+    pub fn raw_context(&self) -> *mut c_void {
+        self.queue.context().cast()
+    }
+
+    /// The `CUstream` that the device queues its work on.
+    pub fn raw_stream(&self) -> *mut c_void {
+        self.queue.stream().cast()
+    }
+
+    fn address(&self, view: View<'_, CudaMemory>) -> Result<u64, DeviceError> {
+        view.memory().check_owner(&self.queue)?;
+        Ok(view.memory().address() + view.byte_range().start as u64)
+    }
+
+    /// The address of a view that `bytes` bytes are copied to or from.
+    fn copy_address(&self, view: View<'_, CudaMemory>, bytes: usize) -> Result<u64, DeviceError> {
+        if view.byte_len() != bytes {
+            let message = format!("cannot copy {bytes} bytes with a range of {}", view.byte_len());
+            return Err(DeviceError::Invalid(message));
+        }
+        self.address(view)
+    }
+}
+
+impl Device for Cuda {
+    type Source = CudaSource;
+    type Program = CudaProgram;
+    type Memory = CudaMemory;
+    type Buffer = CudaBuffer;
+    type Limits = CudaLimits;
+
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn limits(&self) -> &CudaLimits {
+        &self.limits
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<CudaBuffer, DeviceError> {
+        CudaBuffer::zeroed(&self.queue, bytes)
+    }
+
+    fn write(&self, target: ViewMut<'_, CudaMemory>, data: &[u8]) -> Result<(), DeviceError> {
+        let address = self.copy_address(target.as_view(), data.len())?;
+        if data.is_empty() {
+            return Ok(());
+        }
+        let _current = self.queue.enter_uncaptured("write")?;
+        let stream = self.queue.stream();
+        // SAFETY: both ranges are valid and equally long. The driver has taken its copy of
+        // pageable memory when it returns, and for pinned memory we wait.
+        unsafe {
+            call!(cuMemcpyHtoDAsync_v2(address, data.as_ptr().cast(), data.len(), stream))?;
+            if driver::is_pinned(data) {
+                call!(cuStreamSynchronize(stream))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read(&self, source: View<'_, CudaMemory>, data: &mut [u8]) -> Result<(), DeviceError> {
+        let address = self.copy_address(source, data.len())?;
+        let _current = self.queue.enter_uncaptured("read")?;
+        let stream = self.queue.stream();
+        // SAFETY: both ranges are valid and equally long, and the copy ends before the borrow.
+        unsafe {
+            if !data.is_empty() {
+                call!(cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), address, data.len(), stream))?;
+            }
+            call!(cuStreamSynchronize(stream))
+        }
+    }
+
+    fn compile(&self, source: &CudaSource) -> Result<CudaProgram, DeviceError> {
+        source.check(&self.limits)?;
+        let key = disk_cache::key(self.compiler.identity().chain([source.text.as_str()]));
+        let cached = self.disk_cache.as_ref().and_then(|cache| cache.load(&key));
+        if let Some(Ok(program)) = cached.map(|image| CudaProgram::load(&self.queue, source, image))
+        {
+            self.disk_hits.fetch_add(1, Ordering::Relaxed);
+            return Ok(program);
+        }
+        let image = self.compiler.compile(&source.text)?;
+        if let Some(Err(error)) = self.disk_cache.as_ref().map(|cache| cache.store(&key, &image)) {
+            tracing::warn!("a compiled CUDA program could not be cached: {error}");
+        }
+        CudaProgram::load(&self.queue, source, image)
+    }
+
+    unsafe fn launch(
+        &self,
+        program: &CudaProgram,
+        launch: Launch<'_, '_, CudaMemory>,
+    ) -> Result<(), DeviceError> {
+        let Launch { grid: [x, y, z], inputs, outputs, params, .. } = launch;
+        let function = program.function_on(&self.queue)?;
+        let count = inputs.len() + outputs.len();
+        if count > MAX_VIEWS {
+            let message = format!("a launch has {count} views, but {MAX_VIEWS} fit");
+            return Err(DeviceError::Invalid(message));
+        }
+        let mut addresses = [0; MAX_VIEWS];
+        let views = inputs.iter().copied().chain(outputs.iter().map(ViewMut::as_view));
+        for (address, view) in addresses.iter_mut().zip(views) {
+            *address = self.address(view)?;
+        }
+        if x == 0 || y == 0 || z == 0 {
+            return Ok(());
+        }
+        let mut arguments = [params.as_ptr().cast_mut().cast::<c_void>(); MAX_VIEWS + 1];
+        for (argument, address) in arguments.iter_mut().zip(&mut addresses[..count]) {
+            *argument = ptr::from_mut(address).cast();
+        }
+
+        let _current = self.queue.enter()?;
+        let stream = graph::recording_stream(&self.queue).unwrap_or(self.queue.stream());
+        let (threads, shared) = (program.threads, program.shared_bytes);
+        let (arguments, extra) = (arguments.as_mut_ptr(), ptr::null_mut());
+        // SAFETY: the caller vouches for the program on these arguments, which the driver copies.
+        unsafe {
+            call!(cuLaunchKernel(
+                function, x, y, z, threads, 1, 1, shared, stream, arguments, extra
+            ))
+        }
+    }
+
+    fn sync(&self) -> Result<(), DeviceError> {
+        let _current = self.queue.enter_uncaptured("sync")?;
+        // SAFETY: the stream lives as long as the queue.
+        unsafe { call!(cuStreamSynchronize(self.queue.stream())) }
+    }
+
+    fn disk_hits(&self) -> u64 {
+        self.disk_hits.load(Ordering::Relaxed)
+    }
+}
+
+impl fmt::Debug for Cuda {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cuda").field("name", &self.info.name).field("limits", &self.limits).finish()
+    }
+}
