@@ -18,6 +18,7 @@ pub mod prefill;
 mod runtime;
 mod self_check;
 mod tensor;
+mod text_file;
 pub mod tuning;
 mod warm_up;
 
@@ -43,6 +44,8 @@ pub use page_allocator::*;
 pub use plan::Plan;
 pub use runtime::*;
 pub use tensor::{DeviceTensor, Element, Strided, Tensor, TensorMut};
+#[doc(hidden)]
+pub use text_file::read_text;
 pub use warm_up::*;
 
 /// What a port implements to run attention on a new [`Device`].

@@ -48,11 +48,12 @@ pub(super) fn parse(text: &str) -> Result<(Vec<Layer>, Origin)> {
             let name =
                 model_type.map_or("missing".into(), |name| format!("{name:?}, an unknown one"));
             let unknown = format!("{} is {name}", fields.path("model_type"));
-            // Unknown fields are the likelier reason why a field that Llama needs is missing.
-            let layers = families::unknown(&mut config);
             unread::refuse_uncovered(fields, &unknown)?;
-            config.origin.notes.push(format!("{unknown}, so Llama's rules were applied"));
-            layers?
+            let assumed = format!("{unknown}, so Llama's rules were applied");
+            let layers = families::unknown(&mut config);
+            let layers = layers.map_err(|error| Error::Invalid(format!("{assumed}: {error}")))?;
+            config.note(assumed);
+            layers
         }
     };
     Ok((layers, config.origin))
@@ -147,10 +148,9 @@ impl Config<'_> {
     pub fn shape(&mut self, names: &Names, defaults: Defaults) -> Result<Shape> {
         let fields = self.fields;
         let (heads_name, hidden_name) = (fields.pick(names.heads), fields.pick(names.hidden));
-        let layers = fields.count(fields.pick(names.layers), defaults.layers, 1..=MAX_LAYERS);
-        let heads = fields.count(heads_name, defaults.heads, 1..=MAX_HEADS);
-        let hidden = fields.count(hidden_name, defaults.hidden, 1..=MAX_HEADS * MAX_HEAD_DIM);
-        let (layers, heads, hidden) = (layers?, heads?, hidden?);
+        let layers = fields.count(fields.pick(names.layers), defaults.layers, 1..=MAX_LAYERS)?;
+        let heads = fields.count(heads_name, defaults.heads, 1..=MAX_HEADS)?;
+        let hidden = fields.count(hidden_name, defaults.hidden, 1..=MAX_HEADS * MAX_HEAD_DIM)?;
         let positions = fields.pick(names.positions);
         self.origin.max_positions =
             fields.nullable_count(positions, defaults.positions, 1..=MAX_POSITIONS)?;

@@ -43,9 +43,8 @@ pub(super) fn unknown(config: &mut Config<'_>) -> Layers {
 }
 
 fn llama(config: &mut Config<'_>, defaults: Defaults) -> Layers {
-    let shape = config.shape(&USUAL_NAMES, defaults);
+    let shape = config.shape(&USUAL_NAMES, defaults)?;
     let head_dim = config.head_dim(None)?;
-    let shape = shape?;
     let kv_heads = config.kv_heads(shape, "num_key_value_heads", None)?;
     let head_dim = head_dim.map_or_else(|| config.exact_hidden_per_head(shape), Ok)?;
     Ok(vec![config.decoder_layer(shape, kv_heads, head_dim)?; shape.layers])

@@ -24,16 +24,15 @@ mod families;
 mod fields;
 mod layer;
 mod support;
-mod text_file;
 mod unread;
 
 use std::path::Path;
 
 pub use layer::{Kind, Layer};
 pub use support::TokenLimits;
-#[doc(hidden)]
-pub use text_file::read_text;
 
+#[doc(hidden)]
+pub use crate::read_text;
 use crate::{
     Error, Result, Spec,
     limits::{check_range, check_spec},

@@ -20,8 +20,8 @@ pub struct TokenLimits {
 impl TokenLimits {
     /// Limits on a request's prompt, and on its prompt and output together.
     pub fn new(max_input_tokens: usize, max_total_tokens: usize) -> Result<Self> {
-        check_range("max_input_tokens", max_input_tokens, 1..=MAX_KEYS)?;
         check_range("max_total_tokens", max_total_tokens, 1..=MAX_KEYS)?;
+        check_range("max_input_tokens", max_input_tokens, 1..=MAX_KEYS)?;
         ensure!(
             max_input_tokens <= max_total_tokens,
             "max_input_tokens is {max_input_tokens}, but must be at most max_total_tokens, which \

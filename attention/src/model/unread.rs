@@ -17,6 +17,9 @@ const EXPECTED_TO_COUNT: &[&str] = &[
     "sliding_window",
 ];
 
+/// The attention fields that Llama's rules read.
+const COVERED: &[&str] = &["head_dim", "is_causal", "num_attention_heads", "num_key_value_heads"];
+
 /// A field is about attention, or about layers that replace it, if its name holds one of these.
 #[rustfmt::skip]
 const ATTENTION_WORDS: &[&str] = &[
@@ -48,6 +51,7 @@ pub(super) fn refuse_uncovered(fields: &Fields<'_>, unknown: &str) -> Result<()>
         let holds_any = |words: &[&str]| words.iter().any(|word| name.contains(word));
         holds_any(ATTENTION_WORDS)
             && !holds_any(HARMLESS_WORDS)
+            && !COVERED.contains(&name.as_str())
             && !(window_is_off && name.contains("window"))
     });
     uncovered.map_or(Ok(()), |names| {

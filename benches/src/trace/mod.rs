@@ -9,7 +9,7 @@ mod table;
 
 use std::path::Path;
 
-use heedful::{Error, Result, limits::MAX_KEYS, model::read_text};
+use heedful::{Error, Result, limits::MAX_KEYS, read_text};
 
 /// Several times the largest public trace.
 const MAX_TRACE_BYTES: u64 = 4 << 30;

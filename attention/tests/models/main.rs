@@ -1,0 +1,4 @@
+//! Reading `config.json`: what transformers would build, or an error that names the field.
+
+mod reading;
+mod transformers;

@@ -1,0 +1,131 @@
+//! A trace gives the clean file's requests however it was saved, or an error with line and cause.
+
+use heedful_benches::trace::{self, Request};
+
+const AZURE: &str = "TIMESTAMP,ContextTokens,GeneratedTokens\n\
+                     2024-01-01 09:00:00.1,4100,12\n\
+                     2024-01-01 09:00:00.7,35,0\n";
+
+fn read(content: impl AsRef<[u8]>) -> Result<Vec<Request>, String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, content).unwrap();
+    let name = format!("{}: ", file.path().display());
+    trace::read(&file).map_err(|error| error.to_string().strip_prefix(&name).unwrap().into())
+}
+
+#[track_caller]
+fn assert_clean(content: impl AsRef<[u8]>) {
+    let text = String::from_utf8_lossy(content.as_ref()).into_owned();
+    assert_eq!(read(content), Ok(vec![Request::new(4100, 12), Request::new(35, 0)]), "{text}");
+}
+
+#[track_caller]
+fn assert_refused(content: &str, start: &str) {
+    let message = read(content).expect_err(content);
+    assert!(message.starts_with(start), "{message:?} does not start with {start:?}");
+}
+
+#[test]
+fn the_public_formats_read_alike_and_failed_requests_are_kept() {
+    assert_clean(AZURE);
+    assert_clean(
+        "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n\
+         5,ChatGPT,4100,12,4112,Conversation log\n9,GPT-4,35,0,35,API log\n",
+    );
+    let mooncake = [
+        r#"{"timestamp": 0, "input_length": 4100, "output_length": 12, "hash_ids": [0, 1]}"#,
+        r#"{"timestamp": 3, "input_length": 35, "output_length": 0, "hash_ids": [0]}"#,
+    ];
+    assert_clean(mooncake.join("\n"));
+    assert_clean(format!("\u{feff}\r\n{}\r\n\r\n", mooncake.join("\r\n\r\n")));
+    assert_clean(format!("[\n  {}\n]\n", mooncake.join(",\n  ")));
+}
+
+#[test]
+fn lengths_go_by_their_usual_names_in_any_order() {
+    for (prompt, output) in [
+        ("prompt_tokens", "completion_tokens"),
+        ("prompt_len", "output_len"),
+        ("num_prefill_tokens", "num_decode_tokens"),
+        ("Input length (tokens)", "Output length (tokens)"),
+        ("ISL", "OSL"),
+        ("input", "output"),
+    ] {
+        assert_clean(format!("request_count,{output},{prompt}\n1,12,4100\n1,0,35\n"));
+    }
+    assert_clean("prompt,prompt_tokens,output_tokens\n\"Hi,\nall\",4100,12\nBye,35,0\n");
+}
+
+#[test]
+fn a_spreadsheets_forms_give_the_clean_result() {
+    for delimiter in [",", ";", "\t", "|", " , "] {
+        let table = AZURE.replace(',', delimiter);
+        assert_clean(format!("\u{feff}{}", table.replace('\n', "\r\n")));
+        assert_clean(table.replace('\n', "\r").to_uppercase());
+        assert_clean(table.replace('\n', &format!("{delimiter}\n\n{delimiter}{delimiter}\n")));
+        assert_clean(format!("sep={delimiter}\nPrompt lengths, \"May; 2024\n\n{table}"));
+    }
+    assert_clean(Vec::from_iter(
+        format!("\u{feff}{AZURE}").encode_utf16().flat_map(u16::to_be_bytes),
+    ));
+    assert_clean([b"Tr\xe4ce\n", AZURE.as_bytes()].concat());
+    assert_clean("input,output\n4100,12\n\u{feff}input,output\n35,0");
+}
+
+#[test]
+fn a_count_may_be_spelt_in_any_way_that_has_one_meaning() {
+    for count in ["4100.0", "\"4,100\"", "\"4,100.00\"", "4 100", "4'100", "4.1E+03", "\"4100\""] {
+        assert_clean(AZURE.replace("4100", count));
+    }
+    for count in ["4100,0", "4.100,00", "4\u{202f}100", "4,1E+03"] {
+        assert_clean(AZURE.replace(',', ";").replace("4100", count));
+    }
+}
+
+#[test]
+fn a_count_with_two_meanings_is_refused() {
+    for (delimiter, count) in [(";", "4.100"), (";", "4,100"), ("\t", "4,100"), (",", "35.000")] {
+        let start = format!("line 2: ContextTokens is \"{count}\", which could be thousands");
+        assert_refused(&AZURE.replace(',', delimiter).replace("4100", count), &start);
+    }
+}
+
+#[test]
+fn a_bad_count_is_refused_on_its_own_line() {
+    for count in ["", "-3", "3.5", "NaN", "inf", "n/a", "16777217", "99999999999999999999999"] {
+        let table = format!("Title\r\n\r\n{AZURE}\r\n\r\nlater,{count},1\r\n");
+        assert_refused(&table, &format!("line 8: ContextTokens is \"{count}\", but must be"));
+    }
+    assert_refused("input,output\n16777216,1", "line 2: input + output is 16777217");
+}
+
+#[test]
+fn no_row_is_dropped_or_invented_in_silence() {
+    let row = |row| format!("{AZURE}{row}\n");
+    assert_refused(&row("later,4,100,12"), "line 4: the header has 3 cells, but this row has 4");
+    assert_refused(&row("later,4100"), "line 4: the header has 3 cells, but this row has 2");
+    assert_refused(&row("Total,4135,12"), "line 4: \"Total\" marks a summary");
+    assert_refused(&format!("earlier,7,7\n{AZURE}"), "line 1: this looks like a request");
+    assert_refused("input,output,note\n1,2,\"oops\n3,4,x\n", "line 2: a quote opens here");
+}
+
+#[test]
+fn a_header_that_is_missing_or_ambiguous_is_explained() {
+    assert_refused("4100,12\n35,0\n", "line 1: no prompt length is named in \"4100, 12\"");
+    assert_refused("Title\ninput;cost\n1;2\n", "line 2: no output length is named");
+    assert_refused("input_len,prompt_len,output_len\n", "line 1: both \"input_len\" and");
+    for empty in ["", " \n", "input,output\n", "[]"] {
+        assert_refused(empty, "the trace has no requests");
+    }
+    assert_refused("PK\u{3}\u{4}\0\0", "line 1 holds a zero byte");
+}
+
+#[test]
+fn a_bad_json_request_is_refused_on_its_own_line() {
+    let after_one = |line| format!("{{\"input\": 1, \"output\": 2}}\n\n{line}\n");
+    assert_refused(&after_one(r#"{"input": 1, "outp"#), "line 3: this is not a JSON object");
+    assert_refused(&after_one("17"), "line 3: this is not a JSON object");
+    assert_refused(&after_one(r#"{"input": 1}"#), "line 3: no output length");
+    assert_refused(&after_one(r#"{"input": null, "output": 2}"#), "line 3: input is \"null\"");
+    assert_refused(&format!("[{}", after_one("")), "line 1: the list ends with no ]");
+}
