@@ -107,6 +107,9 @@ pub(crate) fn check(
     checked.mask = causal_part(&mask);
     for (seq, entry) in batch.entries.iter().enumerate() {
         let mut sequence = check_sequence(seq, entry, &mask)?;
+        if entry.unordered {
+            super::engines::check_order_cannot_matter(seq, &sequence, spec)?;
+        }
         needs.queries.extend(seq, "queries", entry.queries)?;
         needs.longest_seq_len = needs.longest_seq_len.max(entry.keys.len);
 

@@ -6,7 +6,6 @@ mod engines;
 use std::ops::Range;
 
 pub(crate) use check::{Needs, check};
-pub use engines::*;
 use heedful_kernels::Span;
 
 use crate::Bucket;
@@ -79,6 +78,8 @@ struct Entry {
     queries: Span,
     keys: Span,
     pages: Range<usize>,
+    /// Its pages may not be in the order of their keys.
+    unordered: bool,
 }
 
 impl Batch {
@@ -122,7 +123,8 @@ impl Batch {
         let keys = place(sequence.keys_at, last.map(|e| e.keys), sequence.seq_len);
         let first_page = self.pages.len();
         self.pages.extend(pages.into_iter().map(Into::into));
-        self.entries.push(Entry { sequence, queries, keys, pages: first_page..self.pages.len() });
+        let pages = first_page..self.pages.len();
+        self.entries.push(Entry { sequence, queries, keys, pages, unordered: false });
     }
 
     /// Removes every sequence, and keeps the memory for the next step.
