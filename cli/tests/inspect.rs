@@ -1,0 +1,74 @@
+//! `heedful inspect`, run as a user would run it.
+
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+/// The exit code, stdout and stderr for a config with this text.
+fn inspect(config: &str, flags: &[&str]) -> (i32, String, String) {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("model.json"), config).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_heedful"));
+    let ran = command.current_dir(&folder).args(["inspect", "model.json"]).args(flags).output();
+    let ran = ran.unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (ran.status.code().unwrap(), text(ran.stdout), text(ran.stderr))
+}
+
+const GEMMA2: &str = r#"{"model_type": "gemma2", "num_hidden_layers": 4}"#;
+
+#[test]
+fn json_is_one_object_that_lists_every_layer() {
+    let (code, stdout, _) = inspect(GEMMA2, &["--json"]);
+    assert_eq!((code, stdout.lines().count()), (0, 1));
+    let report: Value = serde_json::from_str(&stdout).unwrap();
+    let layer = |window_left: Option<usize>| {
+        json!({
+            "q_heads": 8, "kv_heads": 4, "head_dim": 256, "v_head_dim": 256, "dtype": "f32",
+            "causal": true, "window_left": window_left, "window_right": null, "chunk": null,
+            "scale": 0.0625, "softcap": 50.0, "sinks": false, "alibi": false,
+        })
+    };
+    assert_eq!(report["layers"], json!([Some(4095), None, Some(4095), None].map(layer)));
+    assert_eq!((&report["servable"], &report["max_total_tokens"]), (&json!(true), &json!(8192)));
+}
+
+#[test]
+fn people_get_one_row_for_layers_that_are_alike() {
+    let (code, stdout, _) = inspect(r#"{"model_type": "gemma3", "num_hidden_layers": 7}"#, &[]);
+    assert_eq!(code, 0);
+    let has_row = |start, mask| stdout.lines().any(|l| l.starts_with(start) && l.contains(mask));
+    assert!(has_row("0-4, 6 ", "causal, last 4096 keys") && has_row("5 ", "causal"), "{stdout}");
+    assert!(stdout.contains("2 plans a step") && stdout.contains("cpu can serve it"), "{stdout}");
+}
+
+#[test]
+fn an_unknown_model_is_noted_on_stderr_or_refused_as_unsupported() {
+    let sizes = r#""num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 2"#;
+    let (code, _, stderr) = inspect(&format!(r#"{{"model_type": "novel", {sizes}}}"#), &["--json"]);
+    assert!(code == 0 && stderr.contains("Llama's rules"), "{stderr}");
+    let windowed = format!(r#"{{"model_type": "novel", {sizes}, "sliding_window": 8}}"#);
+    let (code, _, stderr) = inspect(&windowed, &[]);
+    assert!(code == 3 && stderr.contains("model.json") && stderr.contains("sliding_window"));
+}
+
+#[test]
+fn bad_input_exits_with_2_and_names_its_cause() {
+    for (config, flags, cause) in [
+        ("{\n,", &[][..], "model.json: this is not JSON: key must be a string at line 2"),
+        (r#"{"model_type": "gpt2", "n_head": 0}"#, &[], "model.json: n_head is 0"),
+        (GEMMA2, &["--max-input-tokens", "9", "--max-total-tokens", "8"], "max_input_tokens is 9"),
+        (GEMMA2, &["--max-total-tokens", "0"], "max_total_tokens is 0"),
+    ] {
+        let (code, stdout, stderr) = inspect(config, flags);
+        assert!(code == 2 && stdout.is_empty() && stderr.contains(cause), "{stderr}");
+    }
+}
+
+#[test]
+fn a_missing_device_exits_with_3_and_still_shows_the_layers() {
+    let (code, stdout, _) = inspect(GEMMA2, &["--json", "--device", "cpu:7"]);
+    let report: Value = serde_json::from_str(&stdout).unwrap();
+    assert_eq!((code, &report["servable"]), (3, &json!(false)));
+    assert_eq!(report["layers"].as_array().unwrap().len(), 4);
+}
