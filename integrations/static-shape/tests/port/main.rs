@@ -1,0 +1,4 @@
+//! What the port promises, tested through Heedful's public API.
+
+mod load_time;
+mod shapes;
