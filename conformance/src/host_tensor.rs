@@ -6,6 +6,9 @@ use heedful::{DType, Device, DeviceTensor, Error, Result};
 
 use crate::ensure;
 
+/// An element made of this byte is NaN in every float type, and true in a mask.
+pub(crate) const POISON: u8 = 0xFF;
+
 /// A contiguous tensor that owns its little-endian elements.
 #[derive(Clone, PartialEq, Eq)]
 pub struct HostTensor {
@@ -88,6 +91,30 @@ impl HostTensor {
     /// The `index`th run along the last axis, as it is stored.
     pub(crate) fn row(&self, index: usize) -> &[u8] {
         &self.bytes[index * self.row_bytes()..][..self.row_bytes()]
+    }
+
+    pub(crate) fn row_mut(&mut self, index: usize) -> &mut [u8] {
+        let len = self.row_bytes();
+        &mut self.bytes[index * len..][..len]
+    }
+
+    /// Rounds `value` into one element of the `row`th run along the last axis.
+    pub(crate) fn set(&mut self, row: usize, column: usize, value: f32) {
+        let (size, bits) = (self.dtype.size(), self.dtype.encode(value).to_le_bytes());
+        self.row_mut(row)[column * size..][..size].copy_from_slice(&bits[..size]);
+    }
+
+    /// A tensor that is NaN, or true, throughout.
+    pub(crate) fn poison(dtype: DType, shape: &[usize]) -> Result<Self> {
+        let (len, mut bytes) = (byte_len(dtype.size(), shape)?, Vec::new());
+        bytes.try_reserve_exact(len).map_err(|_| too_large(shape))?;
+        bytes.resize(len, POISON);
+        Self::from_bytes(dtype, shape, bytes)
+    }
+
+    /// How many runs along the last axis there are.
+    pub(crate) fn rows(&self) -> usize {
+        self.shape.iter().rev().skip(1).product()
     }
 
     fn row_bytes(&self) -> usize {

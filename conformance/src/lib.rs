@@ -1,22 +1,39 @@
 //! A reference, case files and a conformance suite for any Heedful device.
 //!
 //! A [`Case`] is one attention call with its tensors on the host. It can be read from a file,
-//! answered by a plain f64 reference, and run on any device.
+//! answered by a plain f64 reference, and run on any device. A [`Suite`] draws many such cases:
+//!
+//! ```
+//! let runtime = heedful::Runtime::cpu()?;
+//! let report = heedful_conformance::Suite::new().cases(20).run(&runtime)?;
+//! assert!(report.passed(), "{report}");
+//! # Ok::<(), heedful::Error>(())
+//! ```
 
 #![forbid(unsafe_code)]
 
 mod case;
+mod checks;
 mod file;
 mod host_tensor;
+mod named_enum;
+mod recipe;
 mod reference;
 mod run;
+mod staging;
+pub mod strategies;
+mod suite;
 mod tolerance;
 mod visibility;
 
 pub use case::{Case, CaseSequence};
+pub use checks::Check;
 pub use host_tensor::HostTensor;
+pub use recipe::{Recipe, Values};
 pub use reference::Reference;
 pub use run::Results;
+pub use staging::Staging;
+pub use suite::{Failure, Feature, Report, Suite, Verdict};
 pub use tolerance::{Comparison, compare_lse, compare_out, tolerance};
 
 /// Returns [`heedful::Error::Invalid`] with a formatted message unless the condition holds.

@@ -32,6 +32,12 @@ impl Case {
         self.reference_rows(&rows.collect::<Vec<_>>())
     }
 
+    /// Sets the expected values to the reference's.
+    pub fn with_reference(self) -> Result<Self> {
+        let Reference { out, lse } = self.reference()?;
+        Ok(Self { expected_out: Some(out), expected_lse: Some(lse), ..self })
+    }
+
     /// The answer for just these `(token, head)` rows, in their order.
     pub fn reference_rows(&self, rows: &[(usize, usize)]) -> Result<Reference> {
         let spec = self.spec()?;
@@ -75,8 +81,8 @@ impl Case {
             let others = std::iter::repeat_with(|| rng.usize(..all));
             [all - 1, 0].into_iter().chain(others).take(rows).collect()
         };
-        let actual: Vec<_> = chosen.iter().flat_map(|row| &out[row * dim..][..dim]).collect();
-        let actual: Vec<f32> = actual.into_iter().copied().collect();
+        let actual: Vec<_> =
+            chosen.iter().flat_map(|row| out[row * dim..][..dim].to_vec()).collect();
         let rows: Vec<_> = chosen.iter().map(|row| (row / q_heads, row % q_heads)).collect();
         let mut comparison = compare_out(dtype, &actual, &self.reference_rows(&rows)?.out);
         let first_element = chosen.get(comparison.index / dim).map_or(0, |row| row * dim);
@@ -136,19 +142,35 @@ impl Case {
         out: &mut [f64],
     ) -> f64 {
         let sink = self.sinks.as_ref().map(|sinks| f64::from(sinks.to_f32()[q_head]));
-        let lse = log_sum_exp(scores.iter().map(|&(_, score)| score).chain(sink));
+        let softmax = Softmax::of(scores.iter().map(|&(_, score)| score).chain(sink));
         for &(index, score) in scores.iter().filter(|&&(_, score)| score != f64::NEG_INFINITY) {
-            let weight = (score - lse).exp() * f64::from(self.v_scale);
+            let weight = softmax.probability(score) * f64::from(self.v_scale);
             let v = &head.v[index * out.len()..];
             out.iter_mut().zip(v).for_each(|(out, &v)| *out += weight * f64::from(v));
         }
-        lse
+        softmax.lse()
     }
 }
 
-/// `ln(sum of exp(x))`: -inf for no terms, and NaN if any is.
-pub(crate) fn log_sum_exp(terms: impl Iterator<Item = f64> + Clone) -> f64 {
-    let max = terms.clone().fold(f64::NEG_INFINITY, f64::max);
-    let shift = if max.is_finite() { max } else { 0.0 };
-    shift + terms.map(|term| (term - shift).exp()).sum::<f64>().ln()
+/// The denominator of a softmax, as `exp(shift) * sum`.
+pub(crate) struct Softmax {
+    shift: f64,
+    sum: f64,
+}
+
+impl Softmax {
+    pub fn of(scores: impl Iterator<Item = f64> + Clone) -> Self {
+        let max = scores.clone().fold(f64::NEG_INFINITY, f64::max);
+        let shift = if max.is_finite() { max } else { 0.0 };
+        Self { shift, sum: scores.map(|score| (score - shift).exp()).sum() }
+    }
+
+    pub fn probability(&self, score: f64) -> f64 {
+        (score - self.shift).exp() / self.sum
+    }
+
+    /// This is -inf for no scores, and NaN if any is.
+    pub fn lse(&self) -> f64 {
+        self.shift + self.sum.ln()
+    }
 }

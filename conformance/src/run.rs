@@ -1,10 +1,11 @@
-//! Runs a case on a device.
+//! Runs a case on a device, with guards around its outputs.
 
-use heedful::{
-    Attention, Backend, DType, DeviceTensor, Inputs, KvLayout, Outputs, Result, Runtime,
+use heedful::{Attention, Backend, Batch, Bucket, Plan, Result, Runtime};
+
+use crate::{
+    Case, Comparison, HostTensor, Staging, compare_lse, compare_out,
+    staging::{StagedInputs, StagedOutputs, roomy_bucket},
 };
-
-use crate::{Case, Comparison, HostTensor, compare_lse, compare_out};
 
 /// What a device gave for a case.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -29,30 +30,68 @@ impl Results {
 
 impl Case {
     /// Uploads the case, runs it in a bucket that fits it, and downloads the results.
+    ///
+    /// A write outside the outputs' rows is an [`Error::SelfCheck`](heedful::Error::SelfCheck).
     pub fn run<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Results> {
-        let (spec, device) = (self.spec()?, runtime.device());
-        let mut plan = Attention::new(runtime, spec)?.plan(&self.batch(), self.mask)?;
-        let (q, k, v) = (self.q.upload(device)?, self.k.upload(device)?, self.v.upload(device)?);
-        let layout = self.paged.unwrap_or(KvLayout::TokenMajor);
-        let (k, v) = (layout.as_token_major(k.view())?, layout.as_token_major(v.view())?);
-        let mut inputs = Inputs::new(q.view(), k, v).kv_scales(self.k_scale, self.v_scale);
-        inputs = self.scale.map_or(inputs, |scale| inputs.scale(scale));
-        inputs = self.softcap.map_or(inputs, |softcap| inputs.softcap(softcap));
-        let upload = |tensor: &Option<HostTensor>| tensor.as_ref().map(|t| t.upload(device));
-        let (sinks, slopes) = (upload(&self.sinks), upload(&self.alibi_slopes));
-        let (sinks, slopes) = (sinks.transpose()?, slopes.transpose()?);
-        let (mask, bias) =
-            (upload(&self.mask_tensor).transpose()?, upload(&self.bias).transpose()?);
-        inputs = sinks.as_ref().map_or(inputs, |sinks| inputs.sinks(sinks.view()));
-        inputs = slopes.as_ref().map_or(inputs, |slopes| inputs.alibi_slopes(slopes.view()));
-        inputs = mask.as_ref().map_or(inputs, |mask| inputs.mask(mask.view()));
-        inputs = bias.as_ref().map_or(inputs, |bias| inputs.bias(bias.view()));
+        let staged = StagedCase::new(runtime, self)?;
+        let all = staged.all();
+        staged.run(&mut staged.plan(&all, staged.bucket()?)?, &all, true)
+    }
+}
 
-        let shape = [self.q.shape()[0], spec.q_heads, spec.v_head_dim];
-        let mut out = DeviceTensor::zeros(device, spec.dtype, &shape)?;
-        let mut lse = DeviceTensor::zeros(device, DType::F32, &shape[..2])?;
-        plan.run(inputs, Outputs::new(out.view_mut()).lse(lse.view_mut()))?;
-        let (out, lse) = (HostTensor::download(device, &out)?, HostTensor::download(device, &lse)?);
-        Ok(Results { out, lse })
+/// A case on a device, any of whose sequences can be planned and run.
+pub(crate) struct StagedCase<'a, D: Backend> {
+    case: &'a Case,
+    attention: Attention<D>,
+    inputs: StagedInputs<'a, D>,
+}
+
+impl<'a, D: Backend> StagedCase<'a, D> {
+    pub fn new(runtime: &Runtime<D>, case: &'a Case) -> Result<Self> {
+        let spec = case.spec()?;
+        let attention = Attention::new(runtime, spec)?;
+        Ok(Self { case, attention, inputs: StagedInputs::new(runtime.device(), case, &spec)? })
+    }
+
+    /// The index of every sequence.
+    pub fn all(&self) -> Vec<usize> {
+        (0..self.case.sequences.len()).collect()
+    }
+
+    pub fn bucket(&self) -> Result<Bucket> {
+        let shape = self.case.batch().shape();
+        if self.case.staging.contains(&Staging::RoomyBucket) {
+            return Ok(roomy_bucket(&shape));
+        }
+        self.attention.bucket_for(&shape)
+    }
+
+    pub fn batch(&self, seqs: &[usize]) -> Batch {
+        let mut batch = Batch::new();
+        for &seq in seqs {
+            let (sequence, queries) = (&self.case.sequences[seq], self.inputs.queries.spans[seq]);
+            let mut placed = sequence.to_sequence().queries_at(queries.row, queries.start);
+            if let Some(keys) = &self.inputs.keys {
+                placed = placed.keys_at(keys.spans[seq].row, keys.spans[seq].start);
+            }
+            batch.push_paged(placed, sequence.pages.iter().copied());
+        }
+        batch
+    }
+
+    pub fn plan(&self, seqs: &[usize], bucket: Bucket) -> Result<Plan<D>> {
+        self.attention.plan_in(bucket, &self.batch(seqs), self.case.mask)
+    }
+
+    /// Runs a plan of `seqs`, and packs their results in that order.
+    ///
+    /// Without `with_lse`, the results' `lse` is what its memory held before.
+    pub fn run(&self, plan: &mut Plan<D>, seqs: &[usize], with_lse: bool) -> Result<Results> {
+        let (device, staging) = (self.attention.runtime().device(), &self.case.staging);
+        let (spec, map) = (self.attention.spec(), &self.inputs.queries);
+        let shape = map.shape(spec.q_heads, spec.v_head_dim);
+        let mut outputs = StagedOutputs::new(device, spec.dtype, shape, staging)?;
+        plan.run(self.inputs.inputs()?, outputs.outputs(with_lse)?)?;
+        outputs.download(device, || seqs.iter().flat_map(|&seq| map.indices(seq, spec.q_heads)))
     }
 }

@@ -1,13 +1,139 @@
-//! `heedful verify`.
+//! `heedful verify`: runs the conformance suite, and saves each failure as a case file.
+
+use std::{fs, num::NonZeroUsize, path::PathBuf};
+
+use comfy_table::Cell;
+use heedful::{Backend, Error, Runtime};
+use heedful_conformance::{Feature, Report, Suite, Verdict};
+use serde_json::json;
 
 use crate::{
     Options,
+    device::{self, Task},
     failure::{Failure, Outcome, Status},
+    output,
 };
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// How many cases to draw
+    #[arg(long, value_name = "N", default_value = "400")]
+    cases: NonZeroUsize,
+    /// One seed draws the same cases on every device
+    #[arg(long, value_name = "S", default_value_t = 0)]
+    seed: u64,
+    /// How many cases share a spec, and so its compiled programs
+    #[arg(long, value_name = "N", default_value = "16")]
+    cases_per_spec: NonZeroUsize,
+    /// Save failing cases in this folder
+    #[arg(long, value_name = "DIR", default_value = ".")]
+    out_dir: PathBuf,
+}
 
-pub fn run(_args: Args, _options: &Options) -> Outcome {
-    Err(Failure::new(Status::Unavailable, "verify is not written yet"))
+pub fn run(args: Args, options: &Options) -> Outcome {
+    device::dispatch(args, options)
+}
+
+impl Task for Args {
+    fn run<D: Backend>(self, runtime: &Runtime<D>, options: &Options) -> Outcome {
+        let cases = self.cases.get();
+        let suite = Suite::new().cases(cases).cases_per_spec(self.cases_per_spec.get());
+        let bar = output::progress("verify", cases as u64);
+        let advance = |done| bar.set_position(done as u64);
+        let report = suite.seed(self.seed).run_with_progress(runtime, advance)?;
+        drop(bar);
+
+        let saved = report.failures.iter().map(|failure| self.save(failure, options));
+        let saved: Vec<_> = saved.collect();
+        if options.json {
+            self.print_json(&report, &saved);
+        } else {
+            self.print_table(&report);
+        }
+        for (failure, saved) in report.failures.iter().zip(saved) {
+            output::note(failure);
+            output::note(match saved {
+                Ok(path) => format!("  replay: {}", replay_command(&path, options)),
+                Err(error) => format!("  not saved: {error}"),
+            });
+        }
+        match report.failures.len() {
+            0 if report.passed() => Ok(()),
+            0 => Err(Failure::new(Status::Unavailable, "the device supports none of the cases")),
+            failed => {
+                Err(Failure::new(Status::WrongResult, format!("{failed} of the cases failed")))
+            }
+        }
+    }
+}
+
+impl Args {
+    fn save(
+        &self,
+        failure: &heedful_conformance::Failure,
+        options: &Options,
+    ) -> heedful::Result<PathBuf> {
+        let (device, seed, index) = (options.device.family, self.seed, failure.index);
+        let path =
+            self.out_dir.join(format!("failure-{device}-seed{seed}-case{index}.safetensors"));
+        fs::create_dir_all(&self.out_dir).map_err(|error| Error::file(&self.out_dir, error))?;
+        failure.case.write(&path).map(|()| path)
+    }
+
+    fn print_table(&self, report: &Report) {
+        let row = |feature: &Feature| {
+            let verdict = match feature.verdict() {
+                verdict @ (Verdict::Passed | Verdict::Failed) => {
+                    output::verdict(&verdict.to_string(), verdict == Verdict::Passed)
+                }
+                other => Cell::new(other),
+            };
+            let counts = [feature.passed, feature.failed, feature.unsupported].map(Cell::new);
+            [Cell::new(&feature.name), verdict].into_iter().chain(counts).collect()
+        };
+        let header = ["feature", "verdict", "passed", "failed", "unsupported"];
+        output::table(&header, 2, report.features.iter().map(row));
+        for (reason, cases) in &report.refusals {
+            output::line(format_args!("unsupported ({cases}): {reason}"));
+        }
+        let (passed, failed) = (report.passes, report.failures.len());
+        output::line(format_args!(
+            "\n{passed} passed, {failed} failed and {} unsupported, of {} cases from seed {}",
+            report.unsupported(),
+            self.cases,
+            self.seed
+        ));
+    }
+
+    fn print_json(&self, report: &Report, saved: &[heedful::Result<PathBuf>]) {
+        for feature in &report.features {
+            output::json(&json!({
+                "feature": feature.name,
+                "verdict": feature.verdict().to_string(),
+                "passed": feature.passed,
+                "failed": feature.failed,
+                "unsupported": feature.unsupported,
+            }));
+        }
+        let failures = report.failures.iter().zip(saved).map(|(failure, saved)| {
+            let file = saved.as_ref().ok().map(|path| path.display().to_string());
+            json!({ "case": failure.index, "error": failure.message, "file": file })
+        });
+        output::json(&json!({
+            "cases": self.cases,
+            "seed": self.seed,
+            "passed": report.passes,
+            "failed": report.failures.len(),
+            "unsupported": report.unsupported(),
+            "refusals": report.refusals,
+            "failures": failures.collect::<Vec<_>>(),
+        }));
+    }
+}
+
+fn replay_command(path: &std::path::Path, options: &Options) -> String {
+    let simd = options.simd.map(|level| format!(" --simd {level}"));
+    let tuning = options.tuning.as_ref().map(|file| format!(" --tuning {}", file.display()));
+    let flags: String = simd.into_iter().chain(tuning).collect();
+    format!("heedful run {} --device {}{flags}", path.display(), options.device)
 }

@@ -2,10 +2,13 @@
 
 mod check;
 mod random;
+mod rearrange;
+
+use std::collections::BTreeSet;
 
 use heedful::{Batch, KvLayout, Mask, Sequence};
 
-use crate::HostTensor;
+use crate::{Check, HostTensor, Staging};
 
 /// Everything that one attention call takes, and perhaps what it should give.
 ///
@@ -46,6 +49,10 @@ pub struct Case {
     pub expected_out: Option<Vec<f64>>,
     /// The elements of `[tokens, q_heads]`.
     pub expected_lse: Option<Vec<f64>>,
+    /// How the call is put on the device, if not packed and contiguous.
+    pub staging: BTreeSet<Staging>,
+    /// What [`verify`](Self::verify) requires besides the expected values.
+    pub check: Option<Check>,
 }
 
 /// One sequence of a [`Case`].
@@ -110,6 +117,8 @@ impl Case {
             bias: None,
             expected_out: None,
             expected_lse: None,
+            staging: BTreeSet::new(),
+            check: None,
         }
     }
 

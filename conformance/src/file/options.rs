@@ -10,7 +10,7 @@ const VERSION_KEY: &str = "format_version";
 const VERSION: &str = "1";
 
 const KEYS: &str = "causal, window_left, window_right, chunk, scale, softcap, k_scale, v_scale, \
-                    kv_layout, format and format_version";
+                    kv_layout, staging, check, format and format_version";
 
 /// Comes before all other checks, since a later version may have other keys and tensors.
 pub(super) fn check_version(metadata: &BTreeMap<String, String>) -> Result<()> {
@@ -50,6 +50,11 @@ pub(super) fn apply(case: &mut Case, key: &str, text: &str) -> Result<()> {
             ("hnd", None) => return Err(must_be("NHD, since k and v are not paged")),
             _ => return Err(must_be("NHD or HND")),
         },
+        "staging" => {
+            let names = value.split(',').map(str::trim).filter(|name| !name.is_empty());
+            case.staging = names.map(str::parse).collect::<Result<_>>()?;
+        }
+        "check" => case.check = Some(value.parse()?),
         "format" | VERSION_KEY => {}
         _ => {
             let message = format!("the metadata key {key:?} is unknown: the keys are {KEYS}");
@@ -70,6 +75,7 @@ pub(super) fn describe(case: &Case) -> HashMap<String, String> {
     // The f64 spelling, so that a reader in any language gets the very same number.
     let number = |number: Option<f32>| number.map(|number| format!("{:?}", f64::from(number)));
     let factor = |factor: f32| number((factor != 1.0).then_some(factor));
+    let staging: Vec<_> = case.staging.iter().map(|staging| staging.name()).collect();
     let options = [
         ("causal", case.mask.causal.then(|| "true".into())),
         ("window_left", count(case.mask.window_left)),
@@ -80,6 +86,8 @@ pub(super) fn describe(case: &Case) -> HashMap<String, String> {
         ("k_scale", factor(case.k_scale)),
         ("v_scale", factor(case.v_scale)),
         ("kv_layout", (case.paged == Some(KvLayout::HeadMajor)).then(|| "HND".into())),
+        ("staging", (!staging.is_empty()).then(|| staging.join(","))),
+        ("check", case.check.map(|check| check.to_string())),
     ];
     let set = options.into_iter().filter_map(|(key, text)| Some((key.into(), text?)));
     set.chain(version()).collect()

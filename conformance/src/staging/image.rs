@@ -1,0 +1,196 @@
+//! A device buffer's bytes on the host, and the places of tensors in it.
+
+use std::{collections::BTreeSet, ops::Range};
+
+use heedful::{
+    DType, Device, Error, Result, Tensor, TensorMut,
+    hal::{DeviceError, Memory, View, ViewMut},
+};
+
+use super::{Staging, TokenMap};
+use crate::{HostTensor, ensure};
+
+/// Unused bytes at each end of a buffer. So many keep any alignment that a device may like.
+const GUARD_BYTES: usize = 256;
+
+/// Padding can multiply a case's size, so staging is only for cases of a test's size.
+const MAX_STAGED_BYTES: usize = 1 << 30;
+
+/// Where a tensor of four axes lies in a buffer. Sizes saturate, and [`Image::new`] refuses them.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Place {
+    dtype: DType,
+    pub shape: [usize; 4],
+    byte_strides: [usize; 4],
+    first_byte: usize,
+}
+
+impl Place {
+    pub fn new(
+        dtype: DType,
+        shape: [usize; 4],
+        heads_first: bool,
+        staging: &BTreeSet<Staging>,
+    ) -> Self {
+        let bytes_if = |which| usize::from(staging.contains(&which)) * dtype.size();
+        let gap = 8 * bytes_if(Staging::Strided) + bytes_if(Staging::OddStrides);
+        let (mut byte_strides, mut stride) = ([0; 4], dtype.size());
+        for axis in if heads_first { [3, 1, 2, 0] } else { [3, 2, 1, 0] } {
+            byte_strides[axis] = stride;
+            stride = stride.saturating_mul(shape[axis]).saturating_add(gap);
+        }
+        Self { dtype, shape, byte_strides, first_byte: GUARD_BYTES + bytes_if(Staging::Misaligned) }
+    }
+
+    /// The place of a `[rows, tokens, heads, dim]` tensor that has a buffer to itself.
+    pub fn of_tokens(dtype: DType, shape: [usize; 4], staging: &BTreeSet<Staging>) -> Self {
+        Self::new(dtype, shape, staging.contains(&Staging::HeadsFirst), staging)
+    }
+
+    /// The first `dim` elements of each row.
+    pub fn narrowed(mut self, dim: usize) -> Self {
+        self.shape[3] = dim;
+        self
+    }
+
+    /// The same elements, with the second and third axes swapped.
+    pub fn transposed(mut self) -> Self {
+        self.shape.swap(1, 2);
+        self.byte_strides.swap(1, 2);
+        self
+    }
+
+    /// Puts the tensors in one buffer, taking turns at each index of `axis`, which is 0 or 1.
+    pub fn interleave(places: &mut [Self], axis: usize) {
+        let align = places.iter().map(|place| place.dtype.size()).max().unwrap_or(1);
+        let (first_byte, mut stride) = (places[0].first_byte.next_multiple_of(align), 0usize);
+        for place in places.iter_mut() {
+            place.first_byte = first_byte + stride;
+            stride += place.byte_strides[axis].next_multiple_of(align);
+        }
+        let longest = places.iter().map(|place| place.shape[axis]).max().unwrap_or(0);
+        for place in places {
+            place.byte_strides[..axis].fill(stride.saturating_mul(longest));
+            place.byte_strides[axis] = stride;
+        }
+    }
+
+    pub fn tensor<'a, M: Memory + ?Sized>(&self, memory: &'a M) -> Result<Tensor<'a, M>> {
+        let view = View::new(memory).slice(self.bytes())?;
+        Tensor::strided(view, self.dtype, &self.shape, &self.strides())
+    }
+
+    pub fn tensor_mut<'a, M: Memory + ?Sized>(
+        &self,
+        memory: &'a mut M,
+    ) -> Result<TensorMut<'a, M>> {
+        let view = ViewMut::new(memory).slice(self.bytes())?;
+        TensorMut::strided(view, self.dtype, &self.shape, &self.strides())
+    }
+
+    fn strides(&self) -> [usize; 4] {
+        self.byte_strides.map(|bytes| bytes / self.dtype.size())
+    }
+
+    fn bytes(&self) -> Range<usize> {
+        if self.shape.contains(&0) {
+            return 0..0;
+        }
+        let reach = |axis: usize| (self.shape[axis] - 1).saturating_mul(self.byte_strides[axis]);
+        let end =
+            (0..4).map(reach).fold(self.first_byte + self.dtype.size(), usize::saturating_add);
+        self.first_byte..end
+    }
+
+    fn row(&self, index: [usize; 3]) -> Range<usize> {
+        if self.shape.contains(&0) {
+            return 0..0;
+        }
+        let offset: usize = index.iter().zip(self.byte_strides).map(|(i, stride)| i * stride).sum();
+        let start = self.first_byte + offset;
+        start..start + self.shape[3] * self.dtype.size()
+    }
+}
+
+/// The bytes of one buffer.
+#[derive(Clone)]
+pub(crate) struct Image(Vec<u8>);
+
+impl Image {
+    /// A buffer that holds the places and a guard, with `fill` in every byte.
+    pub fn new<'a>(
+        places: impl IntoIterator<Item = &'a Place>,
+        fill: u8,
+        staging: &BTreeSet<Staging>,
+    ) -> Result<Self> {
+        let end = places.into_iter().map(|place| place.bytes().end).max().unwrap_or(0);
+        let (bytes, mut image) = (end.saturating_add(GUARD_BYTES), Vec::new());
+        ensure!(
+            staging.is_empty() || bytes <= MAX_STAGED_BYTES,
+            "staging needs a buffer of {bytes} bytes, but the limit is {MAX_STAGED_BYTES}"
+        );
+        image.try_reserve_exact(bytes).map_err(|_| DeviceError::OutOfMemory { bytes })?;
+        image.resize(bytes, fill);
+        Ok(Self(image))
+    }
+
+    pub fn row(&self, place: &Place, index: [usize; 3]) -> &[u8] {
+        &self.0[place.row(index)]
+    }
+
+    pub fn row_mut(&mut self, place: &Place, index: [usize; 3]) -> &mut [u8] {
+        &mut self.0[place.row(index)]
+    }
+
+    /// Copies in a packed `[tokens, heads, dim]` tensor.
+    pub fn store_tokens(&mut self, place: &Place, map: &TokenMap, tensor: &HostTensor) {
+        let indices = (0..map.spans.len()).flat_map(|seq| map.indices(seq, place.shape[2]));
+        for (row, index) in indices.enumerate() {
+            self.row_mut(place, index).copy_from_slice(tensor.row(row));
+        }
+    }
+
+    /// Copies in a tensor's first rows, as many as the place has.
+    pub fn store_in_order(&mut self, place: &Place, tensor: &HostTensor) {
+        let [rows, tokens, heads, _] = place.shape;
+        for row in 0..rows * tokens * heads {
+            let index = [row / heads / tokens, row / heads % tokens, row % heads];
+            self.row_mut(place, index).copy_from_slice(tensor.row(row));
+        }
+    }
+
+    pub fn upload<D: Device>(&self, device: &D) -> Result<D::Buffer> {
+        let mut buffer = device.alloc(self.0.len())?;
+        device.write(ViewMut::new(&mut buffer), &self.0)?;
+        Ok(buffer)
+    }
+
+    /// Downloads a buffer that began as this image, and gives the bytes of the `written` rows.
+    ///
+    /// Fails if any other byte has changed.
+    pub fn written_rows<D: Device>(
+        &self,
+        device: &D,
+        buffer: &D::Buffer,
+        (name, place): (&str, &Place),
+        written: impl Iterator<Item = [usize; 3]>,
+    ) -> Result<Vec<u8>> {
+        let (mut after, mut rows) = (self.clone(), Vec::new());
+        device.read(View::new(buffer), &mut after.0)?;
+        for index in written {
+            rows.extend_from_slice(after.row(place, index));
+            after.row_mut(place, index).copy_from_slice(self.row(place, index));
+        }
+        if after.0 == self.0 {
+            return Ok(rows);
+        }
+        let byte = after.0.iter().zip(&self.0).take_while(|(a, b)| a == b).count();
+        let element = (byte as i64 - place.first_byte as i64).div_euclid(place.dtype.size() as i64);
+        Err(Error::SelfCheck(format!(
+            "memory that must be left alone was written, {element} elements from the start of \
+             {name}, whose shape is {:?} and whose strides are {:?}",
+            place.shape,
+            place.strides()
+        )))
+    }
+}

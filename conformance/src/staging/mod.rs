@@ -1,0 +1,204 @@
+//! Puts a case's tensors in device memory the way that real callers hold them, with poison between.
+
+mod image;
+mod outputs;
+mod tokens;
+
+use std::collections::BTreeSet;
+
+use heedful::{Bucket, Device, Inputs, KvLayout, Result, Spec};
+pub(crate) use image::{Image, Place};
+pub(crate) use outputs::StagedOutputs;
+pub(crate) use tokens::TokenMap;
+
+use crate::{Case, HostTensor, host_tensor::POISON, named_enum::named_enum};
+
+named_enum! {
+    /// A way to put a call on a device that must not change its results.
+    pub enum Staging as "staging" {
+        /// Each sequence ends a row of its own.
+        PaddedLeft = "padded-left",
+        /// Each sequence starts a row of its own.
+        PaddedRight = "padded-right",
+        /// Sequences lie last to first over two rows, with gaps between them.
+        Scattered = "scattered",
+        /// Tensors other than a cache are stored as `[rows, heads, tokens, dim]`.
+        HeadsFirst = "heads-first",
+        /// Eight unused elements follow each step along each axis.
+        Strided = "strided",
+        /// One unused element follows each step along each axis.
+        OddStrides = "odd-strides",
+        /// Each tensor starts one element past an aligned address.
+        Misaligned = "misaligned",
+        /// One buffer holds each token's Q, K and V, or each page's K and V, side by side.
+        Fused = "fused",
+        /// V is a view of K's memory, if it equals the start of each of K's heads.
+        Latent = "latent",
+        /// A mask or a bias is broadcast over the tokens, if it is the same for all.
+        Broadcast = "broadcast",
+        /// The plan's bucket is far larger than the batch, so that small batches share programs.
+        RoomyBucket = "roomy-bucket",
+    }
+}
+
+/// The capacities of [`Staging::RoomyBucket`], which every drawn batch fits.
+pub(crate) const ROOMY_SEQS: usize = 8;
+pub(crate) const ROOMY_TOKENS: usize = 256;
+pub(crate) const ROOMY_KEYS: usize = 8192;
+
+pub(crate) fn roomy_bucket(shape: &Bucket) -> Bucket {
+    let (seqs, keys) = (shape.seqs.max(ROOMY_SEQS), shape.keys.max(ROOMY_KEYS));
+    match (shape.query_len, shape.tokens.max(ROOMY_TOKENS)) {
+        (0 | 1, _) => Bucket::new(seqs, seqs, 1, keys),
+        (_, tokens) => Bucket::new(seqs, tokens, tokens, keys),
+    }
+}
+
+/// A case's inputs on a device.
+pub(crate) struct StagedInputs<'a, D: Device> {
+    case: &'a Case,
+    pub queries: TokenMap,
+    /// `None` for a cache.
+    pub keys: Option<TokenMap>,
+    buffers: Vec<D::Buffer>,
+    qkv: [Located; 3],
+    /// The sinks, the slopes, the mask and the bias.
+    optional: [Option<Located>; 4],
+}
+
+/// A tensor's place, and the index of its buffer.
+type Located = (Place, usize);
+
+impl<'a, D: Device> StagedInputs<'a, D> {
+    pub fn new(device: &D, case: &'a Case, spec: &Spec) -> Result<Self> {
+        let (all, staging) = (|| case.sequences.iter(), &case.staging);
+        let queries = TokenMap::new(all().map(|s| s.query_len).collect(), staging);
+        let keys = case.paged.is_none();
+        let keys = keys.then(|| TokenMap::new(all().map(|s| s.seq_len).collect(), staging));
+        let mut images = Vec::new();
+        let qkv = stage_qkv(case, spec, &queries, keys.as_ref(), &mut images)?;
+
+        let mut add = |staged: Option<Result<(Place, Image)>>| -> Result<_> {
+            let Some((place, image)) = staged.transpose()? else { return Ok(None) };
+            images.push(image);
+            Ok(Some((place, images.len() - 1)))
+        };
+        let per_head = |tensor: &HostTensor| stage_unsplit(tensor, 1, staging);
+        let per_score = |tensor: &HostTensor| stage_scores(tensor, &queries, staging);
+        let optional = [
+            add(case.sinks.as_ref().map(per_head))?,
+            add(case.alibi_slopes.as_ref().map(per_head))?,
+            add(case.mask_tensor.as_ref().map(per_score))?,
+            add(case.bias.as_ref().map(per_score))?,
+        ];
+        let buffers = images.iter().map(|image| image.upload(device)).collect::<Result<_>>()?;
+        Ok(Self { case, queries, keys, buffers, qkv, optional })
+    }
+
+    pub fn inputs(&self) -> Result<Inputs<'_, D::Memory>> {
+        let view = |(place, buffer): Located| place.tensor(&*self.buffers[buffer]);
+        let per_head = |at| view(at)?.select(0, 0)?.select(0, 0)?.select(0, 0);
+        let ([q, k, v], [sinks, slopes, mask, bias]) = (self.qkv, self.optional);
+        let Case { scale, k_scale, v_scale, softcap, .. } = *self.case;
+        let mut inputs = Inputs::new(view(q)?, view(k)?, view(v)?).kv_scales(k_scale, v_scale);
+        inputs = scale.map_or(inputs, |scale| inputs.scale(scale));
+        inputs = softcap.map_or(inputs, |softcap| inputs.softcap(softcap));
+        inputs = sinks.map(per_head).transpose()?.map_or(inputs, |t| inputs.sinks(t));
+        inputs = slopes.map(per_head).transpose()?.map_or(inputs, |t| inputs.alibi_slopes(t));
+        inputs = mask.map(view).transpose()?.map_or(inputs, |t| inputs.mask(t));
+        Ok(bias.map(view).transpose()?.map_or(inputs, |t| inputs.bias(t)))
+    }
+}
+
+fn stage_qkv(
+    case: &Case,
+    spec: &Spec,
+    queries: &TokenMap,
+    keys: Option<&TokenMap>,
+    images: &mut Vec<Image>,
+) -> Result<[Located; 3]> {
+    let (staging, has) = (&case.staging, |staging| case.staging.contains(&staging));
+    let latent = has(Staging::Latent) && v_starts_k(case);
+    let fused = has(Staging::Fused) && !latent;
+    let heads_first = has(Staging::HeadsFirst) && !fused;
+    let of_tokens = |map: &TokenMap, tensor: &HostTensor| {
+        let shape = map.shape(tensor.shape()[1], tensor.shape()[2]);
+        Place::new(tensor.dtype(), shape, heads_first, staging)
+    };
+    let of_keys = |tensor| keys.map_or_else(|| cache_place(case, tensor), |m| of_tokens(m, tensor));
+    let mut places = [of_tokens(queries, &case.q), of_keys(&case.k), of_keys(&case.v)];
+    let buffers = match keys {
+        _ if latent => {
+            places[2] = places[1].narrowed(spec.v_head_dim);
+            [0, 1, 1]
+        }
+        Some(_) if fused => {
+            Place::interleave(&mut places, 1);
+            [0, 0, 0]
+        }
+        None if fused => {
+            Place::interleave(&mut places[1..], 0);
+            [0, 1, 1]
+        }
+        _ => [0, 1, 2],
+    };
+    let located: [Located; 3] = std::array::from_fn(|i| (places[i], buffers[i]));
+    for sharers in located.chunk_by(|a, b| a.1 == b.1) {
+        images.push(Image::new(sharers.iter().map(|(place, _)| place), POISON, staging)?);
+    }
+    let tensors = [(&case.q, Some(queries)), (&case.k, keys), (&case.v, keys)];
+    for ((place, buffer), (tensor, map)) in located.into_iter().zip(tensors) {
+        match map {
+            Some(map) => images[buffer].store_tokens(&place, map, tensor),
+            None => store_cache(&mut images[buffer], &place, case, tensor),
+        }
+    }
+    Ok(located)
+}
+
+fn v_starts_k(Case { k, v, .. }: &Case) -> bool {
+    k.dtype() == v.dtype()
+        && k.shape().last() >= v.shape().last()
+        && (0..k.rows()).all(|row| k.row(row).starts_with(v.row(row)))
+}
+
+/// Where one of a paged case's caches goes, as `[pages, page_size, kv_heads, dim]`.
+pub(crate) fn cache_place(case: &Case, cache: &HostTensor) -> Place {
+    let head_major = case.paged == Some(KvLayout::HeadMajor);
+    let order = if head_major { [0, 2, 1, 3] } else { [0, 1, 2, 3] };
+    Place::new(cache.dtype(), order.map(|axis| cache.shape()[axis]), head_major, &case.staging)
+}
+
+pub(crate) fn store_cache(image: &mut Image, place: &Place, case: &Case, cache: &HostTensor) {
+    let head_major = case.paged == Some(KvLayout::HeadMajor);
+    image.store_in_order(&if head_major { place.transposed() } else { *place }, cache);
+}
+
+fn stage_scores(
+    tensor: &HostTensor,
+    queries: &TokenMap,
+    staging: &BTreeSet<Staging>,
+) -> Result<(Place, Image)> {
+    let (heads, keys) = (tensor.shape()[1], tensor.shape()[2]);
+    let repeats = || (heads..tensor.rows()).all(|row| tensor.row(row) == tensor.row(row % heads));
+    if staging.contains(&Staging::Broadcast) && tensor.rows() > 0 && repeats() {
+        return stage_unsplit(tensor, heads, staging);
+    }
+    let place = Place::of_tokens(tensor.dtype(), queries.shape(heads, keys), staging);
+    let mut image = Image::new([&place], POISON, staging)?;
+    image.store_tokens(&place, queries, tensor);
+    Ok((place, image))
+}
+
+/// Stages a tensor's first `rows` rows as `[1, 1, rows, ..]`.
+fn stage_unsplit(
+    tensor: &HostTensor,
+    rows: usize,
+    staging: &BTreeSet<Staging>,
+) -> Result<(Place, Image)> {
+    let len = tensor.row(0).len() / tensor.dtype().size();
+    let place = Place::of_tokens(tensor.dtype(), [1, 1, rows, len], staging);
+    let mut image = Image::new([&place], POISON, staging)?;
+    image.store_in_order(&place, tensor);
+    Ok((place, image))
+}

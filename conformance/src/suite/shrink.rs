@@ -1,0 +1,113 @@
+//! Makes a failing recipe as small as it can be while it still fails.
+//!
+//! This is not left to proptest, whose trees would keep the spec that a run of cases shares, and
+//! cannot tell a cheap step from one that compiles new programs.
+
+use heedful::{DType, KvLayout, Spec};
+
+use crate::{CaseSequence, Recipe, Staging, Values};
+
+/// Tries that reuse the failing case's programs, and tries that may compile new ones.
+const MAX_BATCH_TRIES: usize = 300;
+const MAX_SPEC_TRIES: usize = 30;
+
+type Edits = Vec<Box<dyn Fn(&mut Recipe)>>;
+
+pub(super) fn smallest(mut recipe: Recipe, mut fails: impl FnMut(&Recipe) -> bool) -> Recipe {
+    descend(&mut recipe, batch_edits, MAX_BATCH_TRIES, &mut fails);
+    descend(&mut recipe, |_| spec_edits(), MAX_SPEC_TRIES, &mut fails);
+    descend(&mut recipe, batch_edits, MAX_BATCH_TRIES, &mut fails);
+    let mut fitted = recipe.clone();
+    if fitted.staging.remove(&Staging::RoomyBucket) && fails(&fitted) { fitted } else { recipe }
+}
+
+/// Repeats each edit while the failure stays, until none helps or the tries run out.
+fn descend(
+    recipe: &mut Recipe,
+    edits: fn(&Recipe) -> Edits,
+    mut tries: usize,
+    fails: &mut impl FnMut(&Recipe) -> bool,
+) {
+    let mut before = None;
+    while before.replace(recipe.clone()).as_ref() != Some(recipe) {
+        for edit in edits(recipe) {
+            while tries > 0 {
+                let mut smaller = recipe.clone();
+                edit(&mut smaller);
+                if smaller == *recipe {
+                    break;
+                }
+                tries -= 1;
+                if !fails(&smaller) {
+                    break;
+                }
+                *recipe = smaller;
+            }
+        }
+    }
+}
+
+fn batch_edits(recipe: &Recipe) -> Edits {
+    let of_recipe: [fn(&mut Recipe); 8] = [
+        |r| r.check = None,
+        |r| (r.values, r.check) = (Values::Random, r.check.filter(|_| r.values != Values::Probe)),
+        |r| r.shares_pages = false,
+        |r| r.kv_layout = KvLayout::TokenMajor,
+        |r| r.mask.chunk = None,
+        |r| r.mask.window_right = None,
+        |r| r.mask.window_left = None,
+        |r| r.mask.causal = false,
+    ];
+    let of_mask: [fn(&mut Recipe); 3] = [
+        |r| r.mask.chunk = r.mask.chunk.map(|positions| positions.div_ceil(2)),
+        |r| r.mask.window_right = r.mask.window_right.map(|keys| keys / 2),
+        |r| r.mask.window_left = r.mask.window_left.map(|keys| keys / 2),
+    ];
+    let of_sequence: [fn(&mut CaseSequence); 7] = [
+        |s| s.q_offset = None,
+        |s| (s.q_offset, s.k_offset) = (s.q_offset.map(|position| position - s.k_offset), 0),
+        |s| s.query_len = s.query_len.div_ceil(2),
+        |s| s.seq_len = s.seq_len.div_ceil(2),
+        |s| s.seq_len -= s.seq_len / 8,
+        |s| s.query_len = s.query_len.saturating_sub(1),
+        |s| s.seq_len = s.seq_len.saturating_sub(1),
+    ];
+
+    let (mut edits, seqs): (Edits, _) = (Vec::new(), recipe.sequences.len());
+    for seq in (0..seqs).rev() {
+        edits.push(Box::new(move |r| {
+            if seq < r.sequences.len() {
+                r.sequences.remove(seq);
+            }
+        }));
+    }
+    edits.extend(of_recipe.map(|edit| Box::new(edit) as _));
+    for &staging in recipe.staging.iter().filter(|&&staging| staging != Staging::RoomyBucket) {
+        edits.push(Box::new(move |r| r.staging.retain(|&kept| kept != staging)));
+    }
+    edits.extend(of_mask.map(|edit| Box::new(edit) as _));
+    for edit in of_sequence {
+        for seq in 0..seqs {
+            edits.push(Box::new(move |r| r.sequences.get_mut(seq).into_iter().for_each(edit)));
+        }
+    }
+    edits
+}
+
+fn spec_edits() -> Edits {
+    let edits: [fn(&mut Spec); 12] = [
+        |s| s.softcap = false,
+        |s| s.sinks = false,
+        |s| s.alibi = false,
+        |s| s.mask = false,
+        |s| s.bias = false,
+        |s| s.page_size = None,
+        |s| *s = s.with_kv_dtype(s.dtype),
+        |s| [s.dtype, s.k_dtype, s.v_dtype] = [DType::F32; 3],
+        |s| s.q_heads = s.kv_heads,
+        |s| (s.q_heads, s.kv_heads) = (s.group_size(), 1),
+        |s| s.v_head_dim = s.head_dim,
+        |s| (s.head_dim, s.v_head_dim) = (s.head_dim.div_ceil(4), s.v_head_dim.div_ceil(4)),
+    ];
+    edits.map(|edit| Box::new(move |r: &mut Recipe| edit(&mut r.spec)) as _).into()
+}
