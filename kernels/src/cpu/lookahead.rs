@@ -5,17 +5,9 @@
 
 use super::simd::prefetch;
 
-const LINE_BYTES: usize = 64;
+pub const LINE_BYTES: usize = 64;
 
-/// Runs of bytes that are waiting to be prefetched, in order.
-pub struct Lookahead<'a> {
-    runs: std::slice::Iter<'a, Run>,
-    /// The rest of the current run.
-    next: *const u8,
-    end: *const u8,
-}
-
-/// A run of bytes, from the start of its first cache line. It is never dereferenced.
+/// A run of bytes. It is never dereferenced.
 #[derive(Clone, Copy)]
 pub struct Run {
     start: *const u8,
@@ -27,40 +19,60 @@ impl Run {
 
     #[inline(always)]
     pub fn new(start: *const u8, len: usize) -> Self {
-        Self {
-            start: start.map_addr(|address| address & !(LINE_BYTES - 1)),
-            end: start.wrapping_add(len),
-        }
-    }
-
-    #[inline(always)]
-    fn lines(&self) -> usize {
-        (self.end.addr() - self.start.addr()).div_ceil(LINE_BYTES)
+        Self { start, end: start.wrapping_add(len) }
     }
 }
 
-impl<'a> Lookahead<'a> {
+/// Runs of bytes that are waiting to be prefetched, in order.
+pub struct Lookahead<I> {
+    current: Run,
+    rest: I,
+}
+
+impl<I: Iterator<Item = Run>> Lookahead<I> {
     #[inline(always)]
-    pub fn new(runs: &'a [Run]) -> Self {
-        Self { runs: runs.iter(), next: Run::EMPTY.start, end: Run::EMPTY.end }
+    pub fn new(runs: I) -> Self {
+        Self { current: Run::EMPTY, rest: runs }
     }
 
-    /// How many lines each of `steps` steps must prefetch, for all to be done at the end.
+    /// Whether any bytes are left. If so, `current` has some.
     #[inline(always)]
-    pub fn lines_per_step(&self, steps: usize) -> usize {
-        self.runs.clone().map(Run::lines).sum::<usize>().div_ceil(steps.max(1))
+    fn refill(&mut self) -> bool {
+        if self.current.start >= self.current.end {
+            let Some(run) = self.rest.next() else { return false };
+            let start = run.start.map_addr(|address| address & !(LINE_BYTES - 1));
+            self.current = Run { start, ..run };
+        }
+        true
     }
 
     /// Prefetches the next `lines` cache lines, if there are any.
     #[inline(always)]
-    pub fn step(&mut self, lines: usize) {
-        for _ in 0..lines {
-            if self.next >= self.end {
-                let Some(run) = self.runs.next() else { return };
-                (self.next, self.end) = (run.start, run.end);
+    pub fn step(&mut self, mut lines: usize) {
+        while lines > 0 && self.refill() {
+            let Run { mut start, end } = self.current;
+            while start < end && lines > 0 {
+                prefetch(start);
+                (start, lines) = (start.wrapping_add(LINE_BYTES), lines - 1);
             }
-            prefetch(self.next);
-            self.next = self.next.wrapping_add(LINE_BYTES);
+            self.current.start = start;
         }
+    }
+
+    /// Hands the next `bytes` to a loop that will prefetch them itself, evenly.
+    ///
+    /// If they are not all in one run, they are prefetched here and the loop gets nothing.
+    #[inline(always)]
+    pub fn take(&mut self, bytes: usize) -> Option<*const u8> {
+        if !self.refill() {
+            return None;
+        }
+        let Run { start, end } = self.current;
+        if start.wrapping_add(bytes) >= end.wrapping_add(LINE_BYTES) {
+            self.step(bytes.div_ceil(LINE_BYTES));
+            return None;
+        }
+        self.current.start = start.wrapping_add(bytes);
+        Some(start)
     }
 }

@@ -52,10 +52,10 @@ impl<'a> Results<'a> {
         }
     }
 
-    /// Where a query's output starts, for prefetching.
+    /// Where the output starts, for prefetching.
     #[inline(always)]
-    pub fn out_address(&self, query: &Query) -> *const u8 {
-        self.out.address(query.index)
+    pub fn out_address(&self) -> *const u8 {
+        self.out.address()
     }
 
     #[inline(always)]

@@ -73,10 +73,10 @@ impl RowsMut {
         self.bytes.is_empty()
     }
 
-    /// Where a row starts, for prefetching.
+    /// Where the output starts, for prefetching.
     #[inline(always)]
-    pub fn address(&self, index: [usize; 3]) -> *const u8 {
-        self.bytes.cast::<u8>().wrapping_add(self.layout.offset(index))
+    pub fn address(&self) -> *const u8 {
+        self.bytes.cast()
     }
 
     #[inline(always)]

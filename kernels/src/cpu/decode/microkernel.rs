@@ -1,102 +1,144 @@
-//! The two inner loops of decode. Each widens a vector of K or V once for `R` rows, and keeps
-//! `4 * R` accumulators in registers.
+//! The two inner loops of decode.
+//!
+//! Each step widens `N` vectors of K or V, uses them for `R` rows, and prefetches as many bytes as
+//! it read, so that memory is busy all the while. `R * N` accumulators stay in registers.
 
 use super::{
-    Matrix,
-    group::{GROUP_KEYS, HeadKeys},
+    Ahead, Matrix,
+    split::{GROUP_KEYS, Group},
 };
 use crate::cpu::{
     element::Element,
-    lookahead::Lookahead,
-    simd::{Simd, lanes, lanes_mut},
+    lookahead::LINE_BYTES,
+    simd::{Simd, lanes, lanes_mut, prefetch},
 };
 
-/// How often each microkernel prefetches.
-pub const STEPS: usize = GROUP_KEYS / 4;
-
-/// The prefetching that a microkernel does on the side.
-pub struct Ahead<'a, 'b> {
-    pub lookahead: &'a mut Lookahead<'b>,
-    pub lines: usize,
+/// `N`: four if the registers allow, or else two.
+const fn vectors_per_step<S: Simd>(rows: usize) -> usize {
+    if 4 * rows <= S::DECODE_ACCUMULATORS { 4 } else { 2 }
 }
 
-/// Writes `q . k` for `R` rows from `first_row`, four keys at a time.
-#[inline(always)]
-pub fn score<S: Simd, E: Element, const R: usize>(
-    simd: S,
-    keys: &HeadKeys<'_>,
-    q: &Matrix<'_, S>,
-    first_row: usize,
-    scores: &mut Matrix<'_, S>,
-    ahead: &mut Ahead<'_, '_>,
-) {
-    let (whole, has_tail) = keys.vectors::<S, E>();
-    let q_rows: [_; R] = std::array::from_fn(|r| &q.vectors[(first_row + r) * q.stride..]);
-    let q_whole = q_rows.map(|row| &row[..whole]);
-    for first in (0..keys.keys.len()).step_by(4) {
-        ahead.lookahead.step(ahead.lines);
-        let rows = [keys.row(first), keys.row(first + 1), keys.row(first + 2), keys.row(first + 3)];
-        let mut sums = [[simd.zero(); 4]; R];
-        for index in 0..whole {
-            for (key, row) in rows.iter().enumerate() {
-                // SAFETY: `index` is below the count of whole vectors.
-                let k = unsafe { row.load::<S, E>(simd, index) };
-                for r in 0..R {
-                    sums[r][key] = simd.mul_add(q_whole[r][index], k, sums[r][key]);
-                }
-            }
+/// One loop's share of the prefetching.
+struct Prefetcher {
+    next: *const u8,
+    advance: usize,
+    lines: usize,
+}
+
+impl Prefetcher {
+    /// For `steps` steps that read `step_bytes` each.
+    #[inline(always)]
+    fn new(ahead: &mut Ahead<'_>, steps: usize, step_bytes: usize) -> Self {
+        // Several passes over the same keys each take their part.
+        let advance = (step_bytes * ahead.share_in_64ths) >> 6;
+        let lines = step_bytes.div_ceil(LINE_BYTES);
+        match ahead.lookahead.take(steps * advance) {
+            Some(next) => Self { next, advance, lines },
+            None => Self { next: std::ptr::from_ref(ahead).cast(), advance: 0, lines },
         }
-        if has_tail {
-            for (key, row) in rows.iter().enumerate() {
-                let k = row.load_tail::<S, E>(simd);
-                for r in 0..R {
-                    sums[r][key] = simd.mul_add(q_rows[r][whole], k, sums[r][key]);
-                }
-            }
+    }
+
+    #[inline(always)]
+    fn step(&mut self) {
+        for line in 0..self.lines {
+            prefetch(self.next.wrapping_add(line * LINE_BYTES));
         }
-        for (r, sums) in sums.into_iter().enumerate() {
-            let at = (first_row + r) * scores.stride * S::LANES + keys.keys.start + first;
-            lanes_mut(scores.vectors)[at..at + 4].copy_from_slice(&simd.sum4(sums));
-        }
+        self.next = self.next.wrapping_add(self.advance);
     }
 }
 
-/// Adds `weight * v` to `R` rows from `first_row`, up to four vectors of the head at a time.
+/// Writes `q . k` for `R` rows from `first_row`. A step reads one vector of each of `N` keys.
+#[inline(always)]
+pub fn score<S: Simd, E: Element, const R: usize>(
+    simd: S,
+    group: &Group<'_>,
+    q: &Matrix<'_, S>,
+    first_row: usize,
+    scores: &mut Matrix<'_, S>,
+    ahead: &mut Ahead<'_>,
+) {
+    let ((whole, has_tail), n) = (group.vectors::<S, E>(), vectors_per_step::<S>(R));
+    let mut q_rows = [&q.vectors[..0]; R];
+    for (r, row) in q_rows.iter_mut().enumerate() {
+        *row = &q.vectors[(first_row + r) * q.stride..][..whole];
+    }
+    let steps = GROUP_KEYS / n * q.stride;
+    let mut prefetcher = Prefetcher::new(ahead, steps, n * S::LANES * E::SIZE);
+    let mut dots = [[[0.0; 4]; GROUP_KEYS / 4]; R];
+    for quad in 0..group.keys.len().min(GROUP_KEYS).div_ceil(4) {
+        let mut sums = [[simd.zero(); 4]; R];
+        for first in (0..4 / n).map(|part| part * n) {
+            let rows: [_; 4] = std::array::from_fn(|key| group.row(4 * quad + key));
+            for index in 0..whole {
+                prefetcher.step();
+                for key in first..first + n {
+                    // SAFETY: `index` is below the count of whole vectors.
+                    let k = unsafe { rows[key].load::<S, E>(simd, index) };
+                    for r in 0..R {
+                        sums[r][key] = simd.mul_add(q_rows[r][index], k, sums[r][key]);
+                    }
+                }
+            }
+            if has_tail {
+                prefetcher.step();
+                for key in first..first + n {
+                    let k = rows[key].load_tail::<S, E>(simd);
+                    for r in 0..R {
+                        let q = q.vectors[(first_row + r) * q.stride + whole];
+                        sums[r][key] = simd.mul_add(q, k, sums[r][key]);
+                    }
+                }
+            }
+        }
+        for r in 0..R {
+            dots[r][quad] = simd.sum4(sums[r]);
+        }
+    }
+    for (r, dots) in dots.iter().enumerate() {
+        let row = lanes_mut(&mut scores.vectors[(first_row + r) * scores.stride..]);
+        row[group.keys.start..][..GROUP_KEYS].copy_from_slice(dots.as_flattened());
+    }
+}
+
+/// Adds `weight * v` to `R` rows from `first_row`. A step reads up to `N` vectors of one key.
 #[inline(always)]
 pub fn add_values<S: Simd, E: Element, const R: usize>(
     simd: S,
-    keys: &HeadKeys<'_>,
+    group: &Group<'_>,
     weights: &Matrix<'_, S>,
     first_row: usize,
     out: &mut Matrix<'_, S>,
-    ahead: &mut Ahead<'_, '_>,
+    ahead: &mut Ahead<'_>,
 ) {
-    let weights: [_; R] = std::array::from_fn(|r| {
-        &lanes(&weights.vectors[(first_row + r) * weights.stride..])[keys.keys.start..]
-            [..keys.keys.len()]
-    });
-    let (whole, has_tail) = keys.vectors::<S, E>();
-    let lines = (ahead.lines * STEPS).div_ceil(whole.max(1));
+    // Copied side by side, the weights are all addressed from one register.
+    let mut group_weights = [[0.0; GROUP_KEYS]; R];
+    for (r, to) in group_weights.iter_mut().enumerate() {
+        let row = lanes(&weights.vectors[(first_row + r) * weights.stride..]);
+        to.copy_from_slice(&row[group.keys.start..][..GROUP_KEYS]);
+    }
+    let (whole, has_tail) = group.vectors::<S, E>();
+    let keys = group.keys.len().min(GROUP_KEYS);
     let mut index = 0;
     macro_rules! columns {
         ($count:literal, |$row:ident, $column:pat_param| $load:expr) => {{
-            ahead.lookahead.step(lines * $count);
+            let mut prefetcher = Prefetcher::new(ahead, GROUP_KEYS, $count * S::LANES * E::SIZE);
             let mut sums = [[simd.zero(); $count]; R];
-            for key in 0..keys.keys.len() {
-                let $row = keys.row(key);
+            for key in 0..keys {
+                prefetcher.step();
+                let $row = group.row(key);
                 for column in 0..$count {
                     let $column = index + column;
                     let v = $load;
                     for r in 0..R {
-                        sums[r][column] =
-                            simd.mul_add(simd.splat(weights[r][key]), v, sums[r][column]);
+                        let weight = simd.splat(group_weights[r][key]);
+                        sums[r][column] = simd.mul_add(weight, v, sums[r][column]);
                     }
                 }
             }
-            for (r, sums) in sums.into_iter().enumerate() {
+            for r in 0..R {
                 let out = &mut out.vectors[(first_row + r) * out.stride + index..][..$count];
                 for column in 0..$count {
-                    out[column] = simd.add(out[column], sums[column]);
+                    out[column] = simd.add(out[column], sums[r][column]);
                 }
             }
             $count
@@ -106,9 +148,11 @@ pub fn add_values<S: Simd, E: Element, const R: usize>(
         // SAFETY: each arm takes no more columns than there are whole vectors left.
         index += unsafe {
             match whole - index {
-                1 => columns!(1, |row, column| row.load::<S, E>(simd, column)),
-                2 | 3 => columns!(2, |row, column| row.load::<S, E>(simd, column)),
-                _ => columns!(4, |row, column| row.load::<S, E>(simd, column)),
+                4.. if const { vectors_per_step::<S>(R) == 4 } => {
+                    columns!(4, |row, column| row.load::<S, E>(simd, column))
+                }
+                2.. => columns!(2, |row, column| row.load::<S, E>(simd, column)),
+                _ => columns!(1, |row, column| row.load::<S, E>(simd, column)),
             }
         };
     }

@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use super::{Sizes, microkernel, panel_rows, seen_by};
+use super::{Sizes, ahead::Paced, microkernel};
 use crate::cpu::{
-    call::{Call, Query, overlap},
+    call::{Call, Query},
     element::widen_from,
-    lookahead::{Lookahead, Run},
     math::exp,
     results::{Results, Softmax},
     scores::{alibi_terms, apply_softcap, apply_tensors},
@@ -29,26 +28,10 @@ pub const STATE_DEPTH: usize = State::NearestKey as usize + 1;
 
 /// A tile of widened keys and values, and the prefetching of the next.
 pub struct KeyTile<'a> {
-    keys: Range<usize>,
-    k: &'a [f32],
-    v: &'a [f32],
-    ahead: Lookahead<'a>,
-    lines_per_step: usize,
-}
-
-impl<'a> KeyTile<'a> {
-    pub fn new<S: Simd>(
-        call: &Call<'_>,
-        keys: Range<usize>,
-        [k, v]: [&'a [S::Vector]; 2],
-        next: &'a [Run],
-    ) -> Self {
-        let ahead = Lookahead::new(next);
-        // A window's panels do not all see the tile, so count on only half of them.
-        let panels = call.work.rows.len().div_ceil(2 * panel_rows::<S>());
-        let steps = panels * (keys.len() + call.params.v_head_dim) / S::BROADCASTS;
-        Self { keys, k: lanes(k), v: lanes(v), lines_per_step: ahead.lines_per_step(steps), ahead }
-    }
+    pub first_key: usize,
+    pub k: &'a [f32],
+    pub v: &'a [f32],
+    pub ahead: Paced<'a>,
 }
 
 /// A view of one panel in the workspace. Each buffer is `[depth][width]` vectors.
@@ -56,6 +39,7 @@ pub struct Panel<'a, S: Simd> {
     simd: S,
     call: &'a Call<'a>,
     sizes: &'a Sizes,
+    kv_head: usize,
     rows: Range<usize>,
     /// A sequence's last panel is only as wide as its rows need.
     width: usize,
@@ -65,28 +49,26 @@ pub struct Panel<'a, S: Simd> {
 }
 
 impl<'a, S: Simd> Panel<'a, S> {
-    /// The panels of a block.
-    pub fn all(
+    pub fn new(
         simd: S,
         call: &'a Call<'a>,
         sizes: &'a Sizes,
+        kv_head: usize,
+        rows: Range<usize>,
         memory: &'a mut [S::Vector],
-    ) -> impl Iterator<Item = Self> {
-        let starts = call.work.rows.clone().step_by(panel_rows::<S>());
-        starts.zip(memory.chunks_exact_mut(sizes.panel)).map(move |(start, memory)| {
-            let rows = start..call.work.rows.end.min(start + panel_rows::<S>());
-            let width = rows.len().div_ceil(S::LANES);
-            let (q, rest) = memory.split_at_mut(sizes.q_depth * width);
-            let (out, rest) = rest.split_at_mut(sizes.out_depth * width);
-            Self { simd, call, sizes, rows, width, q, out, state: &mut rest[..STATE_DEPTH * width] }
-        })
+    ) -> Self {
+        let width = rows.len().div_ceil(S::LANES);
+        let (q, rest) = memory.split_at_mut(sizes.q_depth * width);
+        let (out, rest) = rest.split_at_mut(sizes.out_depth * width);
+        let state = &mut rest[..STATE_DEPTH * width];
+        Self { simd, call, sizes, kv_head, rows, width, q, out, state }
     }
 
     /// The queries in the lanes of one vector.
     #[inline(always)]
     fn queries(&self, vector: usize) -> impl Iterator<Item = Query> + use<S> {
         let start = self.rows.start + vector * S::LANES;
-        self.call.queries(self.call.work.kv_heads.start, start..self.rows.end.min(start + S::LANES))
+        self.call.queries(self.kv_head, start..self.rows.end.min(start + S::LANES))
     }
 
     #[inline(always)]
@@ -96,7 +78,7 @@ impl<'a, S: Simd> Panel<'a, S> {
     }
 
     /// Reads, scales and transposes the queries, by way of `staging`, and starts the softmax.
-    pub fn load(&mut self, staging: &mut [S::Vector], ahead: &mut Lookahead<'_>) {
+    pub fn load(&mut self, staging: &mut [S::Vector]) {
         let (simd, call, stride) = (self.simd, self.call, self.sizes.k_stride);
         simd.enter(
             #[inline(always)]
@@ -109,7 +91,6 @@ impl<'a, S: Simd> Panel<'a, S> {
                     for (query, row) in self.queries(vector).zip(&mut rows) {
                         widen_from(simd, call.q.layout.dtype(), call.q.row(query.index), row);
                         self.load_state(&query);
-                        ahead.step(2);
                     }
                     rows.for_each(|idle| idle.fill(simd.zero()));
                     for (column, to) in self.q.chunks_exact_mut(S::LANES * self.width).enumerate() {
@@ -157,15 +138,20 @@ impl<'a, S: Simd> Panel<'a, S> {
         );
     }
 
-    /// Adds the keys of `tile` that the panel sees to its softmax and its output.
-    pub fn attend(&mut self, tile: &mut KeyTile<'_>, scores: &mut [S::Vector]) {
-        let keys = overlap(&seen_by(self.call, &self.rows), &tile.keys);
+    /// Adds `keys`, which are in `tile`, to the softmax and the output.
+    pub fn attend(
+        &mut self,
+        keys: Range<usize>,
+        tile: &mut KeyTile<'_>,
+        scores: &mut [S::Vector],
+        ahead: &mut Paced<'_>,
+    ) {
         match self.width {
             _ if keys.is_empty() => {}
-            1 => self.attend_to::<1>(keys, tile, scores),
-            3 if const { S::PANEL_VECTORS >= 3 } => self.attend_to::<3>(keys, tile, scores),
-            4 if const { S::PANEL_VECTORS >= 4 } => self.attend_to::<4>(keys, tile, scores),
-            _ => self.attend_to::<2>(keys, tile, scores),
+            1 => self.attend_to::<1>(keys, tile, scores, ahead),
+            3 if const { S::PANEL_VECTORS >= 3 } => self.attend_to::<3>(keys, tile, scores, ahead),
+            4 if const { S::PANEL_VECTORS >= 4 } => self.attend_to::<4>(keys, tile, scores, ahead),
+            _ => self.attend_to::<2>(keys, tile, scores, ahead),
         }
     }
 
@@ -175,11 +161,12 @@ impl<'a, S: Simd> Panel<'a, S> {
         keys: Range<usize>,
         tile: &mut KeyTile<'_>,
         scores: &mut [S::Vector],
+        ahead: &mut Paced<'_>,
     ) {
         let (simd, scores) = (self.simd, scores.as_chunks_mut::<W>().0);
         simd.enter(
             #[inline(always)]
-            || self.score(&keys, tile, scores),
+            || self.score(&keys, tile, scores, ahead),
         );
         let scores = &mut scores[..keys.len()];
         let correction = simd.enter(
@@ -192,7 +179,7 @@ impl<'a, S: Simd> Panel<'a, S> {
         );
         simd.enter(
             #[inline(always)]
-            || self.add_values(&keys, tile, scores, correction),
+            || self.add_values(&keys, tile, scores, correction, ahead),
         );
     }
 
@@ -207,15 +194,17 @@ impl<'a, S: Simd> Panel<'a, S> {
         keys: &Range<usize>,
         tile: &mut KeyTile<'_>,
         scores: &mut [[S::Vector; W]],
+        ahead: &mut Paced<'_>,
     ) {
         let (simd, stride) = (self.simd, self.sizes.k_stride * S::LANES);
         let q = &self.q.as_chunks().0[..self.call.params.head_dim];
         for (key, scores) in
             keys.clone().step_by(S::BROADCASTS).zip(scores.chunks_exact_mut(S::BROADCASTS))
         {
-            tile.ahead.step(tile.lines_per_step);
+            tile.ahead.step();
+            ahead.step();
             let mut sums = microkernel::zeros(simd);
-            let k = &tile.k[(key - tile.keys.start) * stride..];
+            let k = &tile.k[(key - tile.first_key) * stride..];
             microkernel::accumulate(simd, k, [stride, 1], q, &mut sums);
             for i in 0..S::BROADCASTS {
                 scores[i] = sums[i];
@@ -244,7 +233,7 @@ impl<'a, S: Simd> Panel<'a, S> {
         }
         if call.mask.is_some() || call.bias.is_some() {
             let scores = lanes_mut(scores.as_flattened_mut());
-            for query in call.queries(call.work.kv_heads.start, self.rows.clone()) {
+            for query in call.queries(self.kv_head, self.rows.clone()) {
                 let lane = query.row - self.rows.start;
                 apply_tensors(call, &query, keys.clone(), &mut scores[lane..], W * S::LANES);
             }
@@ -305,12 +294,14 @@ impl<'a, S: Simd> Panel<'a, S> {
         tile: &mut KeyTile<'_>,
         weights: &[[S::Vector; W]],
         correction: [S::Vector; W],
+        ahead: &mut Paced<'_>,
     ) {
         let (simd, stride) = (self.simd, self.sizes.v_stride * S::LANES);
-        let v = &tile.v[(keys.start - tile.keys.start) * stride..];
+        let v = &tile.v[(keys.start - tile.first_key) * stride..];
         let outs = self.out.as_chunks_mut::<W>().0.chunks_exact_mut(S::BROADCASTS);
         for (dim, out) in (0..self.call.params.v_head_dim).step_by(S::BROADCASTS).zip(outs) {
-            tile.ahead.step(tile.lines_per_step);
+            tile.ahead.step();
+            ahead.step();
             // Summing a tile on its own, and adding that, loses less over a long sequence.
             let mut sums = microkernel::zeros(simd);
             microkernel::accumulate(simd, &v[dim..], [1, stride], weights, &mut sums);

@@ -17,7 +17,7 @@ impl Simd for Avx2 {
     // Twelve accumulators, two vectors of the panel and a broadcast leave one register spare.
     const PANEL_VECTORS: usize = 2;
     const BROADCASTS: usize = 6;
-    const DECODE_ROWS: usize = 3;
+    const DECODE_ACCUMULATORS: usize = 12;
     const L2_BYTES: usize = 512 << 10;
 
     fn detect() -> Option<Self> {

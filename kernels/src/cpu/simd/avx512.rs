@@ -17,7 +17,7 @@ impl Simd for Avx512 {
     // A wider panel would fit, but would waste more lanes on diagonals and short sequences.
     const PANEL_VECTORS: usize = 2;
     const BROADCASTS: usize = 8;
-    const DECODE_ROWS: usize = 4;
+    const DECODE_ACCUMULATORS: usize = 24;
     const L2_BYTES: usize = 1 << 20;
 
     fn detect() -> Option<Self> {

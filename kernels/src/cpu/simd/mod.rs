@@ -32,8 +32,8 @@ pub trait Simd: Copy + 'static {
     /// Scalars that the prefill microkernel broadcasts against a panel. Its accumulators, the
     /// product of the two, must fit the registers beside one step's operands.
     const BROADCASTS: usize;
-    /// Query rows that the decode microkernels take at once, with four accumulators each.
-    const DECODE_ROWS: usize;
+    /// Registers that the decode microkernels may fill with sums.
+    const DECODE_ACCUMULATORS: usize;
     /// The L2 cache of a core, on the smaller CPUs that have this level.
     const L2_BYTES: usize;
 

@@ -30,7 +30,7 @@ impl Simd for Neon {
     // Twenty-four accumulators keep four FMA pipes busy on ten loads a step.
     const PANEL_VECTORS: usize = 4;
     const BROADCASTS: usize = 6;
-    const DECODE_ROWS: usize = 4;
+    const DECODE_ACCUMULATORS: usize = 24;
     const L2_BYTES: usize = 512 << 10;
 
     fn detect() -> Option<Self> {

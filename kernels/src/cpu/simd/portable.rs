@@ -27,7 +27,7 @@ impl Simd for Portable {
     // Sized for 16 registers and no FMA, where each product needs a register of its own.
     const PANEL_VECTORS: usize = 2;
     const BROADCASTS: usize = 4;
-    const DECODE_ROWS: usize = 2;
+    const DECODE_ACCUMULATORS: usize = 8;
     const L2_BYTES: usize = 512 << 10;
 
     fn detect() -> Option<Self> {
