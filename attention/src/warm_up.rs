@@ -148,3 +148,24 @@ fn differences(new: &KernelKey, old: &KernelKey) -> Vec<String> {
     compare!(tile.rows, tile.keys, variant);
     parts
 }
+
+#[cfg(test)]
+mod tests {
+    use heedful_kernels::Role;
+
+    use super::*;
+    use crate::DType;
+
+    #[test]
+    fn a_new_bucket_is_blamed_on_just_the_axes_that_differ_from_the_nearest() {
+        let key = |seqs, keys| {
+            let key = KernelKey::new(Role::Decode, Spec::new(4, 4, 64, DType::F16));
+            key.with_bucket(Bucket::new(seqs, seqs, 1, keys))
+        };
+        assert_eq!(
+            explain_new_key(&key(8, 4096), vec![key(8, 512), key(8, 1024), key(16, 4096)]),
+            "a Decode program was needed after warm-up. New in its key: bucket.keys is 4096 (the \
+             nearest program has 1024)"
+        );
+    }
+}

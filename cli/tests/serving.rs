@@ -1,0 +1,189 @@
+//! `heedful buckets` and `heedful replay`, run as a user would run them.
+
+use std::{
+    fs,
+    process::{Command, Output},
+};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// A folder of small inputs, in which commands run.
+struct Folder(TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        folder.write_trace(&[(300, 6), (20, 9), (0, 3), (45, 0), (0, 0), (130, 2), (7, 12)]);
+        folder
+    }
+
+    fn write(&self, name: &str, contents: impl ToString) {
+        fs::write(self.0.path().join(name), contents.to_string()).unwrap();
+    }
+
+    fn write_trace(&self, requests: &[(usize, usize)]) {
+        let rows = requests.iter().map(|(prompt, output)| format!("{prompt},{output}\n"));
+        self.write(
+            "trace.csv",
+            "ContextTokens,GeneratedTokens\n".to_owned() + &String::from_iter(rows),
+        );
+    }
+
+    /// A config with 4 heads of 16, and these fields besides.
+    fn write_config(&self, mut config: Value) {
+        let sizes = json!({"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 4});
+        config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
+        self.write("config.json", config);
+    }
+
+    fn run(&self, line: &str) -> Output {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_heedful"));
+        command.current_dir(self.0.path()).args(line.split(' ')).output().unwrap()
+    }
+
+    #[track_caller]
+    fn text(&self, line: &str) -> String {
+        let Output { status, stdout, stderr } = self.run(line);
+        assert!(status.success(), "{line}: {}", String::from_utf8_lossy(&stderr));
+        String::from_utf8(stdout).unwrap()
+    }
+
+    #[track_caller]
+    fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.text(&format!("{line} --json"))).unwrap()
+    }
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap()
+}
+
+#[test]
+fn a_ladder_is_printed_fitted_measured_and_drawn() {
+    let folder = Folder::new();
+    assert_eq!(folder.json("buckets --ladder linear:2,8,20"), json!({"values": [2, 4, 8, 16]}));
+
+    // Three prompts take 64 tokens each and two take 320, for 502 real ones.
+    let expected = json!({"values": [64, 320], "padding": (832.0 - 502.0) / 502.0});
+    assert_eq!(folder.json("buckets --fit trace.csv --count 2 --step 64 --plot a.svg"), expected);
+    assert_eq!(folder.json("buckets --ladder exponential:64,64,320,2 --trace trace.csv"), expected);
+    let plot = fs::read_to_string(folder.0.path().join("a.svg")).unwrap();
+    assert!(plot.starts_with("<svg") && plot.contains("2 buckets pad 7 prompts by 65.7%"));
+}
+
+#[test]
+fn with_no_arguments_a_built_in_trace_is_served_and_checked() {
+    let table = Folder::new().text("replay");
+    assert!(table.contains("32 in ") && table.contains("passed, within"), "{table}");
+}
+
+#[test]
+fn every_token_is_served_once_and_nothing_compiles_late_whatever_the_budget() {
+    let folder = Folder::new();
+    for budget in [1, 7, 129, 2048] {
+        let report =
+            folder.json(&format!("replay trace.csv --layers 1 --max-batch-tokens {budget}"));
+        let counts = ["requests", "prompt_tokens", "decode_tokens", "compiles_after_warmup"];
+        assert_eq!(counts.map(|name| number(&report[name])), [7.0, 502.0, 27.0, 0.0]);
+        assert!(number(&report["steps"]) >= 529.0 / f64::from(budget));
+        assert!(number(&report["spot_checks"]) > 0.0);
+    }
+}
+
+#[test]
+fn one_layer_compiles_as_many_programs_as_32_and_a_dry_run_plans_the_same_steps() {
+    let folder = Folder::new();
+    let [one, many, dry] = ["--layers 1", "--layers 32", "--dry-run"]
+        .map(|flags| folder.json(&format!("replay trace.csv --max-batch-tokens 100 {flags}")));
+    assert!(number(&one["programs_compiled"]) > 0.0);
+    for name in ["programs_compiled", "steps", "padding", "cost", "peak_pages"] {
+        assert_eq!([&many[name], &dry[name]], [&one[name]; 2], "{name}");
+    }
+    assert_eq!([&many["caches"], &dry["caches"], &dry["spot_checks"]], [32, 0, 0]);
+}
+
+#[test]
+fn the_three_prefill_modes_see_the_same_steps_and_auto_costs_least() {
+    let folder = Folder::new();
+    for pricing in ["", " --dense"] {
+        let [auto, merged, padded] = ["auto", "merged", "padded"].map(|mode| {
+            folder.json(&format!("replay trace.csv --layers 1 --prefill {mode}{pricing}"))
+        });
+        assert_eq!([&merged["steps"], &padded["steps"]], [&auto["steps"]; 2]);
+        assert_eq!([&merged["merged_groups"], &padded["padded_groups"]], [1, 1]);
+        assert_eq!(merged["padding"], (512.0 - 502.0) / 502.0);
+        assert!(number(&padded["padding"]) >= (5.0 * 300.0 - 502.0) / 502.0);
+        assert!(number(&auto["cost"]) <= number(&merged["cost"]).min(number(&padded["cost"])));
+    }
+}
+
+#[test]
+fn requests_wait_for_pages_and_layers_share_caches_to_fit_the_memory() {
+    let folder = Folder::new();
+    folder.write_trace(&[(60, 5); 3]);
+    // Each request has 64 keys in 4 pages, and takes one step of prefill and four of decode.
+    let report = folder.json("replay trace.csv --pages 7");
+    assert_eq!([&report["steps"], &report["peak_pages"][0]], [15, 4]);
+    let report = folder.json("replay trace.csv --layers 32 --max-memory 2");
+    assert!((1.0..32.0).contains(&number(&report["caches"])), "{report}");
+}
+
+#[test]
+fn layers_with_a_window_or_a_chunk_hold_fewer_pages_than_the_full_ones_beside_them() {
+    let folder = Folder::new();
+    for mut config in [
+        json!({"model_type": "gemma2", "sliding_window": 24, "torch_dtype": "bfloat16"}),
+        json!({"model_type": "gpt_oss", "sliding_window": 24}),
+        json!({"model_type": "llama4_text", "attention_chunk_size": 24}),
+    ] {
+        (config["head_dim"], config["num_key_value_heads"]) = (json!(16), json!(2));
+        folder.write_config(config);
+        let report = folder.json("replay trace.csv --model config.json --max-batch-tokens 50");
+        assert!(number(&report["peak_pages"][0]) < number(&report["peak_pages"][1]), "{report}");
+    }
+}
+
+#[test]
+fn an_encoder_has_no_cache_no_decode_and_no_prompt_cut_in_two() {
+    let folder = Folder::new();
+    folder.write_config(json!({"model_type": "modernbert", "local_attention": 16}));
+    for mode in ["merged", "padded"] {
+        let flags = format!("--max-batch-tokens 200 --prefill {mode}");
+        let report = folder.json(&format!("replay trace.csv --model config.json {flags}"));
+        let counts = ["steps", "prompt_tokens", "decode_tokens", "caches"];
+        assert_eq!(counts.map(|name| number(&report[name])), [3.0, 502.0, 0.0, 0.0]);
+    }
+}
+
+#[test]
+fn buckets_may_come_from_a_gaudi_file_and_be_saved_for_the_next_run() {
+    let folder = Folder::new();
+    folder.write("gaudi.txt", "([2, 8], 1, 8)\n(8, [128, 384], 0)\n");
+    assert_eq!(folder.text("buckets --file gaudi.txt --json").lines().count(), 4);
+    let first = folder.json("replay trace.csv --buckets gaudi.txt --save-buckets set.json");
+    let second = folder.json("replay trace.csv --buckets set.json --dry-run");
+    assert_eq!([&first["buckets"], &first["cost"]], [&second["buckets"], &second["cost"]]);
+}
+
+#[test]
+fn bad_input_exits_with_2_and_says_what_is_wrong() {
+    let folder = Folder::new();
+    folder.write("absurd.txt", "(1, 1, range(1000000000))");
+    folder.write("huge.csv", "ContextTokens,GeneratedTokens\n16000000,1\n");
+    for (line, cause) in [
+        ("buckets --ladder linear:1,1,1000000000", "more than 65536 values"),
+        ("buckets --fit trace.csv --count 0", "count is 0"),
+        ("buckets --fit missing.csv --count 2", "missing.csv"),
+        ("buckets --file absurd.txt", "absurd.txt: line 1"),
+        ("replay --max-batch-tokens 0", "max_batch_tokens is 0"),
+        ("replay --layers 0", "layers is 0"),
+        ("replay trace.csv --pages 5", "pages is 5, but request 1 of the trace needs 20"),
+        ("replay trace.csv --max-input-tokens 299", "request 1 of the trace needs 300"),
+        ("replay huge.csv", "max_memory is 4096 MiB"),
+    ] {
+        let output = folder.run(line);
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(2) && message.contains(cause), "{line}: {message}");
+    }
+}
