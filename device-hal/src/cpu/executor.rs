@@ -1,6 +1,15 @@
 //! The threads that CPU programs run on.
 
+use std::{
+    sync::atomic::{AtomicUsize, Ordering},
+    time::{Duration, Instant},
+};
+
 use crate::DeviceError;
+
+/// How long a caller that has run out of work waits awake. Being put to sleep and woken again
+/// takes about this long, and would double the time of a small launch.
+const PATIENCE: Duration = Duration::from_micros(100);
 
 /// A pool of threads. Implement it to run Heedful on a host program's own pool.
 pub trait Executor: Send + Sync + 'static {
@@ -22,7 +31,8 @@ impl Executor for AmbientRayon {
     }
 
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
-        rayon::in_place_scope(|scope| share(scope, workers, worker));
+        let busy = AtomicUsize::new(workers.saturating_sub(1));
+        rayon::in_place_scope(|scope| share(scope, &busy, worker));
     }
 }
 
@@ -51,17 +61,26 @@ impl Executor for OwnPool {
     }
 
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
+        let busy = AtomicUsize::new(workers.saturating_sub(1));
         match &self.helpers {
-            Some(pool) => pool.in_place_scope(|scope| share(scope, workers, worker)),
+            Some(pool) => pool.in_place_scope(|scope| share(scope, &busy, worker)),
             None => worker(),
         }
     }
 }
 
 /// The caller works too, so that a launch starts at once rather than when a sleeper wakes.
-fn share<'a>(scope: &rayon::Scope<'a>, workers: usize, worker: &'a (dyn Fn() + Sync)) {
-    for _ in 1..workers {
-        scope.spawn(move |_| worker());
+fn share<'a>(scope: &rayon::Scope<'a>, busy: &'a AtomicUsize, worker: &'a (dyn Fn() + Sync)) {
+    for _ in 0..busy.load(Ordering::Relaxed) {
+        scope.spawn(move |_| {
+            worker();
+            busy.fetch_sub(1, Ordering::Relaxed);
+        });
     }
     worker();
+    // The scope does the real waiting, and parks.
+    let idle_since = Instant::now();
+    while busy.load(Ordering::Relaxed) > 0 && idle_since.elapsed() < PATIENCE {
+        std::thread::yield_now();
+    }
 }

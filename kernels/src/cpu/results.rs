@@ -60,8 +60,9 @@ impl<'a> Results<'a> {
 
     #[inline(always)]
     fn partial(&mut self, query: &Query, split: usize) -> (&mut [u8], &mut [u8]) {
-        let (job, kv_heads) = (&self.call.work.job, self.call.params.kv_heads);
-        let index = job.first_partial + (split * kv_heads + query.kv_head) * job.rows + query.row;
+        // A query's splits are adjacent, so that the reduction reads in order.
+        let job = &self.call.work.job;
+        let index = job.first_partial + (query.kv_head * job.rows + query.row) * job.splits + split;
         let row = self.partials.row([index, 0, 0]);
         row.split_at_mut(row.len() - MAX_LANES * size_of::<f32>())
     }

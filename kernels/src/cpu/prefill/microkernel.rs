@@ -26,14 +26,28 @@ pub fn accumulate<S: Simd, const W: usize>(
 ) {
     let last = (S::BROADCASTS - 1) * stride + panel.len().saturating_sub(1) * step_stride;
     assert!(last < scalars.len());
-    for (step, vectors) in panel.iter().enumerate() {
-        for (i, sums) in sums.iter_mut().enumerate().take(S::BROADCASTS) {
-            // SAFETY: no index is above `last`.
-            let scalar =
-                simd.splat(*unsafe { scalars.get_unchecked(i * stride + step * step_stride) });
-            for w in 0..W {
-                sums[w] = simd.mul_add(scalar, vectors[w], sums[w]);
+    let (fours, rest) = panel.as_chunks::<4>();
+    let mut first = 0;
+    macro_rules! step {
+        ($vectors:expr) => {
+            for (i, sums) in sums.iter_mut().enumerate().take(S::BROADCASTS) {
+                // SAFETY: no index is above `last`.
+                let scalar = simd.splat(*unsafe { scalars.get_unchecked(first + i * stride) });
+                for w in 0..W {
+                    sums[w] = simd.mul_add(scalar, $vectors[w], sums[w]);
+                }
             }
-        }
+            first += step_stride;
+        };
+    }
+    // Four steps share their address arithmetic, which otherwise takes a quarter of the issue slots.
+    for [a, b, c, d] in fours {
+        step!(a);
+        step!(b);
+        step!(c);
+        step!(d);
+    }
+    for vectors in rest {
+        step!(vectors);
     }
 }

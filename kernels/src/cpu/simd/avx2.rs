@@ -17,8 +17,8 @@ impl Simd for Avx2 {
     // Twelve accumulators, two vectors of the panel and a broadcast leave one register spare.
     const PANEL_VECTORS: usize = 2;
     const BROADCASTS: usize = 6;
-    const DECODE_ACCUMULATORS: usize = 12;
-    const L2_BYTES: usize = 512 << 10;
+    // Twelve would spill: a step also holds an operand for each row, and one that it has widened.
+    const DECODE_ACCUMULATORS: usize = 8;
 
     fn detect() -> Option<Self> {
         SimdLevel::Avx2.is_available().then_some(Self(()))

@@ -18,7 +18,6 @@ impl Simd for Avx512 {
     const PANEL_VECTORS: usize = 2;
     const BROADCASTS: usize = 8;
     const DECODE_ACCUMULATORS: usize = 24;
-    const L2_BYTES: usize = 1 << 20;
 
     fn detect() -> Option<Self> {
         SimdLevel::Avx512.is_available().then_some(Self(()))

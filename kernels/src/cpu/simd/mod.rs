@@ -34,8 +34,6 @@ pub trait Simd: Copy + 'static {
     const BROADCASTS: usize;
     /// Registers that the decode microkernels may fill with sums.
     const DECODE_ACCUMULATORS: usize;
-    /// The L2 cache of a core, on the smaller CPUs that have this level.
-    const L2_BYTES: usize;
 
     fn detect() -> Option<Self>;
 

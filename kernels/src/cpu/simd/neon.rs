@@ -31,7 +31,6 @@ impl Simd for Neon {
     const PANEL_VECTORS: usize = 4;
     const BROADCASTS: usize = 6;
     const DECODE_ACCUMULATORS: usize = 24;
-    const L2_BYTES: usize = 512 << 10;
 
     fn detect() -> Option<Self> {
         SimdLevel::Neon.is_available().then_some(Self(()))

@@ -28,7 +28,6 @@ impl Simd for Portable {
     const PANEL_VECTORS: usize = 2;
     const BROADCASTS: usize = 4;
     const DECODE_ACCUMULATORS: usize = 8;
-    const L2_BYTES: usize = 512 << 10;
 
     fn detect() -> Option<Self> {
         Some(Self(()))
