@@ -69,11 +69,12 @@ mod tests {
     }
 
     #[test]
-    fn exp_is_within_4e_7_and_loses_only_its_arguments_rounding() {
+    fn exp_is_within_4e_7_plus_the_rounding_of_its_argument() {
+        // `x * log2(e)` is out by 1.4e-8 from the constant, and without FMA by 6e-8 from rounding.
         for level in SimdLevel::available() {
             for x in (0..64_000).map(|i| i as f32 / -1000.0) {
                 let error = relative_error(evaluate(level, x)[0], f64::from(x).exp());
-                assert!(error < 4e-7 + 6e-8 * f64::from(-x), "{level}: exp({x}) is {error} out");
+                assert!(error < 4e-7 + 7.4e-8 * f64::from(-x), "{level}: exp({x}) is {error} out");
             }
         }
     }
