@@ -1,0 +1,111 @@
+#!/usr/bin/env python3
+"""Compares Heedful's CPU attention with PyTorch, ggml, ONNX Runtime, OpenVINO and candle.
+
+The first run installs the peers outside the checkout, and builds Heedful and candle.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from comparison import ComparisonError, chart, install, report
+from comparison.heedful import Heedful
+from comparison.peers import PEERS
+from comparison.results import Results
+from comparison.workload import Workload
+
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"is {text}, but must be at least 1")
+    return int(text)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("files", nargs="*", type=Path, metavar="WORKLOADS.json", help="default: both that ship")
+    add("--only", action="append", metavar="NAME", help="just this workload; may be repeated")
+    add("--peer", action="append", choices=PEERS, help="just this peer; may be repeated")
+    add("--threads", type=positive, default=2, metavar="N", help="for every side (default: 2)")
+    add("--rounds", type=positive, default=3, metavar="N", help="turns for each side (default: 3)")
+    add("--seconds", type=float, default=0.4, metavar="S", help="length of a turn (default: 0.4)")
+    add("--json", action="store_true", help="print JSON instead of a table")
+    add("--save", type=Path, metavar="FILE.json", help="keep the results, after every workload")
+    add("--load", type=Path, metavar="FILE.json", help="report saved results; measure nothing")
+    add("--plot", type=Path, metavar="FILE.svg", help="draw the ratios as a bar chart")
+    add("--python", type=Path, metavar="PATH", help="an interpreter that has the peers already")
+    add("--heedful", type=Path, metavar="PATH", help="a heedful binary, instead of building one")
+    add("--among-peers", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    for path in (args.save, args.plot):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            parser.error(f"{path} must be a file in a folder that exists")
+    return args
+
+
+def choose_workloads(heedful: Heedful, files: list[Path], only: list[str] | None) -> list[Workload]:
+    listed = [(path, fields) for path in files for fields in Workload.list_file(path)]
+    names = [str(fields.get("name")) for _, fields in listed]
+    for name in set(only or ()) - set(names):
+        raise ComparisonError(f"--only is {name!r}, but must be one of {', '.join(names)}")
+    chosen = []
+    for name, (path, fields) in zip(names, listed, strict=True):
+        if not only or name in only:
+            # Heedful validates the file, and counts the work so that both sides can agree on it.
+            operations = heedful.bench(path, name, seconds=0).operations
+            chosen.append(Workload.from_fields(path, fields, operations))
+    return chosen
+
+
+def measure(args: argparse.Namespace) -> Results:
+    if not args.among_peers:
+        python = args.python or install.environment()
+        os.execvp(python, [python, __file__, *sys.argv[1:], "--among-peers"])
+
+    # Only now are the peers' packages there to import.
+    from comparison.contest import Contest
+
+    peers = list(dict.fromkeys(args.peer or PEERS))
+    heedful = Heedful(args.heedful or install.build_heedful(), args.threads)
+    workloads = choose_workloads(heedful, args.files or install.WORKLOAD_FILES, args.only)
+    if "candle" in peers:
+        install.build_candle()
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        Contest(heedful, peers, Path(scratch), args.rounds, args.seconds) as contest,
+    ):
+        results = Results(heedful.machine, contest.versions(), args.rounds, [])
+        for workload in workloads:
+            results.rows.append(contest.hold(workload))
+            print(report.progress(results.rows[-1]), file=sys.stderr)
+            if args.save:
+                results.save(args.save)
+    return results
+
+
+def main() -> int:
+    args = parse_arguments()
+    try:
+        results = Results.load(args.load) if args.load else measure(args)
+        print(report.json_lines(results) if args.json else report.table(results))
+        if args.plot:
+            chart.draw(results, args.plot)
+    except subprocess.CalledProcessError as error:
+        print(f"error: {error.cmd[0]} failed", file=sys.stderr)
+        return max(error.returncode, FAILED)
+    except (ComparisonError, ImportError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

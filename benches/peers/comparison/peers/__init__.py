@@ -1,0 +1,33 @@
+"""The peers, one to a module. A module is imported only in the process that times it."""
+
+import importlib
+from typing import TYPE_CHECKING, Protocol, cast
+
+if TYPE_CHECKING:
+    from ..calls import Form, Kernel
+    from ..problem import Problem
+    from ..workload import Workload
+
+PEERS = {
+    "pytorch": "PyTorch",
+    "ggml": "ggml",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "candle": "candle",
+}
+
+
+class Peer(Protocol):
+    """What each module defines."""
+
+    def version(self) -> str: ...
+
+    def offered(self, workload: "Workload") -> "list[Form]":
+        """The forms that might be the fastest."""
+
+    def prepare(self, problem: "Problem", form: "Form", threads: int) -> "Kernel":
+        """Does all that need not be repeated in a step: copies, conversions and compiling."""
+
+
+def load(name: str) -> Peer:
+    return cast(Peer, importlib.import_module(f".{name}", __name__))

@@ -1,0 +1,34 @@
+"""PyTorch's `scaled_dot_product_attention`."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from ..calls import Call, Form, Kernel, forms, step_calls
+from ..problem import DTYPES, Problem
+from ..workload import Workload
+
+
+def version() -> str:
+    return str(torch.__version__).split("+")[0]
+
+
+def offered(workload: Workload) -> list[Form]:
+    return forms(workload, DTYPES, folds=[True])
+
+
+def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
+    torch.set_num_threads(threads)
+    bound = [_bind(call) for call in step_calls(problem, form)]
+    return Kernel.of_calls(bound, lambda index: bound[index]())
+
+
+def _bind(call: Call) -> Callable[[], torch.Tensor]:
+    attend = partial(scaled_dot_product_attention, call.q, call.k, call.v, enable_gqa=True)
+    if call.is_full:
+        return attend
+    if call.is_square_causal:
+        return partial(attend, is_causal=True)
+    return partial(attend, attn_mask=call.bias(call.q.dtype))
