@@ -115,8 +115,7 @@ impl<D: Backend> Step<D> {
 impl HostData {
     fn new(workload: &Workload) -> Self {
         let (spec, mut rng) = (workload.spec, fastrand::Rng::with_seed(0));
-        let mut pages: Vec<_> =
-            (0..spec.page_size.map_or(0, |_| workload.pages() as u32)).collect();
+        let mut pages: Vec<_> = (0..workload.table_len() as u32).collect();
         rng.shuffle(&mut pages);
         let heads = || 1..=spec.q_heads;
         let slope = |head| (-8.0 * head as f32 / spec.q_heads as f32).exp2();

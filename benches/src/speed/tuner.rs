@@ -100,15 +100,19 @@ fn probe<D: Backend>(runtime: &Runtime<D>, spec: Spec, role: Role) -> Result<Ste
         }
         _ => Workload::new("prefill", spec, Mask::causal(), 1, &[[n, n], [n / 3, 2 * n]]),
     };
-    let mut step = Step::new(runtime, &workload(PROBE_LENGTHS[0])?)?;
+    let warm = |workload: &Workload| {
+        let mut step = Step::new(runtime, workload)?;
+        step.run().map(|()| step)
+    };
+    let mut step = warm(&workload(PROBE_LENGTHS[0])?)?;
     for length in &PROBE_LENGTHS[1..] {
         let larger = workload(*length)?;
-        step.run()?;
         if time(|| step.run())? >= PROBE_TIME || larger.tensor_bytes() > MAX_PROBE_BYTES {
             break;
         }
-        drop(step);
-        step = Step::new(runtime, &larger)?;
+        // A device that cannot hold a larger probe is tuned on this one.
+        let Ok(larger) = warm(&larger) else { break };
+        step = larger;
     }
     Ok(step)
 }

@@ -10,6 +10,9 @@ use heedful::{
 
 /// More than any one device holds.
 const MAX_TENSOR_BYTES: u128 = 1 << 39;
+/// A page's id is held several times over, which counts when pages are tiny.
+const TABLE_BYTES_PER_PAGE: u128 = 32;
+const MAX_PAGES: u128 = 1 << 28;
 /// Several times a causal prompt of 128k tokens on 64 heads, which takes a CPU many minutes.
 const MAX_SCORES: u128 = 2_000_000_000_000;
 
@@ -77,6 +80,7 @@ impl Workload {
         let workload = Self { name: name.into(), spec, mask, softcap: 50.0, layers, seqs };
         within("the sum of new tokens in seqs", workload.tokens() as u128, 1, MAX_TOKENS as u128)?;
         within("the size of the tensors in bytes", workload.tensor_bytes(), 0, MAX_TENSOR_BYTES)?;
+        within("the number of pages", workload.table_len(), 0, MAX_PAGES)?;
         let scores = workload.pairs() * (spec.q_heads * layers) as u128;
         within("the number of scores in a step", scores, 0, MAX_SCORES)?;
         Ok(workload)
@@ -127,12 +131,17 @@ impl Workload {
         self.seqs.iter().map(|seq| seq.keys.div_ceil(self.page_size())).sum()
     }
 
+    /// The entries of the block table, of which there are none without a cache.
+    pub(super) fn table_len(&self) -> u128 {
+        self.spec.page_size.map_or(0, |_| self.pages() as u128)
+    }
+
     /// The memory of a step. Layers share one mask tensor and one bias.
     pub(super) fn tensor_bytes(&self) -> u128 {
         let slots = self.pages() as u128 * self.page_size() as u128;
         let layer = self.query_bytes() + slots * self.bytes_per_key();
         let per_pair = self.tokens() as u128 * self.most_keys() as u128 * self.bytes_per_pair();
-        self.layers as u128 * layer + per_pair
+        self.layers as u128 * layer + per_pair + self.table_len() * TABLE_BYTES_PER_PAGE
     }
 
     fn pairs(&self) -> u128 {
@@ -179,8 +188,9 @@ mod tests {
     fn only_visible_keys_count_as_work() {
         let spec = Spec::new(4, 2, 8, DType::F16).paged(16);
         let (per_pair, per_token, per_key) = (4 * 4 * 8, 2 * 4 * 8 * 2, 2 * 2 * 8 * 2);
-        let expected =
-            |pairs, tokens, keys| (pairs * per_pair, tokens * per_token + keys * per_key);
+        let expected = |pairs: u64, tokens: u64, keys: u64| {
+            (pairs * per_pair, tokens * per_token + keys * per_key)
+        };
         assert_eq!(work(spec, Mask::causal(), &[[4, 4], [0, 9]]), expected(10, 4, 4));
         assert_eq!(work(spec, Mask::full(), &[[2, 5]]), expected(10, 2, 5));
         assert_eq!(work(spec, Mask::sliding_window(3), &[[2, 100]]), expected(6, 2, 4));

@@ -1,0 +1,63 @@
+"""The comparison's arithmetic and reports, which need none of the peers."""
+
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from comparison import ComparisonError, chart, report
+from comparison.results import PeerTime, Results, Row
+from comparison.workload import Workload
+
+FIELDS = {"name": "w", "q_heads": 2, "kv_heads": 1, "head_dim": 8, "dtype": "f16", "causal": True}
+OPERATIONS_A_PAIR = 4 * 2 * 8
+
+
+def workload(pairs, **fields):
+    return Workload.from_fields(Path("w.json"), FIELDS | fields, pairs * OPERATIONS_A_PAIR)
+
+
+def results():
+    slow, fast = PeerTime("pytorch", "f16", [30]), PeerTime("pytorch", "f32", [9, 8])
+    win = Row("mine", "a <win>", [2, 1], [slow, fast, PeerTime("ggml", "f16", [10])])
+    loss = Row("mine", "loss", [4, 5], [PeerTime("ggml", "f32", [2, 3])])
+    return Results("a CPU", {"pytorch": "1", "ggml": "2"}, 2, [win, loss])
+
+
+def test_windows_and_chunks_hide_the_keys_that_they_hide_in_heedful():
+    assert workload(6, seqs=[[2, 100]], window_left=2).visible_keys(99, 100) == range(97, 100)
+    assert workload(7, seqs=[[3, 10]], chunk=4).visible_keys(9, 10) == range(8, 10)
+
+
+def test_work_that_differs_from_heedfuls_is_refused():
+    with pytest.raises(ComparisonError, match="operations"):
+        workload(16, seqs=[[4, 4]])
+
+
+def test_an_option_that_a_peer_would_ignore_is_refused():
+    with pytest.raises(ComparisonError, match="softcap"):
+        workload(10, seqs=[[4, 4]], softcap=30)
+
+
+def test_the_ratio_sets_our_best_round_against_the_best_form_of_any_peer():
+    win, loss, mean = map(json.loads, report.json_lines(results()).splitlines())
+    assert (win["ratio"], win["fastest_form"], loss["ratio"]) == (8, "f32", 0.5)
+    assert loss["peers_ms"] == {"pytorch": None, "ggml": 2}
+    assert mean == {"group": "mine", "geometric_mean": pytest.approx(2), "lowest": 0.5}
+
+
+def test_losses_appear_in_the_table_and_in_the_chart(tmp_path):
+    assert "0.50x" in report.table(results())
+    chart.draw(results(), tmp_path / "chart.svg")
+    words = list(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    assert {"a <win>", "8.00x", "loss", "0.50x"} <= set(words)
+
+
+def test_saved_results_load_as_they_were_and_damaged_ones_are_refused(tmp_path):
+    path = tmp_path / "results.json"
+    results().save(path)
+    assert Results.load(path) == results()
+    path.write_text(path.read_text().replace("medians_ms", "times"))
+    with pytest.raises(ComparisonError, match=r"results\.json"):
+        Results.load(path)

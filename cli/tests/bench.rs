@@ -1,0 +1,161 @@
+//! `heedful bench`, `heedful tune` and `--tuning`, as a user calls them.
+
+use std::{fs, process::Command};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// Stated ceilings keep the tests quick, and their fractions known.
+const QUICK: &str = "bench w.json --seconds 0 --ceilings 100,10";
+
+struct Folder(TempDir);
+
+struct Finished {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Folder {
+    /// A folder with two small workloads in `w.json`.
+    fn new() -> Self {
+        let folder = Self(TempDir::new().unwrap());
+        let workloads = json!([
+            {"name": "prompt", "q_heads": 4, "kv_heads": 2, "head_dim": 16, "dtype": "f32",
+             "causal": true, "seqs": [[40, 40]]},
+            {"name": "a <step>", "q_heads": 4, "kv_heads": 1, "head_dim": 32, "dtype": "f16",
+             "kv_dtype": "f8e4m3", "causal": true, "page_size": 16, "layers": 2,
+             "seqs": [[1, 100], [1, 7]]},
+        ]);
+        folder.write("w.json", workloads);
+        folder
+    }
+
+    fn write(&self, name: &str, contents: impl ToString) {
+        fs::write(self.0.path().join(name), contents.to_string()).unwrap();
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.0.path().join(name)).unwrap()
+    }
+
+    fn heedful(&self, arguments: &str) -> Finished {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_heedful"));
+        let output = command.current_dir(&self.0).args(arguments.split(' ')).output().unwrap();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|s| String::from_utf8(s).unwrap());
+        Finished { code: output.status.code(), stdout, stderr }
+    }
+
+    fn json(&self, arguments: &str) -> Vec<Value> {
+        let finished = self.heedful(&format!("{arguments} --json"));
+        assert_eq!(finished.code, Some(0), "{}", finished.stderr);
+        finished.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    fn assert_refused(&self, arguments: &str, reason: &str) {
+        let Finished { code, stdout, stderr } = self.heedful(arguments);
+        assert_eq!((code, stdout.as_str()), (Some(2), ""), "{arguments}: {stderr}");
+        assert!(stderr.contains(reason), "{arguments}: {stderr}");
+    }
+}
+
+#[test]
+fn rates_follow_from_the_time_and_the_visible_work() {
+    let lines = Folder::new().json(QUICK);
+    let work = [
+        (820.0 * 4.0 * 4.0 * 16.0, 40.0 * 12.0 * 16.0 * 4.0),
+        (107.0 * 512.0, 1024.0 + 107.0 * 64.0),
+    ];
+    assert_eq!(lines.len(), 2);
+    for (line, (operations, bytes)) in lines.iter().zip(work) {
+        let [ms, gflops, gbytes, fraction] =
+            ["median_ms", "gflops", "gbytes_per_s", "fraction_of_limit"]
+                .map(|field| line[field].as_f64().unwrap());
+        let near = |a: f64, b: f64| (a / b - 1.0).abs() < 1e-9;
+        assert!(near(gflops * ms * 1e6, operations) && near(gbytes * ms * 1e6, bytes), "{line}");
+        assert!(near(fraction, f64::max(gflops / 100.0, gbytes / 10.0)), "{line}");
+    }
+}
+
+#[test]
+fn a_built_in_workload_is_set_against_measured_ceilings() {
+    let lines = Folder::new().json("bench --only decode-short --seconds 0 --threads 1");
+    let [line] = lines.as_slice() else { panic!("{lines:?}") };
+    assert_eq!((&line["name"], &line["emulated"]), (&json!("decode-short"), &json!(false)));
+    for field in ["fraction_of_limit", "limit_gflops", "limit_gbytes_per_s"] {
+        assert!(line[field].as_f64().unwrap() > 0.0, "{line}");
+    }
+}
+
+#[test]
+fn the_table_and_the_picture_show_every_workload() {
+    let folder = Folder::new();
+    let table = folder.heedful(&format!("{QUICK} --plot roof.svg")).stdout;
+    for text in ["100 GFLOP/s, 10.0 GB/s", "of ceiling", "max error", "prompt", "a <step>"] {
+        assert!(table.contains(text), "{table}");
+    }
+    let svg = folder.read("roof.svg");
+    for text in ["<svg", "10 GB/s, 100 GFLOP/s", "prompt", "a &lt;step&gt;"] {
+        assert!(svg.contains(text), "{text}");
+    }
+}
+
+#[test]
+fn a_saved_run_serves_as_a_baseline() {
+    let folder = Folder::new();
+    let mut saved = folder.json(&format!("{QUICK} --only prompt")).remove(0);
+    (saved["median_ms"], saved["machine"]) = (json!(1e9), json!("an abacus"));
+    folder.write("before.json", saved);
+
+    let command = format!("{QUICK} --baseline before.json");
+    let lines = folder.json(&command);
+    assert_eq!([&lines[0]["verdict"], &lines[1]["verdict"]], ["faster", "new"]);
+    assert!(folder.heedful(&command).stderr.contains("the baseline was measured on an abacus"));
+}
+
+#[test]
+fn bad_input_is_refused_by_name_before_anything_is_timed() {
+    let folder = Folder::new();
+    folder.write("huge.json", folder.read("w.json").replace("[1,100]", "[1,99999999999]"));
+    folder.write("twice.json", folder.read("w.json").replace("a <step>", "prompt"));
+    folder.write("cut.json", "[\n{");
+    for (arguments, reason) in [
+        ("bench huge.json", r#"huge.json: workload "a <step>": seqs[0][1]"#),
+        ("bench twice.json", r#"twice.json: two workloads have the name "prompt""#),
+        ("bench cut.json", "line 2"),
+        ("bench absent.json", "absent.json"),
+        ("bench w.json --only promt", "must be one of prompt, a <step>"),
+        ("bench w.json --plot absent/roof.svg", "absent/roof.svg"),
+        ("bench w.json --baseline w.json", "w.json: missing field `median_ms`"),
+        ("bench w.json --seconds nan", "--seconds"),
+        ("bench w.json --ceilings 100", "--ceilings"),
+        ("bench w.json --tuning w.json", "w.json"),
+        ("tune --model absent.json", "absent.json"),
+        ("tune --out absent/tuning.json", "absent/tuning.json"),
+    ] {
+        folder.assert_refused(arguments, reason);
+    }
+}
+
+#[test]
+fn a_tuning_is_used_on_its_own_device_and_set_aside_on_another() {
+    let folder = Folder::new();
+    let config = json!({"model_type": "llama", "hidden_size": 256, "num_attention_heads": 8});
+    folder.write("config.json", config);
+    let choices = folder.json("tune --model config.json --out tuning.json --simd portable");
+    assert_eq!([&choices[0]["role"], &choices[1]["role"]], ["prefill", "decode"]);
+    let mut file: Value = serde_json::from_str(&folder.read("tuning.json")).unwrap();
+    assert_eq!(file["entries"][0]["prefill"], choices[0]["chosen"]);
+    assert_eq!(file["entries"][0]["spec"]["head_dim"], 32);
+
+    let command = format!("{QUICK} --simd portable --tuning tuning.json");
+    let matching = folder.heedful(&command);
+    assert_eq!((matching.code, matching.stderr.as_str()), (Some(0), ""));
+
+    file["device"] = json!("an abacus");
+    folder.write("tuning.json", file);
+    let Finished { code, stderr, .. } = folder.heedful(&command);
+    assert_eq!(code, Some(0));
+    assert!(stderr.contains("set aside") && stderr.contains("an abacus"), "{stderr}");
+}
