@@ -33,8 +33,8 @@ const ATTENTION_WORDS: &[&str] = &[
 #[rustfmt::skip]
 const HARMLESS_WORDS: &[&str] = &[
     "attention_bias", "attn_bias", "chunk_size_feed_forward", "clip_qkv", "dropout", "expert",
-    "final_logit", "implementation", "lm_head", "norm", "output_attentions", "pdrop", "qkv_bias",
-    "use_flash",
+    "final_logit", "implementation", "lm_head", "mlp_", "norm", "output_attentions", "pdrop",
+    "qkv_bias", "use_flash",
 ];
 
 /// A note on the fields that a known family has no use for.
@@ -54,9 +54,17 @@ pub(super) fn refuse_uncovered(fields: &Fields<'_>, unknown: &str) -> Result<()>
             && !COVERED.contains(&name.as_str())
             && !(window_is_off && name.contains("window"))
     });
-    uncovered.map_or(Ok(()), |names| {
+    let encoder = || looks_like_an_encoder(fields).then(|| "what looks like an encoder".into());
+    uncovered.or_else(encoder).map_or(Ok(()), |names| {
         Err(Error::Unsupported(format!("{unknown}, and Llama's rules do not cover {names}")))
     })
+}
+
+/// Some encoders have just Llama's fields, and only their names say that they are not causal.
+fn looks_like_an_encoder(fields: &Fields<'_>) -> bool {
+    let names = ["model_type", "architectures"].into_iter().filter_map(|name| fields.get(name));
+    let names = String::from_iter(names.map(Value::to_string)).to_lowercase();
+    names.contains("bert") || names.contains("maskedlm")
 }
 
 /// The names of the unread fields that `matters` picks and that are not turned off.

@@ -78,6 +78,14 @@ fn an_unknown_model_with_other_attention_fields_is_refused_by_their_names() {
 }
 
 #[test]
+fn an_unknown_encoder_is_not_taken_for_a_decoder() {
+    let masked = format!(r#"{SIZES}, "architectures": ["NovelForMaskedLM"]"#);
+    for refusal in [read("eurobert", SIZES), read("novel", &masked)] {
+        assert!(matches!(refusal, Err(Error::Unsupported(why)) if why.ends_with("an encoder")));
+    }
+}
+
+#[test]
 fn an_unknown_model_does_not_borrow_llamas_sizes() {
     for config in ["{}", r#"{"model_type": "novel", "num_key_value_heads": 8, "head_dim": 64}"#] {
         let message = Model::from_json(config).unwrap_err().to_string();

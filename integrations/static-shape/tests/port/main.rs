@@ -1,4 +1,5 @@
 //! What the port promises, tested through Heedful's public API.
 
 mod load_time;
+mod replay;
 mod shapes;
