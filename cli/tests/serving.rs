@@ -177,6 +177,7 @@ fn bad_input_exits_with_2_and_says_what_is_wrong() {
         ("buckets --fit missing.csv --count 2", "missing.csv"),
         ("buckets --file absurd.txt", "absurd.txt: line 1"),
         ("replay --max-batch-tokens 0", "max_batch_tokens is 0"),
+        ("replay --requests 1000000000000", "a generated trace has at most"),
         ("replay --layers 0", "layers is 0"),
         ("replay trace.csv --pages 5", "pages is 5, but request 1 of the trace needs 20"),
         ("replay trace.csv --max-input-tokens 299", "request 1 of the trace needs 300"),

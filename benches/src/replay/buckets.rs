@@ -33,14 +33,20 @@ pub fn choose(model: &Model, demand: &Demand, options: &Options) -> Result<Bucke
 
     let costs = CostModel::for_spec(&model.kinds()[0].spec);
     let set = BucketSet::builder(limits).costs(if options.dense { costs.dense() } else { costs });
-    let ladders =
-        Ladders { demand, limits, key_sizes: if options.dense { DENSE_KEY_SIZES } else { 1 } };
+    let ladders = Ladders { demand, key_sizes: if options.dense { DENSE_KEY_SIZES } else { 1 } };
+    // Rectangles start at two rows, since one row is a merged bucket already.
+    let most_rows = demand.prefill.seqs.min(MAX_TOKENS / limits.query_len.max(1));
     match &options.buckets {
         Buckets::FromTrace => {
             let merged = widths(limits.tokens, MERGED_WIDTHS, TOKEN_STEP)?;
-            ladders.add_to(set, &merged, &widths(limits.query_len, PADDED_WIDTHS, usize::MAX)?)
+            let padded = widths(limits.query_len, PADDED_WIDTHS, usize::MAX)?;
+            ladders.add_to(set, &merged, &padded, heights(2, most_rows, PADDED_HEIGHTS)?)
         }
-        Buckets::Ladder(tokens) => ladders.add_to(set, tokens, tokens),
+        Buckets::Ladder(tokens) => {
+            let doubling =
+                (1..=most_rows.next_power_of_two().ilog2()).map(|n| most_rows.min(1 << n));
+            ladders.add_to(set, tokens, tokens, doubling.collect())
+        }
         Buckets::Listed(buckets) => set.buckets(buckets.iter().copied()).build(),
         Buckets::Set(set) => {
             let too_small = |error| Error::Invalid(format!("in the trace's largest step, {error}"));
@@ -58,13 +64,18 @@ fn widths(max: usize, count: usize, ramp_from: usize) -> Result<Ladder> {
 
 struct Ladders<'a> {
     demand: &'a Demand,
-    limits: Bucket,
     key_sizes: usize,
 }
 
 impl Ladders<'_> {
-    fn add_to(&self, set: BucketSetBuilder, merged: &Ladder, padded: &Ladder) -> Result<BucketSet> {
-        let Demand { decode, prefill, prefill_context, seq_len, .. } = *self.demand;
+    fn add_to(
+        &self,
+        set: BucketSetBuilder,
+        merged: &Ladder,
+        padded: &Ladder,
+        rows: Vec<usize>,
+    ) -> Result<BucketSet> {
+        let Demand { decode, prefill_context, seq_len, .. } = *self.demand;
         let mut decodes = Vec::new();
         for seqs in heights(1, decode.seqs, DECODE_HEIGHTS)? {
             let keys = self.shares_of(decode.keys.min(seqs * seq_len));
@@ -72,11 +83,8 @@ impl Ladders<'_> {
         }
         let no_context = (self.key_sizes > 1).then_some(0);
         let context = Ladder::new(self.shares_of(prefill_context).chain(no_context))?;
-        let most_rows = prefill.seqs.min(MAX_TOKENS / self.limits.query_len.max(1));
-        // One row is a merged bucket already.
-        let rows = Ladder::new(heights(2, most_rows, PADDED_HEIGHTS)?)?;
         let set = set.buckets(decodes).merged_prefill(merged, &context);
-        set.padded_prefill(&rows, padded, &context).build()
+        set.padded_prefill(&Ladder::new(rows)?, padded, &context).build()
     }
 
     /// `keys`, a quarter of that, and so on.

@@ -11,6 +11,9 @@ use super::{
     schedule::{Demand, page_bytes},
 };
 
+/// About what planning keeps for each token of a bucket, and for each page in use.
+const PLAN_BYTES_PER_ENTRY: u128 = 24;
+
 /// The memory for each of the model's kinds of layer.
 pub fn allot(
     model: &Model,
@@ -18,34 +21,34 @@ pub fn allot(
     report: &Report,
     options: &Options,
 ) -> Result<Vec<Allotment>> {
-    let tokens = report.buckets_used.keys().map(|bucket| bucket.tokens).max().unwrap_or(0);
+    let capacities = || report.buckets_used.keys().map(|bucket| bucket.tokens);
+    let tokens = capacities().max().unwrap_or(0);
     let allotment = |kind| Allotment { tokens, caches: 0, pages: pages(kind, demand) };
     let mut allotments: Vec<_> = model.kinds().iter().map(allotment).collect();
-    if options.dry_run {
-        return Ok(allotments);
-    }
 
-    let (mut tensors, mut caches) = (0, 0);
+    let entries = capacities().chain([demand.pages]).map(|count| count as u128).sum::<u128>();
+    let (mut passes, mut caches) = (0, 0);
     for (kind, allotment) in model.kinds().iter().zip(&allotments) {
-        let token_bytes: usize = rows(&kind.spec).iter().map(|row| row.bytes()).sum();
-        tensors += token_bytes as u128 * tokens as u128;
-        caches += u128::from(page_bytes(&kind.spec)) * allotment.pages as u128;
+        passes += PLAN_BYTES_PER_ENTRY * entries;
+        if !options.dry_run {
+            let token_bytes: usize = rows(&kind.spec).iter().map(|row| row.bytes()).sum();
+            passes += token_bytes as u128 * tokens as u128;
+            caches += u128::from(page_bytes(&kind.spec)) * allotment.pages as u128;
+        }
     }
     let limit = u128::from(options.max_memory);
-    if tensors + caches > limit {
-        let [limit, caches, tensors] =
-            [limit, caches, tensors].map(|bytes| bytes.div_ceil(1 << 20));
+    if passes + caches > limit {
+        let [limit, caches, passes] = [limit, caches, passes].map(|bytes| bytes.div_ceil(1 << 20));
         return Err(Error::Invalid(format!(
             "max_memory is {limit} MiB, but one cache for each kind of layer takes {caches} MiB, \
-             and the tensors of {tokens} tokens take {tensors} MiB: raise it, replay fewer \
-             requests, or make it a dry run"
+             and passes of up to {tokens} tokens take {passes} MiB: raise it, or replay fewer \
+             requests or with a smaller budget"
         )));
     }
-    let affordable = (limit - tensors).checked_div(caches).unwrap_or(1);
+    // A dry run and an encoder have no caches at all.
+    let affordable = (limit - passes).checked_div(caches).unwrap_or(0);
     for &kind in model.kind_of_each_layer() {
-        let has_cache = model.kinds()[kind].spec.page_size.is_some();
-        allotments[kind].caches +=
-            usize::from(has_cache && (allotments[kind].caches as u128) < affordable);
+        allotments[kind].caches += usize::from((allotments[kind].caches as u128) < affordable);
     }
     Ok(allotments)
 }

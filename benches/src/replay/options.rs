@@ -44,7 +44,7 @@ pub enum Buckets {
     /// A few dozen, up to the largest steps of the trace.
     #[default]
     FromTrace,
-    /// Like the default, but with this ladder for the length of a row in prefill.
+    /// Like the default, but rows of prefill have these lengths, and rectangles 2, 4, 8... rows.
     Ladder(Ladder),
     /// These, and one more if they do not cover the trace's largest steps.
     Listed(Vec<Bucket>),

@@ -1,6 +1,6 @@
 //! `heedful replay`: serves a trace with continuous batching, and reports what that took.
 
-use std::path::PathBuf;
+use std::{num::NonZeroUsize, path::PathBuf};
 
 use comfy_table::Cell;
 use heedful::{
@@ -18,11 +18,12 @@ use serde_json::json;
 use crate::{
     Options,
     device::{self, Task},
-    failure::Outcome,
+    failure::{Failure, Outcome, Status},
     output,
 };
 
-const BUILTIN_REQUESTS: usize = 32;
+const GENERATED_REQUESTS: usize = 32;
+const MAX_GENERATED_REQUESTS: usize = 1 << 20;
 const PERCENTILES: [usize; 3] = [50, 90, 99];
 
 #[derive(clap::Args)]
@@ -33,8 +34,8 @@ pub struct Args {
     #[arg(long, value_name = "CONFIG.json")]
     model: Option<PathBuf>,
     /// Serve only the first N requests
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 26))]
-    requests: Option<u32>,
+    #[arg(long, value_name = "N")]
+    requests: Option<NonZeroUsize>,
     /// Give the model N layers, repeating its pattern
     #[arg(long, value_name = "N")]
     layers: Option<usize>,
@@ -123,11 +124,19 @@ fn read_model(args: &Args) -> Outcome<Model> {
 }
 
 fn read_requests(args: &Args) -> Outcome<Vec<Request>> {
-    let count = args.requests.map(|count| count as usize);
-    Ok(match &args.trace {
-        Some(path) => trace::read(path)?.into_iter().take(count.unwrap_or(usize::MAX)).collect(),
-        None => replay::builtin_trace().take(count.unwrap_or(BUILTIN_REQUESTS)).collect(),
-    })
+    let count = args.requests.map(NonZeroUsize::get);
+    if let Some(path) = &args.trace {
+        return Ok(trace::read(path)?.into_iter().take(count.unwrap_or(usize::MAX)).collect());
+    }
+    match count.unwrap_or(GENERATED_REQUESTS) {
+        count @ ..=MAX_GENERATED_REQUESTS => Ok(replay::builtin_trace().take(count).collect()),
+        count => Err(Failure::new(
+            Status::BadInput,
+            format!(
+                "--requests is {count}, but a generated trace has at most {MAX_GENERATED_REQUESTS}"
+            ),
+        )),
+    }
 }
 
 fn settings(args: &Args) -> Outcome<replay::Options> {
@@ -205,7 +214,7 @@ impl Replay {
             ("compiles after warm-up", late.to_string()),
         ];
         if !peaks.is_empty() {
-            rows.push(("peak pages", format!("{}, by kind of layer", peaks.join(" and "))));
+            rows.push(("peak pages", peaks.join(" and ")));
         }
         let (caches, layers) = (report.caches, self.model.layers().len());
         if (1..layers).contains(&caches) {
