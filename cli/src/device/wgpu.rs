@@ -1,11 +1,10 @@
 //! Opens a wgpu device.
 
-use super::Task;
-use crate::{
-    Options,
-    failure::{Failure, Outcome, Status},
-};
+use heedful::hal::wgpu::Wgpu;
 
-pub fn dispatch(_index: usize, _task: impl Task, _options: &Options) -> Outcome {
-    Err(Failure::new(Status::Unavailable, "the wgpu device is not written yet"))
+use super::{Task, start};
+use crate::{Options, failure::Outcome};
+
+pub fn dispatch(index: usize, task: impl Task, options: &Options) -> Outcome {
+    start(Wgpu::builder().adapter(index).with_env()?.build()?, task, options)
 }

@@ -1,0 +1,110 @@
+//! Finds an adapter, and opens a device on it.
+
+use pollster::block_on;
+
+use super::{Faults, Wgpu, driver_check};
+use crate::DeviceError;
+
+const ENVIRONMENT_VARIABLE: &str = "HEEDFUL_WGPU";
+
+const NO_ADAPTER: &str = "wgpu found no adapter: install your GPU's Vulkan, Metal or DirectX 12 \
+    driver (on Debian or Ubuntu, libvulkan1 with mesa-vulkan-drivers or nvidia-driver). With no \
+    GPU, scripts/with-devices in Heedful's repository sets up a software driver";
+
+/// Options for a [`Wgpu`].
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct WgpuBuilder {
+    adapter: usize,
+    baseline: bool,
+    default_limits: bool,
+    unchecked_driver: bool,
+}
+
+impl WgpuBuilder {
+    /// Takes the adapter at `index`. Discrete GPUs come first, and software drivers last.
+    pub fn adapter(self, index: usize) -> Self {
+        Self { adapter: index, ..self }
+    }
+
+    /// Uses no optional feature: no subgroups, no f16 and no immediates.
+    pub fn baseline(self) -> Self {
+        Self { baseline: true, ..self }
+    }
+
+    /// Keeps to WebGPU's default limits, even if the adapter has higher ones.
+    pub fn default_limits(self) -> Self {
+        Self { default_limits: true, ..self }
+    }
+
+    /// Accepts a driver that ends long loops early. Its results may be wrong, with no error.
+    pub fn unchecked_driver(self) -> Self {
+        Self { unchecked_driver: true, ..self }
+    }
+
+    /// Adds the options that `HEEDFUL_WGPU` lists between commas: `baseline`, `default-limits`
+    /// and `unchecked-driver`.
+    pub fn with_env(self) -> Result<Self, DeviceError> {
+        let list = std::env::var_os(ENVIRONMENT_VARIABLE).unwrap_or_default();
+        list.to_string_lossy().split(',').try_fold(self, |builder, option| match option.trim() {
+            "" => Ok(builder),
+            "baseline" => Ok(builder.baseline()),
+            "default-limits" => Ok(builder.default_limits()),
+            "unchecked-driver" => Ok(builder.unchecked_driver()),
+            other => Err(DeviceError::Invalid(format!(
+                "{ENVIRONMENT_VARIABLE} has {other:?}, but may list only baseline, default-limits \
+                 and unchecked-driver"
+            ))),
+        })
+    }
+
+    /// Opens the device, and checks that its driver can be trusted.
+    pub fn build(self) -> Result<Wgpu, DeviceError> {
+        let adapter = find_adapter(self.adapter)?;
+        let mut descriptor = wgpu::DeviceDescriptor::default();
+        if !self.baseline {
+            use wgpu::Features;
+            let useful = Features::SUBGROUP | Features::SHADER_F16 | Features::IMMEDIATES;
+            descriptor.required_features = adapter.features() & useful;
+        }
+        descriptor.required_limits = match self.default_limits {
+            true => wgpu::Limits::defaults().or_worse_values_from(&adapter.limits()),
+            false => adapter.limits(),
+        };
+        let (device, queue) = block_on(adapter.request_device(&descriptor)).map_err(|error| {
+            DeviceError::Failed(format!("{} did not open: {error}", adapter.get_info().name))
+        })?;
+        let faults = Faults::watching(&device);
+        let wgpu = Wgpu::start(device, queue, faults)?;
+        if !self.unchecked_driver {
+            driver_check::run(&wgpu)?;
+        }
+        Ok(wgpu)
+    }
+}
+
+fn find_adapter(index: usize) -> Result<wgpu::Adapter, DeviceError> {
+    // Making an instance panics on a platform for which wgpu has no back end.
+    if wgpu::Instance::enabled_backend_features().is_empty() {
+        return Err(DeviceError::Missing(NO_ADAPTER.into()));
+    }
+    let mut descriptor = wgpu::InstanceDescriptor::new_without_display_handle();
+    descriptor.backends = wgpu::Backends::PRIMARY;
+    // A debug build would otherwise load validation layers. `WGPU_VALIDATION=1` still does.
+    descriptor.flags = wgpu::InstanceFlags::empty();
+    let instance = wgpu::Instance::new(descriptor.with_env());
+    let mut adapters = block_on(instance.enumerate_adapters(wgpu::Backends::all()));
+    adapters.sort_by_key(|adapter| match adapter.get_info().device_type {
+        wgpu::DeviceType::DiscreteGpu => 0,
+        wgpu::DeviceType::IntegratedGpu => 1,
+        wgpu::DeviceType::VirtualGpu | wgpu::DeviceType::Other => 2,
+        wgpu::DeviceType::Cpu => 3,
+    });
+    let last = adapters.len().checked_sub(1);
+    adapters.into_iter().nth(index).ok_or_else(|| {
+        DeviceError::Missing(match last {
+            None => NO_ADAPTER.into(),
+            Some(last) => format!("the wgpu adapter's index is {index}, but the last is {last}"),
+        })
+    })
+}
