@@ -1,0 +1,167 @@
+//! Which tiles fit a device, and how prefill shares out its workgroup memory.
+//!
+//! The sizes here mirror the `var<workgroup>` declarations of the shaders.
+
+use heedful_hal::{DeviceError, wgpu::WgpuLimits};
+
+use crate::{DType, Role, Spec, Tile};
+
+/// The attention kernels' inputs and their one output.
+pub const ATTEND_BINDINGS: usize = 8;
+
+/// The workgroup of the kernels in which each thread makes one word.
+pub const WORD_THREADS: usize = 128;
+
+/// A `vec4<f32>`.
+pub const QUAD_BYTES: usize = 16;
+
+/// A thread takes 4 rows and 4 keys, so these have 64 to 256 threads.
+const PREFILL_TILES: [Tile; 6] = [
+    Tile::new(32, 64),
+    Tile::new(64, 64),
+    Tile::new(16, 128),
+    Tile::new(32, 32),
+    Tile::new(64, 32),
+    Tile::new(16, 64),
+];
+
+/// Decode has a thread for each key.
+const DECODE_KEYS: [usize; 3] = [128, 64, 256];
+
+/// Each row of a group takes 12 of a decode thread's registers. Larger groups fill prefill's tile.
+const MAX_DECODE_ROWS: usize = 8;
+
+/// Each quad of the output that a prefill thread holds takes 16 registers.
+const COMFORTABLE_COLUMNS: usize = 4;
+const MAX_COLUMNS: usize = 9;
+
+/// More workgroup memory than this would leave too few workgroups on a core to hide latency.
+const MAX_WORKGROUP_BYTES: usize = 32 << 10;
+
+/// Slices of K that are shallower than this would spend their time at barriers.
+const MIN_DEPTH_OCTS: usize = 4;
+
+/// A row's top rank and its NaN flag.
+const ROW_BYTES: usize = 8;
+
+pub fn octs(dim: usize) -> usize {
+    dim.div_ceil(8)
+}
+
+/// The quads of one row's softmax state.
+pub fn state_quads(spec: &Spec) -> usize {
+    2 * octs(spec.v_head_dim) + 1
+}
+
+/// Whether workgroup memory holds these types as f16, which is exact and takes half the room.
+pub fn held_as_f16(dtypes: &[DType], limits: &WgpuLimits) -> bool {
+    let fits = |dtype: &DType| matches!(dtype, DType::F16 | DType::F8E4M3 | DType::F8E5M2);
+    limits.f16 && dtypes.iter().all(fits)
+}
+
+/// How much of Q, K and V prefill has in workgroup memory at a time.
+#[derive(Debug, Clone, Copy)]
+pub struct Slices {
+    pub q_is_resident: bool,
+    pub depth_octs: usize,
+    pub v_keys: usize,
+}
+
+impl Slices {
+    /// The largest slices that fit, if any do.
+    pub fn fit(spec: &Spec, tile: Tile, limits: &WgpuLimits) -> Option<Self> {
+        let quad_bytes = |dtypes: &[DType]| QUAD_BYTES >> u8::from(held_as_f16(dtypes, limits));
+        let (q_quad, kv_quad) =
+            (quad_bytes(&[spec.dtype]), quad_bytes(&[spec.k_dtype, spec.v_dtype]));
+        let (k_octs, v_quads) = (octs(spec.head_dim), 2 * octs(spec.v_head_dim));
+        let fixed = tile.rows / 4 * (tile.keys + 1) * QUAD_BYTES + tile.rows * ROW_BYTES;
+        let room = limits.workgroup_bytes.min(MAX_WORKGROUP_BYTES).checked_sub(fixed)?;
+
+        let fit = |q_is_resident: bool, deepest: usize| {
+            let depth_octs = k_octs.div_ceil(k_octs.div_ceil(deepest));
+            let q_octs = if q_is_resident { k_octs } else { depth_octs };
+            let kv_quads = room.checked_sub(tile.rows * (2 * q_octs + 1) * q_quad)? / kv_quad;
+            let v_keys = 1 << (kv_quads / v_quads).min(tile.keys).checked_ilog2()?;
+            let holds_keys = tile.keys * (2 * depth_octs + 1) <= kv_quads;
+            holds_keys.then_some(Self { q_is_resident, depth_octs, v_keys })
+        };
+        let depths = || (MIN_DEPTH_OCTS.min(k_octs)..=k_octs).rev();
+        [true, false]
+            .into_iter()
+            .find_map(|resident| depths().find_map(|depth| fit(resident, depth)))
+    }
+}
+
+/// The tiles that fit the device, the default first. Decode has none if prefill does its work.
+pub fn candidates(spec: &Spec, role: Role, limits: &WgpuLimits) -> Vec<Tile> {
+    match role {
+        Role::Prefill => prefill_candidates(spec, limits),
+        Role::Decode => {
+            let tiles = DECODE_KEYS.map(|keys| Tile::new(spec.group_size(), keys));
+            tiles.into_iter().filter(|&tile| decode_fits(spec, tile, limits)).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn prefill_candidates(spec: &Spec, limits: &WgpuLimits) -> Vec<Tile> {
+    let v_quads = 2 * octs(spec.v_head_dim);
+    let columns = |tile: &Tile| v_quads.div_ceil(tile.keys / 4);
+    let fits = |tile: &Tile| {
+        tile.rows / 4 * (tile.keys / 4) <= limits.workgroup_threads
+            && columns(tile) <= MAX_COLUMNS
+            && Slices::fit(spec, *tile, limits).is_some()
+    };
+    let mut tiles: Vec<_> = PREFILL_TILES.into_iter().filter(fits).collect();
+    let has_idle_threads = |tile: &Tile| v_quads < tile.keys / 4;
+    tiles.sort_by_key(|tile| (columns(tile).max(COMFORTABLE_COLUMNS), has_idle_threads(tile)));
+    tiles
+}
+
+fn decode_fits(spec: &Spec, Tile { rows, keys }: Tile, limits: &WgpuLimits) -> bool {
+    let (row_quads, slices) = (rows.div_ceil(4), keys / octs(spec.v_head_dim));
+    let queries = rows * 2 * octs(spec.head_dim);
+    let quads = queries + keys * row_quads + (slices * state_quads(spec)).max(keys);
+    rows <= MAX_DECODE_ROWS
+        && slices > 0
+        && keys <= limits.workgroup_threads
+        && quads * QUAD_BYTES + 4 * row_quads * ROW_BYTES <= limits.workgroup_bytes
+}
+
+/// The tuned tile, or else the default.
+pub fn choose(
+    spec: &Spec,
+    role: Role,
+    tuned: Option<Tile>,
+    limits: &WgpuLimits,
+) -> Result<Option<Tile>, DeviceError> {
+    let candidates = candidates(spec, role, limits);
+    match tuned {
+        Some(tile) if !candidates.contains(&tile) => Err(DeviceError::Unsupported(format!(
+            "the tuned {role:?} tile is {tile:?}, but this device has {candidates:?}: tune again"
+        ))),
+        _ => Ok(tuned.or(candidates.first().copied())),
+    }
+}
+
+pub fn no_tile_fits(spec: &Spec, limits: &WgpuLimits) -> DeviceError {
+    DeviceError::Unsupported(format!(
+        "heads of {} and {} fit no tile in {} bytes of workgroup memory; WebGPU's default of 16384 \
+         is enough",
+        spec.head_dim, spec.v_head_dim, limits.workgroup_bytes
+    ))
+}
+
+/// Refuses a device that falls short of WebGPU's defaults in what every kernel needs.
+pub fn check_limits(limits: &WgpuLimits) -> Result<(), DeviceError> {
+    for (name, value, least) in [
+        ("storage bindings", limits.bindings, ATTEND_BINDINGS),
+        ("threads in a workgroup", limits.workgroup_threads, WORD_THREADS),
+    ] {
+        if value < least {
+            let message = format!("the device allows {value} {name}, but attention needs {least}");
+            return Err(DeviceError::Unsupported(message));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,60 @@
+// Joins partial results that the caller gives. A thread makes one word of the result.
+
+struct Params {
+    output: WidePlacement,
+    outs: vec4u,
+    lses: vec4u,
+    output_end: u32,
+    row_words: u32,
+    threads: u32,
+    writes_lse: u32,
+    first_token: u32,
+    states: u32,
+}
+
+@group(0) @binding(0) var<storage, read> outs: array<u32>;
+@group(0) @binding(1) var<storage, read> lses: array<u32>;
+@group(0) @binding(2) var<storage, read_write> output: array<atomic<u32>>;
+
+fn rank_state(index: vec3u) -> u32 {
+    return rank_of(vec4(lses[address_of(params.lses, index) / 4u])).x;
+}
+
+fn load_values(index: vec3u, columns: vec4u) -> vec4f {
+    let addresses = address_of(params.outs, index) + columns * format_of(Q_TYPE).bytes;
+    let at = addresses / 4u;
+    let words = vec4(outs[at.x], outs[at.y], outs[at.z], outs[at.w]);
+    return bitcast<vec4f>(widen(Q_TYPE, from_words(words, addresses)));
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) local: u32) {
+    let thread = unfold(group) * THREADS + local;
+    if thread >= params.threads {
+        return;
+    }
+    let row = thread / params.row_words;
+    let token_and_head = vec2(params.first_token + row / Q_HEADS, row % Q_HEADS);
+    let word = result_word(vec3(0u, token_and_head), thread % params.row_words);
+    if !word.exists {
+        return;
+    }
+
+    var top = HIDDEN;
+    for (var state = 0u; state < params.states; state++) {
+        top = max(top, rank_state(vec3(state, token_and_head)));
+    }
+    var values = vec4(0.0);
+    var sum = 0.0;
+    for (var state = 0u; state < params.states; state++) {
+        let index = vec3(state, token_and_head);
+        let rank = rank_state(index);
+        // A state that saw no key may hold anything.
+        if rank != HIDDEN {
+            let weight = weight_of(vec4(rank), vec4(top));
+            values = fma(weight, load_values(index, word.columns), values);
+            sum += weight.x;
+        }
+    }
+    store_result(word, top, values, sum);
+}
