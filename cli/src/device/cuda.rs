@@ -1,11 +1,10 @@
-//! Opens a cuda device.
+//! Opens a CUDA device.
 
-use super::Task;
-use crate::{
-    Options,
-    failure::{Failure, Outcome, Status},
-};
+use heedful::hal::cuda::Cuda;
 
-pub fn dispatch(_index: usize, _task: impl Task, _options: &Options) -> Outcome {
-    Err(Failure::new(Status::Unavailable, "the cuda device is not written yet"))
+use super::{Task, start};
+use crate::{Options, failure::Outcome};
+
+pub fn dispatch(index: usize, task: impl Task, options: &Options) -> Outcome {
+    start(Cuda::builder().index(index).build()?, task, options)
 }

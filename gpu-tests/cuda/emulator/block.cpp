@@ -1,0 +1,243 @@
+// Runs a grid one block at a time, with a fiber for each thread.
+//
+// It is as unkind as a GPU may be. A warp runs as far as it can before the next one starts, in
+// an order that alternates; shared memory starts as NaN; and the target of an asynchronous copy is
+// NaN until its thread waits. So a missing barrier or wait gives a wrong result.
+
+#include "block.h"
+
+#include <immintrin.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+#include "guarded.h"
+
+namespace emulator {
+namespace {
+
+constexpr unsigned WARP = 32;
+constexpr int POISON = 0xff;  // NaN in every float type.
+// Not a power of two, or the tops of all the stacks would share a few cache sets.
+constexpr size_t STACK_BYTES = (32 << 10) + 320;
+
+enum class Wait { Start, Exit, Block, Warp, Shuffle, Load, LoadTransposed, MmaF16, MmaBf16 };
+
+struct Copy {
+  char* to;
+  const void* from;  // Null for zeros.
+};
+
+struct Thread {
+  void* stack;
+  Wait wait;
+  // The operands of what it waits for.
+  void* result;
+  const void* operand;
+  unsigned words[2];
+  std::vector<Copy> copies;
+};
+
+struct Block {
+  const Kernel& kernel;
+  void** arguments;
+  Guarded shared, stacks;
+  std::vector<Thread> threads;
+  Index index = {};
+  Thread* running = nullptr;
+  void* scheduler = nullptr;
+  const char* fault = nullptr;
+};
+
+[[gnu::tls_model("initial-exec")]] thread_local Block* block;
+
+// Saves where to resume on this stack, and resumes the other. The compiler saves what is live.
+[[gnu::always_inline]] inline void switch_stacks(void** save, void* resume) {
+  asm volatile(
+      "lea -128(%%rsp), %%rsp; push %%rbp; lea 1f(%%rip), %%rax; push %%rax\n"
+      "mov %%rsp, (%0); mov %1, %%rsp; pop %%rax; jmp *%%rax\n"
+      "1: pop %%rbp; lea 128(%%rsp), %%rsp"
+      : "+D"(save), "+S"(resume)
+      :
+      : "rax", "rbx", "rcx", "rdx", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15", "xmm0",
+        "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10", "xmm11",
+        "xmm12", "xmm13", "xmm14", "xmm15", "cc", "memory");
+}
+
+void wait_for(Wait wait, void* result = nullptr, const void* operand = nullptr, unsigned first = 0,
+              unsigned second = 0) {
+  Thread& thread = *block->running;
+  thread.wait = wait, thread.result = result, thread.operand = operand;
+  thread.words[0] = first, thread.words[1] = second;
+  switch_stacks(&thread.stack, block->scheduler);
+}
+
+void start_thread() {
+  block->kernel.call(block->arguments);
+  if (!block->running->copies.empty()) block->fault = "a thread ended with a copy in flight";
+  wait_for(Wait::Exit);
+}
+
+bool check_chunk(const char* shared) {
+  const size_t offset = shared - block->shared.data;
+  if (offset % 16 == 0 && offset < block->shared.size) return true;
+  block->fault = "16 bytes of shared memory are misaligned or out of range";
+  return false;
+}
+
+void shuffle(Thread* lanes) {
+  for (unsigned lane = 0; lane < WARP; ++lane) {
+    std::memcpy(lanes[lane].result, &lanes[(lane ^ lanes[lane].words[1]) % WARP].words[0], 4);
+  }
+}
+
+// ldmatrix.m8n8.x4, with the PTX ISA's groupID as g and threadID_in_group as t.
+void load(Thread* lanes, bool transposed) {
+  uint16_t matrices[4][8][8];
+  for (unsigned lane = 0; lane < WARP; ++lane) {
+    if (!check_chunk(static_cast<const char*>(lanes[lane].operand))) return;
+    std::memcpy(matrices[lane / 8][lane % 8], lanes[lane].operand, 16);
+  }
+  for (unsigned lane = 0; lane < WARP; ++lane) {
+    const unsigned g = lane / 4, t = lane % 4;
+    for (unsigned i = 0; i < 4; ++i) {
+      const auto& m = matrices[i];
+      static_cast<unsigned*>(lanes[lane].result)[i] =
+          transposed ? m[2 * t][g] | m[2 * t + 1][g] << 16 : m[g][2 * t] | m[g][2 * t + 1] << 16;
+    }
+  }
+}
+
+// mma.m16n8k16, named likewise.
+template <bool IS_BF16>
+void multiply(Thread* lanes) {
+  const auto widen = [](unsigned pair, unsigned half) {
+    const uint16_t bits = pair >> 16 * half;
+    return IS_BF16 ? std::bit_cast<float>(unsigned{bits} << 16) : _cvtsh_ss(bits);
+  };
+  float a[16][16];
+  __m256 b[16], product[16];
+  for (unsigned lane = 0; lane < WARP; ++lane) {
+    const unsigned g = lane / 4, t = lane % 4;
+    const auto* pairs = static_cast<const unsigned*>(lanes[lane].operand);
+    for (unsigned i = 0; i < 8; ++i) {
+      a[g + 8 * (i / 2 % 2)][2 * t + i % 2 + 8 * (i / 4)] = widen(pairs[i / 2], i % 2);
+    }
+    for (unsigned i = 0; i < 4; ++i) {
+      b[2 * t + i % 2 + 8 * (i / 2)][g] = widen(lanes[lane].words[i / 2], i % 2);
+    }
+  }
+  for (unsigned row = 0; row < 16; ++row) {
+    product[row] = _mm256_setzero_ps();
+    for (unsigned k = 0; k < 16; ++k) product[row] += a[row][k] * b[k];
+  }
+  for (unsigned lane = 0; lane < WARP; ++lane) {
+    const unsigned g = lane / 4, t = lane % 4;
+    for (unsigned i = 0; i < 4; ++i) {
+      static_cast<float*>(lanes[lane].result)[i] += product[g + 8 * (i / 2)][2 * t + i % 2];
+    }
+  }
+}
+
+// Runs a warp until it ends or reaches a block's barrier.
+void run_warp(Thread* lanes, bool backwards) {
+  while (!block->fault) {
+    for (unsigned i = 0; i < WARP; ++i) {
+      block->running = &lanes[backwards ? WARP - 1 - i : i];
+      switch_stacks(&block->scheduler, block->running->stack);
+    }
+    const Wait wait = lanes[0].wait;
+    if (std::any_of(lanes, lanes + WARP, [&](const Thread& lane) { return lane.wait != wait; })) {
+      block->fault = "the lanes of a warp diverge where they must act together";
+      return;
+    }
+    switch (wait) {
+      case Wait::Warp: break;
+      case Wait::Shuffle: shuffle(lanes); break;
+      case Wait::Load: load(lanes, false); break;
+      case Wait::LoadTransposed: load(lanes, true); break;
+      case Wait::MmaF16: multiply<false>(lanes); break;
+      case Wait::MmaBf16: multiply<true>(lanes); break;
+      default: return;
+    }
+  }
+}
+
+void run_block(bool backwards) {
+  std::vector<Thread>& threads = block->threads;
+  std::memset(block->shared.data, POISON, block->shared.size);
+  for (size_t i = 0; i < threads.size(); ++i) {
+    // Once the address is popped, the stack is aligned as it is after a call.
+    void** top = reinterpret_cast<void**>(block->stacks.data + (i + 1) * STACK_BYTES) - 2;
+    *top = reinterpret_cast<void*>(start_thread);
+    threads[i].stack = top, threads[i].wait = Wait::Start;
+  }
+  while (!block->fault && threads[0].wait != Wait::Exit) {
+    for (size_t i = 0; i < threads.size(); i += WARP) {
+      run_warp(&threads[backwards ? threads.size() - WARP - i : i], backwards);
+    }
+    for (const Thread& thread : threads) {
+      if (!block->fault && thread.wait != threads[0].wait) block->fault = "a warp skips a barrier";
+    }
+  }
+}
+
+}  // namespace
+
+Index thread_index() { return {static_cast<unsigned>(block->running - &block->threads[0]), 0, 0}; }
+Index block_index() { return block->index; }
+char* shared_memory() { return block->shared.data; }
+void sync_block() { wait_for(Wait::Block); }
+void sync_warp() { wait_for(Wait::Warp); }
+
+float shuffle_xor(float value, int mask) {
+  wait_for(Wait::Shuffle, &value, nullptr, std::bit_cast<unsigned>(value), mask);
+  return value;
+}
+
+void load_matrices(unsigned* m, const char* row, bool transposed) {
+  wait_for(transposed ? Wait::LoadTransposed : Wait::Load, m, row);
+}
+
+void mma(float* c, const unsigned* a, unsigned b0, unsigned b1, bool is_bf16) {
+  wait_for(is_bf16 ? Wait::MmaBf16 : Wait::MmaF16, c, a, b0, b1);
+}
+
+void copy_async(char* shared, const void* global, bool wanted) {
+  if (reinterpret_cast<uintptr_t>(global) % 16 != 0) block->fault = "a copy is misaligned";
+  if (!check_chunk(shared)) return;
+  std::memset(shared, POISON, 16);
+  block->running->copies.push_back({shared, wanted ? global : nullptr});
+}
+
+void wait_for_copies() {
+  for (const auto [to, from] : block->running->copies) {
+    from ? std::memcpy(to, from, 16) : std::memset(to, 0, 16);
+  }
+  block->running->copies.clear();
+}
+
+const char* run(const Kernel& kernel, void** arguments, Index grid, unsigned threads,
+                unsigned shared_bytes) {
+  if (threads % WARP != 0) return "the emulator runs whole warps only";
+  Block state{kernel, arguments, Guarded(shared_bytes), Guarded(threads * STACK_BYTES),
+              std::vector<Thread>(threads)};
+  block = &state;
+  static thread_local bool launch_starts_backwards;
+  bool backwards = launch_starts_backwards ^= true;
+  for (unsigned z = 0; z < grid.z; ++z) {
+    for (unsigned y = 0; y < grid.y; ++y) {
+      for (unsigned x = 0; x < grid.x && !state.fault; ++x) {
+        state.index = {x, y, z};
+        run_block(backwards ^= true);
+      }
+    }
+  }
+  block = nullptr;
+  return state.fault;
+}
+
+}  // namespace emulator

@@ -1,0 +1,86 @@
+// Lets g++ compile CUDA C++: the built-ins that our kernels use, and shaders/cuda/ptx.cuh's functions.
+#define HEEDFUL_PTX_CUH
+
+#include "block.h"
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define threadIdx (emulator::thread_index())
+#define blockIdx (emulator::block_index())
+#define __syncthreads emulator::sync_block
+#define __syncwarp emulator::sync_warp
+
+extern "C" float expf(float), logf(float), tanhf(float), fabsf(float), fmaf(float, float, float);
+
+inline int min(int a, int b) { return a < b ? a : b; }
+inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
+inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
+using emulator::copy_async;
+using emulator::shared_memory;
+using emulator::shuffle_xor;
+using emulator::wait_for_copies;
+
+inline float exp2_approx(float x) { return x < -126.0f ? 0.0f : __builtin_exp2f(x); }
+
+typedef short Halves __attribute__((vector_size(16)));
+typedef float Floats __attribute__((vector_size(16)));
+
+inline float f16_to_f32(unsigned short bits) {
+  return __builtin_ia32_vcvtph2ps(Halves{static_cast<short>(bits)})[0];
+}
+
+inline unsigned pack_f16(float low, float high) {
+  const Halves pair = __builtin_ia32_vcvtps2ph(Floats{low, high}, /* nearest even */ 0);
+  return (pair[0] & 0xffffu) | (pair[1] & 0xffffu) << 16;
+}
+
+inline unsigned pack_bf16(float low, float high) {
+  const auto round = [](float x) {
+    const unsigned bits = __float_as_uint(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return round(low) | round(high) << 16;
+}
+
+inline void load_matrices(unsigned (&m)[4], const char* row) {
+  emulator::load_matrices(m, row, false);
+}
+
+inline void load_matrices_transposed(unsigned (&m)[4], const char* row) {
+  emulator::load_matrices(m, row, true);
+}
+
+inline void mma_f16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  emulator::mma(c, a, b0, b1, false);
+}
+
+inline void mma_bf16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  emulator::mma(c, a, b0, b1, true);
+}
+
+// Unpacks the driver's array of pointers into a kernel's arguments.
+template <auto KERNEL>
+struct Entry;
+
+template <class... Arguments, void (*KERNEL)(Arguments...)>
+struct Entry<KERNEL> {
+  template <class T>
+  static T read(const void* bytes) {
+    T value;
+    __builtin_memcpy(&value, bytes, sizeof(T));
+    return value;
+  }
+  template <unsigned long... I>
+  static void call(void** arguments) {
+    KERNEL(read<Arguments>(arguments[I])...);
+  }
+  static constexpr unsigned BYTES[] = {sizeof(Arguments)..., 0};
+  static constexpr emulator::Kernel EXPORT{call<__integer_pack(sizeof...(Arguments))...>, BYTES};
+};
+
+#define EMULATE(name) extern "C" const emulator::Kernel emulated_##name = Entry<name>::EXPORT;

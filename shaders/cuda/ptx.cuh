@@ -1,0 +1,99 @@
+// All the inline PTX, one instruction to a function. The test emulator defines this file's guard
+// and supplies its own version of each function, so the rest of the source runs on a CPU unchanged.
+#ifndef HEEDFUL_PTX_CUH
+#define HEEDFUL_PTX_CUH
+
+// The block's dynamic shared memory.
+__device__ __forceinline__ char* shared_memory() {
+  extern __shared__ __align__(128) char bytes[];
+  return bytes;
+}
+
+__device__ __forceinline__ unsigned shared_address(const char* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// The value of the lane whose index differs from this one's by the bits of `mask`.
+__device__ __forceinline__ float shuffle_xor(float value, int mask) {
+  return __shfl_xor_sync(0xffffffffu, value, mask);
+}
+
+// 2^x to within 2 ulp. Results below 2^-126 are 0.
+__device__ __forceinline__ float exp2_approx(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+__device__ __forceinline__ float f16_to_f32(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Rounds two values to nearest even, and packs them with `low` at the lower address.
+__device__ __forceinline__ unsigned pack_f16(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ __forceinline__ unsigned pack_bf16(float low, float high) {
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+// Starts a copy of 16 aligned bytes to shared memory. Unless `wanted`, it reads nothing and
+// writes zeros.
+__device__ __forceinline__ void copy_async(char* shared, const void* global, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(shared)), "l"(global), "r"(wanted ? 16 : 0));
+}
+
+// Waits for this thread's copies. Other threads see them only after a barrier.
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" : : : "memory");
+}
+
+// Loads four 8x8 matrices of 16-bit elements. Lane 8i + r gives the address of row r of matrix i.
+// Lane 4g + t gets elements 2t and 2t + 1 of row g of each.
+__device__ __forceinline__ void load_matrices(unsigned (&m)[4], const char* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// The same, but lane 4g + t gets element g of rows 2t and 2t + 1.
+__device__ __forceinline__ void load_matrices_transposed(unsigned (&m)[4], const char* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// C[16x8] += A[16x16] B[16x8] on tensor cores. Lane 4g + t holds these pairs:
+//   a[i]:             row g + 8 (i % 2), columns 2t + 8 (i / 2) and the next
+//   b0, b1:           column g, rows 2t and the next; rows 2t + 8 and the next
+//   c[2i], c[2i + 1]: row g + 8i, columns 2t and the next
+__device__ __forceinline__ void mma_f16(float (&c)[4], const unsigned (&a)[4], unsigned b0,
+                                        unsigned b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+__device__ __forceinline__ void mma_bf16(float (&c)[4], const unsigned (&a)[4], unsigned b0,
+                                         unsigned b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+#endif
