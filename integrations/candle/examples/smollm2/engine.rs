@@ -1,0 +1,215 @@
+//! Continuous batching: a waiting prompt starts as soon as a running one ends and frees its pages.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use heedful::{
+    Attention, Batch, Bucket, Cpu, KvCache, KvLayout, Mask, PageAllocator, Sequence, WarmUp,
+    bucket::{BucketSet, Ladder},
+    prefill::{self, Group, Layout, Prompt},
+};
+
+use crate::llama::{Llama, Pass};
+
+const PAGE_SIZE: usize = 16;
+/// The most tokens in a pass. A longer prompt is cut into chunks, with decode steps between them.
+const PASS_TOKENS: usize = 512;
+/// A merged pass is padded to a multiple of this.
+const TOKEN_STEP: usize = 16;
+
+/// One more token of the answer to prompt `request`.
+pub struct Event {
+    pub request: usize,
+    pub token: u32,
+    pub is_last: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Pace {
+    pub tokens: usize,
+    pub time: Duration,
+}
+
+struct Request {
+    id: u64,
+    prompt_len: usize,
+    /// The prompt, then the answer so far.
+    tokens: Vec<u32>,
+}
+
+pub struct Engine<'a> {
+    model: &'a Llama,
+    attention: Attention<Cpu>,
+    buckets: BucketSet,
+    caches: Vec<KvCache<Cpu>>,
+    pages: PageAllocator,
+    waiting: VecDeque<Request>,
+    running: Vec<Request>,
+    max_batch: usize,
+    max_tokens: usize,
+    pub prefill: Pace,
+    pub decode: Pace,
+}
+
+impl<'a> Engine<'a> {
+    /// Allocates the cache and compiles every program, so that serving does neither.
+    pub fn new(
+        model: &'a Llama,
+        prompts: Vec<Vec<u32>>,
+        max_batch: usize,
+        max_tokens: usize,
+    ) -> Result<Self> {
+        let limit = model.config.max_position_embeddings;
+        for (index, len) in prompts.iter().map(Vec::len).enumerate() {
+            ensure!(len > 0, "prompt {index} has no tokens");
+            ensure!(
+                len + max_tokens <= limit,
+                "prompt {index} has {len} tokens and --max-tokens is {max_tokens}, but the model \
+                 holds {limit} in all"
+            );
+        }
+        // The cache holds the longest requests together, so none ever has to wait for a page.
+        let mut needs =
+            Vec::from_iter(prompts.iter().map(|p| (p.len() + max_tokens).div_ceil(PAGE_SIZE)));
+        needs.sort_unstable();
+        let pages: usize = needs.iter().rev().take(max_batch).sum();
+
+        let keys = (pages * PAGE_SIZE).max(PASS_TOKENS);
+        let (tokens, all_keys) =
+            (Ladder::linear(TOKEN_STEP, TOKEN_STEP, PASS_TOKENS)?, Ladder::new([keys])?);
+        let buckets = BucketSet::builder(Bucket::new(max_batch, PASS_TOKENS, PASS_TOKENS, keys))
+            .decode(&Ladder::new([max_batch])?, &all_keys)
+            .merged_prefill(&tokens, &all_keys)
+            .build()?;
+        let (runtime, spec) =
+            (heedful_candle::cpu::runtime()?, model.config.spec().paged(PAGE_SIZE));
+        runtime.warm_up([spec], &buckets, WarmUp::new())?;
+        let attention = Attention::new(runtime, spec)?.with_buckets(&buckets)?;
+
+        let cache = |_| KvCache::new(&attention, pages, KvLayout::TokenMajor);
+        let request =
+            |(tokens, id): (Vec<u32>, u64)| Request { id, prompt_len: tokens.len(), tokens };
+        Ok(Self {
+            model,
+            caches: (0..model.config.num_hidden_layers).map(cache).collect::<Result<_, _>>()?,
+            pages: PageAllocator::new(pages, PAGE_SIZE)?,
+            waiting: prompts.into_iter().zip(0..).map(request).collect(),
+            running: Vec::new(),
+            attention,
+            buckets,
+            max_batch,
+            max_tokens,
+            prefill: Pace::default(),
+            decode: Pace::default(),
+        })
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.waiting.is_empty() && self.running.is_empty()
+    }
+
+    /// Reads the next chunk of each unread prompt, and adds a token to every other answer.
+    pub fn step(&mut self) -> Result<Vec<Event>> {
+        let admitted = self.waiting.len().min(self.max_batch - self.running.len());
+        self.running.extend(self.waiting.drain(..admitted));
+        let (reading, answering): (Vec<_>, Vec<_>) =
+            (0..self.running.len()).partition(|&i| self.cached(i) < self.running[i].prompt_len);
+
+        let chunks = Vec::from_iter(
+            reading.iter().map(|&i| Prompt::new(self.next_chunk(i).len()).after(self.cached(i))),
+        );
+        let mut events = Vec::new();
+        for group in prefill::group_as(Layout::Merged, &chunks, &self.buckets)? {
+            let (started, members) =
+                (Instant::now(), Vec::from_iter(group.prompts().map(|p| reading[p])));
+            self.prefill.tokens += members.iter().map(|&i| self.next_chunk(i).len()).sum::<usize>();
+            let pass = self.prefill_pass(&group, &reading)?;
+            events.extend(self.run(pass, &members)?);
+            self.prefill.time += started.elapsed();
+        }
+        if !answering.is_empty() {
+            let started = Instant::now();
+            let pass = self.decode_pass(&answering)?;
+            events.extend(self.run(pass, &answering)?);
+            self.decode.tokens += answering.len();
+            self.decode.time += started.elapsed();
+        }
+
+        for ended in events.iter().filter(|event| event.is_last) {
+            self.pages.free(ended.request as u64);
+            self.running.retain(|request| request.id != ended.request as u64);
+        }
+        Ok(events)
+    }
+
+    /// How many of a running request's tokens have keys in the cache.
+    fn cached(&self, index: usize) -> usize {
+        self.pages.seq_len(self.running[index].id)
+    }
+
+    fn next_chunk(&self, index: usize) -> &[u32] {
+        let unread = &self.running[index].tokens[self.cached(index)..];
+        &unread[..unread.len().min(PASS_TOKENS)]
+    }
+
+    /// The group's chunks lie end to end in one row, and cannot see each other.
+    fn prefill_pass(&mut self, group: &Group, reading: &[usize]) -> Result<Pass> {
+        let mut tokens = vec![0; group.shape().iter().product()];
+        for (prompt, first) in group.prompts().zip(group.first_token_indices()) {
+            let chunk = self.next_chunk(reading[prompt]);
+            tokens[first..][..chunk.len()].copy_from_slice(chunk);
+            // The group works the slots out itself, with its padding among them.
+            let _slots = self.pages.append(self.running[reading[prompt]].id, chunk.len())?;
+        }
+        let table = |prompt: usize| self.pages.block_table(self.running[reading[prompt]].id);
+        Ok(Pass {
+            tokens,
+            positions: group.positions(),
+            last_tokens: group.last_token_indices(),
+            append: self.attention.plan_append(&group.slot_mapping(PAGE_SIZE, table)?)?,
+            plan: self.attention.plan_in(
+                group.bucket(),
+                &group.paged_batch(table),
+                Mask::causal(),
+            )?,
+        })
+    }
+
+    fn decode_pass(&mut self, answering: &[usize]) -> Result<Pass> {
+        let (mut tokens, mut positions, mut slots) = (Vec::new(), Vec::new(), Vec::new());
+        let mut batch = Batch::new();
+        for request in answering.iter().map(|&index| &self.running[index]) {
+            let position = request.tokens.len() - 1;
+            tokens.push(request.tokens[position]);
+            positions.push(position as i64);
+            slots.extend(self.pages.append(request.id, 1)?);
+            let pages = self.pages.block_table(request.id).iter().copied();
+            batch.push_paged(Sequence::new(1, position + 1), pages);
+        }
+        Ok(Pass {
+            tokens,
+            positions,
+            last_tokens: (0..answering.len()).collect(),
+            append: self.attention.plan_append(&slots)?,
+            plan: self.attention.plan(&batch, Mask::causal())?,
+        })
+    }
+
+    fn run(&mut self, pass: Pass, members: &[usize]) -> Result<Vec<Event>> {
+        let mut events = Vec::new();
+        for (&index, token) in members.iter().zip(self.model.next_tokens(pass, &mut self.caches)?) {
+            // What would follow a chunk in the middle of a prompt is of no use.
+            if self.next_chunk(index).is_empty() {
+                let request = &mut self.running[index];
+                request.tokens.push(token);
+                let is_last = Some(token) == self.model.config.eos_token_id
+                    || request.tokens.len() == request.prompt_len + self.max_tokens;
+                events.push(Event { request: request.id as usize, token, is_last });
+            }
+        }
+        Ok(events)
+    }
+}

@@ -1,0 +1,183 @@
+//! One attention call as a candle operator, so that asking for its gradient is an error.
+
+use std::sync::OnceLock;
+
+use candle_core::{
+    CpuStorage, CustomOp3, D, DType, Error, Layout, Result, Shape, Tensor, backend::BackendStorage,
+    bail,
+};
+use heedful::{
+    Backend, Batch, Cpu, Inputs, Mask, Spec, TensorMut,
+    hal::{Memory, View},
+};
+
+use crate::{
+    cpu::{self, Lent},
+    plans::Plans,
+};
+
+/// What all the flash calls may say about scores.
+#[derive(Default)]
+pub(crate) struct Scores {
+    pub scale: f32,
+    pub mask: Mask,
+    pub softcap: Option<f32>,
+    pub alibi_slopes: Option<Tensor>,
+    /// `[tokens, 1, keys]` in `u8`.
+    pub visible: Option<Tensor>,
+}
+
+impl Scores {
+    pub fn causal(scale: f32, causal: bool) -> Self {
+        Self::windowed(scale, None, causal.then_some(0))
+    }
+
+    pub fn windowed(scale: f32, left: Option<usize>, right: Option<usize>) -> Self {
+        let mask = match right {
+            None => Mask::full(),
+            Some(0) => Mask::causal(),
+            Some(keys) => Mask::full().with_window_right(keys),
+        };
+        let mask = left.map_or(mask, |keys| mask.with_window_left(keys));
+        Self { scale, mask, ..Self::default() }
+    }
+
+    pub fn alibi(self, slopes: Option<&Tensor>) -> Self {
+        Self { alibi_slopes: slopes.cloned(), ..self }
+    }
+
+    /// In FlashAttention a cap of 0 is none.
+    pub fn softcap(self, softcap: f32) -> Self {
+        Self { softcap: (softcap != 0.0).then_some(softcap), ..self }
+    }
+}
+
+pub(crate) struct Attend {
+    pub batch: Batch,
+    pub page_size: Option<usize>,
+    pub scores: Scores,
+}
+
+/// Q, K and V, then the optional slopes and mask, in one device's memory.
+pub(crate) type Views<'a, M> = ([heedful::Tensor<'a, M>; 3], [Option<heedful::Tensor<'a, M>>; 2]);
+
+impl Attend {
+    /// Each tensor must have at least two axes.
+    pub fn apply(mut self, [q, k, v]: [&Tensor; 3]) -> Result<Tensor> {
+        let slopes = self.scores.alibi_slopes.take();
+        let as_f32 =
+            |slopes: Tensor| slopes.to_dtype(DType::F32)?.contiguous()?.to_device(q.device());
+        self.scores.alibi_slopes = slopes.map(as_f32).transpose()?;
+        with_dense_heads(q)?.apply_op3(&with_dense_heads(k)?, &with_dense_heads(v)?, self)
+    }
+
+    pub fn run<'a, D: Backend>(
+        &self,
+        plans: &Plans<D>,
+        ([q, k, v], [slopes, visible]): Views<'a, D::Memory>,
+        out: TensorMut<'a, D::Memory>,
+    ) -> heedful::Result<()> {
+        let [[q_heads, head_dim], [kv_heads, _], [_, v_head_dim]] =
+            [q, k, v].map(|tensor| tensor.shape().last_chunk().copied().unwrap_or_default());
+        let mut spec =
+            Spec::new(q_heads, kv_heads, head_dim, q.dtype()).with_v_head_dim(v_head_dim);
+        (spec.k_dtype, spec.v_dtype, spec.page_size) = (k.dtype(), v.dtype(), self.page_size);
+
+        let mut inputs = Inputs::new(q, k, v).scale(self.scores.scale);
+        if let Some(softcap) = self.scores.softcap {
+            (spec, inputs) = (spec.with_softcap(), inputs.softcap(softcap));
+        }
+        if let Some(slopes) = slopes {
+            (spec, inputs) = (spec.with_alibi(), inputs.alibi_slopes(slopes));
+        }
+        if let Some(visible) = visible {
+            (spec, inputs) = (spec.with_mask(), inputs.mask(visible));
+        }
+        plans.run((spec, self.scores.mask), &self.batch, inputs, out)
+    }
+
+    pub fn optional_tensors(&self) -> [Option<&Tensor>; 2] {
+        [self.scores.alibi_slopes.as_ref(), self.scores.visible.as_ref()]
+    }
+}
+
+impl CustomOp3 for Attend {
+    fn name(&self) -> &'static str {
+        "heedful-attention"
+    }
+
+    fn cpu_fwd(
+        &self,
+        q: &CpuStorage,
+        q_layout: &Layout,
+        k: &CpuStorage,
+        k_layout: &Layout,
+        v: &CpuStorage,
+        v_layout: &Layout,
+    ) -> Result<(CpuStorage, Shape)> {
+        static PLANS: OnceLock<Plans<Cpu>> = OnceLock::new();
+        let runtime = cpu::runtime()?;
+        let plans = PLANS.get_or_init(|| Plans::new(runtime.clone()));
+
+        let qkv = [cpu::view(q, q_layout)?, cpu::view(k, k_layout)?, cpu::view(v, v_layout)?];
+        let lent = self.optional_tensors().map(|tensor| tensor.map(Lent::new));
+        let [slopes, visible] = lent.each_ref().map(|lent| lent.as_ref().map(Lent::view));
+        let views = (qkv, [slopes.transpose()?, visible.transpose()?]);
+        let shape = out_shape(q_layout, v_layout)?;
+        Ok((cpu::new_storage(&shape, q.dtype(), |out| self.run(plans, views, out))?, shape))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(
+        &self,
+        q: &candle_core::CudaStorage,
+        q_layout: &Layout,
+        k: &candle_core::CudaStorage,
+        k_layout: &Layout,
+        v: &candle_core::CudaStorage,
+        v_layout: &Layout,
+    ) -> Result<(candle_core::CudaStorage, Shape)> {
+        crate::cuda::attend(self, [(q, q_layout), (k, k_layout), (v, v_layout)])
+    }
+}
+
+/// Kernels take any strides but the last axis's, so only then is a tensor copied.
+fn with_dense_heads(tensor: &Tensor) -> Result<Tensor> {
+    if tensor.stride().last() == Some(&1) { Ok(tensor.clone()) } else { tensor.contiguous() }
+}
+
+pub(crate) fn out_shape(q: &Layout, v: &Layout) -> Result<Shape> {
+    let outer = &q.dims()[..q.dims().len() - 1];
+    Ok(Shape::from(outer).extend(&[v.dim(D::Minus1)?]))
+}
+
+/// A candle tensor's elements within a view of its whole storage.
+pub(crate) fn strided<'a, M: Memory + ?Sized>(
+    storage: View<'a, M>,
+    dtype: DType,
+    layout: &Layout,
+) -> Result<heedful::Tensor<'a, M>> {
+    let (dtype, len) = (element_type(dtype)?, storage.byte_len());
+    // An empty tensor may start past the end.
+    let start = (layout.start_offset() * dtype.size()).min(len);
+    let view = storage.slice(start..len).map_err(Error::wrap)?;
+    heedful::Tensor::strided(view, dtype, layout.dims(), layout.stride()).map_err(Error::wrap)
+}
+
+pub(crate) fn element_type(dtype: DType) -> Result<heedful::DType> {
+    Ok(match dtype {
+        DType::F32 => heedful::DType::F32,
+        DType::F16 => heedful::DType::F16,
+        DType::BF16 => heedful::DType::BF16,
+        DType::F8E4M3 => heedful::DType::F8E4M3,
+        DType::U8 => heedful::DType::Bool,
+        _ => bail!("a tensor is {dtype:?}, but must be F32, F16, BF16, or F8E4M3 for K and V"),
+    })
+}
+
+pub(crate) fn check_rank(name: &str, tensor: &Tensor, axes: &[&str]) -> Result<()> {
+    if tensor.rank() != axes.len() {
+        bail!("{name} has shape {:?}, but must be [{}]", tensor.dims(), axes.join(", "));
+    }
+    Ok(())
+}

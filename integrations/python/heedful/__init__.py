@@ -1,0 +1,20 @@
+"""Fast CPU attention for LLM inference, on PyTorch tensors and NumPy arrays."""
+
+from . import transformers as transformers
+from ._merge import merge_states
+from ._native import VERSION as _VERSION
+from ._plan import Plan, append
+from ._sdpa import save_case, scaled_dot_product_attention
+from ._threads import set_num_threads
+
+__version__ = _VERSION
+
+# `transformers` is left out, so that a star import cannot hide the package of that name.
+__all__ = [
+    "Plan",
+    "append",
+    "merge_states",
+    "save_case",
+    "scaled_dot_product_attention",
+    "set_num_threads",
+]

@@ -1,0 +1,127 @@
+"""PyTorch's rules for the shapes and types of attention's arguments."""
+
+import math
+from collections.abc import Sequence
+from types import ModuleType
+from typing import NamedTuple
+
+from ._arrays import AnyArray, as_float32, for_inference, is_torch, library_of
+
+_MAX_HEADS = 1024
+
+
+class Rows(NamedTuple):
+    """Arrays of shape `[batch, heads, tokens, dim]`, and the shape that the caller's result has."""
+
+    q: AnyArray
+    k: AnyArray
+    v: AnyArray
+    mask: AnyArray | None
+    bias: AnyArray | None
+    out_shape: tuple[int, ...]
+
+
+def as_rows(
+    query: AnyArray, key: AnyArray, value: AnyArray, attn_mask: AnyArray | None, enable_gqa: bool
+) -> Rows:
+    """Checks the arguments of `scaled_dot_product_attention`, and gives each four axes."""
+    library = library_of("query", query)
+    q, k, v = (
+        for_inference("query", query),
+        for_inference("key", key),
+        for_inference("value", value),
+    )
+    if is_torch(library) and library.is_autocast_enabled("cpu"):
+        dtype = library.get_autocast_dtype("cpu")
+        q, k, v = (x if x.dtype == library.float64 else x.to(dtype) for x in (q, k, v))
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(
+            f"query is {q.dtype}, key {k.dtype} and value {v.dtype}, but all must have one type"
+        )
+
+    q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
+    if min(len(q_shape), len(k_shape), len(v_shape)) < 2:
+        raise _misfit(q, k, v, "each must end in [tokens, dim]")
+    if q_shape[-1] != k_shape[-1]:
+        raise _misfit(q, k, v, "query and key must have the same last axis")
+    if k_shape[-2] != v_shape[-2]:
+        raise _misfit(q, k, v, "key and value must have the same number of tokens")
+
+    # The usual call needs no views, and making them would take longer than a short decode.
+    is_plain = (
+        len(q_shape) == len(k_shape) == 4
+        and k_shape[:-2] == v_shape[:-2]
+        and q_shape[0] == k_shape[0]
+        and 0 < k_shape[1] <= q_shape[1] <= _MAX_HEADS
+        and (q_shape[1] % k_shape[1] == 0 if enable_gqa else q_shape[1] == k_shape[1])
+    )
+    outer = q_shape[:-2]
+    if not is_plain:
+        outer, q, k, v = _broadcast(library, q, k, v, enable_gqa)
+
+    mask = bias = None
+    if attn_mask is not None:
+        scores = (*outer, q_shape[-2], k_shape[-2])
+        if library_of("attn_mask", attn_mask).bool == attn_mask.dtype:
+            mask = _like_scores(library, for_inference("attn_mask", attn_mask), scores, q)
+        else:
+            bias = _like_scores(library, as_float32("attn_mask", attn_mask), scores, q)
+    return Rows(q, k, v, mask, bias, (*outer, q_shape[-2], v_shape[-1]))
+
+
+def _broadcast(
+    library: ModuleType, q: AnyArray, k: AnyArray, v: AnyArray, enable_gqa: bool
+) -> tuple[tuple[int, ...], AnyArray, AnyArray, AnyArray]:
+    """The axes before the result's last two, and Q, K and V with one axis for all but heads."""
+    q_heads, k_heads, v_heads = (x.shape[-3] if x.ndim > 2 else 1 for x in (q, k, v))
+    batch = _common_shape([x.shape[:-3] for x in (q, k, v)])
+    if batch is None:
+        raise _misfit(q, k, v, "their batch axes must broadcast")
+    if enable_gqa and k_heads and v_heads:
+        if q_heads % k_heads or q_heads % v_heads:
+            raise _misfit(q, k, v, "the heads of key and of value must divide those of query")
+    elif heads := _common_shape([(q_heads,), (k_heads,), (v_heads,)]):
+        q_heads = heads[0]
+    else:
+        raise _misfit(q, k, v, "their heads must broadcast unless enable_gqa is set")
+
+    outer = (*batch, q_heads) if max(q.ndim, k.ndim, v.ndim) > 2 else ()
+    rows, kv_heads = math.prod(batch), math.lcm(k_heads, v_heads)
+
+    def spread(x: AnyArray, heads: int) -> AnyArray:
+        """Repeats each head until there are `heads`. Reshaping copies only where it must."""
+        own, inner = x.shape[-3] if x.ndim > 2 else 1, tuple(x.shape[-2:])
+        x = library.broadcast_to(x[..., None, :, :], (*batch, own, heads // max(own, 1), *inner))
+        if q_heads > _MAX_HEADS:
+            # What a three-axis call has there is often a batch: each KV head becomes a row.
+            return x.reshape(rows * kv_heads, heads // kv_heads, *inner)
+        return x.reshape(rows, heads, *inner)
+
+    return outer, spread(q, q_heads), spread(k, kv_heads), spread(v, kv_heads)
+
+
+def _like_scores(
+    library: ModuleType, mask: AnyArray, scores: tuple[int, ...], q: AnyArray
+) -> AnyArray:
+    if _common_shape([mask.shape, scores]) != scores:
+        raise ValueError(
+            f"attn_mask has shape {list(mask.shape)}, but must broadcast to {list(scores)}"
+        )
+    return library.broadcast_to(mask, scores).reshape(*q.shape[:3], scores[-1])
+
+
+def _common_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
+    common = []
+    for axis in range(-max(map(len, shapes)), 0):
+        sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
+        if len(sizes) > 1:
+            return None
+        common.append(sizes.pop() if sizes else 1)
+    return tuple(common)
+
+
+def _misfit(q: AnyArray, k: AnyArray, v: AnyArray, rule: str) -> ValueError:
+    return ValueError(
+        f"query has shape {list(q.shape)}, key {list(k.shape)} and value {list(v.shape)}, "
+        f"but {rule}"
+    )

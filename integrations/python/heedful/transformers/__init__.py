@@ -1,0 +1,15 @@
+"""Heedful as an attention implementation of Hugging Face transformers."""
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """Makes `attn_implementation="heedful"` work. Calling it again does no harm."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    from ._attention import attention
+    from ._mask import StepMask
+
+    AttentionInterface.register("heedful", attention)
+    # Without a mask function, transformers would pass no mask at all.
+    AttentionMaskInterface.register("heedful", StepMask)

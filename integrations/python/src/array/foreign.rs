@@ -1,0 +1,144 @@
+//! Memory that Python owns, borrowed through DLPack. Every raw pointer to it is in this file.
+
+use std::{ops::Range, slice};
+
+use dlpark::{
+    DlpackFlags,
+    ffi::{DLDataType, DLDeviceType},
+    python::{ImportedDlpack, from_dlpack},
+};
+use heedful::hal::cpu::HostBuffer;
+use pyo3::{
+    exceptions::{PyTypeError, PyValueError},
+    prelude::*,
+};
+
+use crate::error::{Result, require};
+
+/// A strided array on the host. Holding it keeps its memory alive.
+pub struct Foreign {
+    /// What errors call it.
+    pub name: &'static str,
+    pub dtype: DLDataType,
+    pub shape: Vec<usize>,
+    /// In elements. NumPy's may be negative.
+    pub strides: Vec<isize>,
+    /// The element whose indices are all zero.
+    origin: *mut u8,
+    /// The bytes from the lowest element to the end of the highest, counted from `origin`.
+    span: Range<isize>,
+    owner: ImportedDlpack,
+}
+
+// SAFETY: DLPack memory is not tied to a thread, and a shared `Foreign` only reads it.
+unsafe impl Send for Foreign {}
+// SAFETY: as above.
+unsafe impl Sync for Foreign {}
+
+impl Foreign {
+    pub fn borrow(name: &'static str, object: &Bound<'_, PyAny>) -> Result<Self> {
+        let refused = |why: String| PyTypeError::new_err(format!("{name} cannot be read: {why}"));
+        let owner = from_dlpack(object.as_borrowed(), None, None)
+            .map_err(|error| refused(error.value(object.py()).to_string()))?;
+        let tensor = owner.validate().map_err(|error| refused(error.to_string()))?;
+        let on_host = [DLDeviceType::CPU, DLDeviceType::CUDAHOST, DLDeviceType::ROCMHOST];
+        require!(on_host.contains(&tensor.device().device_type), "{name} must be on the CPU");
+
+        let dtype = tensor.dtype();
+        let shape: Vec<_> = tensor.shape().iter().map(|&size| size as usize).collect();
+        let strides = tensor.strides_or_compact().map_err(|error| refused(error.to_string()))?;
+        let strides: Vec<_> = strides.iter().map(|&stride| stride as isize).collect();
+        let span = span(&shape, &strides, dtype.element_size())
+            .ok_or_else(|| PyValueError::new_err(format!("{name} is too large to address")))?;
+        let data = tensor.data_ptr().cast::<u8>().cast_mut();
+        if data.is_null() && !span.is_empty() {
+            return Err(refused("it has no memory of its own".into()).into());
+        }
+        let origin = data.wrapping_add(tensor.byte_offset() as usize);
+        Ok(Self { name, dtype, shape, strides, origin, span, owner })
+    }
+
+    /// The strides, if kernels can use the memory as it lies: aligned, forwards, and with a
+    /// contiguous last axis.
+    pub fn kernel_strides(&self) -> Option<Vec<usize>> {
+        if self.span.is_empty() {
+            return Some(vec![1; self.shape.len()]);
+        }
+        let used =
+            |(&size, &stride)| if size == 1 { Some(1) } else { usize::try_from(stride).ok() };
+        let strides: Vec<_> =
+            self.shape.iter().zip(&self.strides).map(used).collect::<Option<_>>()?;
+        let aligned = self.origin.addr().is_multiple_of(self.dtype.element_size());
+        (aligned && strides.last().is_none_or(|&stride| stride == 1)).then_some(strides)
+    }
+
+    /// Everything from the lowest element to the highest.
+    pub fn bytes(&self) -> &[u8] {
+        if self.span.is_empty() {
+            return &[];
+        }
+        // SAFETY: DLPack promises that all elements lie in one allocation, which `owner` keeps
+        // alive. As with any array library, other threads must not write to it meanwhile.
+        unsafe { slice::from_raw_parts(self.origin.offset(self.span.start), self.span.len()) }
+    }
+
+    /// Like [`bytes`](Self::bytes), for writing.
+    ///
+    /// # Safety
+    ///
+    /// No slice of an array that [`overlaps`](Self::overlaps) this one may be in use.
+    pub unsafe fn bytes_mut(&mut self) -> &mut [u8] {
+        if self.span.is_empty() {
+            return &mut [];
+        }
+        // SAFETY: as in `bytes`, and the caller rules out other slices of this memory.
+        unsafe { slice::from_raw_parts_mut(self.origin.offset(self.span.start), self.span.len()) }
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        self.owner.flags().contains(DlpackFlags::READ_ONLY)
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let [a, b] = [self, other].map(|array| {
+            let address = |offset| array.origin.addr().wrapping_add_signed(offset);
+            address(array.span.start)..address(array.span.end)
+        });
+        a.start.max(b.start) < a.end.min(b.end)
+    }
+
+    /// Copies the elements whose indices are below `shape`, in row-major order.
+    pub fn gather(&self, shape: &[usize]) -> Result<HostBuffer> {
+        let size = self.dtype.element_size();
+        let len = shape.iter().fold(size, |len, &axis| len.saturating_mul(axis));
+        let mut copy = HostBuffer::zeroed(len)?;
+        if len > 0 {
+            self.gather_axis(0, shape, -self.span.start, &mut copy);
+        }
+        Ok(copy)
+    }
+
+    fn gather_axis(&self, axis: usize, shape: &[usize], offset: isize, target: &mut [u8]) {
+        if axis == shape.len() || (axis + 1 == shape.len() && self.strides[axis] == 1) {
+            return target.copy_from_slice(&self.bytes()[offset as usize..][..target.len()]);
+        }
+        let step = self.strides[axis].wrapping_mul(self.dtype.element_size() as isize);
+        for (index, part) in (0..).zip(target.chunks_exact_mut(target.len() / shape[axis])) {
+            self.gather_axis(axis + 1, shape, offset + index * step, part);
+        }
+    }
+}
+
+fn span(shape: &[usize], strides: &[isize], element_size: usize) -> Option<Range<isize>> {
+    if shape.contains(&0) {
+        return Some(0..0);
+    }
+    let element_size = element_size as isize;
+    let mut span = 0..element_size;
+    for (&size, &stride) in shape.iter().zip(strides) {
+        let reach = (size as isize - 1).checked_mul(stride)?.checked_mul(element_size)?;
+        let end = if reach < 0 { &mut span.start } else { &mut span.end };
+        *end = end.checked_add(reach)?;
+    }
+    span.end.checked_sub(span.start).map(|_| span)
+}

@@ -1,0 +1,185 @@
+//! Python's arrays as Heedful's tensors.
+
+mod foreign;
+
+use dlpark::ffi::{DLDataType, DLDataTypeCode};
+pub use foreign::Foreign;
+use heedful::{
+    DType, Strided, Tensor, TensorMut,
+    hal::{View, ViewMut, cpu::HostBuffer},
+};
+use heedful_conformance::HostTensor;
+use pyo3::{exceptions::PyTypeError, prelude::*};
+
+use crate::error::{Result, require};
+
+/// An array that is read: in place, unless kernels cannot follow its strides.
+pub struct Input {
+    array: Foreign,
+    dtype: DType,
+    strides: Vec<usize>,
+    copy: Option<HostBuffer>,
+}
+
+impl Input {
+    pub fn borrow(name: &'static str, object: &Bound<'_, PyAny>) -> Result<Self> {
+        let array = Foreign::borrow(name, object)?;
+        let dtype = dtype(&array)?;
+        if let Some(strides) = array.kernel_strides() {
+            return Ok(Self { array, dtype, strides, copy: None });
+        }
+        // Outer axes that are broadcast stay so, or the copy could be far larger than the array.
+        let (mut stored, mut strides, mut stride) = (array.shape.clone(), vec![], 1usize);
+        for (axis, size) in stored.iter_mut().enumerate().rev() {
+            let is_broadcast = array.strides[axis] == 0 && !strides.is_empty();
+            *size = if is_broadcast { 1 } else { *size };
+            strides.insert(0, if is_broadcast { 0 } else { stride });
+            stride = stride.saturating_mul(*size);
+        }
+        let copy = Some(object.py().detach(|| array.gather(&stored))?);
+        Ok(Self { array, dtype, strides, copy })
+    }
+
+    pub fn optional(name: &'static str, object: Option<&Bound<'_, PyAny>>) -> Result<Option<Self>> {
+        object.map(|object| Self::borrow(name, object)).transpose()
+    }
+
+    pub fn tensor(&self) -> Result<Tensor<'_>> {
+        let bytes = self.copy.as_deref().unwrap_or_else(|| self.array.bytes());
+        Ok(Tensor::strided(View::new(bytes), self.dtype, &self.array.shape, &self.strides)?)
+    }
+
+    pub fn foreign(&self) -> &Foreign {
+        &self.array
+    }
+
+    /// A contiguous copy.
+    pub fn to_host_tensor(&self) -> Result<HostTensor> {
+        let shape = &self.array.shape;
+        Ok(HostTensor::from_bytes(self.dtype, shape, self.array.gather(shape)?.to_vec())?)
+    }
+}
+
+/// An array that is written in place.
+pub struct Output {
+    array: Foreign,
+    dtype: DType,
+    strides: Vec<usize>,
+}
+
+impl Output {
+    pub fn borrow(name: &'static str, object: &Bound<'_, PyAny>) -> Result<Self> {
+        let array = Foreign::borrow(name, object)?;
+        require!(!array.is_read_only(), "{name} is read-only, but must be writable");
+        let strides = array.kernel_strides();
+        require!(
+            strides.is_some(),
+            "{name} has strides {:?}, but must be aligned, with no negative stride and a last of 1",
+            array.strides
+        );
+        Ok(Self { dtype: dtype(&array)?, array, strides: strides.unwrap_or_default() })
+    }
+
+    /// Refuses to share memory with any of the arrays that are in use beside it.
+    pub fn check_apart<'a>(&self, others: impl IntoIterator<Item = &'a Foreign>) -> Result<()> {
+        for other in others {
+            let (name, other_name) = (self.array.name, other.name);
+            require!(!self.array.overlaps(other), "{name} must not share memory with {other_name}");
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// It must have passed [`check_apart`](Self::check_apart) with every array whose tensor is in
+    /// use at the same time.
+    pub unsafe fn tensor(&mut self) -> Result<TensorMut<'_>> {
+        let shape = self.array.shape.clone();
+        // SAFETY: the caller has ruled out overlap.
+        let view = ViewMut::new(unsafe { self.array.bytes_mut() });
+        Ok(TensorMut::strided(view, self.dtype, &shape, &self.strides)?)
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn foreign(&self) -> &Foreign {
+        &self.array
+    }
+}
+
+/// `out` and perhaps `lse`, known to share no memory with each other or with a call's inputs.
+pub struct Results {
+    out: Output,
+    lse: Option<Output>,
+}
+
+impl Results {
+    pub fn borrow(out: &Bound<'_, PyAny>, lse: Option<&Bound<'_, PyAny>>) -> Result<Self> {
+        let lse = lse.map(|lse| Output::borrow("lse", lse)).transpose()?;
+        Ok(Self { out: Output::borrow("out", out)?, lse })
+    }
+
+    /// # Safety
+    ///
+    /// `inputs` must be all the other arrays whose tensors are in use at the same time.
+    pub unsafe fn outputs<'a>(
+        &mut self,
+        inputs: impl Iterator<Item = &'a Input> + Clone,
+        heads_first: bool,
+    ) -> Result<heedful::Outputs<'_>> {
+        let inputs = inputs.map(Input::foreign);
+        self.out.check_apart(inputs.clone())?;
+        if let Some(lse) = &self.lse {
+            lse.check_apart(inputs)?;
+            lse.check_apart([self.out.foreign()])?;
+        }
+        // SAFETY: both have just been checked against each other and against the inputs.
+        let (out, lse) = unsafe { (self.out.tensor()?, self.lse.as_mut().map(|lse| lse.tensor())) };
+        let outputs = heedful::Outputs::new(tokens_first(out, heads_first)?);
+        Ok(match lse {
+            Some(lse) => outputs.lse(lse?),
+            None => outputs,
+        })
+    }
+}
+
+/// Views `[batch or pages, heads, tokens, dim]` in Heedful's order, if `heads_first` says that
+/// four axes mean that.
+pub fn tokens_first<V>(tensor: Strided<V>, heads_first: bool) -> Result<Strided<V>> {
+    Ok(if heads_first && tensor.shape().len() == 4 { tensor.transpose(1, 2)? } else { tensor })
+}
+
+/// The sizes of the last three axes, which are tokens, heads and the size of a head.
+pub fn last_axes(name: &str, shape: &[usize]) -> Result<[usize; 3]> {
+    require!(shape.len() >= 3, "{name} has shape {shape:?}, but must end in tokens, heads and dim");
+    Ok(shape.last_chunk().copied().unwrap_or_default())
+}
+
+fn dtype(array: &Foreign) -> Result<DType> {
+    let DLDataType { code, bits, lanes } = array.dtype;
+    Ok(match (code, bits, lanes) {
+        (DLDataTypeCode::FLOAT, 32, 1) => DType::F32,
+        (DLDataTypeCode::FLOAT, 16, 1) => DType::F16,
+        (DLDataTypeCode::BFLOAT, 16, 1) => DType::BF16,
+        (DLDataTypeCode::FLOAT8_E4M3FN, 8, 1) => DType::F8E4M3,
+        (DLDataTypeCode::FLOAT8_E5M2, 8, 1) => DType::F8E5M2,
+        (DLDataTypeCode::BOOL, 8, 1) => DType::Bool,
+        _ => return Err(wrong_type(array, "float32, float16 or bfloat16").into()),
+    })
+}
+
+pub fn wrong_type(array: &Foreign, wanted: &str) -> PyErr {
+    let kind = match array.dtype.code {
+        DLDataTypeCode::INT => "int",
+        DLDataTypeCode::UINT => "uint",
+        DLDataTypeCode::FLOAT => "float",
+        DLDataTypeCode::BFLOAT => "bfloat",
+        DLDataTypeCode::COMPLEX => "complex",
+        DLDataTypeCode::BOOL => "bool",
+        _ => "a kind of float",
+    };
+    let (name, bits) = (array.name, array.dtype.bits);
+    PyTypeError::new_err(format!("{name} is {kind}{bits}, but must be {wanted}"))
+}

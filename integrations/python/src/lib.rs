@@ -1,0 +1,22 @@
+//! The native part of the Python package: it borrows arrays, and runs Heedful without the GIL.
+//!
+//! The Python part owns the public names, allocates results, and knows PyTorch from NumPy.
+
+mod append;
+mod array;
+mod call;
+mod error;
+mod indices;
+mod merge;
+mod openmp;
+mod plan;
+mod runtime;
+
+#[pyo3::pymodule]
+mod _native {
+    #[pymodule_export]
+    use crate::{append::append, merge::merge_states, plan::Plan, runtime::Runtime};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

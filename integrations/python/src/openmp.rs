@@ -1,0 +1,83 @@
+//! Running on the OpenMP threads that PyTorch already has.
+//!
+//! Those threads spin for a while after each of PyTorch's operators. A pool of our own would fight
+//! them for the cores; borrowed, they start at once.
+
+use std::{
+    any::Any,
+    ffi::{c_uint, c_void},
+    panic::{self, AssertUnwindSafe},
+    path::Path,
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
+
+use heedful::hal::cpu::Executor;
+use libloading::Library;
+
+/// `GOMP_parallel`, which the GNU, LLVM and Intel runtimes all export.
+type Parallel = unsafe extern "C" fn(
+    member: unsafe extern "C" fn(*mut c_void),
+    data: *mut c_void,
+    threads: c_uint,
+    flags: c_uint,
+);
+
+pub struct OpenMp {
+    parallel: Parallel,
+    threads: c_uint,
+    /// Keeps `parallel` loaded.
+    _library: Library,
+}
+
+impl OpenMp {
+    /// The runtime that an imported extension module links to, if there is one.
+    pub fn linked_to(module: &Path, threads: usize) -> Option<Self> {
+        // SAFETY: Python has loaded the module already, so no initialiser runs, and the symbol's
+        // type is fixed by the libgomp ABI.
+        let (parallel, library) = unsafe {
+            let library = Library::new(module).ok()?;
+            (*library.get::<Parallel>(b"GOMP_parallel\0").ok()?, library)
+        };
+        Some(Self { parallel, threads: threads.try_into().ok()?, _library: library })
+    }
+}
+
+struct Region<'a> {
+    worker: &'a (dyn Fn() + Sync),
+    workers: usize,
+    arrived: AtomicUsize,
+    /// A panic must not unwind through OpenMP's frames.
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+/// # Safety
+///
+/// `region` must point to a live [`Region`].
+unsafe extern "C" fn member(region: *mut c_void) {
+    // SAFETY: the caller vouches for the pointer, and a `Region` is `Sync`.
+    let region = unsafe { &*region.cast::<Region<'_>>() };
+    if region.arrived.fetch_add(1, Ordering::Relaxed) < region.workers
+        && let Err(payload) = panic::catch_unwind(AssertUnwindSafe(region.worker))
+    {
+        *region.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+    }
+}
+
+impl Executor for OpenMp {
+    fn threads(&self) -> usize {
+        self.threads as usize
+    }
+
+    fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
+        let mut region = Region { worker, workers, arrived: 0.into(), panic: None.into() };
+        // The whole team is asked for even if fewer would do: libgomp ends the threads left out.
+        // SAFETY: the call returns only when every member has, so `region` outlives them all.
+        unsafe { (self.parallel)(member, (&raw mut region).cast(), self.threads, 0) };
+        if let Some(payload) = region.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+            panic::resume_unwind(payload);
+        }
+    }
+}

@@ -1,0 +1,25 @@
+"""Options for the tests that need more than the package."""
+
+import pytest
+import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption("--models", action="store_true", help="also test models from the hub")
+    parser.addoption("--smollm2-example", help="the built candle example, to compare with eager")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "models: downloads a pretrained model")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("models") and not item.config.getoption("--models"):
+        pytest.skip("needs --models")
+
+
+@pytest.fixture(autouse=True)
+def seeded_inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield

@@ -1,0 +1,210 @@
+"""Plan, append, merge_states and case files, against attention written out in float64."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+import heedful
+
+STARTS, SEQ_LENS = [0, 6, 7, 7, 12], [6, 19, 3, 14]
+TABLE = [[9, 2, -1, -1, -1], [0, 11, 4, 7, 5], [1, -1, -1, -1, -1], [10, 3, 8, 6, -1]]
+SLOTS = [row[j // 4] * 4 + j % 4 for row, n in zip(TABLE, SEQ_LENS, strict=True) for j in range(n)]
+
+
+def packed():
+    return torch.randn(12, 4, 16), torch.randn(42, 2, 16), torch.randn(42, 2, 8)
+
+
+def reference(all_q, all_k, all_v, sees=lambda p, j: j <= p, adjust=lambda s, p, j: s, sinks=None):
+    outs, lses = [], []
+    parts = all_q.split(np.diff(STARTS).tolist()), all_k.split(SEQ_LENS), all_v.split(SEQ_LENS)
+    for q, k, v in zip(*parts, strict=True):
+        k, v = (x.double().repeat_interleave(2, 1) for x in (k, v))
+        p, j = torch.arange(len(k) - len(q), len(k))[:, None], torch.arange(len(k))
+        scores = adjust(torch.einsum("thd,jhd->htj", q.double(), k) / 4, p, j)
+        scores = scores.masked_fill(~sees(p, j), -math.inf)
+        lse = (
+            scores.logsumexp(-1)
+            if sinks is None
+            else scores.logsumexp(-1).logaddexp(sinks[:, None])
+        )
+        outs.append(torch.einsum("htj,jhd->thd", (scores - lse[..., None]).exp(), v))
+        lses.append(lse.T)
+    return torch.cat(outs).float(), torch.cat(lses).float()
+
+
+def caches(dtype=torch.float32, kv_layout="NHD"):
+    shape = (12, 4, 2) if kv_layout == "NHD" else (12, 2, 4)
+    return [torch.full((*shape, dim), math.nan).to(dtype) for dim in (16, 8)]
+
+
+@pytest.mark.parametrize(
+    "rules, sees",
+    [
+        ({}, lambda p, j: j >= 0 * p),
+        ({"causal": True}, lambda p, j: j <= p),
+        ({"sliding_window": 3}, lambda p, j: (j <= p) & (j > p - 3)),
+        ({"window_left": 3, "window_right": 1}, lambda p, j: (j >= p - 3) & (j <= p + 1)),
+        ({"causal": True, "chunk": 4}, lambda p, j: (j <= p) & (j // 4 == p // 4)),
+    ],
+)
+def test_rules_choose_the_visible_keys(rules, sees):
+    tensors = packed()
+    out = heedful.Plan(STARTS, SEQ_LENS, **rules).run_with_lse(*tensors)
+    torch.testing.assert_close(out, reference(*tensors, sees))
+
+
+def test_one_plan_serves_layers_with_different_options():
+    tensors, plan = packed(), heedful.Plan(STARTS, SEQ_LENS, causal=True)
+    per_head, bias = torch.rand(4).bfloat16(), torch.randn(1, 1, 19)
+    for options, expected in [
+        ({"scale": 0.5}, {"adjust": lambda s, p, j: 2 * s}),
+        ({"softcap": 1.5}, {"adjust": lambda s, p, j: 1.5 * (s / 1.5).tanh()}),
+        ({"sinks": torch.nn.Parameter(per_head)}, {"sinks": per_head.double()}),
+        (
+            {"alibi_slopes": per_head},
+            {"adjust": lambda s, p, j: s - per_head.double()[:, None, None] * (p - j)},
+        ),
+        ({"bias": bias}, {"adjust": lambda s, p, j: s + bias[0, 0, j]}),
+        ({"mask": torch.arange(19)[None, None] != 2}, {"sees": lambda p, j: (j <= p) & (j != 2)}),
+    ]:
+        torch.testing.assert_close(
+            plan.run(*tensors, **options), reference(*tensors, **expected)[0]
+        )
+
+
+@pytest.mark.parametrize("kv_layout", ["NHD", "HND"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("indices", [list, np.array, lambda x: torch.tensor(x).int()])
+def test_appended_keys_are_found_through_the_block_table(kv_layout, dtype, indices):
+    (q, k, v), cache, scales = packed(), caches(dtype, kv_layout), {"k_scale": 0.5, "v_scale": 2.0}
+    heedful.append(k, v, *cache, indices(SLOTS), kv_layout=kv_layout, **scales)
+    plan = heedful.Plan(*map(indices, (STARTS, SEQ_LENS, TABLE)), causal=True, kv_layout=kv_layout)
+    expected, _ = reference(q, (k * 2).to(dtype).float() / 2, (v / 2).to(dtype).float() * 2)
+    torch.testing.assert_close(plan.run(q, *cache, **scales), expected)
+
+
+def test_append_skips_negative_slots_in_an_interleaved_cache():
+    cache, (k, v) = torch.zeros(3, 2, 4, 2, 8), torch.randn(2, 2, 2, 8)
+    expected = cache.clone()
+    expected[1, 0, 2], expected[1, 1, 2] = k[1], v[1]
+    heedful.append(k, v, cache[:, 0], cache[:, 1], [-1, 6])
+    assert torch.equal(cache, expected)
+
+
+def test_a_refused_append_writes_nothing():
+    (_, k, v), cache = packed(), caches()
+    with pytest.raises(ValueError, match="41 new tokens"):
+        heedful.append(k, v[1:], *cache, SLOTS)
+    frozen = cache[1].numpy()
+    frozen.flags.writeable = False
+    with pytest.raises(ValueError, match="v_cache is read-only"):
+        heedful.append(k, v, cache[0], frozen, SLOTS)
+    assert cache[0].isnan().all()
+
+
+def test_the_cache_is_never_copied():
+    # A million pages of a thousand keys would take 512 GB if the strides were not followed.
+    cache = torch.randn(1, 1, 2, 64).expand(1 << 20, 1 << 10, 2, 64)
+    out = heedful.Plan([0, 1], [3], [[999_999]]).run(torch.randn(1, 2, 64), cache, cache)
+    torch.testing.assert_close(out, cache[0, :1])
+
+
+def test_out_is_written_in_place_and_padding_gives_zeros():
+    (q, k, v), plan = packed(), heedful.Plan(STARTS, SEQ_LENS, causal=True)
+    out = torch.ones(15, 4, 8)
+    returned, lse = plan.run_with_lse(torch.cat([q, q[:3]]), k, v, out=out)
+    assert returned is out and torch.equal(out[:12], plan.run(q, k, v))
+    assert not out[12:].any() and lse[12:].isneginf().all()
+    with pytest.raises(ValueError, match="out must not share memory with q"):
+        plan.run(q, k, v, out=q[..., :8])
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        ({"query_start_loc": [0, 6]}, ValueError, "query_start_loc has 2 entries"),
+        ({"query_start_loc": [1, 6, 7, 7, 12]}, ValueError, r"query_start_loc\[0\] is 1"),
+        ({"query_start_loc": [0, 6, 5, 7, 12]}, ValueError, r"query_start_loc\[2\] is 5"),
+        ({"query_start_loc": [0, 6, 7, 7, 13]}, ValueError, "ends at token 13"),
+        ({"seq_lens": [6, -1, 3, 14]}, ValueError, r"seq_lens\[1\] is -1"),
+        ({"seq_lens": [6, 1 << 40, 3, 14]}, ValueError, "but the limit is"),
+        ({"seq_lens": torch.ones(4)}, TypeError, "seq_lens is float32"),
+        ({"seq_lens": "many"}, TypeError, "seq_lens must be a list"),
+        ({"block_table": TABLE[1:]}, ValueError, "block_table has 3 entries"),
+        ({"block_table": np.zeros(4, int)}, ValueError, "2-dimensional"),
+        ({"block_table": [[12, 2], *TABLE[1:]]}, ValueError, r"block_table\[0\]\[0\] is 12"),
+        ({"block_table": None}, ValueError, r"must be \[keys, kv_heads, dim\]"),
+        ({"q_offsets": [0]}, ValueError, "q_offsets has 1 entries"),
+        ({"sliding_window": 0}, ValueError, "sliding_window is 0"),
+        ({"window_left": -1}, ValueError, "window_left is -1"),
+        ({"sliding_window": 2, "window_left": 2}, ValueError, "only one may be"),
+        ({"kv_layout": "nhd"}, ValueError, "kv_layout is 'nhd'"),
+    ],
+)
+def test_bad_batches_are_named(change, error, message):
+    arguments = {"query_start_loc": STARTS, "seq_lens": SEQ_LENS, "block_table": TABLE} | change
+    with pytest.raises(error, match=message):
+        heedful.Plan(**arguments).run(packed()[0], *caches())
+
+
+def test_a_misspelt_option_is_an_error():
+    with pytest.raises(TypeError, match="soft_cap"):
+        heedful.Plan(STARTS, SEQ_LENS).run(*packed(), soft_cap=30.0)
+
+
+@pytest.mark.parametrize("array", [torch.clone, torch.Tensor.numpy])
+def test_merged_states_equal_attention_to_all_the_keys(array):
+    q, k, v = map(array, packed())
+
+    def attend(start, end):
+        plan = heedful.Plan([0, 12], [end - start], causal=True, q_offsets=[30], k_offsets=[start])
+        return plan.run_with_lse(q, k[start:end], v[start:end])
+
+    outs, lses = zip(attend(0, 9), attend(9, 9), attend(9, 35), attend(35, 42), strict=True)
+    torch.testing.assert_close(heedful.merge_states(outs, lses), attend(0, 42))
+    with pytest.raises(ValueError, match="states = 4"):
+        heedful.merge_states(outs, lses[1:])
+
+
+def replay(path):
+    """Runs a case file by the format's own rules, and gives the result and the expected one."""
+    with safe_open(path, "pt") as file:
+        t, meta = load_file(path), file.metadata()
+    plan = heedful.Plan(
+        t["query_start_loc"],
+        t["seq_lens"],
+        t.get("block_table"),
+        causal=meta.get("causal") == "true",
+        q_offsets=t.get("q_offsets"),
+        kv_layout=meta.get("kv_layout", "NHD"),
+    )
+    k, v = (t["k"], t["v"]) if "k" in t else (t["k_cache"], t["v_cache"])
+    options = {name: float(meta[name]) for name in ("scale", "softcap") if name in meta}
+    options |= {name: t[name] for name in ("mask", "bias", "sinks") if name in t}
+    return plan.run(t["q"], k, v, **options), t["expected_out"].float()
+
+
+@pytest.mark.parametrize("attn_mask", [None, torch.rand(5, 9) < 0.7, torch.randn(2, 4, 1, 9)])
+def test_a_saved_pytorch_call_replays(tmp_path, attn_mask):
+    call = torch.randn(2, 4, 5, 16), torch.randn(2, 2, 9, 16), torch.randn(2, 2, 9, 8), attn_mask
+    options = {"is_causal": attn_mask is None, "scale": 0.3, "enable_gqa": True}
+    expected = torch.nn.functional.scaled_dot_product_attention(*call, **options)
+    heedful.save_case(tmp_path / "case", *call, **options, expected=expected)
+    torch.testing.assert_close(*replay(tmp_path / "case"))
+
+
+def test_a_saved_paged_call_replays(tmp_path):
+    (q, k, v), cache = packed(), caches(kv_layout="HND")
+    heedful.append(k, v, *cache, SLOTS, kv_layout="HND")
+    plan = heedful.Plan(STARTS, SEQ_LENS, TABLE, causal=True, kv_layout="HND")
+    options = {"softcap": 2.0, "sinks": torch.randn(4), "bias": torch.randn(1, 4, 19)}
+    q = torch.cat([q, q[:2]])
+    plan.save_case(tmp_path / "case", q, *cache, expected=plan.run(q, *cache, **options), **options)
+    torch.testing.assert_close(*replay(tmp_path / "case"))
+    with pytest.raises(OSError, match="missing"):
+        plan.save_case(tmp_path / "missing" / "case", q, *cache)

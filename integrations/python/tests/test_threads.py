@@ -1,0 +1,106 @@
+"""Threads and processes."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import heedful
+from heedful import scaled_dot_product_attention as sdpa
+
+
+@pytest.fixture
+def qkv():
+    yield torch.randn(3, 1, 4, 600, 64)
+    heedful.set_num_threads(None)
+
+
+def test_results_are_the_same_bits_on_any_threads(qkv):
+    expected = sdpa(*qkv)
+    for threads in (1, 3):
+        heedful.set_num_threads(threads)
+        assert torch.equal(sdpa(*qkv), expected)
+    with pytest.raises(ValueError, match="threads is 0"):
+        heedful.set_num_threads(0)
+
+
+def test_python_threads_may_share_a_plan():
+    plan, layers = heedful.Plan([0, 1], [3000]), torch.randn(8, 3, 3000, 2, 32)
+    with ThreadPoolExecutor(4) as pool:
+        outs = list(pool.map(lambda x: plan.run(x[0, :1], x[1], x[2]), layers))
+    assert all(
+        torch.equal(out, plan.run(q[:1], k, v)) for out, (q, k, v) in zip(outs, layers, strict=True)
+    )
+
+
+def test_other_threads_run_during_a_call(qkv):
+    # NumPy keeps the GIL here, and no switch is forced, so only the call can let the thread run.
+    arrays, woken, ran = list(qkv.numpy()), threading.Event(), []
+    sdpa(*arrays)
+    thread = threading.Thread(target=lambda: ran.append(woken.wait()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        thread.start()
+        woken.set()
+        assert any(sdpa(*arrays) is not None and ran for _ in range(1000))
+    finally:
+        sys.setswitchinterval(interval)
+        thread.join()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_its_parents_threads(qkv):
+    expected = sdpa(*qkv).numpy()
+    sdpa(*qkv.numpy())
+    if (child := os.fork()) == 0:
+        try:
+            outs = sdpa(*qkv).numpy(), sdpa(*qkv.numpy())
+            os._exit(0 if all(np.array_equal(out, expected) for out in outs) else 1)
+        finally:
+            os._exit(2)
+    deadline = time.monotonic() + 60
+    while (ended := os.waitpid(child, os.WNOHANG))[0] == 0:
+        if time.monotonic() > deadline:
+            os.kill(child, signal.SIGKILL)
+        time.sleep(0.05)
+    assert ended[1] == 0
+
+
+def test_importing_the_package_imports_no_array_library():
+    code = "import sys, heedful; assert not {'torch', 'numpy', 'transformers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+def test_two_ranks_equal_one_process():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    example = Path(__file__).parents[1] / "examples" / "long_context.py"
+    # More new tokens than a rank has keys, so that some see none of the second rank's.
+    command = [sys.executable, example, "--context", "701", "--tokens", "400", "--check"]
+    environment = os.environ | world | {"GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        subprocess.Popen(
+            command, env=environment | {"RANK": rank}, stdout=subprocess.PIPE, text=True
+        )
+        for rank in "01"
+    ]
+    try:
+        reports = [rank.communicate(timeout=300)[0] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [0, 0]
+    assert "largest difference from one process" in reports[0]
