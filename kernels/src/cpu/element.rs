@@ -14,6 +14,17 @@ pub trait Element {
     /// The elements must be readable at `from`, which need not be aligned.
     unsafe fn load<S: Simd>(simd: S, from: *const u8) -> S::Vector;
 
+    /// Two [`load`](Self::load)s, which for some types cost less together.
+    ///
+    /// # Safety
+    ///
+    /// As for `load`, at both addresses.
+    #[inline(always)]
+    unsafe fn load_pair<S: Simd>(simd: S, [a, b]: [*const u8; 2]) -> [S::Vector; 2] {
+        // SAFETY: the contract is the caller's.
+        unsafe { [Self::load(simd, a), Self::load(simd, b)] }
+    }
+
     /// Widens the few elements that end a row, and fills the other lanes with zeros.
     #[inline(always)]
     fn load_tail<S: Simd>(simd: S, tail: &[u8]) -> S::Vector {
@@ -42,8 +53,25 @@ elements! {
     F32, 4, |_, from| from.cast::<S::Vector>().read_unaligned();
     F16, 2, |simd, from| simd.load_f16(from);
     BF16, 2, |simd, from| simd.load_bf16(from);
-    E4M3, 1, |simd, from| simd.load_e4m3(from);
     E5M2, 1, |simd, from| simd.load_e5m2(from);
+}
+
+pub struct E4M3;
+
+impl Element for E4M3 {
+    const SIZE: usize = 1;
+
+    #[inline(always)]
+    unsafe fn load<S: Simd>(simd: S, from: *const u8) -> S::Vector {
+        // SAFETY: the caller vouches for the elements.
+        unsafe { simd.load_e4m3(from) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_pair<S: Simd>(simd: S, from: [*const u8; 2]) -> [S::Vector; 2] {
+        // SAFETY: the caller vouches for the elements.
+        unsafe { simd.load_e4m3_pair(from) }
+    }
 }
 
 /// Evaluates `$body` with `$E` as the [`Element`] of `$dtype`.
@@ -141,6 +169,19 @@ mod tests {
                 for (&got, exact) in lanes(&wide).iter().zip(dtype.decode_all(&patterns)) {
                     assert!(same(got * widening_factor(dtype), exact), "{level} {dtype}: {exact}");
                 }
+            });
+        }
+    }
+
+    #[test]
+    fn a_pair_of_e4m3_loads_equals_two_loads() {
+        let patterns: Vec<u8> = (0..=u8::MAX).cycle().take(512).collect();
+        for level in SimdLevel::available() {
+            with_simd!(level, S => for start in 0..256 {
+                let (simd, from) = (S::token(), [start, start + 99].map(|i| patterns[i..].as_ptr()));
+                // SAFETY: over a hundred bytes follow each address.
+                let (pair, apart) = unsafe { (E4M3::load_pair(simd, from), from.map(|a| E4M3::load(simd, a))) };
+                assert!(lanes(&pair).iter().zip(lanes(&apart)).all(|(&a, &b)| same(a, b)), "{level}");
             });
         }
     }

@@ -71,11 +71,14 @@ pub fn score<S: Simd, E: Element, const R: usize>(
             let rows: [_; 4] = std::array::from_fn(|key| group.row(4 * quad + key));
             for index in 0..whole {
                 prefetcher.step();
-                for key in first..first + n {
+                for key in (0..n / 2).map(|pair| first + 2 * pair) {
+                    let from =
+                        [rows[key].vector::<S, E>(index), rows[key + 1].vector::<S, E>(index)];
                     // SAFETY: `index` is below the count of whole vectors.
-                    let k = unsafe { rows[key].load::<S, E>(simd, index) };
+                    let [k0, k1] = unsafe { E::load_pair(simd, from) };
                     for r in 0..R {
-                        sums[r][key] = simd.mul_add(q_rows[r][index], k, sums[r][key]);
+                        sums[r][key] = simd.mul_add(q_rows[r][index], k0, sums[r][key]);
+                        sums[r][key + 1] = simd.mul_add(q_rows[r][index], k1, sums[r][key + 1]);
                     }
                 }
             }
@@ -116,47 +119,59 @@ pub fn add_values<S: Simd, E: Element, const R: usize>(
         let row = lanes(&weights.vectors[(first_row + r) * weights.stride..]);
         to.copy_from_slice(&row[group.keys.start..][..GROUP_KEYS]);
     }
-    let (whole, has_tail) = group.vectors::<S, E>();
-    let keys = group.keys.len().min(GROUP_KEYS);
-    let mut index = 0;
-    macro_rules! columns {
-        ($count:literal, |$row:ident, $column:pat_param| $load:expr) => {{
-            let mut prefetcher = Prefetcher::new(ahead, GROUP_KEYS, $count * S::LANES * E::SIZE);
-            let mut sums = [[simd.zero(); $count]; R];
-            for key in 0..keys {
-                prefetcher.step();
-                let $row = group.row(key);
-                for column in 0..$count {
-                    let $column = index + column;
-                    let v = $load;
-                    for r in 0..R {
-                        let weight = simd.splat(group_weights[r][key]);
-                        sums[r][column] = simd.mul_add(weight, v, sums[r][column]);
-                    }
-                }
+    let (whole, stride) = (group.vectors::<S, E>().0, out.stride);
+    let mut column = 0;
+    while column < stride {
+        let (weights, out) = (&group_weights, &mut out.vectors[first_row * stride + column..]);
+        column += match whole - column {
+            4.. if const { vectors_per_step::<S>(R) == 4 } => {
+                add_columns::<S, E, R, 4>(simd, group, column, weights, (out, stride), ahead)
             }
-            for r in 0..R {
-                let out = &mut out.vectors[(first_row + r) * out.stride + index..][..$count];
-                for column in 0..$count {
-                    out[column] = simd.add(out[column], sums[r][column]);
-                }
-            }
-            $count
-        }};
-    }
-    while index < whole {
-        // SAFETY: each arm takes no more columns than there are whole vectors left.
-        index += unsafe {
-            match whole - index {
-                4.. if const { vectors_per_step::<S>(R) == 4 } => {
-                    columns!(4, |row, column| row.load::<S, E>(simd, column))
-                }
-                2.. => columns!(2, |row, column| row.load::<S, E>(simd, column)),
-                _ => columns!(1, |row, column| row.load::<S, E>(simd, column)),
-            }
+            2.. => add_columns::<S, E, R, 2>(simd, group, column, weights, (out, stride), ahead),
+            _ => add_columns::<S, E, R, 1>(simd, group, column, weights, (out, stride), ahead),
         };
     }
-    if has_tail {
-        columns!(1, |row, _| row.load_tail::<S, E>(simd));
+}
+
+/// Adds `N` vectors of each key, from `column` on, and returns `N`. A lone one may be a row's tail.
+#[inline(always)]
+fn add_columns<S: Simd, E: Element, const R: usize, const N: usize>(
+    simd: S,
+    group: &Group<'_>,
+    column: usize,
+    weights: &[[f32; GROUP_KEYS]; R],
+    (out, out_stride): (&mut [S::Vector], usize),
+    ahead: &mut Ahead<'_>,
+) -> usize {
+    let is_whole = column + N <= group.vectors::<S, E>().0;
+    assert!(is_whole || N == 1);
+    let mut prefetcher = Prefetcher::new(ahead, GROUP_KEYS, N * S::LANES * E::SIZE);
+    let mut sums = [[simd.zero(); N]; R];
+    for key in 0..group.keys.len().min(GROUP_KEYS) {
+        prefetcher.step();
+        let (row, mut v) = (group.row(key), [simd.zero(); N]);
+        let from = |i| row.vector::<S, E>(column + i);
+        if !is_whole {
+            v[0] = row.load_tail::<S, E>(simd);
+        } else if N == 1 {
+            // SAFETY: the vector is whole.
+            v[0] = unsafe { E::load(simd, from(0)) };
+        }
+        for (i, pair) in v.as_chunks_mut().0.iter_mut().enumerate() {
+            // SAFETY: with more than one, all the vectors are whole.
+            *pair = unsafe { E::load_pair(simd, [from(2 * i), from(2 * i + 1)]) };
+        }
+        for r in 0..R {
+            for i in 0..N {
+                sums[r][i] = simd.mul_add(simd.splat(weights[r][key]), v[i], sums[r][i]);
+            }
+        }
     }
+    for (r, sums) in sums.iter().enumerate() {
+        let out = &mut out[r * out_stride..][..N];
+        for i in 0..N {
+            out[i] = simd.add(out[i], sums[i]);
+        }
+    }
+    N
 }

@@ -110,14 +110,10 @@ impl<'a> Group<'a> {
 }
 
 impl KeyRow<'_> {
-    /// # Safety
-    ///
-    /// `index` is below the count that [`Group::vectors`] gives.
+    /// Where vector `index` starts. It is readable if [`Group::vectors`] counts it as whole.
     #[inline(always)]
-    pub unsafe fn load<S: Simd, E: Element>(self, simd: S, index: usize) -> S::Vector {
-        // SAFETY: `Split::new` checked that the row lies in the tensor, and the caller that the
-        // vector lies in the row.
-        unsafe { E::load(simd, self.start.add(index * S::LANES * E::SIZE)) }
+    pub fn vector<S: Simd, E: Element>(self, index: usize) -> *const u8 {
+        self.start.wrapping_add(index * S::LANES * E::SIZE)
     }
 
     /// The elements after the last whole vector.

@@ -117,6 +117,21 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn load_e4m3_pair(self, [a, b]: [*const u8; 2]) -> [Vector; 2] {
+        // SAFETY: `self` proves the instructions, and the caller the 8 bytes at each address.
+        unsafe {
+            let bytes = _mm_unpacklo_epi64(_mm_loadu_si64(a), _mm_loadu_si64(b));
+            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(bytes));
+            let next = _mm256_add_epi16(shifted, _mm256_set1_epi16(0x80));
+            let halves =
+                _mm256_xor_si256(shifted, _mm256_and_si256(next, _mm256_set1_epi16(0x4000)));
+            let (low, high) =
+                (_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
+            [Vector(_mm256_cvtph_ps(low)), Vector(_mm256_cvtph_ps(high))]
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load_e5m2(self, from: *const u8) -> Vector {
         // SAFETY: `self` proves the instructions, and the caller the 8 bytes.
         Vector(unsafe {

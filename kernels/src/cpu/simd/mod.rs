@@ -87,6 +87,16 @@ pub trait Simd: Copy + 'static {
     ///
     /// As for [`load_f16`](Self::load_f16).
     unsafe fn load_e4m3(self, from: *const u8) -> Self::Vector;
+    /// Two loads of e4m3, whose 16-bit steps can share a register.
+    ///
+    /// # Safety
+    ///
+    /// As for [`load_f16`](Self::load_f16), at both addresses.
+    #[inline(always)]
+    unsafe fn load_e4m3_pair(self, [a, b]: [*const u8; 2]) -> [Self::Vector; 2] {
+        // SAFETY: the contract is the caller's.
+        unsafe { [self.load_e4m3(a), self.load_e4m3(b)] }
+    }
     /// # Safety
     ///
     /// As for [`load_f16`](Self::load_f16).
