@@ -3,6 +3,9 @@
 //! The types here are plain data. The `heedful` crate checks them, and re-exports what a port
 //! needs as `heedful::backend`; depend on that crate rather than on this one.
 
+#[cfg(target_endian = "big")]
+compile_error!("Heedful's tensors are little-endian");
+
 mod args;
 mod batch;
 mod bucket;

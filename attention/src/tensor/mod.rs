@@ -108,6 +108,7 @@ impl<'a, M: Memory + ?Sized> Tensor<'a, M> {
     }
 
     /// A tensor whose first element is at the start of `view`.
+    #[expect(clippy::self_named_constructors, reason = "callers name the type by its alias")]
     pub fn strided(
         view: View<'a, M>,
         dtype: DType,
@@ -126,6 +127,7 @@ impl<'a, M: Memory + ?Sized> TensorMut<'a, M> {
     }
 
     /// A tensor whose first element is at the start of `view`.
+    #[expect(clippy::self_named_constructors, reason = "callers name the type by its alias")]
     pub fn strided(
         view: ViewMut<'a, M>,
         dtype: DType,

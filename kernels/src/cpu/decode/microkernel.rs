@@ -3,6 +3,8 @@
 //! Each step widens `N` vectors of K or V, uses them for `R` rows, and prefetches as many bytes as
 //! it read, so that memory is busy all the while. `R * N` accumulators stay in registers.
 
+#![expect(clippy::needless_range_loop, reason = "each index steps through several register tiles")]
+
 use super::{
     Ahead, Matrix,
     split::{GROUP_KEYS, Group},

@@ -206,8 +206,8 @@ impl<'a, S: Simd> Panel<'a, S> {
             let mut sums = microkernel::zeros(simd);
             let k = &tile.k[(key - tile.first_key) * stride..];
             microkernel::accumulate(simd, k, [stride, 1], q, &mut sums);
-            for i in 0..S::BROADCASTS {
-                scores[i] = sums[i];
+            for (scores, sums) in scores.iter_mut().zip(sums) {
+                *scores = sums;
             }
         }
     }
