@@ -1,0 +1,232 @@
+//! Case files survive a round trip, and a malformed one gets an error in the file's own terms.
+
+use heedful::{DType, KvLayout, Mask, Result, Runtime, Spec};
+use heedful_conformance::{Case, strategies};
+use proptest::{prelude::*, test_runner::RngSeed};
+
+/// A file that is built tensor by tensor, with none of the writer's checks.
+#[derive(Clone)]
+struct File {
+    tensors: Vec<(&'static str, &'static str, Vec<u64>, Vec<u8>)>,
+    metadata: serde_json::Map<String, serde_json::Value>,
+}
+
+impl File {
+    /// Two sequences of 2 and 1 new tokens, with 4 heads of 2.
+    fn without_keys() -> Self {
+        Self { tensors: Vec::new(), metadata: Default::default() }
+            .zeros("q", "F32", &[3, 4, 2])
+            .indices("query_start_loc", &[3], &[0, 2, 3])
+            .indices("seq_lens", &[2], &[2, 5])
+    }
+
+    fn plain() -> Self {
+        Self::without_keys().zeros("k", "F32", &[7, 2, 2]).zeros("v", "F32", &[7, 2, 2])
+    }
+
+    fn paged() -> Self {
+        Self::without_keys().caches(&[3, 4, 2, 2]).indices("block_table", &[2, 2], &[2, -1, 0, 1])
+    }
+
+    fn caches(self, shape: &[u64]) -> Self {
+        self.zeros("k_cache", "F16", shape).zeros("v_cache", "F16", shape)
+    }
+
+    fn without(mut self, name: &str) -> Self {
+        self.tensors.retain(|tensor| tensor.0 != name);
+        self
+    }
+
+    fn with(self, name: &'static str, dtype: &'static str, shape: &[u64], bytes: Vec<u8>) -> Self {
+        let mut file = self.without(name);
+        file.tensors.push((name, dtype, shape.to_vec(), bytes));
+        file
+    }
+
+    fn zeros(self, name: &'static str, dtype: &'static str, shape: &[u64]) -> Self {
+        let bits: u64 = dtype.trim_start_matches(char::is_alphabetic).parse().unwrap_or(8);
+        let bytes = shape.iter().fold(bits / 8, |bytes, &size| bytes.saturating_mul(size));
+        self.with(name, dtype, shape, vec![0; bytes as usize])
+    }
+
+    fn indices(self, name: &'static str, shape: &[u64], values: &[i64]) -> Self {
+        self.with(name, "I64", shape, values.iter().flat_map(|value| value.to_le_bytes()).collect())
+    }
+
+    fn set(mut self, key: &str, value: impl Into<serde_json::Value>) -> Self {
+        self.metadata.insert(key.into(), value.into());
+        self
+    }
+
+    fn bytes(&self) -> Vec<u8> {
+        let (mut header, mut data) = (serde_json::json!({ "__metadata__": self.metadata }), vec![]);
+        for (name, dtype, shape, bytes) in &self.tensors {
+            let offsets = [data.len(), data.len() + bytes.len()];
+            header[name] =
+                serde_json::json!({ "dtype": dtype, "shape": shape, "data_offsets": offsets });
+            data.extend(bytes);
+        }
+        let header = header.to_string().into_bytes();
+        [(header.len() as u64).to_le_bytes().to_vec(), header, data].concat()
+    }
+
+    fn read(&self) -> Result<Case> {
+        Case::from_reader(&self.bytes()[..])
+    }
+}
+
+#[track_caller]
+fn assert_refused(cases: impl IntoIterator<Item = (File, &'static str)>) {
+    for (file, wanted) in cases {
+        let error = file.read().expect_err(wanted).to_string();
+        assert!(error.contains(wanted), "{error:?} lacks {wanted:?}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 24,
+        rng_seed: RngSeed::Fixed(0),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_case_is_the_same_call_after_a_round_trip(
+        recipe in strategies::specs().prop_flat_map(strategies::recipes),
+    ) {
+        let case = recipe.case()?;
+        let read = Case::from_reader(&case.to_bytes()?[..])?;
+        prop_assert_eq!((&read.staging, read.check, read.mask), (&case.staging, case.check, case.mask));
+        // As text, NaN equals NaN.
+        let expected = |case: &Case| format!("{:?}", case.expected_lse);
+        prop_assert_eq!(expected(&read.clone().with_reference()?), expected(&read));
+        let runtime = Runtime::cpu()?;
+        prop_assert_eq!(read.run(&runtime)?, case.run(&runtime)?);
+    }
+}
+
+#[test]
+fn options_are_read_as_python_spells_them() {
+    let file = File::paged().caches(&[3, 2, 4, 2]).set("kv_layout", "HND").set("format", "pt");
+    let file = file.set("causal", "True").set("window_left", "3").set("window_right", "-1");
+    let case = file.set("softcap", "0.0").set("scale", "1e-02").read().unwrap();
+    assert_eq!((case.mask, case.softcap, case.scale), (Mask::sliding_window(4), None, Some(0.01)));
+    assert_eq!(case.paged, Some(KvLayout::HeadMajor));
+    assert_eq!(case.spec(), Ok(Spec::new(4, 2, 2, DType::F32).with_kv_dtype(DType::F16).paged(4)));
+}
+
+#[test]
+fn indices_may_be_i32_and_expected_values_any_float() {
+    let file = File::plain().with("seq_lens", "I32", &[2], vec![2, 0, 0, 0, 5, 0, 0, 0]);
+    for dtype in ["F64", "F32", "F16", "BF16"] {
+        let case = file.clone().zeros("expected_out", dtype, &[3, 4, 2]).read().unwrap();
+        assert_eq!((case.sequences[1].seq_len, case.expected_out), (5, Some(vec![0.0; 24])));
+    }
+}
+
+#[test]
+fn a_bad_option_is_named() {
+    let set = |key, value: &str| File::plain().set(key, value);
+    assert_refused([
+        (set("casual", "true"), "the metadata key \"casual\" is unknown"),
+        (set("causal", "yes"), "causal is \"yes\", but must be true or false"),
+        (File::plain().set("causal", true), "causal is true, but metadata must be strings"),
+        (set("window_left", "-2"), "window_left is \"-2\""),
+        (set("window_right", "1.5"), "window_right is \"1.5\""),
+        (set("chunk", "0"), "chunk is \"0\""),
+        (set("scale", "nan"), "scale is \"nan\""),
+        (set("k_scale", "1e39"), "k_scale is \"1e39\""),
+        (set("softcap", "-1"), "softcap is -1"),
+        (set("softcap", "1e-60"), "softcap is \"1e-60\""),
+        (set("kv_layout", "DHN"), "kv_layout is \"DHN\""),
+        (set("kv_layout", "HND"), "k and v are not paged"),
+        (set("staging", "fused,bent"), "staging is \"bent\""),
+        (set("check", "append"), "check is append, but k and v are not paged"),
+        (set("format_version", "2").zeros("new", "F32", &[1]), "format_version is \"2\""),
+    ]);
+}
+
+#[test]
+fn a_bad_tensor_is_named() {
+    let (plain, paged) = (File::plain, File::paged);
+    assert_refused([
+        (plain().zeros("sink", "F32", &[4]), "the tensor \"sink\" is unknown"),
+        (plain().without("v"), "the tensor v is missing"),
+        (paged().without("block_table"), "the tensor block_table is missing"),
+        (paged().zeros("k", "F32", &[7, 2, 2]), "both k and k_cache"),
+        (plain().zeros("q", "F64", &[3, 4, 2]), "q is F64, but must be F32 or F16 or BF16"),
+        (plain().zeros("q", "F33", &[3, 4, 2]), "q: unknown variant `F33`"),
+        (plain().zeros("q", "F32", &[3, 8]), "q has shape [3, 8]"),
+        (plain().zeros("q", "F32", &[3, 3, 2]), "q has 3 heads and k has 2"),
+        (plain().zeros("q", "F32", &[3, 4, 577]), "head_dim is 577, but must be from 1 to 576"),
+        (plain().zeros("k", "F32", &[7, 2, 3]), "k has shape [7, 2, 3]"),
+        (plain().zeros("v", "F32", &[6, 2, 2]), "v has shape [6, 2, 2]"),
+        (plain().zeros("v", "F32", &[]), "v has shape []"),
+        (paged().caches(&[3, 0, 2, 2]), "k_cache has shape [3, 0, 2, 2]: page_size is 0"),
+        (plain().zeros("seq_lens", "F32", &[2]), "seq_lens is F32, but must be I32 or I64"),
+        (plain().zeros("sinks", "F32", &[2]), "sinks has shape [2], but must be [q_heads = 4]"),
+        (plain().zeros("alibi_slopes", "F16", &[4]), "alibi_slopes is F16"),
+        (plain().zeros("mask", "U8", &[3, 1, 5]), "mask is U8, but must be BOOL"),
+        (plain().zeros("mask", "BOOL", &[3, 1, 4]), "keys >= 5"),
+        (plain().zeros("bias", "F32", &[3, 2, 5]), "bias has shape [3, 2, 5]"),
+        (plain().zeros("expected_out", "F32", &[3, 2, 4]), "expected_out has shape [3, 2, 4]"),
+        (plain().zeros("expected_lse", "I32", &[3, 4]), "expected_lse is I32"),
+        (plain().with("q", "F32", &[3, 4, 2], vec![0; 8]), "q is F32 of shape [3, 4, 2]"),
+    ]);
+}
+
+#[test]
+fn a_bad_index_is_named() {
+    let starts = |values: &[i64]| File::plain().indices("query_start_loc", &[3], values);
+    let lens = |file: File, values: &[i64]| file.indices("seq_lens", &[2], values);
+    let table = |values: &[i64]| File::paged().indices("block_table", &[2, 2], values);
+    assert_refused([
+        (starts(&[1, 2, 3]), "query_start_loc[0] is 1"),
+        (starts(&[0, 4, 3]), "query_start_loc[2] is 3"),
+        (starts(&[0, i64::MIN, i64::MAX]), "query_start_loc[1] is -9223372036854775808"),
+        (starts(&[0, 2, 4]), "query_start_loc ends at 4, but q has 3 tokens"),
+        (File::plain().indices("query_start_loc", &[0], &[]), "query_start_loc has shape [0]"),
+        (lens(File::plain(), &[-1, 8]), "seq_lens[0] is -1"),
+        (lens(File::plain(), &[2, 4]), "seq_lens sums to 6, but k has 7 keys"),
+        (lens(File::plain(), &[2, i64::MAX]), "seq_lens[1] is 9223372036854775807"),
+        (lens(File::paged(), &[2, 9]), "seq_lens[1] is 9, but block_table has room for 2 pages"),
+        (table(&[2, 0, 0, 3]), "block_table[1][1] is 3, but the cache has 3 pages"),
+        (table(&[-1, 0, 0, 1]), "block_table[0][0] is -1"),
+        (table(&[1 << 32, 0, 0, 1]), "block_table[0][0] is 4294967296"),
+        (File::plain().indices("k_offsets", &[2], &[0, i64::MIN]), "k_offsets[1] is"),
+        (File::plain().indices("q_offsets", &[1], &[0]), "q_offsets has shape [1]"),
+    ]);
+}
+
+#[test]
+fn absurd_sizes_in_empty_tensors_are_refused_without_allocating() {
+    let huge = 1 << 40;
+    assert_refused([
+        (File::plain().zeros("q", "F32", &[huge, 0, 2]), "q_heads is 0"),
+        (File::plain().zeros("q", "F32", &[0, huge, 2]), "q_heads is 1099511627776"),
+        (File::plain().zeros("q", "F32", &[0, huge, huge]), "q: shape"),
+        (File::plain().zeros("v", "F32", &[7, 2, 0]), "v_head_dim is 0"),
+        (File::paged().caches(&[0, huge, 2, 2]), "page_size is 1099511627776"),
+        (File::paged().indices("block_table", &[huge, 0], &[]), "block_table has shape"),
+        (File::paged().indices("seq_lens", &[huge, 0], &[]), "seq_lens has shape"),
+        (File::plain().zeros("bias", "F32", &[huge, 4, 0]), "bias has shape"),
+    ]);
+}
+
+#[test]
+fn a_file_that_is_cut_anywhere_or_runs_on_is_refused() {
+    let bytes = File::paged().bytes();
+    assert!(Case::from_reader(&bytes[..]).is_ok());
+    assert!((0..bytes.len()).all(|len| Case::from_reader(&bytes[..len]).is_err()));
+    assert!(Case::from_reader(std::io::Read::chain(&bytes[..], std::io::repeat(0))).is_err());
+    assert!(Case::from_reader(std::io::repeat(0xFF)).is_err());
+}
+
+#[test]
+fn an_empty_batch_runs() {
+    let file = File::paged().zeros("q", "F32", &[0, 4, 2]).indices("query_start_loc", &[1], &[0]);
+    let file = file.indices("seq_lens", &[0], &[]).indices("block_table", &[0, 1 << 40], &[]);
+    let case = file.zeros("bias", "F32", &[0, 1, 1 << 40]).read().unwrap();
+    assert_eq!(case.run(&Runtime::cpu().unwrap()).unwrap().out.shape(), [0, 4, 2]);
+}

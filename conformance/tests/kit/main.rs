@@ -1,0 +1,8 @@
+//! The kit itself, and what it shows of the library that does not depend on the SIMD level.
+
+mod case_files;
+mod faults;
+mod faulty_device;
+mod large_offsets;
+mod reference;
+mod refusals;

@@ -1,0 +1,88 @@
+//! The reference against answers that can be worked out on paper.
+
+use heedful::{DType, Mask, Spec};
+use heedful_conformance::{Case, CaseSequence, HostTensor};
+
+fn tensor(shape: &[usize], values: &[f32]) -> HostTensor {
+    HostTensor::from_f32(DType::F32, shape, values).unwrap()
+}
+
+/// Q is 0 and `V[j] = j`, so each row is the mean of the indices that it sees.
+fn probe(tokens: usize, keys: usize, mask: Mask) -> Case {
+    let indices = HostTensor::from_fn(DType::F32, &[keys, 1, 1], |key| key as f32).unwrap();
+    let q = tensor(&[tokens, 1, 1], &vec![0.0; tokens]);
+    let mut case = Case::new([q, indices.clone(), indices], vec![CaseSequence::new(tokens, keys)]);
+    case.mask = mask;
+    case
+}
+
+#[track_caller]
+fn assert_near(actual: &[f64], expected: &[f64]) {
+    let near = |(a, e): (&f64, &f64)| a == e || (a - e).abs() < 1e-12;
+    let all_near = actual.len() == expected.len() && actual.iter().zip(expected).all(near);
+    assert!(all_near, "{actual:?} is not {expected:?}");
+}
+
+#[test]
+fn each_mask_shows_the_keys_that_its_rule_names() {
+    for (mask, means) in [
+        (Mask::full(), [3.5, 3.5, 3.5]),
+        (Mask::causal(), [2.5, 3.0, 3.5]),
+        (Mask::sliding_window(4), [3.5, 4.5, 5.5]),
+        (Mask::full().with_window_left(2).with_window_right(1), [4.5, 5.5, 6.0]),
+        (Mask::causal().with_chunk(3), [4.0, 6.0, 6.5]),
+    ] {
+        assert_near(&probe(3, 8, mask).reference().unwrap().out, &means);
+    }
+}
+
+#[test]
+fn chunks_are_cut_by_floor_at_negative_positions() {
+    let mut case = probe(1, 6, Mask::full().with_chunk(4));
+    (case.sequences[0].k_offset, case.sequences[0].q_offset) = (-3, Some(-1));
+    assert_near(&case.reference().unwrap().out, &[1.0]);
+}
+
+#[test]
+fn a_row_with_no_key_gives_zero_and_the_sink_or_minus_infinity() {
+    let mut case = probe(3, 2, Mask::causal());
+    assert_near(&case.reference().unwrap().lse, &[f64::NEG_INFINITY, 0.0, 2f64.ln()]);
+    case.sinks = Some(tensor(&[1], &[0.0]));
+    let reference = case.reference().unwrap();
+    assert_near(&reference.lse, &[0.0, 2f64.ln(), 3f64.ln()]);
+    assert_near(&reference.out, &[0.0, 0.0, 1.0 / 3.0]);
+}
+
+#[test]
+fn a_score_is_scaled_then_capped_then_sloped_then_biased() {
+    let mut case = probe(1, 3, Mask::full());
+    case.q = tensor(&[1, 1, 1], &[3.0]);
+    (case.scale, case.k_scale, case.v_scale, case.softcap) = (Some(0.5), 4.0, 7.0, Some(2.0));
+    case.alibi_slopes = Some(tensor(&[1], &[0.25]));
+    case.bias = Some(tensor(&[1, 1, 3], &[f32::NEG_INFINITY, 5.0, 0.0]));
+    case.mask_tensor =
+        Some(HostTensor::from_bytes(DType::Bool, &[1, 1, 3], vec![1, 1, 0]).unwrap());
+    let reference = case.reference().unwrap();
+    assert_near(&reference.lse, &[2.0 * 3f64.tanh() - 0.25 + 5.0]);
+    assert_near(&reference.out, &[7.0]);
+}
+
+#[test]
+fn a_bias_that_swallows_every_score_gives_the_mean() {
+    let mut case = probe(1, 4, Mask::full());
+    case.bias = Some(tensor(&[1, 1, 4], &[f32::MIN; 4]));
+    assert_near(&case.reference().unwrap().out, &[1.5]);
+}
+
+#[test]
+fn a_spot_check_finds_a_wrong_row_and_says_where() {
+    let spec = Spec::new(4, 2, 8, DType::F32).paged(4);
+    let case = Case::random(spec, Mask::causal(), &[(9, 20), (0, 3), (1, 7)], 1).unwrap();
+    let mut out: Vec<_> = case.reference().unwrap().out.iter().map(|&x| x as f32).collect();
+    assert!(case.spot_check(&out, 5).unwrap().passed());
+    let index = out.len() - 3;
+    out[index] += 0.01;
+    let comparison = case.spot_check(&out, 5).unwrap();
+    assert_eq!((comparison.passed(), comparison.index), (false, index));
+    assert!(case.reference_rows(&[(10, 0)]).is_err());
+}

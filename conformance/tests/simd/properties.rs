@@ -1,0 +1,166 @@
+//! What holds of the CPU kernels for any batch.
+
+use heedful::{Cpu, DType, KvLayout, Mask, Result, Runtime, SimdLevel, Spec};
+use heedful_conformance::{
+    Case, CaseSequence, Check, HostTensor, Recipe, Suite, compare_lse, compare_out, strategies,
+};
+use proptest::{
+    prelude::*,
+    test_runner::{Config, RngSeed, TestRunner},
+};
+
+type Property = fn(SimdLevel) -> Result<()>;
+
+macro_rules! named {
+    ($($property:ident),* $(,)?) => { &[$((stringify!($property), $property)),*] };
+}
+
+pub const ALL: &[(&str, Property)] = named![
+    the_suite_passes,
+    paged_equals_contiguous,
+    packed_equals_separate,
+    decode_equals_the_last_row_of_prefill,
+    bits_do_not_depend_on_page_order,
+    bits_do_not_depend_on_the_thread_count,
+    poison_in_unused_memory_changes_no_bit,
+];
+
+fn cpu(level: SimdLevel, threads: usize) -> Result<Runtime<Cpu>> {
+    Ok(Runtime::new(Cpu::builder().simd(level).threads(threads).build()?))
+}
+
+fn for_all<S: Strategy>(seed: u64, strategy: S, holds: impl Fn(S::Value) -> Result<()>) {
+    let (rng_seed, failure_persistence) = (RngSeed::Fixed(seed), None);
+    let config = Config { cases: 12, rng_seed, failure_persistence, ..Config::default() };
+    TestRunner::new(config).run(&strategy, |value| Ok(holds(value)?)).unwrap();
+}
+
+fn recipes(page_size: Option<usize>) -> impl Strategy<Value = Recipe> {
+    strategies::specs().prop_flat_map(move |mut spec| {
+        spec.page_size = page_size;
+        strategies::recipes(spec)
+    })
+}
+
+/// Consecutive indices of a tensor's first axis.
+fn slice(tensor: &HostTensor, first: usize, len: usize) -> &[u8] {
+    let step = tensor.shape()[1..].iter().product::<usize>() * tensor.dtype().size();
+    &tensor.bytes()[first * step..][..len * step]
+}
+
+fn the_suite_passes(level: SimdLevel) -> Result<()> {
+    let report = Suite::new().cases(96).cases_per_spec(3).run(&cpu(level, 2)?)?;
+    assert!(report.passed() && report.unsupported() == 0, "{report}");
+    Ok(())
+}
+
+fn paged_equals_contiguous(level: SimdLevel) -> Result<()> {
+    let runtime = cpu(level, 2)?;
+    for_all(1, (recipes(None), 1..40usize), |(recipe, page_size)| {
+        let contiguous = recipe.case()?;
+        let (mut paged, mut first_key) = (contiguous.clone(), 0);
+        // The first key, and the number of keys, of each page.
+        let mut pages = Vec::new();
+        for sequence in &mut paged.sequences {
+            for key in (0..sequence.seq_len).step_by(page_size) {
+                sequence.pages.push(pages.len() as i64);
+                pages.push((first_key + key, page_size.min(sequence.seq_len - key)));
+            }
+            first_key += sequence.seq_len;
+        }
+        for tensor in [&mut paged.k, &mut paged.v] {
+            let shape = [pages.len(), page_size, tensor.shape()[1], tensor.shape()[2]];
+            let page_bytes = shape[1..].iter().product::<usize>() * tensor.dtype().size();
+            let mut bytes = vec![0xFF; pages.len() * page_bytes];
+            for (page, &(first, len)) in bytes.chunks_mut(page_bytes).zip(&pages) {
+                let keys = slice(tensor, first, len);
+                page[..keys.len()].copy_from_slice(keys);
+            }
+            *tensor = HostTensor::from_bytes(tensor.dtype(), &shape, bytes)?;
+        }
+        paged.paged = Some(KvLayout::TokenMajor);
+        assert_eq!(paged.run(&runtime)?, contiguous.run(&runtime)?);
+        Ok(())
+    });
+    Ok(())
+}
+
+fn always_passes(check: Check, page_size: Option<usize>, level: SimdLevel) -> Result<()> {
+    let runtime = cpu(level, 2)?;
+    for_all(2, recipes(page_size), |mut recipe| {
+        recipe.check = Some(check);
+        recipe.case()?.verify(&runtime)
+    });
+    Ok(())
+}
+
+fn packed_equals_separate(level: SimdLevel) -> Result<()> {
+    always_passes(Check::BatchMates, None, level)
+}
+
+fn bits_do_not_depend_on_page_order(level: SimdLevel) -> Result<()> {
+    always_passes(Check::PageOrder, Some(5), level)
+}
+
+fn decode_equals_the_last_row_of_prefill(level: SimdLevel) -> Result<()> {
+    let runtime = cpu(level, 2)?;
+    let inputs = (strategies::specs(), strategies::masks(), 13..70usize, any::<u64>());
+    for_all(3, inputs, |(mut spec, mask, len, seed)| {
+        (spec.mask, spec.bias, spec.v_head_dim) = (false, false, spec.v_head_dim.max(8));
+        let prefill = Case::random(spec, mask, &[(len, len)], seed)?;
+        let mut decode = prefill.clone();
+        let last_query = slice(&prefill.q, len - 1, 1).to_vec();
+        decode.q =
+            HostTensor::from_bytes(spec.dtype, &[1, spec.q_heads, spec.head_dim], last_query)?;
+        decode.sequences[0].query_len = 1;
+
+        let (whole, last) = (prefill.run(&runtime)?, decode.run(&runtime)?);
+        let last_row = |tensor: &HostTensor| -> Vec<f64> {
+            let values = tensor.dtype().decode_all(slice(tensor, len - 1, 1));
+            values.into_iter().map(f64::from).collect()
+        };
+        let out = compare_out(spec.dtype, &last.out.to_f32(), &last_row(&whole.out));
+        let lse = compare_lse(DType::F32, &last.lse.to_f32(), &last_row(&whole.lse));
+        assert!(out.passed() && lse.passed(), "out: {out}; lse: {lse}");
+        Ok(())
+    });
+    Ok(())
+}
+
+/// These have enough work to wake every thread, which the drawn cases seldom do.
+fn bits_do_not_depend_on_the_thread_count(level: SimdLevel) -> Result<()> {
+    let spec = Spec::new(8, 4, 32, DType::F16).paged(16).with_sinks();
+    let batches: [&[_]; 3] =
+        [&[(1, 4100)], &[(150, 150)], &[(1, 2100), (24, 1100), (1, 3), (70, 70)]];
+    for lens in batches {
+        let case = Case::random(spec, Mask::causal(), lens, 4)?;
+        let on_one = case.run(&cpu(level, 1)?)?;
+        let comparison = case.spot_check(&on_one.out.to_f32(), 16)?;
+        assert!(comparison.passed(), "{comparison}");
+        for threads in [2, 3, 16] {
+            assert_eq!(case.run(&cpu(level, threads)?)?, on_one, "{threads} threads, {lens:?}");
+        }
+    }
+    Ok(())
+}
+
+fn poison_in_unused_memory_changes_no_bit(level: SimdLevel) -> Result<()> {
+    let runtime = cpu(level, 2)?;
+    let spec = Spec::new(4, 2, 24, DType::F16).paged(16);
+    let lens = [(1, 37), (19, 45), (3, 3), (0, 5), (2, 0)];
+    for_all(5, (strategies::masks(), any::<u64>()), |(mask, seed)| {
+        let mut recipe = Recipe::new(spec, mask, lens.map(|(m, n)| CaseSequence::new(m, n)).into());
+        recipe.seed = seed;
+        let poisoned = recipe.case()?;
+        let mut clean = poisoned.clone();
+        for tensor in [&mut clean.k, &mut clean.v] {
+            let values = tensor.to_f32();
+            assert!(values.iter().any(|value| value.is_nan()));
+            let cleaned = |index: usize| if values[index].is_nan() { 0.0 } else { values[index] };
+            *tensor = HostTensor::from_fn(spec.dtype, tensor.shape(), cleaned)?;
+        }
+        assert_eq!(poisoned.run(&runtime)?, clean.run(&runtime)?);
+        Ok(())
+    });
+    Ok(())
+}
