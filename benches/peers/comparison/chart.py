@@ -8,7 +8,7 @@ from .peers import PEERS
 from .results import Results, Row, geometric_mean, write_atomically
 
 _MARGIN, _HEADER, _ROW = 20, 92, 22
-_NAME_WIDTH, _BAR_WIDTH, _LABEL_WIDTH = 150, 190, 140
+_NAME_WIDTH, _BAR_WIDTH, _LABEL_WIDTH = 165, 190, 140
 _PANEL_WIDTH = _NAME_WIDTH + _BAR_WIDTH + _LABEL_WIDTH
 _INK, _FAINT, _WIN, _LOSS = "#282c34", "#6a717d", "#1f68ba", "#c8521a"
 
@@ -18,7 +18,7 @@ def draw(results: Results, path: Path) -> None:
     width = 2 * _MARGIN + _PANEL_WIDTH * len(groups)
     height = _HEADER + _ROW * (1 + max(map(len, groups.values()))) + _MARGIN
     scale = _BAR_WIDTH / max(1, *(row.ratio for row in results.rows))
-    title = "Heedful's speed over the fastest peer of each workload"
+    title = "Heedful's speed over the fastest peer"
     peers = ", ".join(PEERS[peer] for peer in results.versions)
     parts = [
         (

@@ -84,14 +84,27 @@ fn draw_chart(area: &Area<'_>, measurements: &[Measurement], ceilings: Option<&C
         let corner = EmptyElement::at((xs.end, roof.gflops));
         chart.draw_series([corner + Text::new(label, (-4, -14), style)])?;
     }
-    let centred = font(12).color(&WHITE).pos(Pos::new(HPos::Center, VPos::Center));
-    chart.draw_series(points.iter().map(|&(number, point): &(usize, _)| {
-        EmptyElement::at(point)
-            + Circle::new((0, 0), 10, WHITE.filled())
-            + Circle::new((0, 0), 9, POINT.filled())
-            + Text::new(number.to_string(), (0, 0), centred.clone())
-    }))?;
+    let centred = font(14).color(&POINT).pos(Pos::new(HPos::Center, VPos::Center));
+    let mut taken: Vec<_> = points.iter().map(|(_, point)| chart.backend_coord(point)).collect();
+    for &(number, point) in &points {
+        let (x, y) = chart.backend_coord(&point);
+        let offset = free_offset((x, y), &taken);
+        taken.push((x + offset.0, y + offset.1));
+        let dot = EmptyElement::at(point)
+            + Circle::new((0, 0), 5, WHITE.filled())
+            + Circle::new((0, 0), 4, POINT.filled());
+        chart.draw_series([dot + Text::new(usize::to_string(&number), offset, centred.clone())])?;
+    }
     Ok(())
+}
+
+/// Where beside a point, in pixels, its number covers no other point or number.
+fn free_offset((x, y): (i32, i32), taken: &[(i32, i32)]) -> (i32, i32) {
+    const OFFSETS: [(i32, i32); 6] = [(0, -14), (0, 15), (16, 0), (-16, 0), (17, -14), (-17, 15)];
+    let is_free = |&(dx, dy): &(i32, i32)| {
+        taken.iter().all(|other| (other.0 - x - dx).abs() >= 16 || (other.1 - y - dy).abs() >= 13)
+    };
+    OFFSETS.into_iter().find(is_free).unwrap_or(OFFSETS[0])
 }
 
 fn draw_key(area: &Area<'_>, measurements: &[Measurement], ceilings: Option<&Ceilings>) -> Drawn {

@@ -117,7 +117,7 @@ impl Task for Bench {
         let bar = output::progress("bench", self.workloads.len() as u64);
         for workload in bar.wrap_iter(self.workloads.iter()) {
             bar.set_message(workload.name().to_owned());
-            match measure(runtime, workload, self.args.seconds) {
+            match self.measure(runtime, workload) {
                 Ok(one) => {
                     if options.json {
                         bar.suspend(|| output::json(&report.to_json(&one, options)));
@@ -143,6 +143,21 @@ impl Task for Bench {
 }
 
 impl Bench {
+    /// A passing load can slow one whole run, so an apparent change is measured afresh.
+    fn measure<D: Backend>(
+        &self,
+        runtime: &Runtime<D>,
+        workload: &Workload,
+    ) -> heedful::Result<Measurement> {
+        let first = measure(runtime, workload, self.args.seconds)?;
+        match self.baseline.as_ref().and_then(|saved| Some(saved.compare(&first)?.verdict)) {
+            Some(Verdict::Faster | Verdict::Slower) => {
+                measure(runtime, workload, self.args.seconds)
+            }
+            _ => Ok(first),
+        }
+    }
+
     fn blame(&self, workload: &Workload, error: Error) -> Failure {
         let Failure { status, message } = error.into();
         let file = self.args.workloads.as_ref().map(|path| format!("{}: ", path.display()));

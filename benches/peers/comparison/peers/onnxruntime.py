@@ -19,7 +19,7 @@ from ..workload import Workload
 
 _DOMAIN = "com.microsoft"
 _HIDDEN = -6e4
-"""As low as f16 goes: a row of infinite biases within one block would give NaN."""
+"""About the lowest finite f16."""
 _FATAL_ERRORS_ONLY = 4
 
 
@@ -33,7 +33,7 @@ def offered(workload: Workload) -> list[Form]:
 
 def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
     graph = _Graph()
-    results = [graph.add(call) for call in step_calls(problem, form)]
+    results = [graph.add(call, form) for call in step_calls(problem, form)]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ERRORS_ONLY
@@ -57,7 +57,7 @@ class _Graph:
         self.outputs: dict[str, onnxruntime.OrtValue] = {}
         self._nodes: list[object] = []
 
-    def add(self, call: Call) -> torch.Tensor:
+    def add(self, call: Call, form: Form) -> torch.Tensor:
         """Adds a node, and gives a view of where its result will be."""
         _, heads, rows, dim = call.q.shape
         _, kv_heads, keys, _ = call.k.shape
@@ -72,7 +72,9 @@ class _Graph:
             outputs += [self._output(self.inputs[cache]) for cache in caches]
             node = make_node("GroupQueryAttention", inputs, outputs, kv_num_heads=kv_heads)
         else:
-            inputs += [self._input(x) for x in call.repeated_kv()]
+            # K and V by token are the faster form, unless there are too few rows to repay their
+            # being transposed on each call.
+            inputs += [self._input(x if form.folded else _by_token(x)) for x in call.repeated_kv()]
             if not call.is_full:
                 inputs += ["", "", self._input(call.bias(call.q.dtype, _HIDDEN)[None, None])]
             node = make_node("MultiHeadAttention", inputs, outputs)
