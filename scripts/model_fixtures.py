@@ -151,10 +151,11 @@ def observe(fields: Json) -> Json:
             model(inputs_embeds=torch.zeros(1, 2, model.config.hidden_size), use_cache=False)
     except Exception as error:  # noqa: BLE001 - transformers has no one type for a bad config.
         return {"refused": type(error).__name__}
-    distinct = [layer for i, layer in enumerate(recorder.layers) if layer not in recorder.layers[:i]]
+    layers = recorder.layers
+    distinct = [layer for i, layer in enumerate(layers) if layer not in layers[:i]]
     return {
         "positions": getattr(model.config, "max_position_embeddings", None),
-        "order": [distinct.index(layer) for layer in recorder.layers],
+        "order": [distinct.index(layer) for layer in layers],
         "layers": distinct,
     }
 
@@ -171,7 +172,7 @@ def main() -> int:
     if check:
         recorded = json.loads(path.read_text())["models"]
         changed = [name for name in observed if observed[name] != recorded.get(name)]
-        print(f"{len(changed)} of {len(observed)} configs differ from {path.name}", *changed, sep="\n")
+        print(f"{len(changed)} of {len(observed)} configs differ", *changed, sep="\n")
         return 1 if changed else 0
 
     head = {"version": transformers.__version__, "keys": KEYS, "probes": PROBES}

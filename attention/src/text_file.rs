@@ -23,7 +23,7 @@ pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
 
     let text = decode(bytes);
     if let Some(index) = text.find('\0') {
-        let line = text[..index].lines().count().max(1);
+        let line = text[..index].matches('\n').count() + 1;
         let cause = "a zero byte, so this is not text: unpack an archive, or export a workbook";
         return Err(Error::file(path, format!("line {line} holds {cause}")));
     }

@@ -124,6 +124,7 @@ fn a_header_that_is_missing_or_ambiguous_is_explained() {
 fn a_bad_json_request_is_refused_on_its_own_line() {
     let after_one = |line| format!("{{\"input\": 1, \"output\": 2}}\n\n{line}\n");
     assert_refused(&after_one(r#"{"input": 1, "outp"#), "line 3: this is not a JSON object");
+    assert_refused(&format!("# May\n{}", after_one("")), "line 1: this is not a JSON object");
     assert_refused(&after_one("17"), "line 3: this is not a JSON object");
     assert_refused(&after_one(r#"{"input": 1}"#), "line 3: no output length");
     assert_refused(&after_one(r#"{"input": null, "output": 2}"#), "line 3: input is \"null\"");

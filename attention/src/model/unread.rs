@@ -49,10 +49,8 @@ pub(super) fn refuse_uncovered(fields: &Fields<'_>, unknown: &str) -> Result<()>
     let uncovered = in_effect(fields, |name| {
         let name = name.to_lowercase();
         let holds_any = |words: &[&str]| words.iter().any(|word| name.contains(word));
-        holds_any(ATTENTION_WORDS)
-            && !holds_any(HARMLESS_WORDS)
-            && !COVERED.contains(&name.as_str())
-            && !(window_is_off && name.contains("window"))
+        let is_covered = COVERED.contains(&&*name) || (window_is_off && name.contains("window"));
+        holds_any(ATTENTION_WORDS) && !holds_any(HARMLESS_WORDS) && !is_covered
     });
     let encoder = || looks_like_an_encoder(fields).then(|| "what looks like an encoder".into());
     uncovered.or_else(encoder).map_or(Ok(()), |names| {

@@ -4,10 +4,13 @@ use serde_json::{Deserializer, Map, Value};
 
 use super::{Fault, Request, count, names};
 
+/// The second line counts too, so that a stray first one is blamed, and not a missing header.
 pub(super) fn recognises(text: &str) -> bool {
     let text = text.trim_start();
-    text.strip_prefix('[')
-        .map_or(text.starts_with('{'), |rest| rest.trim_start().starts_with(['{', ']']))
+    let in_list = text.strip_prefix('[').map(str::trim_start);
+    in_list.is_some_and(|rest| rest.starts_with(['{', ']']))
+        || text.starts_with('{')
+        || text.lines().nth(1).is_some_and(|line| line.starts_with("{\""))
 }
 
 pub(super) fn parse(text: &str) -> Result<Vec<Request>, Fault> {

@@ -75,6 +75,14 @@ fn nothing_compiles_after_warm_up_whatever_the_budget() {
 }
 
 #[test]
+fn the_self_check_passes_on_a_device_that_lacks_windows() {
+    let device = StaticShape::new().without_windows(Phase::Prefill).without_windows(Phase::Decode);
+    let (model, options) = (model(&[Mask::causal()], 1), Options::default());
+    let report = replay::run(&Runtime::new(device), &model, &requests(), &options, |_| ()).unwrap();
+    assert_eq!((report.requests, report.compiles_after_warm_up), (requests().len(), 0));
+}
+
+#[test]
 fn an_encoder_is_served_with_no_cache() {
     let local = Mask::full().with_window_left(8).with_window_right(8);
     let model = model(&[Mask::full(), local], 2);
