@@ -108,7 +108,7 @@ impl<D: Backend> AppendPlan<D> {
         cache: TensorMut<'a, D::Memory>,
         scale: f32,
     ) -> Result<()> {
-        self.launch(self.check_keys(k, cache, scale)?)
+        self.launch(self.checked_keys(k, cache, scale)?)
     }
 
     /// Like [`write_keys`](Self::write_keys), for V. Latent attention, whose V is a view of K's
@@ -119,10 +119,21 @@ impl<D: Backend> AppendPlan<D> {
         cache: TensorMut<'a, D::Memory>,
         scale: f32,
     ) -> Result<()> {
-        self.launch(self.check_values(v, cache, scale)?)
+        self.launch(self.checked_values(v, cache, scale)?)
     }
 
-    pub(crate) fn check_keys<'a>(
+    /// Refuses what [`write_values`](Self::write_values) would, and writes nothing. Call it before
+    /// [`write_keys`](Self::write_keys), and a bad V cannot leave a cache with K alone.
+    pub fn check_values<'a>(
+        &'a self,
+        v: Tensor<'a, D::Memory>,
+        cache: TensorMut<'a, D::Memory>,
+        scale: f32,
+    ) -> Result<()> {
+        self.checked_values(v, cache, scale).map(drop)
+    }
+
+    pub(crate) fn checked_keys<'a>(
         &'a self,
         k: Tensor<'a, D::Memory>,
         cache: TensorMut<'a, D::Memory>,
@@ -133,7 +144,7 @@ impl<D: Backend> AppendPlan<D> {
         self.check(&self.keys, forms, k, cache, scale)
     }
 
-    pub(crate) fn check_values<'a>(
+    pub(crate) fn checked_values<'a>(
         &'a self,
         v: Tensor<'a, D::Memory>,
         cache: TensorMut<'a, D::Memory>,

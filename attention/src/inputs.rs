@@ -4,7 +4,7 @@ use heedful_hal::{Memory, ViewMut};
 use heedful_kernels::{AttendArgs, Operand};
 
 use crate::{
-    DType, Result, Spec, Tensor, TensorMut,
+    DType, Error, Result, Spec, Tensor, TensorMut,
     batch::Needs,
     error::ensure,
     tensor::{
@@ -79,7 +79,8 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
     }
 
     /// `[tokens, q_heads, keys]` in bool, where false hides a key. Keys count from each sequence's
-    /// first. Any axis but the last may have size 1, and is then broadcast.
+    /// first, not from the start of a left-padded row. Any axis but the last may have size 1, and
+    /// is then broadcast.
     pub fn mask(self, mask: Tensor<'a, M>) -> Self {
         Self { mask: Some(mask), ..self }
     }
@@ -87,6 +88,30 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
     /// Shaped like a [`mask`](Self::mask), in f32, and added to the scores. `-inf` hides a key.
     pub fn bias(self, bias: Tensor<'a, M>) -> Self {
         Self { bias: Some(bias), ..self }
+    }
+
+    /// The spec that takes just these inputs, for callers who start from tensors.
+    ///
+    /// If K and V are a cache, add [`Spec::paged`].
+    pub fn spec(&self) -> Result<Spec> {
+        let heads_and_dim = |name: &str, tensor: &Tensor<'a, M>| match *tensor.shape() {
+            [_, heads, dim] | [_, _, heads, dim] => Ok([heads, dim]),
+            ref shape => Err(Error::Invalid(format!(
+                "{name} has shape {shape:?}, but must have 3 or 4 axes that end with heads and dim"
+            ))),
+        };
+        let [q_heads, head_dim] = heads_and_dim("q", &self.q)?;
+        let [kv_heads, _] = heads_and_dim("k", &self.k)?;
+        let [_, v_head_dim] = heads_and_dim("v", &self.v)?;
+        let mut spec = Spec::new(q_heads, kv_heads, head_dim, self.q.dtype());
+        (spec.v_head_dim, spec.k_dtype, spec.v_dtype) =
+            (v_head_dim, self.k.dtype(), self.v.dtype());
+        spec.softcap = self.softcap.is_some();
+        spec.sinks = self.sinks.is_some();
+        spec.alibi = self.alibi_slopes.is_some();
+        spec.mask = self.mask.is_some();
+        spec.bias = self.bias.is_some();
+        Ok(spec)
     }
 
     pub(crate) fn check(

@@ -70,8 +70,8 @@ impl<D: Backend> KvCache<D> {
     ) -> Result<()> {
         let k_cache = self.layout.as_token_major(self.k.view_mut())?;
         let v_cache = self.layout.as_token_major(self.v.view_mut())?;
-        let keys = plan.check_keys(k, k_cache, self.k_scale)?;
-        let values = plan.check_values(v, v_cache, self.v_scale)?;
+        let keys = plan.checked_keys(k, k_cache, self.k_scale)?;
+        let values = plan.checked_values(v, v_cache, self.v_scale)?;
         plan.launch(keys)?;
         plan.launch(values)
     }
