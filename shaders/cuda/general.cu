@@ -95,13 +95,14 @@ struct Accumulator {
       if (index >= work.rows) break;
       const float total = sum_over_lanes<1, TILE_KEYS>(sum[r]);
       if (CAN_SPLIT && work.partial >= 0) {
-        float* state = partial_state(step, work.partial, kv_head, work.first_head + index);
+        float* state = partial_state(step, work, kv_head, index);
         for_each_column(r, [&](float value, int column) { state[column] = value; });
         if (lane() == 0) state[V_DIM] = max[r], state[V_DIM + 1] = total;
       } else {
         const Ending ending(step, work, Row(work, kv_head, index), max[r], total, lane() == 0);
-        for_each_column(
-            r, [&](float value, int column) { ending.out[column] = Q::round(ending.value(value)); });
+        for_each_column(r, [&](float value, int column) {
+          ending.out[column] = Q::round(ending.value(value));
+        });
       }
     }
   }
@@ -118,8 +119,8 @@ DEVICE void attend(const Step& step, const Work& work, int kv_head) {
 #pragma unroll
     for (int r = 0; r < WARP_ROWS; ++r) {
       const Scorer scorer(step, work, Row(work, kv_head, first_row_of_warp() + r));
-      const float score = scorer.adjusted(Scorer::scaled(step.params, products[r]), first_key + key);
-      const float own = accumulator.to_weight(r, score);
+      const float score = Scorer::scaled(step.params, products[r]);
+      const float own = accumulator.to_weight(r, scorer.adjusted(score, first_key + key));
       if (lane() < TILE_KEYS) weights[r][key / 4].at[key % 4] = own;
     }
     __syncwarp();

@@ -138,6 +138,11 @@ DEVICE float* partial_state(const Step& step, int partial, int kv_head, int row)
   return step.partials + (block * PARTIAL_ROWS + row) * (V_DIM + 2);
 }
 
+// A split's rows are all in one tile or all of one token, so its first head is its first row.
+DEVICE float* partial_state(const Step& step, const Work& work, int kv_head, int index) {
+  return partial_state(step, work.partial, kv_head, work.first_head + index);
+}
+
 // How a row ends, given the score `max` that its weights are relative to, and their `sum`.
 struct Ending {
   Q* out;

@@ -31,17 +31,17 @@ DEVICE void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1)
 }
 
 DEVICE void multiply_keys(Scores& scores, const QTile& q, const KTile& k) {
+  const unsigned q_origin = QTile::offset(first_row_of_warp() + lane() % 16, lane() / 16);
+  const unsigned k_origin = KTile::offset(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2);
 #pragma unroll
   for (int chunk = 0; chunk < KTile::CHUNKS; chunk += 2) {
     unsigned a[ROW_FRAGMENTS][4];
 #pragma unroll
-    for (int m = 0; m < ROW_FRAGMENTS; ++m) {
-      load_matrices(a[m], q.chunk(first_row_of_warp() + 16 * m + lane() % 16, chunk + lane() / 16));
-    }
+    for (int m = 0; m < ROW_FRAGMENTS; ++m) load_matrices(a[m], q.past(q_origin, 16 * m, chunk));
 #pragma unroll
     for (int n = 0; n < KEY_FRAGMENTS; n += 2) {
       unsigned b[4];
-      load_matrices(b, k.chunk(8 * (n + lane() / 16) + lane() % 8, chunk + lane() / 8 % 2));
+      load_matrices(b, k.past(k_origin, 8 * n, chunk));
 #pragma unroll
       for (int m = 0; m < ROW_FRAGMENTS; ++m) {
         mma(scores[m][n], a[m], b[0], b[1]);
@@ -110,6 +110,7 @@ struct Accumulator {
   }
 
   DEVICE void add_values(const Scores& weights, const VTile& v) {
+    const unsigned origin = VTile::offset(lane() % 16, lane() / 16);
 #pragma unroll
     for (int n = 0; n < KEY_FRAGMENTS; n += 2) {
       unsigned a[ROW_FRAGMENTS][4];
@@ -120,7 +121,7 @@ struct Accumulator {
 #pragma unroll
       for (int d = 0; d < VALUE_FRAGMENTS; d += 2) {
         unsigned b[4];
-        load_matrices_transposed(b, v.chunk(8 * n + lane() % 16, d + lane() / 16));
+        load_matrices_transposed(b, v.past(origin, 8 * n, d));
 #pragma unroll
         for (int m = 0; m < ROW_FRAGMENTS; ++m) {
           mma(values[m][d], a[m], b[0], b[1]);
@@ -136,7 +137,7 @@ struct Accumulator {
       const int index = row_of_lane(m, half);
       if (index >= work.rows) return;
       if (CAN_SPLIT && work.partial >= 0) {
-        float* state = partial_state(step, work.partial, kv_head, work.first_head + index);
+        float* state = partial_state(step, work, kv_head, index);
         for_each_column(values[m], half, [&](float& value, int column) {
           if (column < V_DIM) state[column] = value;
         });

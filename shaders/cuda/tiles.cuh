@@ -22,9 +22,18 @@ struct Tile {
 
   char* bytes;
 
-  DEVICE char* chunk(unsigned row, unsigned index) const {
-    const unsigned place = IS_SWIZZLED ? (index & ~7u) + ((index ^ row) & 7) : index;
-    return bytes + row * ROW_BYTES + place * CHUNK_BYTES;
+  DEVICE static unsigned offset(unsigned row, unsigned index) {
+    return row * ROW_BYTES + (IS_SWIZZLED ? index ^ row % 8 : index) * CHUNK_BYTES;
+  }
+
+  DEVICE char* chunk(unsigned row, unsigned index) const { return bytes + offset(row, index); }
+
+  // The chunk some eights of rows and pairs of chunks past `origin`, the offset of a row's first or
+  // second chunk. With constant steps, nearly all of this folds into an instruction's immediate.
+  DEVICE char* past(unsigned origin, int rows, int chunks) const {
+    const int swizzled = IS_SWIZZLED ? chunks % 8 : 0;
+    const int added = rows * ROW_BYTES + (chunks - swizzled) * CHUNK_BYTES;
+    return bytes + (origin ^ swizzled * CHUNK_BYTES) + added;
   }
 
   // N consecutive elements, from a multiple of N.

@@ -26,7 +26,7 @@ pub struct CudaMemory {
 pub struct CudaBuffer(CudaMemory);
 
 impl CudaMemory {
-    /// Borrows `bytes` bytes of the caller's, from the `CUdeviceptr` `address`. They are never freed.
+    /// Borrows `bytes` bytes from the `CUdeviceptr` `address`, and never frees them.
     ///
     /// # Safety
     ///

@@ -185,7 +185,7 @@ impl Drop for Queue {
         if self.is_borrowed {
             return;
         }
-        // SAFETY: `open` made the stream and retained the context, and nothing else is left on them.
+        // SAFETY: `open` made the stream and retained the context, and nothing is left on them.
         unsafe {
             if let (false, Ok(_current)) = (self.stream.is_null(), self.enter()) {
                 sys::cuStreamSynchronize(self.stream);

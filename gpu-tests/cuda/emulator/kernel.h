@@ -1,4 +1,4 @@
-// Lets g++ compile CUDA C++: the built-ins that our kernels use, and shaders/cuda/ptx.cuh's functions.
+// Lets g++ compile CUDA C++: the built-ins that our kernels use, and all of ptx.cuh.
 #define HEEDFUL_PTX_CUH
 
 #include "block.h"

@@ -46,7 +46,8 @@ std::string quoted(const fs::path& path) {
 // that declares ours.
 std::string exports(const std::string& source) {
   static const std::regex kernel(
-      R"((?:^|\n)(?:extern "C" __global__ void (?:__launch_bounds__\(\w+\))?\s*|STEP_KERNEL\()(\w+))");
+      R"((?:^|\n)(?:extern "C" __global__ void (?:__launch_bounds__\(\w+\))?\s*)"
+      R"(|STEP_KERNEL\()(\w+))");
   std::string lines;
   for (std::sregex_iterator it(source.begin(), source.end(), kernel), end; it != end; ++it) {
     lines += "\nEMULATE(" + it->str(1) + ")";

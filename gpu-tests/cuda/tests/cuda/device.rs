@@ -1,0 +1,100 @@
+//! The device alone, on a vector add, which shows that it knows nothing of attention.
+
+use std::fs;
+
+use heedful::{
+    Attention, Batch, DType, DeviceTensor, Inputs, Mask, Spec, Tensor,
+    hal::{
+        Device, DeviceError, Launch, View, ViewMut,
+        cuda::{Cuda, CudaMemory, CudaSource},
+    },
+};
+
+use crate::{Outcome, runtime};
+
+const ADD: &str = r#"
+extern "C" __global__ void add(const float* a, const float* b, float* sum, const float extra) {
+  const int i = (blockIdx.y * 3 + blockIdx.x) * 32 + threadIdx.x;
+  sum[i] = a[i] + b[i] + extra;
+}"#;
+
+fn add_source() -> CudaSource {
+    CudaSource::new(ADD, "add", 32)
+}
+
+pub fn check_vector_add(cuda: &Cuda) -> Outcome {
+    let values: Vec<f32> = (0..193).map(|i| i as f32).collect();
+    let (mut input, output) = (cuda.alloc(193 * 4)?, cuda.alloc(192 * 4)?);
+    cuda.write(ViewMut::new(&mut input), bytemuck::cast_slice(&values))?;
+    // SAFETY: `output` outlives this, and is not used until the launch is done.
+    let mut borrowed = unsafe { CudaMemory::from_raw(output.address(), 192 * 4) };
+
+    let program = cuda.compile(&add_source())?;
+    let inputs = [View::new(&*input), View::new(&*input).slice(4..193 * 4)?];
+    let mut outputs = [ViewMut::new(&mut borrowed)];
+    // SAFETY: the grid has a thread for each element of the output, and the inputs are no shorter.
+    unsafe { cuda.launch(&program, Launch::new([3, 2, 1], &inputs, &mut outputs, &0.5f32)) }?;
+    drop(borrowed);
+
+    let mut sums = [0f32; 192];
+    cuda.read(View::new(&output), bytemuck::cast_slice_mut(&mut sums))?;
+    assert_eq!(sums, std::array::from_fn(|i| 2.0 * i as f32 + 1.5));
+    Ok(())
+}
+
+pub fn a_vector_add_runs_on_owned_and_borrowed_streams() -> Outcome {
+    let owner = Cuda::new()?;
+    for stream in [owner.raw_stream(), std::ptr::null_mut()] {
+        // SAFETY: `owner` outlives the borrower.
+        let borrower = unsafe { Cuda::builder().borrow_stream(owner.raw_context(), stream) };
+        check_vector_add(&borrower.build()?)?;
+    }
+    std::thread::scope(|scope| scope.spawn(|| check_vector_add(&owner)).join().unwrap())
+}
+
+pub fn bad_requests_are_errors() -> Outcome {
+    let (cuda, other) = (Cuda::new()?, Cuda::new()?);
+    assert_eq!(cuda.alloc(1 << 50).unwrap_err(), DeviceError::OutOfMemory { bytes: 1 << 50 });
+    assert!(matches!(Cuda::builder().index(999).build(), Err(DeviceError::Missing(_))));
+
+    let mut buffer = cuda.alloc(8)?;
+    assert!(cuda.write(ViewMut::new(&mut buffer), &[0; 9]).is_err());
+    let error = other.write(ViewMut::new(&mut buffer), &[0; 8]).unwrap_err();
+    assert_eq!(error.to_string(), "the buffer was allocated by another CUDA device");
+
+    let error = cuda.compile(&CudaSource::new(ADD.replace("+ extra", "+ typo"), "add", 32));
+    assert!(matches!(error, Err(DeviceError::Compile(log)) if log.contains("typo")));
+    assert!(cuda.compile(&CudaSource::new(ADD, "absent", 32)).is_err());
+    let error = cuda.compile(&add_source().with_shared_bytes(1 << 20)).unwrap_err();
+    assert!(error.to_string().starts_with("add needs 1048576 bytes of shared memory"), "{error}");
+    check_vector_add(&cuda)
+}
+
+pub fn a_second_start_never_compiles_unless_an_entry_is_damaged() -> Outcome {
+    let dir = tempfile::tempdir()?;
+    let disk_hits_of_a_start = || -> Outcome<u64> {
+        let cuda = Cuda::builder().cache_dir(dir.path()).build()?;
+        check_vector_add(&cuda)?;
+        Ok(cuda.disk_hits())
+    };
+    assert_eq!([disk_hits_of_a_start()?, disk_hits_of_a_start()?], [0, 1]);
+    let entry = fs::read_dir(&dir)?.next().ok_or("nothing was cached")??.path();
+    fs::write(&entry, &fs::read(&entry)?[..100])?;
+    assert_eq!([disk_hits_of_a_start()?, disk_hits_of_a_start()?], [0, 1]);
+    // A cache that cannot be written costs time and nothing else.
+    check_vector_add(&Cuda::builder().cache_dir(entry).build()?)
+}
+
+pub fn misaligned_borrowed_memory_is_refused() -> Outcome {
+    let (runtime, shape) = (runtime()?, [1, 1, 4]);
+    let attention = Attention::new(&runtime, Spec::new(1, 1, 4, DType::F32))?;
+    let buffer = runtime.device().alloc(32)?;
+    // SAFETY: the range lies within `buffer`, which outlives it and is never written.
+    let memory = unsafe { CudaMemory::from_raw(buffer.address() + 2, 16) };
+    let q = Tensor::new(View::new(&memory), DType::F32, &shape)?;
+    let mut out = DeviceTensor::zeros(runtime.device(), DType::F32, &shape)?;
+    let mut plan = attention.plan(&Batch::packed([1]), Mask::full())?;
+    let error = plan.run(Inputs::new(q, q, q), out.view_mut()).unwrap_err();
+    assert!(error.to_string().ends_with("but f32 needs a multiple of 4"), "{error}");
+    Ok(())
+}
