@@ -12,8 +12,15 @@ const DIM: usize = 16;
 /// Two steps: new prompts, then a second chunk of one while the others decode.
 const STEPS: [[usize; 3]; 2] = [[70, 3, 700], [33, 1, 1]];
 
-/// Serves [`STEPS`] in `bucket`, and gives the bits of each prompt's output and of the cache.
-fn serve(layout: Layout, bucket: Bucket) -> Result<(Vec<Vec<u32>>, [Vec<u8>; 2])> {
+/// The bits of each prompt's output, and of the cache.
+#[derive(PartialEq)]
+struct Bits {
+    outputs: Vec<Vec<u32>>,
+    cache: [Vec<u8>; 2],
+}
+
+/// Serves [`STEPS`] in `bucket`.
+fn serve(layout: Layout, bucket: Bucket) -> Result<Bits> {
     let runtime = Runtime::<Cpu>::cpu()?;
     let set = BucketSet::builder(Bucket::new(3, 773, 700, 808)).buckets([bucket]).build()?;
     let spec = Spec::new(1, 1, DIM, DType::F32).paged(PAGE_SIZE);
@@ -50,10 +57,10 @@ fn serve(layout: Layout, bucket: Bucket) -> Result<(Vec<Vec<u32>>, [Vec<u8>; 2])
         outputs.extend(spans().map(|span| out[span].iter().map(|value| value.to_bits()).collect()));
     }
     let [k, v] = cache.tensors().map(|tensor| tensor.to_bytes(runtime.device()));
-    Ok((outputs, [k?, v?]))
+    Ok(Bits { outputs, cache: [k?, v?] })
 }
 
-fn merged_in_the_tightest_bucket() -> (Vec<Vec<u32>>, [Vec<u8>; 2]) {
+fn merged_in_the_tightest_bucket() -> Bits {
     serve(Layout::Merged, Bucket::new(3, 773, 773, 808)).unwrap()
 }
 
