@@ -104,7 +104,9 @@ fn check<D: Backend>(
     checked: &mut CheckedBatch,
 ) -> Result<Needs> {
     let needs = batch::check(batch, spec, mask, checked)?;
-    needs.masks().try_for_each(|(mask, phase)| D::Source::check_mask(device, &mask, phase))?;
+    needs
+        .masks()
+        .try_for_each(|(mask, phase)| D::Source::check_mask(device, spec, &mask, phase))?;
     Ok(needs)
 }
 

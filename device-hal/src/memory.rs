@@ -78,6 +78,11 @@ impl<'a, M: Memory + ?Sized> ViewMut<'a, M> {
         ViewMut { memory: self.memory, offset: self.offset, len: self.len }
     }
 
+    /// The whole memory that this is a range of, and where in it the range lies.
+    pub fn into_parts(self) -> (&'a mut M, Range<usize>) {
+        (self.memory, self.offset..self.offset + self.len)
+    }
+
     /// The same range, read-only.
     pub fn as_view(&self) -> View<'_, M> {
         View { memory: self.memory, offset: self.offset, len: self.len }

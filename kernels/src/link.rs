@@ -78,10 +78,15 @@ pub trait Kernels<D: Device<Source = Self>>: Sized + 'static {
     /// The source of a program that [`keys`](Self::keys) named.
     fn source(device: &D, key: &KernelKey) -> Result<Self, DeviceError>;
 
-    /// Says why the device cannot apply `mask` in `phase`, if it cannot.
+    /// Says why the device cannot apply `mask` to layers of `spec` in `phase`, if it cannot.
     ///
     /// A window or chunk that hides nothing in a batch is removed before the batch is lowered.
-    fn check_mask(_device: &D, _mask: &Mask, _phase: Phase) -> Result<(), DeviceError> {
+    fn check_mask(
+        _device: &D,
+        _spec: &Spec,
+        _mask: &Mask,
+        _phase: Phase,
+    ) -> Result<(), DeviceError> {
         Ok(())
     }
 

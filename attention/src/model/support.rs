@@ -87,7 +87,8 @@ impl Model {
         }
         lengths.sort_unstable();
         for (longest_served, layer, mask) in lengths {
-            match D::Source::check_mask(device, &in_effect(&mask, longest_served + 1), phase) {
+            let mask = in_effect(&mask, longest_served + 1);
+            match D::Source::check_mask(device, &self.layers()[layer].spec, &mask, phase) {
                 Ok(()) => {}
                 Err(DeviceError::Unsupported(reason)) => {
                     return Ok(Some(Gap { layer, longest_served, reason }));

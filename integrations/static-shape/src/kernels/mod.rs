@@ -61,7 +61,7 @@ impl Kernels<StaticShape> for Graph {
         })
     }
 
-    fn check_mask(device: &StaticShape, mask: &Mask, phase: Phase) -> Result {
+    fn check_mask(device: &StaticShape, _: &Spec, mask: &Mask, phase: Phase) -> Result {
         let is_local = mask.window_left.or(mask.window_right).or(mask.chunk).is_some();
         if is_local && !device.limits().has_windows(phase) {
             let phase = if phase == Phase::Prefill { "prefill" } else { "decode" };
