@@ -75,7 +75,8 @@ class Results:
     def load(cls, path: Path) -> Self:
         try:
             fields = json.loads(path.read_bytes())
-            if (version := fields.pop("format_version")) != FORMAT_VERSION:
+            version = fields.pop("format_version", None) if isinstance(fields, dict) else None
+            if version != FORMAT_VERSION:
                 raise ValueError(f"format_version is {version}, but must be {FORMAT_VERSION}")
             rows = [
                 Row(**row | {"forms": [PeerTime(**form) for form in row["forms"]]})
@@ -85,7 +86,7 @@ class Results:
             geometric_mean(rows)
             return cls(**fields, rows=rows)
         except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-            raise ComparisonError(f"{path} is not as --save writes it: {error!r}") from error
+            raise ComparisonError(f"{path} is not as --save writes it: {error}") from error
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -88,12 +88,23 @@ pub unsafe extern "C" fn prepare_packed(
     let (([q, k, v], scale), lengths) =
         unsafe { (inputs(qkv), lengths.each_ref().map(|array| array.to_tensor())) };
     let [tokens, keys] = lengths.map(|lengths| lengths.flatten_all().unwrap());
-    let [most_tokens, most_keys] =
-        [&tokens, &keys].map(|lengths| lengths.max(0).unwrap().to_scalar::<u32>().unwrap() as usize);
+    let [most_tokens, most_keys] = [&tokens, &keys]
+        .map(|lengths| lengths.max(0).unwrap().to_scalar::<u32>().unwrap() as usize);
     let [left, right] = window.map(|side| usize::try_from(side).ok());
     Box::new(Call(Box::new(move || {
         flash_attn_varlen_cpu(
-            &q, &k, &v, None, &tokens, &keys, most_tokens, most_keys, scale, causal, left, right,
+            &q,
+            &k,
+            &v,
+            None,
+            &tokens,
+            &keys,
+            most_tokens,
+            most_keys,
+            scale,
+            causal,
+            left,
+            right,
         )
     })))
 }
