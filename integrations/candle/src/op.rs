@@ -7,7 +7,7 @@ use candle_core::{
     bail,
 };
 use heedful::{
-    Backend, Batch, Cpu, Inputs, Mask, Spec, TensorMut,
+    Backend, Batch, Cpu, Inputs, Mask, TensorMut,
     hal::{Memory, View},
 };
 
@@ -62,7 +62,7 @@ pub(crate) struct Attend {
 pub(crate) type Views<'a, M> = ([heedful::Tensor<'a, M>; 3], [Option<heedful::Tensor<'a, M>>; 2]);
 
 impl Attend {
-    /// Each tensor must have at least two axes.
+    /// The caller has checked the tensors' ranks.
     pub fn apply(mut self, [q, k, v]: [&Tensor; 3]) -> Result<Tensor> {
         let slopes = self.scores.alibi_slopes.take();
         let as_f32 =
@@ -77,22 +77,18 @@ impl Attend {
         ([q, k, v], [slopes, visible]): Views<'a, D::Memory>,
         out: TensorMut<'a, D::Memory>,
     ) -> heedful::Result<()> {
-        let [[q_heads, head_dim], [kv_heads, _], [_, v_head_dim]] =
-            [q, k, v].map(|tensor| tensor.shape().last_chunk().copied().unwrap_or_default());
-        let mut spec =
-            Spec::new(q_heads, kv_heads, head_dim, q.dtype()).with_v_head_dim(v_head_dim);
-        (spec.k_dtype, spec.v_dtype, spec.page_size) = (k.dtype(), v.dtype(), self.page_size);
-
         let mut inputs = Inputs::new(q, k, v).scale(self.scores.scale);
         if let Some(softcap) = self.scores.softcap {
-            (spec, inputs) = (spec.with_softcap(), inputs.softcap(softcap));
+            inputs = inputs.softcap(softcap);
         }
         if let Some(slopes) = slopes {
-            (spec, inputs) = (spec.with_alibi(), inputs.alibi_slopes(slopes));
+            inputs = inputs.alibi_slopes(slopes);
         }
         if let Some(visible) = visible {
-            (spec, inputs) = (spec.with_mask(), inputs.mask(visible));
+            inputs = inputs.mask(visible);
         }
+        let mut spec = inputs.spec()?;
+        spec.page_size = self.page_size;
         plans.run((spec, self.scores.mask), &self.batch, inputs, out)
     }
 

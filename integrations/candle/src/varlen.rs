@@ -29,7 +29,7 @@ pub fn flash_attn_varlen(
     packed([q, k, v], [seqlens_q, seqlens_k], scores)
 }
 
-/// Like [`flash_attn_varlen`], with the window of [`flash_attn_windowed`](crate::flash_attn_windowed).
+/// Like [`flash_attn_varlen`], with a [window](crate::flash_attn_windowed).
 #[expect(clippy::too_many_arguments, reason = "the signature is candle-flash-attn's")]
 pub fn flash_attn_varlen_windowed(
     q: &Tensor,

@@ -87,6 +87,8 @@ def _broadcast(
 
     outer = (*batch, q_heads) if max(q.ndim, k.ndim, v.ndim) > 2 else ()
     rows, kv_heads = math.prod(batch), math.lcm(k_heads, v_heads)
+    if q_heads > _MAX_HEADS * kv_heads:
+        kv_heads = q_heads
 
     def spread(x: AnyArray, heads: int) -> AnyArray:
         """Repeats each head until there are `heads`. Reshaping copies only where it must."""

@@ -15,7 +15,7 @@ class Rules(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """A sequence in a row of padded arrays. The offsets are its first query's and key's positions."""
+    """A sequence in a padded row. Offsets are its first query's and key's positions."""
 
     row: int
     query_start: int

@@ -43,13 +43,11 @@ pub fn append(
 
     py.detach(|| {
         let attention = Attention::new(&runtime.0, spec.paged(page_size))?;
-        // Skipping every token checks V and writes nothing, so that a refusal leaves K as it was.
-        let mut plan = attention.plan_append(&vec![-1; slots.len()])?;
+        let plan = attention.plan_append(&slots)?;
         // SAFETY: both caches are apart from `k` and `v`. They may interleave with each other, as
         // the halves of one array do, so only one has a tensor at a time.
         unsafe {
-            plan.write_values(v, tokens_first(v_cache.tensor()?, heads_first)?, scales[1])?;
-            plan.refill(&slots)?;
+            plan.check_values(v, tokens_first(v_cache.tensor()?, heads_first)?, scales[1])?;
             plan.write_keys(k, tokens_first(k_cache.tensor()?, heads_first)?, scales[0])?;
             plan.write_values(v, tokens_first(v_cache.tensor()?, heads_first)?, scales[1])?;
         }

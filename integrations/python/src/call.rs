@@ -72,33 +72,27 @@ impl Call {
     /// The inputs, and the spec that takes just those.
     pub fn inputs(&self, paged: bool) -> Result<(Spec, Inputs<'_>)> {
         let (q, k, v) = (self.tensor(&self.q)?, self.tensor(&self.k)?, self.tensor(&self.v)?);
-        let [_, q_heads, head_dim] = last_axes("q", q.shape())?;
-        let [page_size, kv_heads, _] = last_axes("k", k.shape())?;
-        let [.., v_head_dim] = last_axes("v", v.shape())?;
-        let mut spec =
-            Spec::new(q_heads, kv_heads, head_dim, q.dtype()).with_v_head_dim(v_head_dim);
-        (spec.k_dtype, spec.v_dtype) = (k.dtype(), v.dtype());
-        spec.page_size = paged.then_some(page_size);
-
         let mut inputs = Inputs::new(q, k, v).kv_scales(self.k_scale, self.v_scale);
         if let Some(scale) = self.scale {
             inputs = inputs.scale(scale);
         }
         if let Some(softcap) = self.softcap {
-            (spec, inputs) = (spec.with_softcap(), inputs.softcap(softcap));
+            inputs = inputs.softcap(softcap);
         }
         if let Some(sinks) = &self.sinks {
-            (spec, inputs) = (spec.with_sinks(), inputs.sinks(sinks.tensor()?));
+            inputs = inputs.sinks(sinks.tensor()?);
         }
         if let Some(slopes) = &self.alibi_slopes {
-            (spec, inputs) = (spec.with_alibi(), inputs.alibi_slopes(slopes.tensor()?));
+            inputs = inputs.alibi_slopes(slopes.tensor()?);
         }
         if let Some(mask) = &self.mask {
-            (spec, inputs) = (spec.with_mask(), inputs.mask(self.tensor(mask)?));
+            inputs = inputs.mask(self.tensor(mask)?);
         }
         if let Some(bias) = &self.bias {
-            (spec, inputs) = (spec.with_bias(), inputs.bias(self.tensor(bias)?));
+            inputs = inputs.bias(self.tensor(bias)?);
         }
+        let mut spec = inputs.spec()?;
+        spec.page_size = paged.then_some(last_axes("k", k.shape())?[0]);
         Ok((spec, inputs))
     }
 

@@ -47,6 +47,7 @@ def test_causal_is_aligned_to_the_top_left(dtype, tokens, keys, is_causal):
         ((3,), (3,), (3,), False),
         ((3,), (), (1,), False),
         ((1500,), (1500,), (1500,), False),
+        ((1500,), (), (), False),
         ((2, 2000), (2, 1000), (2, 1000), True),
         ((2, 4), (2, 1), (2, 1), False),
         ((2, 1), (2, 4), (2, 4), False),

@@ -1,4 +1,4 @@
-//! Prints answers in order as they grow. Those further down wait their turn, but not to be computed.
+//! Prints answers in order as they grow. Later ones are computed meanwhile, and wait to be shown.
 
 use std::io::Write;
 

@@ -30,7 +30,7 @@ def attention(
     position_bias: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Takes `[batch, heads, tokens, dim]`, and gives `[batch, tokens, heads, dim]` and no weights."""
+    """Takes `[batch, heads, tokens, dim]`; gives `[batch, tokens, heads, dim]` and no weights."""
     check_no_dropout("dropout", dropout)
     for name in _UNSUPPORTED:
         if others.get(name) is not None:
