@@ -79,7 +79,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(qkv):
 
 def test_importing_the_package_imports_no_array_library():
     code = "import sys, heedful; assert not {'torch', 'numpy', 'transformers'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    subprocess.run([sys.executable, "-I", "-c", code], check=True)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
