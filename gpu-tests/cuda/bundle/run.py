@@ -126,8 +126,8 @@ def speed_table(names: list[str], ours: Step, torch: Step) -> list[str]:
         return f"{value / divisor:.3g}" if value and divisor else "-"
 
     rows = [
-        f"A copy moves {cell(bandwidth, 1000)} TB/s. Times are medians in ms, and a speed-up "
-        "above 1 means that Heedful is faster.\n",
+        f"A copy moves {cell(bandwidth, 1000)} TB/s.",
+        "Times are medians in ms, and a speed-up above 1 means that Heedful is faster.\n",
         "| Workload | Heedful | Flash | cuDNN | Speed-up on flash | TFLOP/s | Share of a copy |",
         "|---|---|---|---|---|---|---|",
     ]

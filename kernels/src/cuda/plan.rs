@@ -20,7 +20,7 @@ pub struct CudaPlan<D: Device> {
     spec: Spec,
     passes: Vec<Pass<D>>,
     lists: WorkLists,
-    /// The work lists, then the queries, then the pages. One copy a step fills it.
+    /// The work lists, then the queries, then the pages.
     tables: D::Buffer,
     staging: Vec<u8>,
     queries: Range<usize>,
@@ -76,14 +76,11 @@ impl<D: Device<Memory = CudaMemory>> CudaPlan<D> {
     }
 
     pub fn lower(&mut self, device: &D, batch: &CheckedBatch) -> Result<(), DeviceError> {
-        let Self { lists, staging, .. } = self;
+        let lists = &mut self.lists;
         lists.fill(batch);
-        staging.clear();
-        let mut put = |place: &Range<usize>, parts: &[&[u8]]| {
-            staging.resize(place.start, 0);
-            parts.iter().for_each(|part| staging.extend_from_slice(part));
-            assert!(staging.len() <= place.end, "a batch overflows the bucket that covers it");
-        };
+        self.staging.clear();
+        let mut upload =
+            Upload { device, tables: &mut self.tables, staged: &mut self.staging, start: 0 };
         for Pass { compiled, list, .. } in &self.passes {
             let items = match compiled.key.role {
                 Role::Prefill => &lists.prefill,
@@ -91,11 +88,11 @@ impl<D: Device<Memory = CudaMemory>> CudaPlan<D> {
                 _ => &lists.reduce,
             };
             let header: ListHeader = [items.len() as u32, 0, 0, 0];
-            put(list, &[bytemuck::bytes_of(&header), bytemuck::cast_slice(items)]);
+            upload.put(list, &[bytemuck::bytes_of(&header), bytemuck::cast_slice(items)])?;
         }
-        put(&self.queries, &[bytemuck::cast_slice(&lists.queries)]);
-        put(&self.pages, &[bytemuck::cast_slice(&batch.pages)]);
-        device.write(ViewMut::new(&mut *self.tables).slice(0..staging.len())?, staging)
+        upload.put(&self.queries, &[bytemuck::cast_slice(&lists.queries)])?;
+        upload.put(&self.pages, &[bytemuck::cast_slice(&batch.pages)])?;
+        upload.flush()
     }
 
     pub fn bytes(&self) -> usize {
@@ -139,6 +136,41 @@ impl<D: Device<Memory = CudaMemory>> CudaPlan<D> {
             // the tensors hold. No two items share a row of the output or of the partial states.
             unsafe { device.launch(&compiled.program, launch) }?;
         }
+        Ok(())
+    }
+}
+
+/// Writes the tables in as few copies as it can, without sending the unused part of a large bucket.
+struct Upload<'a, D: Device> {
+    device: &'a D,
+    tables: &'a mut D::Buffer,
+    staged: &'a mut Vec<u8>,
+    /// Where the staged bytes go.
+    start: usize,
+}
+
+impl<D: Device> Upload<'_, D> {
+    /// A gap up to this size is sent along, to save a call to the driver.
+    const MAX_GAP_BYTES: usize = 32 << 10;
+
+    /// Puts `parts` at the start of `place`, which lies after the places before it.
+    fn put(&mut self, place: &Range<usize>, parts: &[&[u8]]) -> Result<(), DeviceError> {
+        if place.start > self.start + self.staged.len() + Self::MAX_GAP_BYTES {
+            self.flush()?;
+            self.start = place.start;
+        }
+        self.staged.resize(place.start - self.start, 0);
+        parts.iter().for_each(|part| self.staged.extend_from_slice(part));
+        let end = self.start + self.staged.len();
+        assert!(end <= place.end, "a batch overflows the bucket that covers it");
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<(), DeviceError> {
+        let target = ViewMut::new(&mut **self.tables);
+        self.device
+            .write(target.slice(self.start..self.start + self.staged.len())?, self.staged)?;
+        self.staged.clear();
         Ok(())
     }
 }

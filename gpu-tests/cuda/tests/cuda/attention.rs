@@ -3,8 +3,8 @@
 use std::{env, fs, path::Path, sync::mpsc};
 
 use heedful::{
-    Attention, Backend, Batch, DType, DeviceTensor, Inputs, KvCache, KvLayout, Mask, Runtime,
-    Sequence, Spec,
+    Attention, Backend, Batch, Bucket, DType, DeviceTensor, Inputs, KvCache, KvLayout, Mask,
+    Runtime, Sequence, Spec,
     backend::{Kernels, Role, Tiles},
     hal::cuda::CudaSource,
     tuning::Tuning,
@@ -153,6 +153,23 @@ pub fn append_rounds_every_bf16_as_the_host_does() -> Outcome {
             assert!(agrees, "{given:e} became {found:e} in {stored}, not {wanted:e}");
         }
     }
+    Ok(())
+}
+
+pub fn a_vast_bucket_gives_the_same_bits_or_a_clear_error() -> Outcome {
+    let (runtime, spec) = (runtime()?, Spec::new(1, 1, 16, DType::F16).paged(16));
+    let (device, attention) = (runtime.device(), Attention::new(&runtime, spec)?);
+    let case = Case::random(spec, Mask::causal(), &MIXED, 6)?;
+    let (q, k, v) = (case.q.upload(device)?, case.k.upload(device)?, case.v.upload(device)?);
+    let mut out = DeviceTensor::zeros(device, spec.dtype, case.q.shape())?;
+    let plan_in = |bucket| attention.plan_in(bucket, &case.batch(), case.mask);
+
+    plan_in(Bucket::new(1000, 50_000, 50_000, 1 << 20))?
+        .run(Inputs::new(q.view(), k.view(), v.view()), out.view_mut())?;
+    assert!(out.to_f32(device)? == case.run(&runtime)?.out.to_f32());
+
+    let error = plan_in(Bucket::new(4, 80, 80, 1 << 40)).unwrap_err().to_string();
+    assert_eq!(error, "the bucket needs 68719476740 pages, but CUDA's limit is 2147483647");
     Ok(())
 }
 

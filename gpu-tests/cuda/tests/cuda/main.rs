@@ -20,6 +20,7 @@ use heedful::{
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
 type Outcome<T = ()> = Result<T, Failed>;
+type Test = fn() -> Outcome;
 /// Why a test cannot run here, if it cannot.
 type Obstacle = Option<&'static str>;
 
@@ -36,7 +37,7 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let mut trials = Vec::new();
-    let mut add = |tests: &[(&str, fn() -> Outcome)], obstacle: fn(&Cuda) -> Obstacle| {
+    let mut add = |tests: &[(&str, Test)], obstacle: fn(&Cuda) -> Obstacle| {
         trials.extend(tests.iter().map(|&(name, test)| trial(name, test, obstacle)));
     };
     let none = |_: &Cuda| None;
@@ -50,6 +51,7 @@ fn main() -> ExitCode {
             extreme_biases_and_softcaps_keep_their_meaning,
             weights_below_the_range_of_f16_keep_their_share,
             append_rounds_every_bf16_as_the_host_does,
+            a_vast_bucket_gives_the_same_bits_or_a_clear_error,
             pages_past_4_gib_are_reached,
         ],
         none,
@@ -107,7 +109,7 @@ fn main() -> ExitCode {
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
 
-fn trial(name: &str, test: fn() -> Outcome, obstacle: fn(&Cuda) -> Obstacle) -> Trial {
+fn trial(name: &str, test: Test, obstacle: fn(&Cuda) -> Obstacle) -> Trial {
     Trial::ignorable_test(name, move || match Cuda::new().map(|cuda| obstacle(&cuda)) {
         Ok(None) => test().map(|()| Completion::Completed),
         Ok(Some(reason)) => Ok(Completion::ignored_with(reason)),
