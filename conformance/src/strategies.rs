@@ -22,9 +22,11 @@ use crate::{
     staging::{ROOMY_KEYS, ROOMY_SEQS, ROOMY_TOKENS},
 };
 
-/// Multiply-adds in a usual case, and elements of K and V. One case in eight may have four times
-/// as many.
+/// Multiply-adds in a usual case. One in eight may have four times as many, or sixteen times if it
+/// is a single sequence.
 const WORK: usize = 1 << 22;
+
+/// Elements of K and V in a usual case, which take as long to make as several multiply-adds each.
 const KV_ELEMENTS: usize = 1 << 20;
 
 /// Numbers up to `max`: mostly on or beside a power of two, or a multiple of one of `units`.
@@ -110,7 +112,11 @@ pub fn batches(spec: Spec, mask: Mask) -> impl Strategy<Value = Vec<CaseSequence
         3 => vec((any_kind, offsets()), 0..=ROOMY_SEQS),
     ];
     (lens, weighted(0.35), weighted(0.125)).prop_map(move |(drawn, with_offsets, large)| {
-        let share = if large { 4.0 } else { 1.0 } / drawn.len() as f64;
+        let share = match (large, drawn.len()) {
+            (true, 1) => 16.0,
+            (true, seqs) => 4.0 / seqs as f64,
+            (false, seqs) => 1.0 / seqs as f64,
+        };
         let (seqs, mut room) = (drawn.len(), (ROOMY_TOKENS, ROOMY_KEYS));
         let sequence = |(seq, (lens, (k_offset, shift))): (usize, (_, (i64, Option<i64>)))| {
             let later = seqs - 1 - seq;
@@ -142,7 +148,8 @@ fn offsets() -> impl Strategy<Value = (i64, Option<i64>)> + Clone {
 fn fit(spec: &Spec, lens: (usize, usize), share: f64, room: (usize, usize)) -> (usize, usize) {
     let dims = spec.head_dim + spec.v_head_dim;
     let budget = |whole: usize| (whole as f64 * share) as usize;
-    let most_keys = (budget(KV_ELEMENTS) / (spec.kv_heads * dims)).clamp(1, room.1);
+    let most_keys =
+        (budget(KV_ELEMENTS).min(4 * KV_ELEMENTS) / (spec.kv_heads * dims)).clamp(1, room.1);
     // A score costs about as much as 16 multiply-adds, whatever the head size.
     let most_pairs = (budget(WORK) / (spec.q_heads * (dims + 16))).max(1);
     let (mut tokens, mut keys) = lens;

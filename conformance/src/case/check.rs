@@ -5,7 +5,7 @@ use heedful::{
     limits::{MAX_HEAD_DIM, MAX_HEADS, MAX_KEYS, MAX_OFFSET, MAX_PAGES, MAX_SEQS, check_spec},
 };
 
-use crate::{Case, CaseSequence, Check, HostTensor, ensure, visibility};
+use crate::{Case, CaseSequence, HostTensor, ensure, visibility};
 
 impl Case {
     /// Checks the whole case, and gives the kind of layer that it needs.
@@ -18,9 +18,7 @@ impl Case {
         self.check_numbers()?;
         self.check_sequences(&spec)?;
         self.check_optional_tensors(&spec)?;
-        if let Some(check @ (Check::Append | Check::PageOrder)) = self.check {
-            ensure!(self.paged.is_some(), "check is {check}, but k and v are not paged");
-        }
+        self.check.map_or(Ok(()), |check| check.applies_to(self, &spec))?;
         Ok(spec)
     }
 

@@ -4,9 +4,9 @@ mod append;
 mod merge;
 mod same_bits;
 
-use heedful::{Backend, DType, Error, Result, Runtime};
+use heedful::{Backend, DType, Error, Result, Runtime, Spec};
 
-use crate::{Case, Comparison, Results, named_enum::named_enum, tolerance::compare};
+use crate::{Case, Comparison, Results, ensure, named_enum::named_enum, tolerance::compare};
 
 named_enum! {
     /// Something that a case requires of a device besides its expected values.
@@ -31,8 +31,28 @@ named_enum! {
     }
 }
 
+const MAX_CHECKED_SEQS: usize = 1 << 10;
+const MAX_CHECKED_ELEMENTS: usize = 1 << 27;
+
 /// What f32 sums, one division and one logarithm may lose.
 const EXACT_TOLERANCE: f64 = 1e-5;
+
+impl Check {
+    /// Checks copy and rearrange a case many times over, so they are for cases of a test's size.
+    pub(crate) fn applies_to(self, case: &Case, spec: &Spec) -> Result<()> {
+        let needs_pages = matches!(self, Self::Append | Self::PageOrder);
+        ensure!(case.paged.is_some() || !needs_pages, "check is {self}, but k and v are not paged");
+        let (seqs, keys) = (case.sequences.len(), case.batch().shape().keys);
+        let per_key = spec.kv_heads * (spec.head_dim + spec.v_head_dim);
+        let elements = keys.max(spec.page_size.unwrap_or(0)).saturating_mul(per_key);
+        ensure!(
+            seqs <= MAX_CHECKED_SEQS && elements <= MAX_CHECKED_ELEMENTS,
+            "check is {self} on {seqs} sequences with {elements} elements of K and V, but the \
+             limits are {MAX_CHECKED_SEQS} and {MAX_CHECKED_ELEMENTS}"
+        );
+        Ok(())
+    }
+}
 
 impl Case {
     /// Runs the case, compares with its expected values, and makes its [`check`](Self::check).

@@ -75,6 +75,11 @@ impl File {
     }
 }
 
+fn no_tokens() -> File {
+    let file = File::paged().zeros("q", "F32", &[0, 4, 2]).indices("query_start_loc", &[1], &[0]);
+    file.indices("seq_lens", &[0], &[]).indices("block_table", &[0, 1 << 40], &[])
+}
+
 #[track_caller]
 fn assert_refused(cases: impl IntoIterator<Item = (File, &'static str)>) {
     for (file, wanted) in cases {
@@ -210,6 +215,7 @@ fn absurd_sizes_in_empty_tensors_are_refused_without_allocating() {
         (File::paged().caches(&[0, huge, 2, 2]), "page_size is 1099511627776"),
         (File::paged().indices("block_table", &[huge, 0], &[]), "block_table has shape"),
         (File::paged().indices("seq_lens", &[huge, 0], &[]), "seq_lens has shape"),
+        (no_tokens().caches(&[0, 1 << 24, 4, 2]).set("check", "page-order"), "the limits are"),
         (File::plain().zeros("bias", "F32", &[huge, 4, 0]), "bias has shape"),
     ]);
 }
@@ -225,8 +231,6 @@ fn a_file_that_is_cut_anywhere_or_runs_on_is_refused() {
 
 #[test]
 fn an_empty_batch_runs() {
-    let file = File::paged().zeros("q", "F32", &[0, 4, 2]).indices("query_start_loc", &[1], &[0]);
-    let file = file.indices("seq_lens", &[0], &[]).indices("block_table", &[0, 1 << 40], &[]);
-    let case = file.zeros("bias", "F32", &[0, 1, 1 << 40]).read().unwrap();
+    let case = no_tokens().zeros("bias", "F32", &[0, 1, 1 << 40]).read().unwrap();
     assert_eq!(case.run(&Runtime::cpu().unwrap()).unwrap().out.shape(), [0, 4, 2]);
 }
