@@ -1,0 +1,152 @@
+//! `heedful run` and `heedful verify`, as a user calls them.
+
+use std::{fs, path::Path, process::Command};
+
+use heedful::{DType, Mask, Spec};
+use heedful_conformance::{Case, Check, Staging};
+use safetensors::{Dtype, SafeTensors};
+use serde_json::Value;
+
+struct Run {
+    code: i32,
+    stdout: String,
+    stderr: String,
+}
+
+fn heedful(folder: &Path, args: &str) -> Run {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_heedful"));
+    let output = command.current_dir(folder).args(args.split(' ')).output().unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|b| String::from_utf8(b).unwrap());
+    Run { code: output.status.code().unwrap(), stdout, stderr }
+}
+
+impl Run {
+    fn json(&self) -> Vec<Value> {
+        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    fn statuses(&self) -> Vec<Value> {
+        self.json().iter().map(|row| row["status"].clone()).collect()
+    }
+}
+
+fn bare_case() -> Case {
+    let spec = Spec::new(4, 2, 8, DType::F16).with_v_head_dim(6).paged(4);
+    Case::random(spec, Mask::causal(), &[(2, 9), (1, 3)], 0).unwrap()
+}
+
+fn good_case() -> Case {
+    bare_case().with_reference().unwrap()
+}
+
+fn wrong_case() -> Case {
+    let mut case = good_case();
+    case.expected_out.as_mut().unwrap()[31] += 1.0;
+    case
+}
+
+fn folder_of(cases: &[(&str, Case)]) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, case) in cases {
+        let path = folder.path().join(name).with_extension("safetensors");
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        case.write(path).unwrap();
+    }
+    folder
+}
+
+#[test]
+fn run_searches_folders_and_tells_passed_from_merely_ran() {
+    let folder = folder_of(&[("a", good_case()), ("deeper/b", bare_case())]);
+    fs::write(folder.path().join("notes.txt"), "not a case").unwrap();
+    let run = heedful(folder.path(), "run . --json");
+    assert_eq!((run.code, run.statuses()), (0, vec!["passed".into(), "ran".into()]));
+    assert!(heedful(folder.path(), "run a.safetensors").stdout.contains("passed"));
+}
+
+#[test]
+fn a_wrong_result_exits_1_names_the_element_and_does_not_stop_the_run() {
+    let folder = folder_of(&[("a", wrong_case()), ("b", good_case())]);
+    let run = heedful(folder.path(), "run . --json");
+    assert_eq!((run.code, run.statuses()), (1, vec!["failed".into(), "passed".into()]));
+    assert!(run.stderr.contains("a.safetensors: out[1, 1, 1] is"), "{}", run.stderr);
+}
+
+#[test]
+fn a_bad_file_exits_2_is_named_and_gets_no_results() {
+    let folder = folder_of(&[("good", good_case())]);
+    fs::write(folder.path().join("bad.safetensors"), "hello, world").unwrap();
+    fs::create_dir(folder.path().join("empty")).unwrap();
+    for bad in ["bad.safetensors", "missing.safetensors", "empty"] {
+        let run =
+            heedful(folder.path(), &format!("run {bad} good.safetensors --out-dir out --json"));
+        assert_eq!((run.code, run.statuses()), (2, vec!["invalid".into(), "passed".into()]));
+        assert!(run.stderr.contains(&format!("error: {bad}: ")), "{}", run.stderr);
+        assert_eq!(fs::read_dir(folder.path().join("out")).unwrap().count(), 1);
+    }
+}
+
+#[test]
+fn out_dir_is_created_and_gets_out_and_lse_even_of_a_wrong_result() {
+    let folder = folder_of(&[("a", wrong_case())]);
+    // The second run must not take the first one's results for cases.
+    for _ in 0..2 {
+        assert_eq!(heedful(folder.path(), "run . --out-dir new/out").code, 1);
+    }
+    let bytes = fs::read(folder.path().join("new/out/a.safetensors")).unwrap();
+    let file = SafeTensors::deserialize(&bytes).unwrap();
+    let (out, lse) = (file.tensor("out").unwrap(), file.tensor("lse").unwrap());
+    assert_eq!((out.dtype(), out.shape()), (Dtype::F16, &[3, 4, 6][..]));
+    assert_eq!((lse.dtype(), lse.shape()), (Dtype::F32, &[3, 4][..]));
+    assert!(good_case().spot_check(&DType::F16.decode_all(out.data()), 12).unwrap().passed());
+}
+
+#[test]
+fn results_never_replace_an_input_or_each_other() {
+    let folder = folder_of(&[("x/a", good_case()), ("y/a", good_case())]);
+    let input = || fs::read(folder.path().join("y/a.safetensors")).unwrap();
+    let before = input();
+    for args in ["run y --out-dir x/../y", "run x y --out-dir y", "run x y --out-dir out"] {
+        let run = heedful(folder.path(), args);
+        assert_eq!(run.code, 2);
+        assert!(run.stderr.contains("would replace"), "{}", run.stderr);
+        assert_eq!(input(), before);
+    }
+}
+
+#[test]
+fn run_makes_the_check_that_a_saved_case_asks_for() {
+    let mut case = good_case();
+    case.staging = [Staging::PaddedLeft, Staging::Misaligned].into();
+    case.check = Some(Check::Append);
+    // Within the usual tolerance, but not exact.
+    let mut inexact = good_case();
+    inexact.expected_lse.as_mut().unwrap()[0] += 1e-3;
+    inexact.check = Some(Check::Exact);
+    let run = heedful(folder_of(&[("a", case), ("b", inexact)]).path(), "run . --json");
+    assert_eq!(run.statuses(), ["passed", "failed"]);
+    assert!(run.stderr.contains("the exact check fails"), "{}", run.stderr);
+}
+
+#[test]
+fn a_missing_device_exits_3() {
+    let folder = folder_of(&[("a", good_case())]);
+    assert_eq!(heedful(folder.path(), "run . --device cpu:1").code, 3);
+    assert_eq!(heedful(folder.path(), "verify --device cpu:1").code, 3);
+}
+
+#[test]
+fn verify_reports_each_feature_follows_its_seed_and_saves_nothing_on_a_pass() {
+    let folder = folder_of(&[]);
+    let verify = |seed| heedful(folder.path(), &format!("verify --cases 12 --seed {seed} --json"));
+    let (run, rows) = (verify(1), verify(1).json());
+    assert_eq!((run.code, run.json()), (0, rows.clone()));
+    let (summary, features) = rows.split_last().unwrap();
+    assert_eq!((&summary["passed"], &summary["failed"]), (&12.into(), &0.into()));
+    assert!(features.iter().any(|row| row["feature"] == "causal" && row["verdict"] == "passed"));
+    assert!(!verify(2).json().starts_with(features));
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+
+    assert!(heedful(folder.path(), "verify --cases 2").stdout.contains("2 passed, 0 failed"));
+    assert_eq!(heedful(folder.path(), "verify --cases 0").code, 2);
+}
