@@ -8,8 +8,11 @@ use safetensors::{Dtype, tensor::TensorView};
 use super::{container::DTYPES, options};
 use crate::{Case, CaseSequence, HostTensor, Results, visibility};
 
+/// A tensor's name, type, shape and bytes.
+type Entry<'a> = (&'static str, Dtype, Vec<usize>, Cow<'a, [u8]>);
+
 #[derive(Default)]
-struct Tensors<'a>(Vec<(&'static str, Dtype, Vec<usize>, Cow<'a, [u8]>)>);
+struct Tensors<'a>(Vec<Entry<'a>>);
 
 pub(super) fn case(case: &Case) -> Result<Vec<u8>> {
     let spec = case.spec()?;

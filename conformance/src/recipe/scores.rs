@@ -6,11 +6,7 @@ use fastrand::Rng;
 use heedful::{DType, Result};
 
 use super::{Recipe, Values, far_score};
-use crate::{
-    Case, HostTensor, Staging,
-    host_tensor::{POISON, unit_uniform},
-    visibility::first_query,
-};
+use crate::{Case, HostTensor, Staging, host_tensor::unit_uniform, visibility::first_query};
 
 pub(super) fn fill(recipe: &Recipe, case: &mut Case, rng: &mut Rng) -> Result<()> {
     let (spec, probe) = (&recipe.spec, recipe.values == Values::Probe);
@@ -103,7 +99,7 @@ fn per_score(
                 tensor.set(row, key, value(hidden, key == nearest, rng));
                 // Any byte but zero is true.
                 if dtype == DType::Bool && !hidden && key % 3 == 1 {
-                    tensor.row_mut(row)[key] = POISON - 1;
+                    tensor.row_mut(row)[key] = 0xFE;
                 }
             }
             row += 1;
