@@ -7,8 +7,8 @@ use wgpu::BufferUsages;
 use super::{Gpu, WgpuLimits, limits::VECTOR_BYTES};
 use crate::{DeviceError, Memory, View};
 
-/// More than any GPU holds. A driver that commits memory lazily would not refuse it in time.
-const MAX_ALLOCATION: u64 = 1 << 38;
+/// More than any GPU holds.
+const MAX_ALLOCATION: u64 = 1 << 40;
 
 /// One or more wgpu buffers, addressed as one run of bytes.
 #[derive(Debug)]
@@ -71,9 +71,17 @@ pub(super) fn pieces(
     })
 }
 
+/// Refuses at once what a driver that commits memory lazily would grant a buffer at a time.
+fn could_hold(gpu: &Gpu, bytes: usize) -> bool {
+    match gpu.device.adapter_info().device_type {
+        wgpu::DeviceType::Cpu => memmap2::MmapMut::map_anon(bytes).is_ok(),
+        _ => bytes as u64 <= MAX_ALLOCATION,
+    }
+}
+
 impl WgpuMemory {
     pub(super) fn zeroed(gpu: &Gpu, len: usize) -> Result<Self, DeviceError> {
-        if len as u64 > MAX_ALLOCATION {
+        if len > gpu.limits.buffer_bytes && !could_hold(gpu, len) {
             return Err(DeviceError::OutOfMemory { bytes: len });
         }
         let part = |start: usize| {

@@ -7,8 +7,9 @@ use heedful_hal::{DeviceError, wgpu::WgpuMemory};
 
 use super::{
     STAGE, WRITER, WgslDevice,
-    input::{Input, Part, Stage, runs_that_fit},
+    input::{Input, Part, runs_that_fit},
     launch::{Kernel, MAX_THREADS, Output, RowWords, WidePlacement},
+    scratch::Scratch,
 };
 use crate::{AppendArgs, Compiled, Slot};
 
@@ -53,10 +54,10 @@ pub unsafe fn run<D: WgslDevice>(
             && parts(tokens).iter().all(|part| part.is_affordable(device.limits()))
     };
 
-    let [mut new_stage, mut slots_stage] = [Stage::default(), Stage::default()];
+    let [mut new_stage, mut slots_stage] = [Scratch::default(), Scratch::default()];
     for tokens in runs_that_fit(0..rows * row_tokens, fits) {
         let [new, slots] = parts(tokens.clone());
-        let (new, slots) = (new_stage.bind(&copy, &new)?, slots_stage.bind(&copy, &slots)?);
+        let (new, slots) = (new.bind(&copy, &mut new_stage)?, slots.bind(&copy, &mut slots_stage)?);
         let params = |output, words| AppendParams {
             output,
             source: new.placement,

@@ -11,15 +11,19 @@ use heedful_hal::{DeviceError, View, wgpu::WgpuMemory};
 
 use super::{
     STAGE, WRITER, WgslDevice,
-    input::{Bound, Input, Pages, Part, Stage},
+    input::{Bound, Input, Pages, Part},
     launch::{Kernel, Output, RowWords, WidePlacement},
-    plan::{LoweredWave, Plan, Scratch},
+    plan::{LoweredWave, Plan},
+    scratch::Scratch,
     work::Item,
 };
 use crate::{AttendArgs, DType, Spec};
 
 /// Q, K, V, the mask, the bias and the slopes, in the order of their bindings.
-type Six<T> = [Option<T>; 6];
+type PerInput<T> = [Option<T>; 6];
+const K: usize = 1;
+const V: usize = 2;
+const SLOPES: usize = 5;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -77,7 +81,7 @@ pub unsafe fn run<D: WgslDevice>(
         // SAFETY: the wave was lowered from a checked batch, and the inputs hold all it names.
         unsafe { layer.attend(input_stages, states) }?;
 
-        let slopes = bind(&mut input_stages[5], &copy, inputs[5].map(Input::whole))?;
+        let slopes = bind(&mut input_stages[SLOPES], &copy, inputs[SLOPES].map(Input::whole))?;
         let bindings = [list, states.view(), view_or(sinks, list), view_or(slopes, list)];
         for (output, writes_lse) in results.iter_mut().flatten() {
             let params = |output, words| ReduceParams {
@@ -98,11 +102,11 @@ pub unsafe fn run<D: WgslDevice>(
 }
 
 fn bind<'a, D: WgslDevice>(
-    stage: &'a mut Stage<D>,
+    stage: &'a mut Scratch<D>,
     copy: &Kernel<'_, D>,
     part: Option<Part<'a>>,
 ) -> Result<Option<Bound<'a>>, DeviceError> {
-    part.map(|part| stage.bind(copy, &part)).transpose()
+    part.map(|part| part.bind(copy, stage)).transpose()
 }
 
 /// A feature that is off still has a binding, which is never read.
@@ -125,7 +129,7 @@ struct Layer<'a, D: WgslDevice> {
     spec: &'a Spec,
     wave: &'a LoweredWave,
     list: View<'a, WgpuMemory>,
-    inputs: Six<Input<'a>>,
+    inputs: PerInput<Input<'a>>,
     scale: f32,
     softcap: f32,
     kernel: Kernel<'a, D>,
@@ -138,7 +142,7 @@ impl<'a, D: WgslDevice> Layer<'a, D> {
     /// The inputs must hold every token and page that the wave names, and `states` all its slots.
     unsafe fn attend(
         &self,
-        stages: &mut [Stage<D>; 6],
+        stages: &mut [Scratch<D>; 6],
         states: &mut Scratch<D>,
     ) -> Result<(), DeviceError> {
         let (work, limits) = (&self.wave.work, self.kernel.device.limits());
@@ -164,7 +168,7 @@ impl<'a, D: WgslDevice> Layer<'a, D> {
     }
 
     /// What a piece of one sequence reads.
-    fn parts(&self, Piece { items, kv_heads }: &Piece) -> Six<Part<'a>> {
+    fn parts(&self, Piece { items, kv_heads }: &Piece) -> PerInput<Part<'a>> {
         let (items, group) = (&self.wave.work.items[items.clone()], self.spec.group_size());
         let keys = span(items.iter().map(|item| item.key_start..item.key_end));
         let tokens = span(items.iter().map(|item| {
@@ -208,7 +212,7 @@ impl<'a, D: WgslDevice> Layer<'a, D> {
     fn halves(
         &self,
         Piece { items, kv_heads }: &Piece,
-        parts: &Six<Part<'_>>,
+        parts: &PerInput<Part<'_>>,
     ) -> Option<[Piece; 2]> {
         let limits = self.kernel.device.limits();
         let affordable = |parts: &[Option<Part<'_>>]| {
@@ -219,8 +223,8 @@ impl<'a, D: WgslDevice> Layer<'a, D> {
         }
         // The tiles of one split read the same keys, so parting them would only copy those twice.
         let split_keys = self.wave.work.items[items.start].split_keys as usize;
-        let is_one_split = parts[1].as_ref().is_some_and(|k| k.region[1].len() <= split_keys);
-        let prefers_heads = items.len() == 1 || (is_one_split && !affordable(&parts[1..3]));
+        let is_one_split = parts[K].as_ref().is_some_and(|k| k.region[1].len() <= split_keys);
+        let prefers_heads = items.len() == 1 || (is_one_split && !affordable(&parts[K..=V]));
         let halve = |Range { start, end }: Range<usize>| {
             [start..start.midpoint(end), start.midpoint(end)..end]
         };
@@ -239,8 +243,8 @@ impl<'a, D: WgslDevice> Layer<'a, D> {
     unsafe fn launch(
         &self,
         Piece { items, kv_heads }: &Piece,
-        parts: Six<Part<'a>>,
-        stages: &mut [Stage<D>; 6],
+        parts: PerInput<Part<'a>>,
+        stages: &mut [Scratch<D>; 6],
         states: &mut Scratch<D>,
     ) -> Result<(), DeviceError> {
         let mut bound = [None; 6];
@@ -258,8 +262,8 @@ impl<'a, D: WgslDevice> Layer<'a, D> {
             groups: groups as u32,
             first_kv_head: kv_heads.start as u32,
             kv_heads: kv_heads.len() as u32,
-            k_is_staged: is_staged(1),
-            v_is_staged: is_staged(2),
+            k_is_staged: is_staged(K),
+            v_is_staged: is_staged(V),
             slopes_at: slopes[0],
             scale: self.scale,
             softcap: self.softcap,

@@ -1,28 +1,23 @@
 //! Gives a kernel the part of an input that it reads: in place if one binding holds that part, and
 //! otherwise as a copy in a stage. The kernel computes the same bits from either.
 
-use std::{array, ops::Range};
+use std::{array, mem, ops::Range};
 
 use bytemuck::{Pod, Zeroable};
 use heedful_hal::{
-    Device, DeviceError, View,
+    DeviceError, View,
     wgpu::{Binding, WgpuLimits, WgpuMemory},
 };
 
 use super::{
     WgslDevice,
     launch::{Kernel, WidePlacement, Window},
-    plan::Scratch,
+    scratch::{Scratch, scratch_budget},
     tiling::{QUAD_BYTES, WORD_THREADS},
 };
 use crate::{DType, Operand};
 
-/// Work is cut so that the states, and each stage, need no more than this where it can be.
-pub fn scratch_budget(limits: &WgpuLimits) -> usize {
-    (32 << 20).min(limits.binding_bytes / 2)
-}
-
-/// Indices along each axis of a tensor. None of the ranges is empty.
+/// Indices along each axis of a tensor.
 pub type Region = [Range<usize>; 4];
 
 /// A tensor that is read. Its strides are in bytes.
@@ -95,26 +90,81 @@ impl<'a> Input<'a> {
     }
 }
 
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct StageParams {
+    source: WidePlacement,
+    shape: [u32; 4],
+    source_end: u32,
+    page_size: u32,
+    first_key: u32,
+    page_table_at: u32,
+}
+
 impl<'a> Part<'a> {
+    /// Makes the part ready to bind. If it is not in place, `copy` puts it in `stage`.
+    pub fn bind<'s, D: WgslDevice>(
+        &self,
+        copy: &Kernel<'_, D>,
+        stage: &'s mut Scratch<D>,
+    ) -> Result<Bound<'s>, DeviceError>
+    where
+        'a: 's,
+    {
+        let (Self { input, region, pages }, limits) = (self, copy.device.limits());
+        if let Some(bound) = self.in_place(limits) {
+            return Ok(bound);
+        }
+        let bytes = self.staged_bytes();
+        stage.reserve(copy.device, bytes, "the rows of an input that one tile reads")?;
+
+        let [_, middle, inner, row_bytes] = self.staged_shape();
+        let shape = [middle, inner, row_bytes / 4, bytes / 4].map(|size| size as u32);
+        let mut first = region.each_ref().map(|axis| axis.start);
+        let first_key = if pages.is_some() { mem::take(&mut first[1]) as u32 } else { 0 };
+        let [a, b, c, _] = input.strides;
+        let Range { start: mut done, end } = self.span();
+        while let Some(window) = Window::at(input.view.slice(0..end)?, done, limits) {
+            let params = StageParams {
+                source: window.placement(input.offset(first), [a, b, c]),
+                shape,
+                source_end: window.end(),
+                page_size: pages.map_or(0, |pages| pages.size as u32),
+                first_key,
+                page_table_at: pages.map_or(0, |pages| pages.table_at),
+            };
+            let source = input.view.slice(window.bytes.clone())?;
+            let inputs = [pages.map_or(source, |pages| pages.list), source];
+            let groups = (bytes / 4).div_ceil(WORD_THREADS);
+            // SAFETY: the kernel checks each read against the window, and each thread writes one
+            // word of its own among the `bytes` that the stage has just made room for.
+            unsafe { copy.launch(groups, &inputs, stage.view_mut(), &params) }?;
+            done = window.bytes.end;
+        }
+        Ok(Bound { view: stage.view(), placement: self.staged_placement(), is_staged: true })
+    }
+
     /// The part where it lies, if one binding holds it.
     pub fn in_place(&self, limits: &WgpuLimits) -> Option<Bound<'a>> {
-        let Self { input, .. } = self;
+        let (input, bytes) = (&self.input, self.span());
+        let view = input.view.slice(bytes.clone()).ok()?;
+        let Binding { lead, held, size, .. } = Binding::of(view, limits);
+        let loads_fit = (lead + held).next_multiple_of(input.load_bytes) <= size;
+        let placement = placement(lead.wrapping_sub(bytes.start), input.strides);
+        (held == bytes.len() && loads_fit).then_some(Bound { view, placement, is_staged: false })
+    }
+
+    /// The bytes of the input from the part's first to its last.
+    fn span(&self) -> Range<usize> {
         let mut region = self.region.clone();
         if let Some(pages) = &self.pages {
             (region[0], region[1]) = (pages.lowest..pages.highest + 1, 0..pages.size);
         }
-        let bytes = if region.iter().any(Range::is_empty) {
-            0..0
-        } else {
-            let end = input.offset(region.each_ref().map(|axis| axis.end - 1)) + input.strides[3];
-            input.offset(region.each_ref().map(|axis| axis.start))..end
-        };
-        let view = input.view.slice(bytes.clone()).ok()?;
-        let Binding { lead, held, size, .. } = Binding::of(view, limits);
-        let is_held =
-            held == bytes.len() && (lead + held).next_multiple_of(input.load_bytes) <= size;
-        let placement = placement(lead.wrapping_sub(bytes.start), input.strides);
-        is_held.then_some(Bound { view, placement, is_staged: false })
+        if region.iter().any(Range::is_empty) {
+            return 0..0;
+        }
+        let last = self.input.offset(region.each_ref().map(|axis| axis.end - 1));
+        self.input.offset(region.map(|axis| axis.start))..last + self.input.strides[3]
     }
 
     /// Whether it is in place, or small enough for a stage that keeps to the budget.
@@ -155,69 +205,6 @@ impl<'a> Part<'a> {
 /// The kernels' arithmetic wraps, so only the low bits matter.
 fn placement(address: usize, [a, b, c, _]: [usize; 4]) -> [u32; 4] {
     [address, a, b, c].map(|value| value as u32)
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct StageParams {
-    source: WidePlacement,
-    shape: [u32; 4],
-    source_end: u32,
-    page_size: u32,
-    first_key: u32,
-    page_table_at: u32,
-}
-
-/// Memory for copies of one input. It is allocated when it is first needed, as few inputs ever do.
-pub struct Stage<D: Device> {
-    pub memory: Scratch<D>,
-}
-
-impl<D: Device> Default for Stage<D> {
-    fn default() -> Self {
-        Self { memory: Scratch::default() }
-    }
-}
-
-impl<D: WgslDevice> Stage<D> {
-    /// Makes `part` ready to bind, with the help of `copy` if need be.
-    pub fn bind<'a>(
-        &'a mut self,
-        copy: &Kernel<'_, D>,
-        part: &Part<'a>,
-    ) -> Result<Bound<'a>, DeviceError> {
-        let (Part { input, region, pages }, limits) = (part, copy.device.limits());
-        if let Some(bound) = part.in_place(limits) {
-            return Ok(bound);
-        }
-        let bytes = part.staged_bytes();
-        self.memory.reserve(copy.device, bytes, "the rows of an input that one tile reads")?;
-
-        let [_, middle, inner, row_bytes] = part.staged_shape();
-        let shape = [middle, inner, row_bytes / 4, bytes / 4].map(|size| size as u32);
-        let mut first = region.each_ref().map(|axis| axis.start);
-        let first_key = if pages.is_some() { std::mem::take(&mut first[1]) as u32 } else { 0 };
-        let [a, b, c, _] = input.strides;
-        let mut done = 0;
-        while let Some(window) = Window::at(input.view, done, limits) {
-            let params = StageParams {
-                source: window.placement(input.offset(first), [a, b, c]),
-                shape,
-                source_end: window.end(),
-                page_size: pages.map_or(0, |pages| pages.size as u32),
-                first_key,
-                page_table_at: pages.map_or(0, |pages| pages.table_at),
-            };
-            let source = input.view.slice(window.bytes.clone())?;
-            let inputs = [pages.map_or(source, |pages| pages.list), source];
-            let groups = (bytes / 4).div_ceil(WORD_THREADS);
-            // SAFETY: the kernel checks each read against the window, and each thread writes one
-            // word of its own among the `bytes` that the stage has just made room for.
-            unsafe { copy.launch(groups, &inputs, self.memory.view_mut(), &params) }?;
-            done = window.bytes.end;
-        }
-        Ok(Bound { view: self.memory.view(), placement: part.staged_placement(), is_staged: true })
-    }
 }
 
 /// Cuts `tokens` into runs, as few as halving gives, for each of which `fits` holds if it can.

@@ -7,8 +7,9 @@ use heedful_hal::{DeviceError, wgpu::WgpuMemory};
 
 use super::{
     STAGE, WRITER, WgslDevice,
-    input::{Input, Stage, runs_that_fit},
+    input::{Input, runs_that_fit},
     launch::{Kernel, MAX_THREADS, Output, RowWords, WidePlacement},
+    scratch::Scratch,
 };
 use crate::{Compiled, DType, MergeArgs};
 
@@ -46,10 +47,10 @@ pub unsafe fn run<D: WgslDevice>(
             && parts(tokens).iter().all(|part| part.is_affordable(device.limits()))
     };
 
-    let [mut outs_stage, mut lses_stage] = [Stage::default(), Stage::default()];
+    let [mut outs_stage, mut lses_stage] = [Scratch::default(), Scratch::default()];
     for tokens in runs_that_fit(0..all_tokens, fits) {
         let [outs, lses] = parts(tokens.clone());
-        let (outs, lses) = (outs_stage.bind(&copy, &outs)?, lses_stage.bind(&copy, &lses)?);
+        let (outs, lses) = (outs.bind(&copy, &mut outs_stage)?, lses.bind(&copy, &mut lses_stage)?);
         for (output, writes_lse) in results.iter_mut().flatten() {
             let params = |output, words| MergeParams {
                 output,

@@ -11,6 +11,7 @@ mod input;
 mod launch;
 mod merge;
 mod plan;
+mod scratch;
 mod source;
 mod tiling;
 mod work;

@@ -1,16 +1,16 @@
 //! A step on the device: its waves' work lists, and the scratch memory that they share.
 
-use heedful_hal::{Device, DeviceError, Memory, View, ViewMut, wgpu::WgpuMemory};
+use heedful_hal::{Device, DeviceError};
 
 use super::{
     WRITER, WgslDevice,
-    input::Stage,
+    scratch::Scratch,
     work::{self, Token, Wave},
 };
 use crate::{CheckedBatch, CheckedSequence, Compiled, Role, Spec};
 
 /// The inputs of attention that may each need a stage: Q, K, V, mask, bias, slopes and sinks.
-pub const STAGES: usize = 7;
+const STAGES: usize = 7;
 
 pub struct Plan<D: Device> {
     pub(super) spec: Spec,
@@ -19,7 +19,7 @@ pub struct Plan<D: Device> {
     /// A work list for each wave, and perhaps more from an earlier batch.
     pub(super) lists: Vec<Scratch<D>>,
     pub(super) states: Scratch<D>,
-    pub(super) stages: [Stage<D>; STAGES],
+    pub(super) stages: [Scratch<D>; STAGES],
 }
 
 pub struct LoweredWave {
@@ -69,43 +69,6 @@ impl<D: WgslDevice> Plan<D> {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        let stages = self.stages.iter().map(|stage| &stage.memory);
-        self.lists.iter().chain([&self.states]).chain(stages).map(Scratch::bytes).sum()
-    }
-}
-
-/// Device memory that one binding holds, and that grows when it must.
-pub struct Scratch<D: Device>(Option<D::Buffer>);
-
-impl<D: Device> Default for Scratch<D> {
-    fn default() -> Self {
-        Self(None)
-    }
-}
-
-impl<D: WgslDevice> Scratch<D> {
-    /// Makes room for `bytes`, which hold `what`. It may lose the contents.
-    pub fn reserve(&mut self, device: &D, bytes: usize, what: &str) -> Result<(), DeviceError> {
-        let limit = device.limits().binding_bytes;
-        if bytes > limit {
-            let message = format!("{what} take {bytes} bytes, but a binding holds {limit}");
-            return Err(DeviceError::Unsupported(message));
-        }
-        if self.0.is_none() || self.bytes() < bytes {
-            self.0 = Some(device.alloc(bytes.next_power_of_two().min(limit))?);
-        }
-        Ok(())
-    }
-
-    pub fn view(&self) -> View<'_, WgpuMemory> {
-        View::new(self.0.as_ref().expect("scratch is reserved before it is used"))
-    }
-
-    pub fn view_mut(&mut self) -> ViewMut<'_, WgpuMemory> {
-        ViewMut::new(self.0.as_mut().expect("scratch is reserved before it is used"))
-    }
-
-    fn bytes(&self) -> usize {
-        self.0.as_ref().map_or(0, |buffer| buffer.byte_len())
+        self.lists.iter().chain([&self.states]).chain(&self.stages).map(Scratch::bytes).sum()
     }
 }

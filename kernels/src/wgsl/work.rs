@@ -9,7 +9,7 @@ use bytemuck::{Pod, Zeroable};
 use heedful_hal::wgpu::WgpuLimits;
 
 use super::{
-    input::scratch_budget,
+    scratch::scratch_budget,
     tiling::{QUAD_BYTES, state_quads},
 };
 use crate::{CheckedBatch, CheckedSequence, KernelKey, Spec, Tile};
