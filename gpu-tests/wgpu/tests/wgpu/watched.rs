@@ -1,0 +1,80 @@
+//! A device that passes everything on to wgpu, counts what a layer must not do, and can be faulty.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use heedful::hal::{
+    Device, DeviceError, DeviceInfo, Launch, View, ViewMut,
+    wgpu::{Wgpu, WgpuLimits, WgpuMemory, WgpuProgram, WgslSource},
+};
+
+pub struct Watched {
+    device: Wgpu,
+    /// Applied to each word of each launch's parameters.
+    fault: fn(u32) -> u32,
+    other_calls: AtomicUsize,
+}
+
+impl Watched {
+    pub fn new(device: Wgpu, fault: fn(u32) -> u32) -> Self {
+        Self { device, fault, other_calls: AtomicUsize::new(0) }
+    }
+
+    /// How often it has been asked to do anything but launch.
+    pub fn other_calls(&self) -> usize {
+        self.other_calls.load(Ordering::Relaxed)
+    }
+
+    fn counted(&self) -> &Wgpu {
+        self.other_calls.fetch_add(1, Ordering::Relaxed);
+        &self.device
+    }
+}
+
+impl Device for Watched {
+    type Source = WgslSource;
+    type Program = WgpuProgram;
+    type Memory = WgpuMemory;
+    type Buffer = Box<WgpuMemory>;
+    type Limits = WgpuLimits;
+
+    fn info(&self) -> &DeviceInfo {
+        self.device.info()
+    }
+
+    fn limits(&self) -> &WgpuLimits {
+        self.device.limits()
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<Self::Buffer, DeviceError> {
+        self.counted().alloc(bytes)
+    }
+
+    fn write(&self, target: ViewMut<'_, WgpuMemory>, data: &[u8]) -> Result<(), DeviceError> {
+        self.counted().write(target, data)
+    }
+
+    fn read(&self, source: View<'_, WgpuMemory>, data: &mut [u8]) -> Result<(), DeviceError> {
+        self.counted().read(source, data)
+    }
+
+    fn compile(&self, source: &WgslSource) -> Result<WgpuProgram, DeviceError> {
+        self.counted().compile(source)
+    }
+
+    unsafe fn launch(
+        &self,
+        program: &WgpuProgram,
+        launch: Launch<'_, '_, WgpuMemory>,
+    ) -> Result<(), DeviceError> {
+        let words = launch.params.chunks(4).map(bytemuck::pod_read_unaligned).map(self.fault);
+        let params: Vec<u8> = words.flat_map(u32::to_ne_bytes).collect();
+        let mut faulty = Launch::new(launch.grid, launch.inputs, launch.outputs, &());
+        faulty.params = &params;
+        // SAFETY: the caller vouches for the launch, and no fault raises a count or moves an address.
+        unsafe { self.device.launch(program, faulty) }
+    }
+
+    fn sync(&self) -> Result<(), DeviceError> {
+        self.counted().sync()
+    }
+}
