@@ -39,7 +39,8 @@ macro_rules! named_enum {
             fn from_str(name: &str) -> heedful::Result<Self> {
                 Self::ALL.iter().copied().find(|known| known.name() == name).ok_or_else(|| {
                     let (key, known) = ($key, [$($name),*].join(", "));
-                    heedful::Error::Invalid(format!("{key} is {name:?}, but must be one of {known}"))
+                    let message = format!("{key} is {name:?}, but must be one of {known}");
+                    heedful::Error::Invalid(message)
                 })
             }
         }

@@ -48,7 +48,7 @@ pub fn tolerance(dtype: DType) -> f64 {
 /// The rms is that of the finite expected values. Slices of different lengths never pass.
 pub fn compare_out(dtype: DType, out: &[f32], expected: &[f64]) -> Comparison {
     let finite = || expected.iter().filter(|value| value.is_finite());
-    // Dividing by the peak first keeps a huge value from making the rms, and so the bound, infinite.
+    // Dividing by the peak first keeps a huge value from making the bound infinite.
     let peak = finite().fold(f64::MIN_POSITIVE, |peak, value| peak.max(value.abs()));
     let squares: f64 = finite().map(|value| (value / peak).powi(2)).sum();
     let rms = peak * (squares / finite().count().max(1) as f64).sqrt();

@@ -102,7 +102,8 @@ proptest! {
     ) {
         let case = recipe.case()?;
         let read = Case::from_reader(&case.to_bytes()?[..])?;
-        prop_assert_eq!((&read.staging, read.check, read.mask), (&case.staging, case.check, case.mask));
+        prop_assert_eq!((&read.staging, read.check), (&case.staging, case.check));
+        prop_assert_eq!(read.mask, case.mask);
         // As text, NaN equals NaN.
         let expected = |case: &Case| format!("{:?}", case.expected_lse);
         prop_assert_eq!(expected(&read.clone().with_reference()?), expected(&read));
