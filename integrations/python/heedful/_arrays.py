@@ -72,8 +72,9 @@ def strides(library: ModuleType, array: AnyArray) -> tuple[int, ...]:
     return tuple(array.stride() if is_torch(library) else array.strides)
 
 
-def empty(library: ModuleType, shape: Sequence[int], dtype: object) -> AnyArray:
-    return library.empty(shape, dtype=dtype, device="cpu")
+def empty(library: ModuleType, like: AnyArray, *shape: int) -> AnyArray:
+    """A contiguous array of `like`'s type. PyTorch parses this spelling twice as fast as others."""
+    return like.new_empty(*shape) if is_torch(library) else library.empty(shape, like.dtype)
 
 
 def check_rank(name: str, array: AnyArray, *axes: str) -> None:

@@ -39,40 +39,47 @@ def as_rows(
             f"query is {q.dtype}, key {k.dtype} and value {v.dtype}, but all must have one type"
         )
 
-    q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
-    if min(len(q_shape), len(k_shape), len(v_shape)) < 2:
-        raise _misfit(q, k, v, "each must end in [tokens, dim]")
-    if q_shape[-1] != k_shape[-1]:
-        raise _misfit(q, k, v, "query and key must have the same last axis")
-    if k_shape[-2] != v_shape[-2]:
-        raise _misfit(q, k, v, "key and value must have the same number of tokens")
-
-    # The usual call needs no views, and making them would take longer than a short decode.
-    is_plain = (
-        len(q_shape) == len(k_shape) == 4
-        and k_shape[:-2] == v_shape[:-2]
-        and q_shape[0] == k_shape[0]
-        and 0 < k_shape[1] <= q_shape[1] <= _MAX_HEADS
-        and (q_shape[1] % k_shape[1] == 0 if enable_gqa else q_shape[1] == k_shape[1])
-    )
-    outer = q_shape[:-2]
-    if not is_plain:
-        outer, q, k, v = _broadcast(library, q, k, v, enable_gqa)
+    out_shape = _plain_out_shape(q.shape, k.shape, v.shape, enable_gqa)
+    if out_shape is None:
+        out_shape, q, k, v = _broadcast(library, q, k, v, enable_gqa)
 
     mask = bias = None
     if attn_mask is not None:
-        scores = (*outer, q_shape[-2], k_shape[-2])
+        scores = (*out_shape[:-1], k.shape[2])
         if library_of("attn_mask", attn_mask).bool == attn_mask.dtype:
             mask = _like_scores(library, for_inference("attn_mask", attn_mask), scores, q)
         else:
             bias = _like_scores(library, as_float32("attn_mask", attn_mask), scores, q)
-    return Rows(q, k, v, mask, bias, (*outer, q_shape[-2], v_shape[-1]))
+    return Rows(q, k, v, mask, bias, out_shape)
+
+
+def _plain_out_shape(
+    q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gqa: bool
+) -> tuple[int, ...] | None:
+    """Spots the usual call, which needs no views. Making them takes longer than a short decode."""
+    if not len(q) == len(k) == len(v) == 4:
+        return None
+    batch, q_heads, tokens, head_dim = q
+    _, kv_heads, keys, _ = k
+    is_plain = (
+        k == (batch, kv_heads, keys, head_dim)
+        and v == (batch, kv_heads, keys, v[3])
+        and 0 < kv_heads <= q_heads <= _MAX_HEADS
+        and (q_heads % kv_heads == 0 if enable_gqa else q_heads == kv_heads)
+    )
+    return (batch, q_heads, tokens, v[3]) if is_plain else None
 
 
 def _broadcast(
     library: ModuleType, q: AnyArray, k: AnyArray, v: AnyArray, enable_gqa: bool
 ) -> tuple[tuple[int, ...], AnyArray, AnyArray, AnyArray]:
-    """The axes before the result's last two, and Q, K and V with one axis for all but heads."""
+    """The result's shape, and Q, K and V with one axis for all their batch axes."""
+    if min(q.ndim, k.ndim, v.ndim) < 2:
+        raise _misfit(q, k, v, "each must end in [tokens, dim]")
+    if q.shape[-1] != k.shape[-1]:
+        raise _misfit(q, k, v, "query and key must have the same last axis")
+    if k.shape[-2] != v.shape[-2]:
+        raise _misfit(q, k, v, "key and value must have the same number of tokens")
     q_heads, k_heads, v_heads = (x.shape[-3] if x.ndim > 2 else 1 for x in (q, k, v))
     batch = _common_shape([x.shape[:-3] for x in (q, k, v)])
     if batch is None:
@@ -99,7 +106,8 @@ def _broadcast(
             return x.reshape(rows * kv_heads, heads // kv_heads, *inner)
         return x.reshape(rows, heads, *inner)
 
-    return outer, spread(q, q_heads), spread(k, kv_heads), spread(v, kv_heads)
+    out_shape = (*outer, q.shape[-2], v.shape[-1])
+    return out_shape, spread(q, q_heads), spread(k, kv_heads), spread(v, kv_heads)
 
 
 def _like_scores(

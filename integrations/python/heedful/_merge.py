@@ -20,8 +20,8 @@ def merge_states(
     check_rank("outs", all_outs, "states", "tokens", "heads", "dim")
     check_rank("lses", all_lses, "states", "tokens", "heads")
     library = library_of("outs", all_outs)
-    out = empty(library, all_outs.shape[1:], all_outs.dtype)
-    lse = empty(library, all_outs.shape[1:3], library.float32)
+    out = empty(library, all_outs, *all_outs.shape[1:])
+    lse = library.empty(all_outs.shape[1:3], dtype=library.float32, device="cpu")
     _native.merge_states(runtime_for(library), all_outs, as_float32("lses", all_lses), out, lse)
     return out, lse
 

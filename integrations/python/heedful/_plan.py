@@ -198,7 +198,7 @@ class Plan:
     def _run(self, call: Call, out: AnyArray | None, lse: AnyArray | None) -> AnyArray:
         library = library_of("q", call.q)
         if out is None:
-            out = target = empty(library, _out_shape(call), call.q.dtype)
+            out = target = empty(library, call.q, *_out_shape(call))
         else:
             target = for_inference("out", out)
             check_rank("out", target, "tokens", "q_heads", "v_head_dim")

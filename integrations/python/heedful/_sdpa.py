@@ -45,9 +45,9 @@ def scaled_dot_product_attention(
     dim = out_shape[-1]
     # As in PyTorch, the result's axes lie in memory in the query's order, which `view` relies on.
     if tokens > 1 and 0 < (q_strides := strides(library, q))[1] < q_strides[2]:
-        out = empty(library, (batch, tokens, heads, dim), q.dtype).swapaxes(1, 2)
+        out = empty(library, q, batch, tokens, heads, dim).swapaxes(1, 2)
     else:
-        out = empty(library, (batch, heads, tokens, dim), q.dtype)
+        out = empty(library, q, batch, heads, tokens, dim)
     if 0 not in out_shape:
         plan = whole_rows(batch, tokens, k.shape[2], bool(is_causal))
         plan.run(runtime_for(library), Call(q, k, v, True, scale, mask, bias), out, None)

@@ -50,7 +50,7 @@ def attention(
         # With no mask at all the layer says whether it is causal, as it does for PyTorch's kernel.
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         plan = whole_rows(batch, tokens, k.shape[2], bool(causal) and dense is None and tokens > 1)
-    out = empty(torch, (batch, tokens, heads, v.shape[3]), q.dtype)
+    out = empty(torch, q, batch, tokens, heads, v.shape[3])
     call = Call(q, k, v, True, scaling, mask, bias, softcap, as_float32("s_aux", s_aux))
     plan.run(runtime_for(torch), call, out.transpose(1, 2), None)
     return out, None
