@@ -141,7 +141,8 @@ fn row_quad_of(task: Task, quad: u32) -> RowQuad {
 fn capped(scores: vec4f) -> vec4f {
     let x = min(abs(scores) * params.inverse_softcap, vec4(20.0));
     let y = x * x;
-    let series = 1.0 + y * (-1.0 / 3.0 + y * (2.0 / 15.0 + y * (-17.0 / 315.0 + y * (62.0 / 2835.0))));
+    let tail = 2.0 / 15.0 + y * (-17.0 / 315.0 + y * (62.0 / 2835.0));
+    let series = 1.0 + y * (-1.0 / 3.0 + y * tail);
     let decay = exp(-2.0 * x);
     let far = sign(scores) * params.softcap * ((1.0 - decay) / (1.0 + decay));
     return select(far, scores * series, x < vec4(0.25));

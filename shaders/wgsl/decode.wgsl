@@ -56,7 +56,8 @@ fn dot_keys(task: Task, invocation: Invocation, first_key: u32) -> array<vec4f, 
         let high = transpose(mat4x4(a[1], b[1], c[1], d[1]));
         for (var row = 0u; row < ROWS; row++) {
             let at = row * K_QUADS + 2u * oct;
-            parts[row] = multiply_add(high, queries[at + 1u], multiply_add(low, queries[at], parts[row]));
+            parts[row] = multiply_add(low, queries[at], parts[row]);
+            parts[row] = multiply_add(high, queries[at + 1u], parts[row]);
         }
     }
     var dots: array<vec4f, ROW_QUADS>;
@@ -102,7 +103,8 @@ fn store_state(task: Task, thread: u32, row: u32, value: mat2x4f, sum: f32) {
         for (var slice = 0u; slice < SLICES; slice++) {
             total += exchange[slice * STATE_QUADS + quad];
         }
-        states[state + quad] = select(bitcast<vec4u>(total), state_summary(row, total.x), quad == V_QUADS);
+        let summary = state_summary(row, total.x);
+        states[state + quad] = select(bitcast<vec4u>(total), summary, quad == V_QUADS);
     }
     workgroupBarrier(); // Every slice has been read.
 }

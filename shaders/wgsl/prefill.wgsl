@@ -170,7 +170,8 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
 
         let new_top = read_tops(quad);
         for (var j = 0u; j < 4u; j++) {
-            weights[quad * WEIGHT_PITCH + j * LANES + thread % LANES] = weight_of(ranks[j], new_top);
+            let key = j * LANES + thread % LANES;
+            weights[quad * WEIGHT_PITCH + key] = weight_of(ranks[j], new_top);
         }
         let decay = weight_of(top, new_top);
         top = new_top;

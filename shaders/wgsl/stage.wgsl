@@ -25,7 +25,8 @@ fn source_index(row: u32) -> vec3u {
         return index;
     }
     let key = params.first_key + index.y;
-    return vec3(work[params.page_table_at + key / params.page_size], key % params.page_size, index.z);
+    let page = work[params.page_table_at + key / params.page_size];
+    return vec3(page, key % params.page_size, index.z);
 }
 
 // The word at an aligned address and a full mask, or zeros if it is outside the window.

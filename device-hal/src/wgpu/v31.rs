@@ -3,8 +3,8 @@
 //! ```no_run
 //! use heedful_hal::{DeviceError, View, wgpu::v31::{self, wgpu}};
 //!
-//! fn share(device: wgpu::Device, queue: wgpu::Queue, qkv: wgpu::Buffer) -> Result<(), DeviceError> {
-//!     let device = v31::adopt_device(device, queue)?;
+//! fn share(device: wgpu::Device, qkv: wgpu::Buffer) -> Result<(), DeviceError> {
+//!     let device = v31::adopt_device(device.clone(), device.queue())?;
 //!     let qkv = v31::adopt_buffers([qkv])?;
 //!     let q = View::new(&qkv).slice(0..4096)?;
 //!     Ok(())

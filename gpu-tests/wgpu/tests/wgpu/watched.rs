@@ -70,7 +70,7 @@ impl Device for Watched {
         let params: Vec<u8> = words.flat_map(u32::to_ne_bytes).collect();
         let mut faulty = Launch::new(launch.grid, launch.inputs, launch.outputs, &());
         faulty.params = &params;
-        // SAFETY: the caller vouches for the launch, and no fault raises a count or moves an address.
+        // SAFETY: the caller vouches for the launch, and no fault raises a count or an address.
         unsafe { self.device.launch(program, faulty) }
     }
 
