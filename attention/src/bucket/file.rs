@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::{BucketSet, CostModel};
-use crate::{Bucket, Error, Result, error::ensure, model::read_text, write_atomically};
+use crate::{Bucket, Error, Result, error::ensure, read_text, write_atomically};
 
 const FORMAT_VERSION: u64 = 1;
 

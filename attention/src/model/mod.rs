@@ -31,8 +31,7 @@ use std::path::Path;
 pub use layer::{Kind, Layer};
 pub use support::TokenLimits;
 
-#[doc(hidden)]
-pub use crate::read_text;
+use crate::read_text;
 use crate::{
     Error, Result, Spec,
     limits::{check_range, check_spec},

@@ -7,9 +7,7 @@ use heedful_kernels::{Tile, Tiles};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 use super::Tuning;
-use crate::{
-    Backend, DType, Error, Result, Spec, limits::check_spec, model::read_text, write_atomically,
-};
+use crate::{Backend, DType, Error, Result, Spec, limits::check_spec, read_text, write_atomically};
 
 const FORMAT_VERSION: u64 = 1;
 const MAX_FILE_BYTES: u64 = 16 << 20;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use heedful::{Error, Result, model::read_text};
+use heedful::{Error, Result, read_text};
 use serde::Deserialize;
 
 use super::{FORMAT_VERSION, MAX_FILE_BYTES, Measurement};

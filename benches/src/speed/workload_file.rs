@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, path::Path};
 
-use heedful::{DType, Error, Mask, Result, Spec, model::read_text};
+use heedful::{DType, Error, Mask, Result, Spec, read_text};
 use serde::Deserialize;
 use serde_json::Value;
 
