@@ -26,7 +26,7 @@ pub use append::AppendPlan;
 #[doc(hidden)]
 pub use atomic_file::write_atomically;
 pub use attention::Attention;
-pub use batch::*;
+pub use batch::{Batch, Padding, Sequence};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 /// The device layer: the [`Device`] trait, and the devices that come with Heedful.
@@ -40,13 +40,13 @@ pub use inputs::{Inputs, Outputs};
 pub use kv_cache::{KvCache, KvLayout};
 pub use merge::MergePlan;
 pub use one_call::attend;
-pub use page_allocator::*;
+pub use page_allocator::PageAllocator;
 pub use plan::Plan;
-pub use runtime::*;
+pub use runtime::Runtime;
 pub use tensor::{DeviceTensor, Element, Strided, Tensor, TensorMut};
 #[doc(hidden)]
 pub use text_file::read_text;
-pub use warm_up::*;
+pub use warm_up::{LateCompile, WarmUp};
 
 /// What a port implements to run attention on a new [`Device`].
 pub mod backend {
