@@ -98,6 +98,7 @@ fn row_alone(workload: &Workload, data: &HostData, seq: &Placed, row: Row) -> Re
     sequence.k_offset = keys.start as i64;
     let mut case = Case::new([q, k, v], vec![sequence]);
     case.mask = workload.mask;
+    case.scale = workload.scale;
     case.softcap = spec.softcap.then_some(workload.softcap);
 
     let of_head = |values: &Vec<f32>| HostTensor::from_f32(DType::F32, &[1], &[values[row.head]]);

@@ -40,6 +40,7 @@ struct Layer<D: Backend> {
 
 /// The optional inputs, which all layers share.
 struct Features<D: Backend> {
+    scale: Option<f32>,
     softcap: Option<f32>,
     sinks: Option<DeviceTensor<D>>,
     alibi_slopes: Option<DeviceTensor<D>>,
@@ -164,6 +165,7 @@ impl<D: Backend> Features<D> {
         let per_pair =
             |noise: &Noise| noise.tensor(device, 0, &[workload.tokens(), 1, workload.most_keys()]);
         Ok(Self {
+            scale: workload.scale,
             softcap: workload.spec.softcap.then_some(workload.softcap),
             sinks: data.sinks.as_ref().map(per_head).transpose()?,
             alibi_slopes: data.alibi_slopes.as_ref().map(per_head).transpose()?,
@@ -173,6 +175,9 @@ impl<D: Backend> Features<D> {
     }
 
     fn add_to<'a>(&'a self, mut inputs: Inputs<'a, D::Memory>) -> Inputs<'a, D::Memory> {
+        if let Some(scale) = self.scale {
+            inputs = inputs.scale(scale);
+        }
         if let Some(softcap) = self.softcap {
             inputs = inputs.softcap(softcap);
         }

@@ -22,6 +22,7 @@ pub struct Workload {
     pub(super) name: String,
     pub(super) spec: Spec,
     pub(super) mask: Mask,
+    pub(super) scale: Option<f32>,
     pub(super) softcap: f32,
     pub(super) layers: usize,
     pub(super) seqs: Vec<Lengths>,
@@ -77,7 +78,8 @@ impl Workload {
             within(&format!("seqs[{index}][1], the keys,"), keys as u128, 0, MAX_KEYS as u128)?;
         }
         let seqs = seqs.iter().map(|&[tokens, keys]| Lengths { tokens, keys }).collect();
-        let workload = Self { name: name.into(), spec, mask, softcap: 50.0, layers, seqs };
+        let workload =
+            Self { name: name.into(), spec, mask, scale: None, softcap: 50.0, layers, seqs };
         within("the sum of new tokens in seqs", workload.tokens() as u128, 1, MAX_TOKENS as u128)?;
         within("the size of the tensors in bytes", workload.tensor_bytes(), 0, MAX_TENSOR_BYTES)?;
         within("the number of pages", workload.table_len(), 0, MAX_PAGES)?;

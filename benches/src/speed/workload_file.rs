@@ -28,6 +28,7 @@ struct Fields {
     window_left: Value,
     window_right: Value,
     chunk: Value,
+    scale: Value,
     softcap: Value,
     sinks: Value,
     alibi: Value,
@@ -81,6 +82,7 @@ impl Fields {
 
         let mut workload = Workload::new(name, spec, mask, layers, &self.lengths()?)
             .map_err(|error| error.to_string())?;
+        workload.scale = optional("scale", &self.scale, POSITIVE)?;
         workload.softcap = softcap.unwrap_or(workload.softcap);
         Ok(workload)
     }
@@ -180,13 +182,13 @@ mod tests {
         let workload = with(json!({
             "v_head_dim": 4.0, "kv_dtype": "f8e5m2", "page_size": 3, "layers": 2, "causal": true,
             "window_left": 5, "window_right": 6, "chunk": 7, "softcap": 30, "sinks": true,
-            "alibi": true, "mask": true, "bias": true,
+            "alibi": true, "mask": true, "bias": true, "scale": 2,
         }));
         let spec = Spec::new(4, 2, 8, DType::F16).with_v_head_dim(4).with_kv_dtype(DType::F8E5M2);
         let spec = spec.paged(3).with_softcap().with_sinks().with_alibi().with_mask().with_bias();
         let mask = Mask::causal().with_window_left(5).with_window_right(6).with_chunk(7);
         let expected = Workload::new("w", spec, mask, 2, &[[1, 9]]).unwrap();
-        assert_eq!(workload, Ok(Workload { softcap: 30.0, ..expected }));
+        assert_eq!(workload, Ok(Workload { scale: Some(2.0), softcap: 30.0, ..expected }));
     }
 
     #[test]
