@@ -170,8 +170,8 @@ def main() -> None:
     for w in json.loads(options.workloads.read_text()):
         if options.only is None or w["name"] in options.only:
             theirs, *ours = measure(w, options.rounds).values()
-            cells = " | ".join(f"{ms:.3g} | {theirs / ms:.2f}" for ms in ours)
-            print(f"| {w['name']} | {theirs:.3g} | {cells} |", flush=True)
+            cells = " | ".join(f"{ms:.4g} | {theirs / ms:.2f}" for ms in ours)
+            print(f"| {w['name']} | {theirs:.4g} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":
