@@ -16,6 +16,13 @@ pub trait Executor: Send + Sync + 'static {
     /// How many calls [`run`](Self::run) can make at the same time.
     fn threads(&self) -> usize;
 
+    /// About how long it takes to get another thread working. Smaller launches run inline.
+    ///
+    /// The default suits threads that sleep between launches. Threads that spin need far less.
+    fn wake_time(&self) -> Duration {
+        Duration::from_micros(30)
+    }
+
     /// Calls `worker` between one and `workers` times, at the same time where it can, and returns
     /// when all have returned. The calls share one queue of work, so none waits for another.
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync));

@@ -11,6 +11,7 @@ use std::{
         Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering},
     },
+    time::Duration,
 };
 
 pub use buffer::HostBuffer;
@@ -41,6 +42,8 @@ pub struct CpuLimits {
     pub simd: SimdLevel,
     /// How many blocks can run at once.
     pub threads: usize,
+    /// About how long it takes to get another thread working.
+    pub wake_time: Duration,
 }
 
 /// Options for a [`Cpu`].
@@ -80,7 +83,8 @@ impl CpuBuilder {
             Some(executor) => executor,
             None => Box::new(own_pool(self.threads)?),
         };
-        let limits = CpuLimits { simd, threads: executor.threads().max(1) };
+        let limits =
+            CpuLimits { simd, threads: executor.threads().max(1), wake_time: executor.wake_time() };
         let info = DeviceInfo::new("cpu", &model_name(), DeviceKind::Cpu, simd.name())
             .with_detail("threads", limits.threads)
             .with_detail("simd", simd)

@@ -71,6 +71,11 @@ impl Executor for OpenMp {
         self.threads as usize
     }
 
+    /// The team spins for a while after each of PyTorch's operators, and so after each of ours.
+    fn wake_time(&self) -> std::time::Duration {
+        std::time::Duration::from_micros(3)
+    }
+
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
         let mut region = Region { worker, workers, arrived: 0.into(), panic: None.into() };
         // The whole team is asked for even if fewer would do: libgomp ends the threads left out.

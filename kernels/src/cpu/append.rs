@@ -54,7 +54,8 @@ pub unsafe fn launch<D: CpuDevice>(
     let (inputs, mut outputs) = ([args.new.view, args.slots], [args.cache.view]);
     let blocks = (rows * tokens).div_ceil(BLOCK_TOKENS) as u32;
     let mut launch = Launch::new([blocks, 1, 1], &inputs, &mut outputs, &params);
-    launch.useful_threads = useful_threads(rows * tokens * heads * dim * WORK_PER_ELEMENT);
+    launch.useful_threads =
+        useful_threads(rows * tokens * heads * dim * WORK_PER_ELEMENT, device.limits().wake_time);
     // SAFETY: each token is in one block, and the caller vouches that no two share a slot.
     unsafe { device.launch(program, launch) }
 }

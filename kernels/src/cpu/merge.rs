@@ -52,8 +52,10 @@ pub unsafe fn launch<D: CpuDevice>(
     let inputs = [args.outs.view, args.lses.view];
     let mut outputs = [args.out.view, args.lse.map_or(ViewMut::new(&mut [][..]), |lse| lse.view)];
     let mut launch = Launch::new([shape[1] as u32, 1, 1], &inputs, &mut outputs, &params);
-    launch.useful_threads =
-        useful_threads(shape.into_iter().fold(WORK_PER_ELEMENT, usize::saturating_mul));
+    launch.useful_threads = useful_threads(
+        shape.into_iter().fold(WORK_PER_ELEMENT, usize::saturating_mul),
+        device.limits().wake_time,
+    );
     // SAFETY: each block writes one token, and the caller vouches that tokens do not overlap.
     unsafe { device.launch(program, launch) }
 }

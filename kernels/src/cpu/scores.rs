@@ -1,6 +1,6 @@
 //! The optional changes to scores. Each is a pass of its own, so one that is off costs one branch.
 
-use std::ops::Range;
+use std::{hint::select_unpredictable, ops::Range};
 
 use super::{
     call::{Call, Query},
@@ -27,28 +27,22 @@ pub fn alibi_terms(call: &Call<'_>, slopes: &[u8], query: &Query) -> (f32, f32) 
     (-f32_at(slopes, query.head), call.work.sequence.nearest_key(query.token).0 as f32)
 }
 
-/// Applies the bias and the boolean mask to one query's scores for `keys`, `stride` floats apart.
+/// Applies the bias and the boolean mask to one query's scores for `keys`.
 ///
 /// A hidden key's score is replaced rather than added to, so a NaN in its K goes no further.
 #[inline(always)]
-pub fn apply_tensors(
-    call: &Call<'_>,
-    query: &Query,
-    keys: Range<usize>,
-    scores: &mut [f32],
-    stride: usize,
-) {
+pub fn apply_tensors(call: &Call<'_>, query: &Query, keys: Range<usize>, scores: &mut [f32]) {
     if let Some(bias) = &call.bias {
-        let bias = &bias.row(query.index).as_chunks().0[keys.clone()];
-        for (i, &bytes) in bias.iter().enumerate() {
-            let (score, bias) = (&mut scores[i * stride], f32::from_le_bytes(bytes));
+        for (score, &bytes) in
+            scores.iter_mut().zip(&bias.row(query.index).as_chunks().0[keys.clone()])
+        {
+            let bias = f32::from_le_bytes(bytes);
             *score = if bias == f32::NEG_INFINITY { bias } else { *score + bias };
         }
     }
     if let Some(mask) = &call.mask {
-        for (i, &shown) in mask.row(query.index)[keys].iter().enumerate() {
-            let score = &mut scores[i * stride];
-            *score = std::hint::select_unpredictable(shown != 0, *score, f32::NEG_INFINITY);
+        for (score, &shown) in scores.iter_mut().zip(&mask.row(query.index)[keys]) {
+            *score = select_unpredictable(shown != 0, *score, f32::NEG_INFINITY);
         }
     }
 }

@@ -105,7 +105,7 @@ pub fn score<S: Simd, E: Element, const R: usize>(
     }
 }
 
-/// Adds `weight * v` to `R` rows from `first_row`. A step reads up to `N` vectors of one key.
+/// Adds `weight * v` to `R` rows from `first_row`.
 #[inline(always)]
 pub fn add_values<S: Simd, E: Element, const R: usize>(
     simd: S,
@@ -120,6 +120,12 @@ pub fn add_values<S: Simd, E: Element, const R: usize>(
     for (r, to) in group_weights.iter_mut().enumerate() {
         let row = lanes(&weights.vectors[(first_row + r) * weights.stride..]);
         to.copy_from_slice(&row[group.keys.start..][..GROUP_KEYS]);
+    }
+    // A load that steps from key to key leads the hardware prefetcher out of the page, so rows are
+    // better. Columns need fewer registers, and widen adjacent 8-bit vectors together.
+    if const { vectors_per_step::<S>(R) == 4 && E::SIZE > 1 } {
+        let out = (&mut out.vectors[first_row * out.stride..], out.stride);
+        return add_rows::<S, E, R>(simd, group, &mut group_weights, out, ahead);
     }
     let (whole, stride) = (group.vectors::<S, E>().0, out.stride);
     let mut column = 0;
@@ -176,4 +182,60 @@ fn add_columns<S: Simd, E: Element, const R: usize, const N: usize>(
         }
     }
     N
+}
+
+/// Adds the keys four at a time, each row from end to end. The weights stay in registers, and the
+/// sums pass through L1.
+#[inline(always)]
+fn add_rows<S: Simd, E: Element, const R: usize>(
+    simd: S,
+    group: &Group<'_>,
+    weights: &mut [[f32; GROUP_KEYS]; R],
+    (out, stride): (&mut [S::Vector], usize),
+    ahead: &mut Ahead<'_>,
+) {
+    let ((whole, has_tail), keys) = (group.vectors::<S, E>(), group.keys.len().min(GROUP_KEYS));
+    if keys < GROUP_KEYS {
+        weights.iter_mut().for_each(|weights| weights[keys..].fill(0.0));
+    }
+    let mut out_rows = out.chunks_exact_mut(stride);
+    let out: [_; R] = std::array::from_fn(|_| out_rows.next().expect("a pass has R rows"));
+    assert!(whole <= stride);
+    let mut prefetcher = Prefetcher::new(ahead, GROUP_KEYS / 4 * stride, 4 * S::LANES * E::SIZE);
+    for quad in 0..keys.div_ceil(4) {
+        let rows: [_; 4] = std::array::from_fn(|key| group.row(4 * quad + key));
+        let mut splats = [[simd.zero(); 4]; R];
+        for r in 0..R {
+            for key in 0..4 {
+                splats[r][key] = simd.splat(weights[r][4 * quad + key]);
+            }
+        }
+        macro_rules! add {
+            ($index:expr, $v:expr) => {
+                prefetcher.step();
+                for r in 0..R {
+                    let mut sum = out[r][$index];
+                    for key in 0..4 {
+                        sum = simd.mul_add(splats[r][key], $v[key], sum);
+                    }
+                    out[r][$index] = sum;
+                }
+            };
+        }
+        for index in 0..whole {
+            let mut v = [simd.zero(); 4];
+            for key in 0..4 {
+                // SAFETY: `index` is below the count of whole vectors.
+                v[key] = unsafe { E::load(simd, rows[key].vector::<S, E>(index)) };
+            }
+            add!(index, v);
+        }
+        if has_tail {
+            let mut v = [simd.zero(); 4];
+            for key in 0..4 {
+                v[key] = rows[key].load_tail::<S, E>(simd);
+            }
+            add!(whole, v);
+        }
+    }
 }

@@ -9,7 +9,7 @@ use crate::cpu::{
     math::exp,
     results::{Results, Softmax},
     scores::{alibi_terms, apply_softcap, apply_tensors},
-    simd::{Simd, lanes, lanes_mut},
+    simd::{MAX_LANES, Simd, lanes, lanes_mut},
 };
 
 /// What a panel keeps for each row besides its query and its output. Each is one step deep.
@@ -143,15 +143,19 @@ impl<'a, S: Simd> Panel<'a, S> {
         &mut self,
         keys: Range<usize>,
         tile: &mut KeyTile<'_>,
-        scores: &mut [S::Vector],
+        [scores, staging]: [&mut [S::Vector]; 2],
         ahead: &mut Paced<'_>,
     ) {
         match self.width {
             _ if keys.is_empty() => {}
-            1 => self.attend_to::<1>(keys, tile, scores, ahead),
-            3 if const { S::PANEL_VECTORS >= 3 } => self.attend_to::<3>(keys, tile, scores, ahead),
-            4 if const { S::PANEL_VECTORS >= 4 } => self.attend_to::<4>(keys, tile, scores, ahead),
-            _ => self.attend_to::<2>(keys, tile, scores, ahead),
+            1 => self.attend_to::<1>(keys, tile, [scores, staging], ahead),
+            3 if const { S::PANEL_VECTORS >= 3 } => {
+                self.attend_to::<3>(keys, tile, [scores, staging], ahead)
+            }
+            4 if const { S::PANEL_VECTORS >= 4 } => {
+                self.attend_to::<4>(keys, tile, [scores, staging], ahead)
+            }
+            _ => self.attend_to::<2>(keys, tile, [scores, staging], ahead),
         }
     }
 
@@ -160,7 +164,7 @@ impl<'a, S: Simd> Panel<'a, S> {
         &mut self,
         keys: Range<usize>,
         tile: &mut KeyTile<'_>,
-        scores: &mut [S::Vector],
+        [scores, staging]: [&mut [S::Vector]; 2],
         ahead: &mut Paced<'_>,
     ) {
         let (simd, scores) = (self.simd, scores.as_chunks_mut::<W>().0);
@@ -173,6 +177,9 @@ impl<'a, S: Simd> Panel<'a, S> {
             #[inline(always)]
             || {
                 self.apply_features(&keys, scores);
+                if self.call.mask.is_some() || self.call.bias.is_some() {
+                    self.add_tensors(&keys, scores, staging);
+                }
                 self.hide_edges(&keys, scores);
                 self.exponentiate(scores)
             },
@@ -231,11 +238,30 @@ impl<'a, S: Simd> Panel<'a, S> {
                 }
             }
         }
-        if call.mask.is_some() || call.bias.is_some() {
-            let scores = lanes_mut(scores.as_flattened_mut());
-            for query in call.queries(self.kv_head, self.rows.clone()) {
-                let lane = query.row - self.rows.start;
-                apply_tensors(call, &query, keys.clone(), &mut scores[lane..], W * S::LANES);
+    }
+
+    /// The bias and the mask have a row for each query, so what they add to the scores is worked out
+    /// in rows of `staging` and then transposed.
+    #[inline(always)]
+    fn add_tensors<const W: usize>(
+        &self,
+        keys: &Range<usize>,
+        scores: &mut [[S::Vector; W]],
+        staging: &mut [S::Vector],
+    ) {
+        let (simd, stride) = (self.simd, keys.len().div_ceil(S::LANES));
+        let (staging, lowest) = (&mut staging[..S::LANES * stride], simd.splat(f32::MIN));
+        for w in 0..W {
+            staging.fill(simd.zero());
+            for (query, row) in self.queries(w).zip(staging.chunks_exact_mut(stride)) {
+                apply_tensors(self.call, &query, keys.clone(), lanes_mut(row));
+            }
+            for (column, scores) in scores.chunks_mut(S::LANES).enumerate() {
+                let mut terms = [simd.zero(); MAX_LANES];
+                simd.transpose(&staging[column..], stride, &mut terms, 1);
+                for (scores, &term) in scores.iter_mut().zip(&terms) {
+                    scores[w] = simd.select_less(term, lowest, term, simd.add(scores[w], term));
+                }
             }
         }
     }
