@@ -3,11 +3,12 @@
 #![forbid(unsafe_code)]
 
 mod commands;
+mod destination;
 mod device;
 mod failure;
 mod output;
 
-use std::{io::Write, path::PathBuf, process::ExitCode};
+use std::{io::Write, num::NonZeroUsize, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 use commands::Command;
@@ -43,6 +44,11 @@ struct Options {
     /// Print JSON alone on stdout, one object a line
     #[arg(long, global = true)]
     json: bool,
+}
+
+/// Parses a count that must not be zero.
+fn at_least_one(text: &str) -> Result<NonZeroUsize, &'static str> {
+    text.parse().map_err(|_| "must be a whole number, at least 1")
 }
 
 fn main() -> ExitCode {

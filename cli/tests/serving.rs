@@ -188,3 +188,22 @@ fn bad_input_exits_with_2_and_says_what_is_wrong() {
         assert!(output.status.code() == Some(2) && message.contains(cause), "{line}: {message}");
     }
 }
+
+#[test]
+fn an_output_never_replaces_an_input() {
+    let folder = Folder::new();
+    folder.write_config(json!({"model_type": "llama"}));
+    let contents =
+        || ["trace.csv", "config.json"].map(|name| fs::read(folder.0.path().join(name)).unwrap());
+    let before = contents();
+    for line in [
+        "buckets --fit trace.csv --count 2 --plot ./trace.csv",
+        "replay trace.csv --model . --save-buckets config.json",
+        "tune --model config.json --out config.json",
+    ] {
+        let Output { status, stderr, .. } = folder.run(line);
+        assert_eq!(status.code(), Some(2), "{line}");
+        assert!(String::from_utf8_lossy(&stderr).contains("it is also an input"), "{line}");
+    }
+    assert_eq!(contents(), before);
+}

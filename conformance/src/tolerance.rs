@@ -30,7 +30,7 @@ impl Comparison {
 impl fmt::Display for Comparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { index, actual, expected, .. } = self;
-        write!(f, "element {index} is {actual:?}, but should be {:?}", *expected as f32)
+        write!(f, "element {index} is {actual:?}, but should be {expected:?}")
     }
 }
 

@@ -1,11 +1,12 @@
 """One workload's contest: a survey of every peer's forms, then rounds against the contenders."""
 
+import sys
 from pathlib import Path
 from typing import Self
 
 import torch
 
-from . import ComparisonError
+from . import ComparisonError, PeerDied
 from .heedful import Heedful
 from .problem import Problem
 from .process import PeerProcess
@@ -37,6 +38,18 @@ class Contest:
         return {name: process.call(Worker.version) for name, process in self._peers.items()}
 
     def hold(self, workload: Workload) -> Row:
+        """Peers crash now and then, so a workload gets a second try with new processes."""
+        try:
+            return self._hold_once(workload)
+        except PeerDied as error:
+            print(f"{workload.name}: {error}. Trying once more", file=sys.stderr)
+        for name, process in self._peers.items():
+            process.close()
+            self._peers[name] = PeerProcess(name, self._heedful.threads)
+        self.versions()
+        return self._hold_once(workload)
+
+    def _hold_once(self, workload: Workload) -> Row:
         surveyed = self._survey(workload)
         limit = CONTENDS_WITHIN * min(surveyed.values())
         rounds: dict[tuple[str, str], list[float]] = {

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Concatenate, ParamSpec, TypeVar, cast
 
-from . import ComparisonError
+from . import PeerDied
 from .worker import Worker
 
 P = ParamSpec("P")
@@ -35,7 +35,7 @@ class PeerProcess:
             self._pipe.send((method, args, kwargs))
             result = self._pipe.recv()
         except (EOFError, OSError) as error:
-            raise ComparisonError(f"{self._name} failed; --peer can leave it out") from error
+            raise PeerDied(f"{self._name} failed; --peer can leave it out") from error
         self._signal(signal.SIGSTOP)
         return cast(R, result)
 

@@ -44,7 +44,7 @@ impl<D: Backend> Step<D> {
         if comparison.passed() {
             return Ok(comparison);
         }
-        let (actual, expected) = (comparison.actual, comparison.expected as f32);
+        let (actual, expected) = (comparison.actual, comparison.expected);
         Err(Error::SelfCheck(format!(
             "the result is wrong: an element is {actual:?}, but the reference has {expected:?}"
         )))

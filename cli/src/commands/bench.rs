@@ -1,9 +1,6 @@
 //! `heedful bench`: checks and times workloads, and reports them as a table, JSON or a picture.
 
-use std::{
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{path::PathBuf, time::Duration};
 
 use comfy_table::Cell;
 use heedful::{
@@ -16,7 +13,7 @@ use heedful_benches::speed::{
 use serde_json::json;
 
 use crate::{
-    Options,
+    Options, destination,
     device::{self, Task},
     failure::{Failure, Outcome, Status},
     output,
@@ -68,7 +65,7 @@ pub fn run(args: Args, options: &Options) -> Outcome {
         args.workloads.as_deref().map_or_else(|| Ok(Workload::standard()), Workload::read_all)?;
     let workloads = select(all, &args.only)?;
     let baseline = args.baseline.as_deref().map(Baseline::read).transpose()?;
-    args.plot.as_deref().map_or(Ok(()), check_destination)?;
+    destination::check(args.plot.as_deref(), &[&args.workloads, &args.baseline, &options.tuning])?;
     device::dispatch(Bench { args, workloads, baseline }, options)
 }
 
@@ -80,18 +77,6 @@ fn select(mut workloads: Vec<Workload>, only: &[String]) -> Outcome<Vec<Workload
     }
     workloads.retain(|workload| only.is_empty() || only.iter().any(|name| name == workload.name()));
     Ok(workloads)
-}
-
-/// Refuses now, rather than after the measuring, a path that plainly cannot be written.
-pub(super) fn check_destination(path: &Path) -> Outcome {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-    match folder {
-        _ if path.is_dir() => Err(Error::file(path, "this is a folder, but must be a file").into()),
-        Some(folder) if !folder.is_dir() => {
-            Err(Error::file(path, "its folder does not exist").into())
-        }
-        _ => Ok(()),
-    }
 }
 
 impl Task for Bench {

@@ -10,7 +10,7 @@ use heedful::{
 use heedful_benches::{replay::plot_ladder, trace};
 use serde_json::json;
 
-use crate::{Options, failure::Outcome, output};
+use crate::{Options, destination, failure::Outcome, output};
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("source").required(true).args(["ladder", "fit", "file"])))]
@@ -43,6 +43,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
+    destination::check(args.plot.as_deref(), &[&args.fit, &args.trace])?;
     if let Some(path) = &args.file {
         let buckets = match load_set(path)? {
             Some(set) => set.buckets().to_vec(),
@@ -58,6 +59,9 @@ pub fn run(args: Args, options: &Options) -> Outcome {
         Some(ladder) => ladder,
         None => Ladder::fitted(lengths.iter().copied(), args.count.unwrap_or(0), args.step)?,
     };
+    if ladder.values().is_empty() {
+        output::note("note: the ladder is empty: no multiple of the step lies from MIN to MAX");
+    }
     let padding = (!lengths.is_empty()).then(|| ladder.padding(lengths.iter().copied()));
     let padding = padding.transpose()?;
     if let Some(path) = &args.plot {

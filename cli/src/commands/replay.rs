@@ -16,7 +16,7 @@ use heedful_benches::{
 use serde_json::json;
 
 use crate::{
-    Options,
+    Options, destination,
     device::{self, Task},
     failure::{Failure, Outcome, Status},
     output,
@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(long, value_name = "CONFIG.json")]
     model: Option<PathBuf>,
     /// Serve only the first N requests
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = crate::at_least_one)]
     requests: Option<NonZeroUsize>,
     /// Give the model N layers, repeating its pattern
     #[arg(long, value_name = "N")]
@@ -105,6 +105,7 @@ struct Replay {
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
+    destination::check(args.save_buckets.as_deref(), &[&args.trace, &args.model, &options.tuning])?;
     let (model, requests) = (read_model(&args)?, read_requests(&args)?);
     let longest = requests.iter().map(|request| request.prompt_tokens).max().unwrap_or(0);
     if let Some(limit) = model.max_positions().filter(|&limit| limit < longest) {

@@ -12,9 +12,9 @@ use heedful::{
 use heedful_benches::speed::{Choice, Workload, tune};
 use serde_json::json;
 
-use super::bench::{check_destination, describe};
+use super::bench::describe;
 use crate::{
-    Options,
+    Options, destination,
     device::{self, Task},
     failure::Outcome,
     output,
@@ -53,7 +53,7 @@ pub fn run(args: Args, options: &Options) -> Outcome {
         (_, Some(path)) => Workload::read_all(path)?.iter().map(Workload::spec).collect(),
         (None, None) => Workload::standard().iter().map(Workload::spec).collect(),
     };
-    check_destination(&args.out)?;
+    destination::check(Some(&args.out), &[&args.model, &args.workloads])?;
     device::dispatch(Tune { specs, out: args.out }, options)
 }
 

@@ -17,13 +17,13 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Args {
     /// How many cases to draw
-    #[arg(long, value_name = "N", default_value = "400")]
+    #[arg(long, value_name = "N", default_value = "400", value_parser = crate::at_least_one)]
     cases: NonZeroUsize,
     /// One seed draws the same cases on every device
     #[arg(long, value_name = "S", default_value_t = 0)]
     seed: u64,
     /// How many cases share a spec, and so its compiled programs
-    #[arg(long, value_name = "N", default_value = "16")]
+    #[arg(long, value_name = "N", default_value = "16", value_parser = crate::at_least_one)]
     cases_per_spec: NonZeroUsize,
     /// Save failing cases in this folder
     #[arg(long, value_name = "DIR", default_value = ".")]

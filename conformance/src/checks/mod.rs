@@ -100,7 +100,7 @@ fn require(results: &Results, comparisons: [Option<Comparison>; 2]) -> Result<()
     let tensors = [("out", &results.out), ("lse", &results.lse)];
     for ((name, tensor), comparison) in tensors.into_iter().zip(comparisons) {
         if let Some(worst) = comparison.filter(|comparison| !comparison.passed()) {
-            let (at, expected) = (unflatten(worst.index, tensor.shape()), worst.expected as f32);
+            let (at, expected) = (unflatten(worst.index, tensor.shape()), worst.expected);
             let message = format!("{name}{at:?} is {:?}, but should be {expected:?}", worst.actual);
             return Err(Error::SelfCheck(message));
         }

@@ -148,7 +148,7 @@ class Plan:
     ) -> None:
         """Writes what `run` would be given to a case file, which `heedful run` replays.
 
-        With `expected`, the result that the call should have, `heedful verify` checks it too.
+        With `expected`, the result that the call should have, `heedful run` checks it too.
         """
         call = self._call(q, k, v, **options)
         if expected is not None:

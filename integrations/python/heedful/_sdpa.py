@@ -70,7 +70,7 @@ def save_case(
 ) -> None:
     """Writes a `scaled_dot_product_attention` call to a case file, which `heedful run` replays.
 
-    With `expected`, the result that the call should have, `heedful verify` checks it too.
+    With `expected`, the result that the call should have, `heedful run` checks it too.
     `Plan.save_case` does the same for ragged batches and paged caches.
     """
     check_no_dropout("dropout_p", dropout_p)

@@ -1,0 +1,31 @@
+//! Checks where a command will write, before it does any work.
+
+use std::path::{Path, PathBuf};
+
+use heedful::Error;
+
+use crate::failure::Outcome;
+
+/// Refuses an `output` that could not be written, or that would replace one of `inputs`.
+pub fn check(output: Option<&Path>, inputs: &[&Option<PathBuf>]) -> Outcome {
+    let Some(output) = output else { return Ok(()) };
+    let folder = output.parent().filter(|folder| !folder.as_os_str().is_empty());
+    let is_input = |real: PathBuf| {
+        let mut inputs = inputs.iter().copied().flatten();
+        // A model may be given as its folder.
+        inputs.any(|input| {
+            let file = if input.is_dir() { &input.join("config.json") } else { input };
+            file.canonicalize().is_ok_and(|input| input == real)
+        })
+    };
+    let fault = if output.is_dir() {
+        "this is a folder, but must be a file"
+    } else if folder.is_some_and(|folder| !folder.is_dir()) {
+        "its folder does not exist"
+    } else if output.canonicalize().is_ok_and(is_input) {
+        "it is also an input, which would be lost: write to another file"
+    } else {
+        return Ok(());
+    };
+    Err(Error::file(output, fault).into())
+}
