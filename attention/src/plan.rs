@@ -20,8 +20,6 @@ pub struct Plan<D: Backend> {
     spec: Spec,
     mask: Mask,
     bucket: Bucket,
-    /// Kept for its memory, which the next refill uses.
-    checked: CheckedBatch,
     /// `None` while `lowered` holds no whole batch.
     needs: Option<Needs>,
     lowered: <D::Source as Kernels<D>>::Plan,
@@ -37,7 +35,7 @@ impl<D: Backend> Plan<D> {
     ) -> Result<Self> {
         let _span = tracing::trace_span!("plan").entered();
         // The batch is checked first, so that a bad one compiles and allocates nothing.
-        let mut checked = CheckedBatch::default();
+        let mut checked = runtime.take_spare_batch();
         let needs = check(runtime.device(), &spec, batch, mask, &mut checked)?;
         let shape = batch.shape();
         let bucket = bucket(&shape)?;
@@ -47,8 +45,9 @@ impl<D: Backend> Plan<D> {
         let programs = runtime.programs(Operation::Attend, &spec, &bucket)?;
         let mut lowered = D::Source::new_plan(runtime.device(), &spec, &bucket, programs)?;
         D::Source::lower(runtime.device(), &mut lowered, &checked)?;
+        runtime.keep_spare_batch(checked);
         let runtime = runtime.clone();
-        Ok(Self { runtime, spec, mask, bucket, checked, needs: Some(needs), lowered })
+        Ok(Self { runtime, spec, mask, bucket, needs: Some(needs), lowered })
     }
 
     /// Replaces the batch with another that the plan's bucket covers.
@@ -57,11 +56,12 @@ impl<D: Backend> Plan<D> {
     /// the batch is refused, the plan still holds the one before.
     pub fn refill(&mut self, batch: &Batch) -> Result<()> {
         let _span = tracing::trace_span!("plan").entered();
-        let device = self.runtime.device();
-        let needs = check(device, &self.spec, batch, self.mask, &mut self.checked)?;
+        let (device, mut checked) = (self.runtime.device(), self.runtime.take_spare_batch());
+        let needs = check(device, &self.spec, batch, self.mask, &mut checked)?;
         check_fits(&batch.shape(), &self.bucket)?;
         self.needs = None;
-        D::Source::lower(device, &mut self.lowered, &self.checked)?;
+        D::Source::lower(device, &mut self.lowered, &checked)?;
+        self.runtime.keep_spare_batch(checked);
         self.needs = Some(needs);
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use heedful_hal::{CacheStats, ProgramCache};
-use heedful_kernels::{Compiled, KernelKey, Kernels, Operation};
+use heedful_kernels::{CheckedBatch, Compiled, KernelKey, Kernels, Operation};
 
 use crate::{
     Backend, Bucket, Cpu, Error, LateCompile, Result, Spec, tuning::Tuning,
@@ -20,6 +20,8 @@ struct Shared<D: Backend> {
     device: Arc<D>,
     tuning: Tuning,
     cache: ProgramCache<KernelKey, D::Program>,
+    /// Only its memory is wanted: faulting in fresh pages would double the time of planning.
+    spare_batch: Mutex<CheckedBatch>,
     after_warm_up: Mutex<AfterWarmUp>,
 }
 
@@ -50,8 +52,8 @@ impl<D: Backend> Runtime<D> {
     }
 
     fn sharing(device: Arc<D>, tuning: Tuning) -> Self {
-        let (cache, after_warm_up) = Default::default();
-        Self(Arc::new(Shared { device, tuning, cache, after_warm_up }))
+        let (cache, spare_batch, after_warm_up) = Default::default();
+        Self(Arc::new(Shared { device, tuning, cache, spare_batch, after_warm_up }))
     }
 
     /// The device.
@@ -80,6 +82,14 @@ impl<D: Backend> Runtime<D> {
 
     fn after_warm_up(&self) -> MutexGuard<'_, AfterWarmUp> {
         self.0.after_warm_up.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn take_spare_batch(&self) -> CheckedBatch {
+        std::mem::take(&mut self.0.spare_batch.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub(crate) fn keep_spare_batch(&self, batch: CheckedBatch) {
+        *self.0.spare_batch.lock().unwrap_or_else(PoisonError::into_inner) = batch;
     }
 
     pub(crate) fn keys(

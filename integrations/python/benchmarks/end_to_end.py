@@ -1,9 +1,11 @@
 """Times a transformers model on a long prompt, with each attention implementation in turn.
 
-Each figure is the fastest round's, in tokens a second, for the whole model in float32.
+Figures are in tokens a second, for the whole model in float32: the fastest of the prefills, and the
+median decode step. Implementations take turns at every step, so that they share the machine's noise.
 """
 
 import argparse
+import statistics
 import time
 
 import torch
@@ -14,24 +16,29 @@ import heedful
 IMPLEMENTATIONS = ("eager", "sdpa", "heedful")
 
 
-def generate(
-    model: PreTrainedModel, prompt: torch.Tensor, steps: int
-) -> tuple[list[int], float, float]:
-    """The greedy tokens, and the seconds for the prompt and for the decode steps."""
-    times, tokens, cache = [time.perf_counter()], [], None
-    for _ in range(1 + steps):
-        result = model(prompt, cache=cache, use_cache=True, logits_to_keep=1)
-        prompt, cache = result.logits.argmax(-1), result.cache
-        tokens.append(int(prompt))
-        times.append(time.perf_counter())
-    return tokens, times[1] - times[0], times[-1] - times[1]
+class Generation:
+    """Greedy decoding with one implementation, a timed step at a time."""
+
+    def __init__(self, model: PreTrainedModel, name: str, prompt: torch.Tensor) -> None:
+        self._model, self._name, self._next, self._cache = model, name, prompt, None
+        self.tokens: list[int] = []
+        self.seconds: list[float] = []
+
+    def step(self) -> None:
+        self._model.set_attn_implementation(self._name)
+        started = time.perf_counter()
+        with torch.inference_mode():
+            result = self._model(self._next, cache=self._cache, use_cache=True, logits_to_keep=1)
+        self._next, self._cache = result.logits.argmax(-1), result.cache
+        self.seconds.append(time.perf_counter() - started)
+        self.tokens.append(int(self._next))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--prompt-tokens", type=int, default=2000)
-    parser.add_argument("--decode-steps", type=int, default=32)
+    parser.add_argument("--decode-steps", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=2)
     options = parser.parse_args()
 
@@ -39,18 +46,21 @@ def main() -> None:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     prompt = torch.randint(model.config.vocab_size, (1, options.prompt_tokens))
-    rounds: dict[str, list[tuple[list[int], float, float]]] = {name: [] for name in IMPLEMENTATIONS}
+    prefills = dict.fromkeys(IMPLEMENTATIONS, float("inf"))
+    runs: dict[str, Generation] = {}
     for name in IMPLEMENTATIONS * options.rounds:
-        model.set_attn_implementation(name)
-        with torch.inference_mode():
-            rounds[name].append(generate(model, prompt, options.decode_steps))
+        runs[name] = Generation(model, name, prompt)
+        runs[name].step()
+        prefills[name] = min(prefills[name], runs[name].seconds[0])
+    for name in IMPLEMENTATIONS * options.decode_steps:
+        runs[name].step()
 
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads\n")
     print("| attn_implementation | Prefill | Decode | Same tokens as eager |\n" + "|---" * 4 + "|")
-    for name, results in rounds.items():
-        tokens, prefills, decodes = zip(*results, strict=True)
-        prefill, decode = options.prompt_tokens / min(prefills), options.decode_steps / min(decodes)
-        same = "yes" if tokens[0] == rounds["eager"][0][0] else "no"
+    for name, run in runs.items():
+        prefill = options.prompt_tokens / prefills[name]
+        decode = 1 / statistics.median(run.seconds[1:])
+        same = "yes" if run.tokens == runs["eager"].tokens else "no"
         print(f"| {name} | {prefill:.0f} | {decode:.1f} | {same} |")
 
 

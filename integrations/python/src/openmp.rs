@@ -71,9 +71,10 @@ impl Executor for OpenMp {
         self.threads as usize
     }
 
-    /// The team spins for a while after each of PyTorch's operators, and so after each of ours.
+    /// The team spins for a while after each of PyTorch's operators, so this is only the time that
+    /// it takes to share out the work and join again.
     fn wake_time(&self) -> std::time::Duration {
-        std::time::Duration::from_micros(3)
+        std::time::Duration::from_micros(10)
     }
 
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
