@@ -122,16 +122,6 @@ impl<D: Backend> AppendPlan<D> {
         self.launch(self.checked_values(v, cache, scale)?)
     }
 
-    /// Refuses what [`write_keys`](Self::write_keys) would, and writes nothing.
-    pub fn check_keys<'a>(
-        &'a self,
-        k: Tensor<'a, D::Memory>,
-        cache: TensorMut<'a, D::Memory>,
-        scale: f32,
-    ) -> Result<()> {
-        self.checked_keys(k, cache, scale).map(drop)
-    }
-
     /// Refuses what [`write_values`](Self::write_values) would, and writes nothing. Call it before
     /// [`write_keys`](Self::write_keys), and a bad V cannot leave a cache with K alone.
     pub fn check_values<'a>(
