@@ -143,19 +143,15 @@ impl<'a, S: Simd> Panel<'a, S> {
         &mut self,
         keys: Range<usize>,
         tile: &mut KeyTile<'_>,
-        [scores, staging]: [&mut [S::Vector]; 2],
+        scratch: [&mut [S::Vector]; 2],
         ahead: &mut Paced<'_>,
     ) {
         match self.width {
             _ if keys.is_empty() => {}
-            1 => self.attend_to::<1>(keys, tile, [scores, staging], ahead),
-            3 if const { S::PANEL_VECTORS >= 3 } => {
-                self.attend_to::<3>(keys, tile, [scores, staging], ahead)
-            }
-            4 if const { S::PANEL_VECTORS >= 4 } => {
-                self.attend_to::<4>(keys, tile, [scores, staging], ahead)
-            }
-            _ => self.attend_to::<2>(keys, tile, [scores, staging], ahead),
+            1 => self.attend_to::<1>(keys, tile, scratch, ahead),
+            3 if const { S::PANEL_VECTORS >= 3 } => self.attend_to::<3>(keys, tile, scratch, ahead),
+            4 if const { S::PANEL_VECTORS >= 4 } => self.attend_to::<4>(keys, tile, scratch, ahead),
+            _ => self.attend_to::<2>(keys, tile, scratch, ahead),
         }
     }
 
