@@ -5,6 +5,7 @@ mod atomic_file;
 mod attention;
 mod batch;
 pub mod bucket;
+pub mod dynamic;
 mod error;
 mod inputs;
 mod kv_cache;
@@ -35,7 +36,7 @@ pub use heedful_hal::{
     Device,
     cpu::{Cpu, SimdLevel},
 };
-pub use heedful_kernels::{Backend, Bucket, DType, Mask, Spec};
+pub use heedful_kernels::{Backend, Bucket, DType, Feature, KeyLists, KvFormat, Mask, Spec};
 pub use inputs::{Inputs, Outputs};
 pub use kv_cache::{KvCache, KvLayout};
 pub use merge::MergePlan;
@@ -53,7 +54,7 @@ pub mod backend {
     #[doc(hidden)]
     pub use heedful_kernels::cpu_ceilings;
     pub use heedful_kernels::{
-        AppendArgs, AttendArgs, CheckedBatch, CheckedSequence, Compiled, KernelKey, Kernels,
-        MergeArgs, Operand, Operation, Phase, Role, Slot, Span, Tile, Tiles,
+        AppendArgs, AppendScales, AttendArgs, CheckedBatch, CheckedSequence, Compiled, KernelKey,
+        Kernels, MergeArgs, Operand, Operation, Phase, Role, Slot, Span, Tile, Tiles,
     };
 }

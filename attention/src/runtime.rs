@@ -9,7 +9,7 @@ use heedful_hal::{CacheStats, ProgramCache};
 use heedful_kernels::{CheckedBatch, Compiled, KernelKey, Kernels, Operation};
 
 use crate::{
-    Backend, Bucket, Cpu, Error, LateCompile, Result, Spec, tuning::Tuning,
+    Backend, Bucket, Cpu, Error, Feature, LateCompile, Result, Spec, tuning::Tuning,
     warm_up::explain_new_key,
 };
 
@@ -18,6 +18,7 @@ pub struct Runtime<D: Backend>(Arc<Shared<D>>);
 
 struct Shared<D: Backend> {
     device: Arc<D>,
+    features: Vec<Feature>,
     tuning: Tuning,
     cache: ProgramCache<KernelKey, D::Program>,
     /// Only its memory is wanted: faulting in fresh pages would double the time of planning.
@@ -53,12 +54,18 @@ impl<D: Backend> Runtime<D> {
 
     fn sharing(device: Arc<D>, tuning: Tuning) -> Self {
         let (cache, spare_batch, after_warm_up) = Default::default();
-        Self(Arc::new(Shared { device, tuning, cache, spare_batch, after_warm_up }))
+        let features = D::Source::features(&*device);
+        Self(Arc::new(Shared { device, features, tuning, cache, spare_batch, after_warm_up }))
     }
 
     /// The device.
     pub fn device(&self) -> &D {
         &self.0.device
+    }
+
+    /// The features that the device understands. A spec with any other is refused.
+    pub fn features(&self) -> &[Feature] {
+        &self.0.features
     }
 
     /// The tuned tiles in use.
@@ -92,12 +99,18 @@ impl<D: Backend> Runtime<D> {
         *self.0.spare_batch.lock().unwrap_or_else(PoisonError::into_inner) = batch;
     }
 
+    /// Every program is named here first, so this is the one place where features are checked.
     pub(crate) fn keys(
         &self,
         operation: Operation,
         spec: &Spec,
         bucket: &Bucket,
     ) -> Result<Vec<KernelKey>> {
+        if let Some(feature) = spec.features().find(|feature| !self.features().contains(feature)) {
+            let device = &self.device().info().name;
+            let message = format!("the spec has {feature}, which {device} does not support");
+            return Err(Error::Unsupported(message));
+        }
         let tiles = self.0.tuning.tiles(self.device(), spec);
         Ok(D::Source::keys(self.device(), operation, spec, bucket, &tiles)?)
     }

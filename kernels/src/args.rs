@@ -24,7 +24,8 @@ pub struct Operand<V> {
 pub struct AttendArgs<'a, M: Memory + ?Sized> {
     /// `[rows, tokens, q_heads, head_dim]`.
     pub q: Operand<View<'a, M>>,
-    /// `[rows, tokens, kv_heads, head_dim]`, or with a cache `[pages, page_size, ..]`.
+    /// `[rows, tokens, kv_heads, head_dim]`, or with a cache `[pages, page_size, ..]`. In a block
+    /// format the last axis holds a head's bytes, and every head starts at an even address.
     pub k: Operand<View<'a, M>>,
     /// Like `k`, with `v_head_dim`. It may be a view of the same memory.
     pub v: Operand<View<'a, M>>,
@@ -46,12 +47,22 @@ pub struct AttendArgs<'a, M: Memory + ?Sized> {
     pub mask: Option<Operand<View<'a, M>>>,
     /// `[rows, tokens, q_heads, keys]` in f32.
     pub bias: Option<Operand<View<'a, M>>>,
+    /// `[rows, tokens, kv_heads, entries]` in i32, with at most the spec's number of entries.
+    ///
+    /// Nothing has checked the values. An entry that is negative, or past the sequence's end, is
+    /// skipped, and so is a listed key that its query does not see by position.
+    pub key_indices: Option<Operand<View<'a, M>>>,
+    /// Like `k`, in f32, with a last axis of the format's groups. Unused slots may hold NaN.
+    pub k_scales: Option<Operand<View<'a, M>>>,
+    /// Like `k_scales`, for V.
+    pub v_scales: Option<Operand<View<'a, M>>>,
 }
 
 impl<'a, M: Memory + ?Sized> AttendArgs<'a, M> {
     /// Arguments with unit scales and nothing optional.
     pub fn new([q, k, v]: [Operand<View<'a, M>>; 3], out: Operand<ViewMut<'a, M>>) -> Self {
         let (lse, softcap, sinks, alibi_slopes, mask, bias) = Default::default();
+        let (key_indices, k_scales, v_scales) = Default::default();
         Self {
             q,
             k,
@@ -65,6 +76,9 @@ impl<'a, M: Memory + ?Sized> AttendArgs<'a, M> {
             alibi_slopes,
             mask,
             bias,
+            key_indices,
+            k_scales,
+            v_scales,
         }
     }
 }
@@ -85,13 +99,27 @@ pub struct Slot {
 pub struct AppendArgs<'a, M: Memory + ?Sized> {
     /// `[rows, tokens, kv_heads, dim]` in the spec's `dtype`.
     pub new: Operand<View<'a, M>>,
-    /// `[pages, page_size, kv_heads, dim]`.
+    /// `[pages, page_size, kv_heads, dim]`. In a block format the last axis holds a head's bytes.
     pub cache: Operand<ViewMut<'a, M>>,
     /// A [`Slot`] for each token of `new`, row after row, then skipped ones up to the bucket's
     /// `tokens`. No two name the same place.
     pub slots: View<'a, M>,
     /// The divisor, which is positive.
     pub scale: f32,
+    /// The cache's scale tensor, just when its format has one. It applies after `scale`.
+    pub scales: Option<AppendScales<'a, M>>,
+}
+
+/// The scales of a cache that is appended to: `[pages, page_size, kv_heads, groups]` in f32.
+///
+/// An element `x` is stored as `encode(x / s)`, or as zero where `s` is zero.
+#[derive(Debug)]
+pub enum AppendScales<'a, M: Memory + ?Sized> {
+    /// `s` is read. Any axis but the last may have size 1, and is then broadcast.
+    Given(Operand<View<'a, M>>),
+    /// `s` is written for each token: its group's largest magnitude, divided by the type's
+    /// [largest](crate::DType::largest) value. If the heads' axis has size 1, a group spans them.
+    Computed(Operand<ViewMut<'a, M>>),
 }
 
 impl<'a, M: Memory + ?Sized> AppendArgs<'a, M> {
@@ -102,11 +130,12 @@ impl<'a, M: Memory + ?Sized> AppendArgs<'a, M> {
         slots: View<'a, M>,
         scale: f32,
     ) -> Self {
-        Self { new, cache, slots, scale }
+        Self { new, cache, slots, scale, scales: None }
     }
 }
 
-/// The arguments of a merge. A state whose `lse` is -inf adds nothing, whatever its `out` holds.
+/// The arguments of a merge. A state whose `lse` is -inf adds nothing, whatever its `out` holds,
+/// and so does one at +inf on a device with [`Feature::InfiniteLse`](crate::Feature::InfiniteLse).
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct MergeArgs<'a, M: Memory + ?Sized> {

@@ -28,13 +28,17 @@ pub struct CheckedSequence {
     /// The position of key 0, within ±2⁶⁰.
     pub k_offset: i64,
     /// The keys that at least one query sees. Any other may hold NaN, or have no page at all.
+    ///
+    /// Key ranges may leave gaps within it. Keys in a gap may hold NaN too, but have a valid page.
     pub visible: Range<usize>,
     /// Its entries of [`CheckedBatch::pages`]. The first holds key `visible.start`.
     pub pages: Range<usize>,
+    /// How many new tokens the sequences before it have.
+    pub first_query: usize,
 }
 
 impl CheckedSequence {
-    /// The keys that the `query`th new token sees. Neither end falls as `query` rises.
+    /// The keys that `mask` shows the `query`th new token. Neither end falls as `query` rises.
     #[inline]
     pub fn visible_keys(&self, mask: &Mask, query: usize) -> Range<usize> {
         let positions = mask.visible_positions(self.q_offset + query as i64);
@@ -69,4 +73,30 @@ pub struct CheckedBatch {
     pub sequences: Vec<CheckedSequence>,
     /// The pages that hold visible keys, sequence after sequence. Empty without a cache.
     pub pages: Vec<u32>,
+    /// Every query's key ranges, one query after another, if the spec has key ranges.
+    ///
+    /// A query's ranges have been cut by `mask` and by its sequence's length. They are sorted, and
+    /// none is empty or touches the next.
+    pub key_ranges: Vec<Range<u32>>,
+    /// Where each query's `key_ranges` start, and then where the last one's end. Empty just when
+    /// the spec has no key ranges.
+    pub key_range_starts: Vec<usize>,
+}
+
+impl CheckedBatch {
+    /// The keys that the `query`th new token of `sequence` sees by position, whether `mask` or key
+    /// ranges decide that. The ranges are sorted, and none is empty or touches the next.
+    #[inline]
+    pub fn ranges_of(
+        &self,
+        sequence: &CheckedSequence,
+        query: usize,
+    ) -> impl DoubleEndedIterator<Item = Range<usize>> + Clone + use<'_> {
+        let (by_mask, given) = match self.key_range_starts.get(sequence.first_query + query..) {
+            Some(&[start, end, ..]) => (None, &self.key_ranges[start..end]),
+            _ => (Some(sequence.visible_keys(&self.mask, query)), &[][..]),
+        };
+        let given = given.iter().map(|keys| keys.start as usize..keys.end as usize);
+        by_mask.filter(|keys| !keys.is_empty()).into_iter().chain(given)
+    }
 }

@@ -21,18 +21,24 @@ pub enum DType {
     F8E5M2,
     /// One byte, true unless it is zero. Masks only.
     Bool,
+    /// 8-bit integer. K and V only, and of little use without [scales](crate::KvFormat::Scaled).
+    I8,
+    /// A byte of K or V in a block [format](crate::KvFormat).
+    U8,
+    /// 32-bit integer. Key lists only.
+    I32,
 }
 
 impl DType {
-    /// The types that K and V may have.
+    /// The floating-point types, any of which K and V may have.
     pub const FLOATS: &[Self] = &[Self::F32, Self::F16, Self::BF16, Self::F8E4M3, Self::F8E5M2];
 
     /// The size of one element in bytes.
     pub const fn size(self) -> usize {
         match self {
-            Self::F32 => 4,
+            Self::F32 | Self::I32 => 4,
             Self::F16 | Self::BF16 => 2,
-            Self::F8E4M3 | Self::F8E5M2 | Self::Bool => 1,
+            Self::F8E4M3 | Self::F8E5M2 | Self::Bool | Self::I8 | Self::U8 => 1,
         }
     }
 
@@ -45,10 +51,29 @@ impl DType {
             Self::F8E4M3 => "f8e4m3",
             Self::F8E5M2 => "f8e5m2",
             Self::Bool => "bool",
+            Self::I8 => "i8",
+            Self::U8 => "u8",
+            Self::I32 => "i32",
         }
     }
 
-    /// The value of the element whose bits are the low bits of `bits`. This is exact.
+    /// The largest finite value.
+    pub const fn largest(self) -> f32 {
+        match self {
+            Self::F32 => f32::MAX,
+            Self::F16 => f16::MAX.to_f32_const(),
+            Self::BF16 => bf16::MAX.to_f32_const(),
+            Self::F8E4M3 => 448.0,
+            Self::F8E5M2 => 57_344.0,
+            Self::Bool => 1.0,
+            Self::I8 => i8::MAX as f32,
+            Self::U8 => u8::MAX as f32,
+            Self::I32 => i32::MAX as f32,
+        }
+    }
+
+    /// The value of the element whose bits are the low bits of `bits`. This is exact, except for an
+    /// `I32` beyond 2²⁴.
     #[inline]
     pub fn decode(self, bits: u32) -> f32 {
         match self {
@@ -59,12 +84,16 @@ impl DType {
             // The high byte of an f16, infinities included.
             Self::F8E5M2 => f16::from_bits((bits as u16) << 8).to_f32(),
             Self::Bool => f32::from(bits as u8 != 0),
+            Self::I8 => f32::from(bits as i8),
+            Self::U8 => f32::from(bits as u8),
+            Self::I32 => bits as i32 as f32,
         }
     }
 
     /// The bits of the element nearest to `value`, with ties to even.
     ///
-    /// The 8-bit floats saturate at their largest finite value. NaN stays NaN.
+    /// The 8-bit floats and the integers saturate at the ends of their ranges. NaN stays NaN, or
+    /// becomes an integer's zero.
     #[inline]
     pub fn encode(self, value: f32) -> u32 {
         match self {
@@ -74,6 +103,9 @@ impl DType {
             Self::F8E4M3 => F8E4M3::from_f32(value).to_bits().into(),
             Self::F8E5M2 => F8E5M2::from_f32(value).to_bits().into(),
             Self::Bool => (value != 0.0).into(),
+            Self::I8 => (value.round_ties_even() as i8).cast_unsigned().into(),
+            Self::U8 => (value.round_ties_even() as u8).into(),
+            Self::I32 => (value.round_ties_even() as i32).cast_unsigned(),
         }
     }
 
@@ -103,7 +135,8 @@ impl FromStr for DType {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        let all = || Self::FLOATS.iter().copied().chain([Self::Bool]);
+        let all =
+            || Self::FLOATS.iter().copied().chain([Self::Bool, Self::I8, Self::U8, Self::I32]);
         all().find(|dtype| dtype.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
             let known: Vec<_> = all().map(Self::name).collect();
             format!("the type is {name:?}, but must be one of {}", known.join(", "))

@@ -13,6 +13,8 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod dtype;
+mod feature;
+mod format;
 mod key;
 mod link;
 mod mask;
@@ -20,12 +22,14 @@ mod spec;
 #[cfg(feature = "wgpu")]
 mod wgsl;
 
-pub use args::{AppendArgs, AttendArgs, MergeArgs, Operand, Slot};
+pub use args::{AppendArgs, AppendScales, AttendArgs, MergeArgs, Operand, Slot};
 pub use batch::{CheckedBatch, CheckedSequence, Span};
 pub use bucket::Bucket;
 pub use cpu::ceilings as cpu_ceilings;
 pub use dtype::DType;
+pub use feature::Feature;
+pub use format::KvFormat;
 pub use key::{KernelKey, Role, Tile, Tiles};
 pub use link::{Backend, Compiled, Kernels, Operation, Phase};
 pub use mask::Mask;
-pub use spec::Spec;
+pub use spec::{KeyLists, Spec};

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use heedful_hal::{Device, DeviceError};
 
 use crate::{
-    AppendArgs, AttendArgs, Bucket, CheckedBatch, KernelKey, Mask, MergeArgs, Role, Spec, Tile,
-    Tiles,
+    AppendArgs, AttendArgs, Bucket, CheckedBatch, Feature, KernelKey, Mask, MergeArgs, Role, Spec,
+    Tile, Tiles,
 };
 
 /// A device that can run attention. It is implemented for each device whose source type has
@@ -56,14 +56,22 @@ impl<D: Device> Compiled<D> {
 
 /// Attention kernels in one source language, implemented on [`Device::Source`].
 ///
-/// A device that compiles a language which has kernels already gets them for nothing. One with a
-/// language of its own implements this too, and owns its work lists and binding order.
+/// A port implements this on a source type of its own, and owns its work lists and binding order.
 ///
 /// Which kernel serves a sequence, and where its keys are split, must depend on that sequence,
 /// the spec and the tiles alone. That is what makes a sequence's bits the same in any batch.
 pub trait Kernels<D: Device<Source = Self>>: Sized + 'static {
     /// A step in the form that these kernels read, with its scratch memory.
     type Plan: Send;
+
+    /// The features that these kernels understand. A spec with any other is refused by name before
+    /// it reaches them, so a port cannot drop an option that was added after it was written.
+    ///
+    /// The default, [`Feature::BASELINE`], never grows. [`keys`](Self::keys) may still refuse a
+    /// spec whose features are all listed.
+    fn features(_device: &D) -> Vec<Feature> {
+        Feature::BASELINE.to_vec()
+    }
 
     /// The programs that `operation` needs in `bucket`, or why it is
     /// [`Unsupported`](DeviceError::Unsupported). The calls below get them in this order.

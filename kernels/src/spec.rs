@@ -1,11 +1,18 @@
 //! What is fixed about a kind of attention layer, and so may be compiled into its kernels.
 
-use crate::DType;
+use crate::{DType, KvFormat};
 
 /// The heads, types and features of an attention layer.
 ///
 /// It holds nothing that tells one layer from another of its kind, so such layers share programs.
 /// The values of the features that it turns on are given when a plan runs.
+///
+/// ```
+/// # use heedful_kernels::{DType, KvFormat, Spec};
+/// // GQA with 32 query heads over 8 KV heads of size 128, on a q8_0 cache with pages of 16 keys.
+/// let spec = Spec::new(32, 8, 128, DType::F16).paged(16).with_kv_format(KvFormat::Q8_0);
+/// assert_eq!(spec.group_size(), 4);
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 #[must_use]
@@ -36,6 +43,26 @@ pub struct Spec {
     pub mask: bool,
     /// Whether a tensor is added to the scores.
     pub bias: bool,
+    /// How K's stored elements give its values.
+    pub k_format: KvFormat,
+    /// How V's stored elements give its values.
+    pub v_format: KvFormat,
+    /// The most key ranges that a query may have, if each batch gives key ranges.
+    pub key_ranges: Option<usize>,
+    /// The size of the key lists, if each layer gives them.
+    pub key_lists: Option<KeyLists>,
+    /// Whether a row has the same bits however its prompt is cut into steps.
+    pub invariant: bool,
+}
+
+/// The size of the lists by which a sparse layer chooses each query's keys.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct KeyLists {
+    /// The most entries that a list may have.
+    pub entries: usize,
+    /// The keys that one entry stands for: key `j` is listed if `j / index_block` is.
+    pub index_block: usize,
 }
 
 impl Spec {
@@ -55,6 +82,11 @@ impl Spec {
             alibi: false,
             mask: false,
             bias: false,
+            k_format: KvFormat::Elements,
+            v_format: KvFormat::Elements,
+            key_ranges: None,
+            key_lists: None,
+            invariant: false,
         }
     }
 
@@ -71,6 +103,36 @@ impl Spec {
     /// Stores K and V in another type than Q's.
     pub fn with_kv_dtype(self, dtype: DType) -> Self {
         Self { k_dtype: dtype, v_dtype: dtype, ..self }
+    }
+
+    /// Stores K in `format`. A block format also makes its type `U8`.
+    pub fn with_k_format(self, format: KvFormat) -> Self {
+        Self { k_format: format, k_dtype: format.dtype().unwrap_or(self.k_dtype), ..self }
+    }
+
+    /// Stores V in `format`. A block format also makes its type `U8`.
+    pub fn with_v_format(self, format: KvFormat) -> Self {
+        Self { v_format: format, v_dtype: format.dtype().unwrap_or(self.v_dtype), ..self }
+    }
+
+    /// Stores both K and V in `format`.
+    pub fn with_kv_format(self, format: KvFormat) -> Self {
+        self.with_k_format(format).with_v_format(format)
+    }
+
+    /// Turns on key ranges, of which no query has more than `most_per_query`.
+    pub fn with_key_ranges(self, most_per_query: usize) -> Self {
+        Self { key_ranges: Some(most_per_query), ..self }
+    }
+
+    /// Turns on key lists of at most `most_entries`, each of which names `index_block` keys.
+    pub fn with_key_lists(self, most_entries: usize, index_block: usize) -> Self {
+        Self { key_lists: Some(KeyLists { entries: most_entries, index_block }), ..self }
+    }
+
+    /// Gives a row the same bits in prefill, chunked prefill, speculation and decode.
+    pub fn with_invariant(self) -> Self {
+        Self { invariant: true, ..self }
     }
 
     /// Turns on the logit softcap.

@@ -133,6 +133,8 @@ pub(crate) fn check(
             let in_phase = in_phase.get_or_insert(causal_part(&mask));
             add_rules_in_effect(&mask, &sequence, [in_phase, &mut checked.mask]);
         }
+        let before = checked.sequences.last();
+        sequence.first_query = before.map_or(0, |before| before.first_query + before.queries.len);
         checked.sequences.push(sequence);
     }
     check_queries_are_disjoint(&checked.sequences)?;

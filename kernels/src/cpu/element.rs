@@ -85,7 +85,7 @@ macro_rules! with_element {
                 type $E = $crate::cpu::element::$element;
                 $body
             })+
-            $crate::DType::Bool => unreachable!("a checked spec has only float types"),
+            $crate::DType::Bool | $crate::DType::I8 | $crate::DType::U8 | $crate::DType::I32 => unreachable!("a checked spec has only float types"),
         }
     };
 }

@@ -1,0 +1,1 @@
+//! A runtime whose device is chosen at run time.
