@@ -21,6 +21,8 @@ mod mask;
 mod spec;
 #[cfg(feature = "wgpu")]
 mod wgsl;
+#[allow(dead_code, unused_imports)]
+mod work;
 
 pub use args::{AppendArgs, AppendScales, AttendArgs, MergeArgs, Operand, Slot};
 pub use batch::{CheckedBatch, CheckedSequence, Span};

@@ -1,0 +1,130 @@
+//! A job, and the arithmetic that finds its items and their rows.
+
+use std::ops::Range;
+
+use super::Work;
+use crate::Phase;
+
+/// Rows that read the same run of keys, as a grid of tiles and splits.
+#[derive(Debug, Clone)]
+pub struct Job {
+    /// The kernel that its sequences would have alone.
+    pub phase: Phase,
+    pub(super) members: Range<usize>,
+    /// Its rows for one KV head: sequence after sequence, and token after token.
+    pub rows: usize,
+    pub(super) tile_rows: usize,
+    /// No tile crosses a multiple of this many rows.
+    pub(super) band_rows: usize,
+    /// Indices of keys. With key lists they are places instead: place `p` holds key
+    /// `p % index_block` of entry `p / index_block`.
+    pub keys: Range<usize>,
+    /// Added to an index, this gives the position at which splits are anchored. A kernel must
+    /// anchor its own tiles of keys likewise.
+    pub origin: usize,
+    pub(super) split_keys: Option<usize>,
+    pub(super) first_split: usize,
+}
+
+/// One tile of a job's rows, and one split of its keys.
+#[derive(Debug, Clone)]
+pub struct Item<'a> {
+    pub job: &'a Job,
+    /// Which of the job's rows it has.
+    pub rows: Range<usize>,
+    /// The split's keys, of which these rows may see few or none.
+    pub keys: Range<usize>,
+    /// The split's number among those of each of its sequences.
+    pub split: usize,
+}
+
+/// One row of an item.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Row {
+    /// Its sequence's index in the batch.
+    pub sequence: usize,
+    /// Its token's index among the sequence's new ones.
+    pub query: usize,
+    /// Its query head's index within the KV head's group.
+    pub head: usize,
+    /// Where its result goes, unless that is the output.
+    pub partial: Option<usize>,
+}
+
+impl Job {
+    /// Whether its rows come from several sequences. The pages of any of them hold its keys.
+    pub fn is_shared(&self) -> bool {
+        self.members.len() > 1
+    }
+
+    pub fn tiles(&self) -> usize {
+        self.rows / self.band_rows * self.band_rows.div_ceil(self.tile_rows)
+    }
+
+    pub fn splits(&self) -> usize {
+        self.splits_of(&self.keys).len().max(1)
+    }
+
+    /// The job's splits that hold any of `keys`.
+    pub fn splits_of(&self, keys: &Range<usize>) -> Range<usize> {
+        let keys = keys.start.max(self.keys.start)..keys.end.min(self.keys.end);
+        match self.split_keys.map(usize::ilog2) {
+            _ if keys.is_empty() => 0..0,
+            None => 0..1,
+            Some(shift) => {
+                let split = |key: usize| (self.origin + key) >> shift;
+                let first = split(self.keys.start);
+                split(keys.start) - first..split(keys.end - 1) + 1 - first
+            }
+        }
+    }
+
+    /// The item of the job's `tile`th tile and `split`th split.
+    pub fn item(&self, tile: usize, split: usize) -> Item<'_> {
+        let per_band = self.band_rows.div_ceil(self.tile_rows);
+        let band = tile / per_band * self.band_rows;
+        let first_row = band + tile % per_band * self.tile_rows;
+        let keys = self.split_keys.map_or(self.keys.clone(), |len| {
+            let (start, end) = (self.origin + self.keys.start, self.origin + self.keys.end);
+            let first = (start & !(len - 1)) + split * len;
+            first.max(start) - self.origin..(first + len).min(end) - self.origin
+        });
+        let rows = first_row..(first_row + self.tile_rows).min(band + self.band_rows);
+        Item { job: self, rows, keys, split: self.first_split + split }
+    }
+
+    /// The rows times the keys of its largest item.
+    pub fn item_size(&self) -> usize {
+        let keys = self.keys.len().min(self.split_keys.unwrap_or(usize::MAX));
+        self.tile_rows.min(self.band_rows) * keys
+    }
+}
+
+impl Work {
+    /// The rows of an item, in order.
+    pub fn rows(&self, item: &Item<'_>) -> impl Iterator<Item = Row> + Clone + use<'_> {
+        let (members, split) = (&self.members[item.job.members.clone()], item.split);
+        let mut member = members.partition_point(|member| member.first_row <= item.rows.start) - 1;
+        let group_size = self.spec.group_size();
+        let mut row = item.rows.start - members[member].first_row;
+        let (mut query, mut head) = (row / group_size, row % group_size);
+        item.rows.clone().map(move |_| {
+            if row == self.sequences[members[member].sequence].rows {
+                (member, row, query, head) = (member + 1, 0, 0, 0);
+            } else if head == group_size {
+                (query, head) = (query + 1, 0);
+            }
+            let sequence = members[member].sequence;
+            let work = &self.sequences[sequence];
+            let partial = (work.splits > 1).then(|| work.first_partial + row * work.splits + split);
+            (row, head) = (row + 1, head + 1);
+            Row { sequence, query, head: head - 1, partial }
+        })
+    }
+
+    /// The tokens that an item's rows belong to, in order, each as its first row in the item.
+    pub fn tokens(&self, item: &Item<'_>) -> impl Iterator<Item = Row> + Clone + use<'_> {
+        let rows = self.rows(item).enumerate();
+        rows.filter(|(index, row)| *index == 0 || row.head == 0).map(|(_, row)| row)
+    }
+}

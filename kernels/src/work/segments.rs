@@ -1,0 +1,54 @@
+//! Which of an item's keys its rows see, for a kernel that is handed a list.
+
+use std::ops::Range;
+
+use super::{Item, Work};
+use crate::CheckedBatch;
+
+/// A run of keys that at least one row of an item sees by position.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Segment {
+    pub keys: Range<usize>,
+    /// Whether every row sees all of them. If not, this is an edge, and the kernel must mask it.
+    pub is_whole: bool,
+}
+
+impl Work {
+    /// An item's segments, in order. No row sees a key between them, which may hold NaN.
+    ///
+    /// One sequence without key ranges has at most three. With key lists, which only the device reads,
+    /// the item's places are one edge.
+    pub fn segments(&self, batch: &CheckedBatch, item: &Item<'_>) -> Vec<Segment> {
+        if self.spec.key_lists.is_some() {
+            return vec![Segment { keys: item.keys.clone(), is_whole: false }];
+        }
+        // Where the number of tokens that see a key changes, and by how much.
+        let (mut changes, mut tokens) = (Vec::new(), 0);
+        for token in self.tokens(item) {
+            tokens += 1;
+            for keys in batch.ranges_of(&batch.sequences[token.sequence], token.query) {
+                let keys = keys.start.max(item.keys.start)..keys.end.min(item.keys.end);
+                if !keys.is_empty() {
+                    changes.extend([(keys.start, 1), (keys.end, -1)]);
+                }
+            }
+        }
+        changes.sort_unstable();
+
+        let (mut segments, mut seen_by) = (Vec::<Segment>::new(), 0);
+        for (&(start, change), &(end, _)) in changes.iter().zip(changes.iter().skip(1)) {
+            seen_by += change;
+            if seen_by == 0 || start == end {
+                continue;
+            }
+            let is_whole = seen_by == tokens;
+            match segments.last_mut() {
+                Some(last) if last.keys.end == start && last.is_whole == is_whole => {
+                    last.keys.end = end;
+                }
+                _ => segments.push(Segment { keys: start..end, is_whole }),
+            }
+        }
+        segments
+    }
+}
