@@ -9,6 +9,7 @@ compile_error!("Heedful's tensors are little-endian");
 mod args;
 mod batch;
 mod bucket;
+mod convert_args;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
@@ -27,6 +28,8 @@ mod work;
 pub use args::{AppendArgs, AppendScales, AttendArgs, MergeArgs, Operand, Slot};
 pub use batch::{CheckedBatch, CheckedSequence, Span};
 pub use bucket::Bucket;
+#[doc(hidden)]
+pub use convert_args::Wraps;
 pub use cpu::ceilings as cpu_ceilings;
 pub use dtype::DType;
 pub use feature::Feature;

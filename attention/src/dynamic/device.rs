@@ -1,0 +1,167 @@
+//! A device and its kernels that pass every call on to another's.
+//!
+//! A method that was left to its default would drop what the other has to say, so none may be.
+#![deny(clippy::missing_trait_methods)]
+
+use std::{any::Any, fmt, sync::Arc};
+
+use heedful_hal::{Device, DeviceInfo, Launch, View, ViewMut};
+use heedful_kernels::{
+    AppendArgs, AttendArgs, CheckedBatch, Compiled, KernelKey, Kernels, MergeArgs, Operation,
+    Phase, Role, Tile, Tiles,
+};
+
+use super::{
+    AnyMemory,
+    erased::{Erased, ErasedPlan, Held, Programs, Result},
+};
+use crate::{Backend, Bucket, Feature, Mask, Spec};
+
+/// Any device that can run attention, a port's included: see the [module](super).
+pub struct AnyDevice(Box<dyn Erased>);
+
+/// The source of a program for an [`AnyDevice`].
+pub struct AnySource(pub(super) Box<dyn Any>);
+
+/// A program that an [`AnyDevice`] compiled.
+pub struct AnyProgram(pub(super) Arc<dyn Any + Send + Sync>);
+
+/// A step in the form that the kernels of an [`AnyDevice`] read.
+pub struct AnyPlan(pub(super) Box<dyn ErasedPlan>);
+
+impl AnyDevice {
+    /// Hides the type of `device`.
+    pub fn new(device: impl Backend) -> Self {
+        Self(Box::new(Held(device)))
+    }
+
+    /// The device inside, if it is a `D`.
+    pub fn downcast_ref<D: Backend>(&self) -> Option<&D> {
+        (&*self.0 as &dyn Any).downcast_ref::<Held<D>>().map(|held| &held.0)
+    }
+}
+
+impl Device for AnyDevice {
+    type Source = AnySource;
+    type Program = AnyProgram;
+    type Memory = AnyMemory;
+    type Buffer = Box<AnyMemory>;
+    type Limits = ();
+
+    fn info(&self) -> &DeviceInfo {
+        self.0.info()
+    }
+
+    fn limits(&self) -> &() {
+        &()
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<Box<AnyMemory>> {
+        self.0.alloc(bytes).map(Box::new)
+    }
+
+    fn write(&self, target: ViewMut<'_, AnyMemory>, data: &[u8]) -> Result {
+        self.0.write(target, data)
+    }
+
+    fn read(&self, source: View<'_, AnyMemory>, data: &mut [u8]) -> Result {
+        self.0.read(source, data)
+    }
+
+    fn compile(&self, source: &AnySource) -> Result<AnyProgram> {
+        self.0.compile(source)
+    }
+
+    unsafe fn launch(&self, program: &AnyProgram, launch: Launch<'_, '_, AnyMemory>) -> Result {
+        // SAFETY: the rules are the same.
+        unsafe { self.0.launch(program, launch) }
+    }
+
+    fn sync(&self) -> Result {
+        self.0.sync()
+    }
+
+    fn disk_hits(&self) -> u64 {
+        self.0.disk_hits()
+    }
+}
+
+impl Kernels<AnyDevice> for AnySource {
+    type Plan = AnyPlan;
+
+    fn features(device: &AnyDevice) -> Vec<Feature> {
+        device.0.features()
+    }
+
+    fn keys(
+        device: &AnyDevice,
+        operation: Operation,
+        spec: &Spec,
+        bucket: &Bucket,
+        tiles: &Tiles,
+    ) -> Result<Vec<KernelKey>> {
+        device.0.keys(operation, spec, bucket, tiles)
+    }
+
+    fn source(device: &AnyDevice, key: &KernelKey) -> Result<Self> {
+        device.0.source(key)
+    }
+
+    fn check_mask(device: &AnyDevice, spec: &Spec, mask: &Mask, phase: Phase) -> Result {
+        device.0.check_mask(spec, mask, phase)
+    }
+
+    fn tile_candidates(device: &AnyDevice, spec: &Spec, role: Role) -> Vec<Tile> {
+        device.0.tile_candidates(spec, role)
+    }
+
+    fn new_plan(
+        device: &AnyDevice,
+        spec: &Spec,
+        bucket: &Bucket,
+        programs: Vec<Compiled<AnyDevice>>,
+    ) -> Result<AnyPlan> {
+        device.0.new_plan(spec, bucket, &programs)
+    }
+
+    fn lower(device: &AnyDevice, plan: &mut AnyPlan, batch: &CheckedBatch) -> Result {
+        device.0.lower(plan, batch)
+    }
+
+    fn plan_bytes(plan: &AnyPlan) -> usize {
+        plan.0.bytes()
+    }
+
+    unsafe fn attend(
+        device: &AnyDevice,
+        plan: &mut AnyPlan,
+        args: AttendArgs<'_, AnyMemory>,
+    ) -> Result {
+        // SAFETY: the rules are the same.
+        unsafe { device.0.attend(plan, args) }
+    }
+
+    unsafe fn append(
+        device: &AnyDevice,
+        programs: &Programs,
+        args: AppendArgs<'_, AnyMemory>,
+    ) -> Result {
+        // SAFETY: the rules are the same.
+        unsafe { device.0.append(programs, args) }
+    }
+
+    unsafe fn merge(
+        device: &AnyDevice,
+        programs: &Programs,
+        args: MergeArgs<'_, AnyMemory>,
+    ) -> Result {
+        // SAFETY: the rules are the same.
+        unsafe { device.0.merge(programs, args) }
+    }
+}
+
+impl fmt::Debug for AnyDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("AnyDevice").field(self.info()).finish()
+    }
+}
