@@ -7,7 +7,7 @@ use heedful_kernels::Operation;
 use crate::{
     AppendPlan, Backend, Batch, Bucket, Mask, MergePlan, Plan, Result, Runtime, Spec,
     bucket::BucketSet,
-    limits::{MAX_TOKENS, check_bucket, check_range, check_spec},
+    limits::{MAX_PAGES, MAX_TOKENS, check_bucket, check_range, check_spec},
 };
 
 /// Attention of one [`Spec`] on one device. It is cheap to make and to clone.
@@ -58,8 +58,30 @@ impl<D: Backend> Attention<D> {
 
     /// Checks a step's slot mapping, and prepares to write new keys and values by it.
     pub fn plan_append(&self, slot_mapping: &[impl Copy + Into<i64>]) -> Result<AppendPlan<D>> {
+        self.append_plan(slot_mapping, None)
+    }
+
+    /// Like [`plan_append`](Self::plan_append), for engines that send their padding tokens to a
+    /// dummy page, as vllm-gaudi and SGLang do.
+    ///
+    /// The slots of `padding_page` are skipped, here and in every refill, so they may repeat and
+    /// the page is never written.
+    pub fn plan_append_with_padding(
+        &self,
+        slot_mapping: &[impl Copy + Into<i64>],
+        padding_page: usize,
+    ) -> Result<AppendPlan<D>> {
+        check_range("padding_page", padding_page, 0..=MAX_PAGES - 1)?;
+        self.append_plan(slot_mapping, Some(padding_page))
+    }
+
+    fn append_plan(
+        &self,
+        slot_mapping: &[impl Copy + Into<i64>],
+        padding_page: Option<usize>,
+    ) -> Result<AppendPlan<D>> {
         let capacity = self.token_capacity(slot_mapping.len())?;
-        let mut plan = AppendPlan::new(&self.runtime, self.spec, capacity)?;
+        let mut plan = AppendPlan::new(&self.runtime, self.spec, capacity, padding_page)?;
         plan.refill(slot_mapping)?;
         Ok(plan)
     }

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::{Bucket, DType, Result, Spec, error::ensure};
+use crate::{Bucket, DType, Result, Spec, error::ensure, stored::Stored};
 
 /// Query heads in a layer.
 pub const MAX_HEADS: usize = 1024;
@@ -16,6 +16,10 @@ pub const MAX_KEYS: usize = 1 << 24;
 pub const MAX_TOKENS: usize = 1 << 28;
 /// Pages in a cache, so that every id fits an `i32`.
 pub const MAX_PAGES: usize = 1 << 31;
+/// Separate key ranges of a query.
+pub const MAX_KEY_RANGES: usize = 1 << 16;
+/// Keys that a key list can name: its entries, times the keys of each.
+pub const MAX_LISTED_KEYS: usize = 1 << 25;
 /// The magnitude of a query offset or a key offset.
 pub const MAX_OFFSET: i64 = 1 << 60;
 
@@ -41,11 +45,13 @@ pub fn check_spec(spec: &Spec) -> Result<()> {
         matches!(dtype, DType::F32 | DType::F16 | DType::BF16),
         "the dtype of q is {dtype}, but must be f32, f16 or bf16"
     );
-    for (name, dtype) in [("k", spec.k_dtype), ("v", spec.v_dtype)] {
-        ensure!(
-            DType::FLOATS.contains(&dtype),
-            "the dtype of {name} is {dtype}, but must be f32, f16, bf16, f8e4m3 or f8e5m2"
-        );
+    Stored::of(spec).iter().try_for_each(Stored::check)?;
+    let ranges = spec.key_ranges.unwrap_or(0);
+    check_range("the number of key_ranges of a query", ranges, 0..=MAX_KEY_RANGES)?;
+    if let Some(lists) = spec.key_lists {
+        check_range("index_block", lists.index_block, 1..=MAX_KEYS)?;
+        let most = MAX_KEYS.min(MAX_LISTED_KEYS / lists.index_block);
+        check_range("the number of key_indices in a list", lists.entries, 0..=most)?;
     }
     Ok(())
 }

@@ -32,8 +32,9 @@ impl<D: Backend> MergePlan<D> {
     /// Gives the result of attending to all the states' keys at once.
     ///
     /// `outs` is `[states, tokens, q_heads, v_head_dim]`, and `lses` is `[states, tokens, q_heads]`
-    /// in f32. A state with no visible key adds nothing. A sink counts once for each state that
-    /// was computed with it, so give it to just one.
+    /// in f32. A state with no visible key adds nothing: its `lse` is -inf, or +inf as
+    /// FlashAttention 2 marks it, on a device with [`Feature::InfiniteLse`](crate::Feature). A sink
+    /// counts once for each state that was computed with it, so give it to just one.
     pub fn merge_states<'a>(
         &self,
         outs: Tensor<'a, D::Memory>,

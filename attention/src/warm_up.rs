@@ -144,6 +144,7 @@ fn differences(new: &KernelKey, old: &KernelKey) -> Vec<String> {
     compare!(spec.q_heads, spec.kv_heads, spec.head_dim, spec.v_head_dim, spec.page_size);
     compare!(spec.dtype, spec.k_dtype, spec.v_dtype);
     compare!(spec.softcap, spec.sinks, spec.alibi, spec.mask, spec.bias);
+    compare!(spec.k_format, spec.v_format, spec.key_ranges, spec.key_lists, spec.invariant);
     compare!(bucket.seqs, bucket.tokens, bucket.query_len, bucket.keys);
     compare!(tile.rows, tile.keys, variant);
     parts

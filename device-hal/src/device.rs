@@ -35,6 +35,26 @@ pub trait Device: Send + Sync + Sized + 'static {
     /// Waits for earlier work, then copies `source` to `data`, which has the same length.
     fn read(&self, source: View<'_, Self::Memory>, data: &mut [u8]) -> Result<(), DeviceError>;
 
+    /// Copies `bytes` bytes from the first offset of each pair to the second, within `memory`.
+    ///
+    /// Any offset and length is valid. No target overlaps a source or another target. The default
+    /// goes through the host, and so waits; a device that can should queue the copies instead.
+    fn copy_within(
+        &self,
+        mut memory: ViewMut<'_, Self::Memory>,
+        bytes: usize,
+        copies: &[(usize, usize)],
+    ) -> Result<(), DeviceError> {
+        let mut data = Vec::new();
+        for &(from, to) in copies {
+            let source = memory.as_view().slice(from..from.saturating_add(bytes))?;
+            data.resize(bytes, 0);
+            self.read(source, &mut data)?;
+            self.write(memory.reborrow().slice(to..to.saturating_add(bytes))?, &data)?;
+        }
+        Ok(())
+    }
+
     /// Does all the work that a launch needs first, so that the first launch is like any other.
     fn compile(&self, source: &Self::Source) -> Result<Self::Program, DeviceError>;
 

@@ -1,14 +1,16 @@
 //! Checks a batch once a step, and notes what each layer's tensors must then hold.
 
-use std::ops::Range;
-
 use heedful_kernels::{CheckedBatch, CheckedSequence, Phase, Span};
 
-use super::{Batch, Entry};
+use super::{
+    Batch, Entry,
+    pages::{self, HighestPage},
+    ranges::RangeCheck,
+};
 use crate::{
     Mask, Result, Spec,
     error::ensure,
-    limits::{MAX_KEYS, MAX_OFFSET, MAX_PAGES, MAX_SEQS, MAX_TOKENS},
+    limits::{MAX_KEYS, MAX_OFFSET, MAX_SEQS, MAX_TOKENS},
 };
 
 /// What a checked batch asks of the device and of the tensors, so that a run checks in O(1).
@@ -17,7 +19,7 @@ pub(crate) struct Needs {
     pub queries: Reach,
     pub keys: Reach,
     pub longest_seq_len: usize,
-    highest_page: Option<TableEntry>,
+    highest_page: HighestPage,
     /// The rules that hide something from a sequence in each phase, if there is such a sequence.
     prefill_mask: Option<Mask>,
     decode_mask: Option<Mask>,
@@ -28,13 +30,6 @@ pub(crate) struct Needs {
 pub(crate) struct Reach {
     rows: (usize, usize),
     tokens: (usize, usize),
-}
-
-#[derive(Debug, Clone, Copy)]
-struct TableEntry {
-    page: u32,
-    seq: usize,
-    column: usize,
 }
 
 impl Reach {
@@ -69,13 +64,7 @@ impl Reach {
 
 impl Needs {
     pub fn check_pages(&self, pages: usize) -> Result<()> {
-        if let Some(TableEntry { page, seq, column }) = self.highest_page {
-            ensure!(
-                (page as usize) < pages,
-                "block_table[{seq}][{column}] is {page}, but the cache has {pages} pages"
-            );
-        }
-        Ok(())
+        self.highest_page.check(pages)
     }
 
     pub fn masks(&self) -> impl Iterator<Item = (Mask, Phase)> {
@@ -92,21 +81,23 @@ pub(crate) fn check(
     checked: &mut CheckedBatch,
 ) -> Result<Needs> {
     mask.check()?;
-    let (seqs, tokens) = (batch.entries.len(), batch.shape().tokens);
-    ensure!(seqs <= MAX_SEQS, "the batch has {seqs} sequences, but the limit is {MAX_SEQS}");
-    ensure!(
-        tokens <= MAX_TOKENS,
-        "the batch has {tokens} new tokens, but the limit is {MAX_TOKENS}"
-    );
+    let tokens = check_size(batch)?;
+    let mut ranges = RangeCheck::start(batch, tokens, spec, checked)?;
 
     let mut needs = Needs::default();
     checked.sequences.clear();
-    checked.sequences.reserve(seqs);
+    checked.sequences.reserve(batch.entries.len());
     checked.pages.clear();
     checked.pages.reserve(batch.pages.len());
     checked.mask = causal_part(&mask);
+    let mut first_query = 0;
     for (seq, entry) in batch.entries.iter().enumerate() {
         let mut sequence = check_sequence(seq, entry, &mask)?;
+        sequence.first_query = first_query;
+        first_query += entry.queries.len;
+        if let Some(ranges) = &mut ranges {
+            ranges.add(&mut sequence, &mask, checked)?;
+        }
         if entry.unordered {
             super::engines::check_order_cannot_matter(seq, &sequence, spec)?;
         }
@@ -119,8 +110,12 @@ pub(crate) fn check(
                 entry.sequence.keys_at.is_none(),
                 "sequence {seq} has keys_at, but the spec is paged, so its pages place its keys"
             );
-            let columns = page_columns(&sequence.visible, page_size);
-            sequence.pages = check_pages(seq, table, columns, &mut checked.pages, &mut needs)?;
+            let seen = match &mut ranges {
+                Some(ranges) => ranges.seen_columns(checked, page_size),
+                None => &[pages::columns(&sequence.visible, page_size)],
+            };
+            let highest = &mut needs.highest_page;
+            sequence.pages = pages::check(seq, table, seen, &mut checked.pages, highest)?;
             sequence.keys = Span { len: entry.keys.len, ..Span::default() };
         } else {
             ensure!(table.is_empty(), "sequence {seq} has pages, but the spec has no page_size");
@@ -133,15 +128,25 @@ pub(crate) fn check(
             let in_phase = in_phase.get_or_insert(causal_part(&mask));
             add_rules_in_effect(&mask, &sequence, [in_phase, &mut checked.mask]);
         }
-        let before = checked.sequences.last();
-        sequence.first_query = before.map_or(0, |before| before.first_query + before.queries.len);
         checked.sequences.push(sequence);
     }
     check_queries_are_disjoint(&checked.sequences)?;
     Ok(needs)
 }
 
-fn check_sequence(seq: usize, entry: &Entry, mask: &Mask) -> Result<CheckedSequence> {
+/// Gives the number of new tokens.
+pub(super) fn check_size(batch: &Batch) -> Result<usize> {
+    let (seqs, tokens) = (batch.entries.len(), batch.shape().tokens);
+    ensure!(seqs <= MAX_SEQS, "the batch has {seqs} sequences, but the limit is {MAX_SEQS}");
+    ensure!(
+        tokens <= MAX_TOKENS,
+        "the batch has {tokens} new tokens, but the limit is {MAX_TOKENS}"
+    );
+    Ok(tokens)
+}
+
+#[inline]
+pub(super) fn check_sequence(seq: usize, entry: &Entry, mask: &Mask) -> Result<CheckedSequence> {
     let (query_len, seq_len) = (entry.queries.len, entry.keys.len);
     ensure!(seq_len <= MAX_KEYS, "seq_lens[{seq}] is {seq_len}, but the limit is {MAX_KEYS}");
     let check_offset = |name: &str, offset: i64| {
@@ -162,47 +167,6 @@ fn check_sequence(seq: usize, entry: &Entry, mask: &Mask) -> Result<CheckedSeque
         sequence.visible = if keys.is_empty() { 0..0 } else { keys };
     }
     Ok(sequence)
-}
-
-fn page_columns(keys: &Range<usize>, page_size: usize) -> Range<usize> {
-    keys.start / page_size..keys.end.div_ceil(page_size)
-}
-
-/// Appends the entries in `columns` of a sequence's table to `pages`, and says where they went.
-fn check_pages(
-    seq: usize,
-    table: &[i64],
-    columns: Range<usize>,
-    pages: &mut Vec<u32>,
-    needs: &mut Needs,
-) -> Result<Range<usize>> {
-    ensure!(
-        columns.end <= table.len(),
-        "block_table[{seq}] has {} entries, but seq_lens[{seq}] needs {}",
-        table.len(),
-        columns.end
-    );
-    let used = &table[columns.clone()];
-    let is_valid = |page: i64| (page as u64) < MAX_PAGES as u64;
-    // The limit is a power of two, so one test of all the bits together finds any bad entry.
-    if !is_valid(used.iter().fold(0, |bits, page| bits | page)) {
-        for (column, &page) in columns.clone().zip(used) {
-            ensure!(
-                is_valid(page),
-                "block_table[{seq}][{column}] is {page}, but a page that a query sees must be \
-                 from 0 to {}",
-                i32::MAX
-            );
-        }
-    }
-    let first = pages.len();
-    pages.extend(used.iter().map(|&page| page as u32));
-    let highest = pages[first..].iter().copied().max();
-    if let Some(page) = highest.filter(|&page| needs.highest_page.is_none_or(|e| page > e.page)) {
-        let index = pages[first..].iter().position(|&other| other == page).unwrap_or_default();
-        needs.highest_page = Some(TableEntry { page, seq, column: columns.start + index });
-    }
-    Ok(first..pages.len())
 }
 
 fn causal_part(mask: &Mask) -> Mask {

@@ -129,7 +129,8 @@ impl Batch {
     /// Like [`from_gaudi`](Self::from_gaudi), for the layout that puts block `b` at index `b`.
     ///
     /// That loses the order of a row's full blocks. So planning refuses the batch where order
-    /// would matter: under ALiBi, a mask or bias tensor, or a window or chunk that hides a key.
+    /// would matter: under ALiBi, a mask or bias tensor, key ranges or lists, `invariant`, or a
+    /// window or chunk that hides a key.
     pub fn from_gaudi_contiguous(
         spec: &Spec,
         rows: usize,
@@ -188,6 +189,9 @@ pub(super) fn check_order_cannot_matter(
         (spec.alibi, "ALiBi"),
         (spec.mask, "a mask tensor"),
         (spec.bias, "a bias tensor"),
+        (spec.key_ranges.is_some(), "key_ranges"),
+        (spec.key_lists.is_some(), "key_indices"),
+        (spec.invariant, "invariant"),
         (sequence.visible != (0..sequence.keys.len), "a window or chunk that hides keys"),
     ];
     needs.into_iter().find(|&(needed, _)| needed).map_or(Ok(()), |(_, feature)| {

@@ -2,13 +2,15 @@
 
 mod check;
 mod engines;
+mod pages;
+mod ranges;
 
 use std::ops::Range;
 
 pub(crate) use check::{Needs, check};
 use heedful_kernels::Span;
 
-use crate::Bucket;
+use crate::{Bucket, KeyRanges, Result};
 
 /// One sequence of a [`Batch`]: some new tokens, and the keys that they attend to.
 ///
@@ -70,6 +72,7 @@ pub struct Batch {
     entries: Vec<Entry>,
     /// Every sequence's row of the block table, one after another.
     pages: Vec<i64>,
+    key_ranges: Option<KeyRanges>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -127,10 +130,17 @@ impl Batch {
         self.entries.push(Entry { sequence, queries, keys, pages, unordered: false });
     }
 
-    /// Removes every sequence, and keeps the memory for the next step.
+    /// Gives each new token the ranges of keys that it may see, for a spec
+    /// [with key ranges](crate::Spec::with_key_ranges).
+    pub fn set_key_ranges(&mut self, ranges: KeyRanges) {
+        self.key_ranges = Some(ranges);
+    }
+
+    /// Removes every sequence and the key ranges, and keeps the memory for the next step.
     pub fn clear(&mut self) {
         self.entries.clear();
         self.pages.clear();
+        self.key_ranges = None;
     }
 
     /// The smallest bucket that would hold the batch.
@@ -142,6 +152,17 @@ impl Batch {
             shape.keys = shape.keys.saturating_add(keys.len);
         }
         shape
+    }
+
+    /// For each sequence, where its queries stand among its keys. They may stand outside them.
+    pub(crate) fn own_keys(&self) -> Result<Vec<Range<i64>>> {
+        check::check_size(self)?;
+        let own_keys = |(seq, entry): (usize, &Entry)| {
+            let sequence = check::check_sequence(seq, entry, &crate::Mask::full())?;
+            let first = sequence.q_offset - sequence.k_offset;
+            Ok(first..first + entry.queries.len as i64)
+        };
+        self.entries.iter().enumerate().map(own_keys).collect()
     }
 }
 

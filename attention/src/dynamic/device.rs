@@ -68,6 +68,15 @@ impl Device for AnyDevice {
         self.0.read(source, data)
     }
 
+    fn copy_within(
+        &self,
+        memory: ViewMut<'_, AnyMemory>,
+        bytes: usize,
+        copies: &[(usize, usize)],
+    ) -> Result {
+        self.0.copy_within(memory, bytes, copies)
+    }
+
     fn compile(&self, source: &AnySource) -> Result<AnyProgram> {
         self.0.compile(source)
     }

@@ -21,6 +21,12 @@ pub(super) trait Erased: Any + Send + Sync {
     fn alloc(&self, bytes: usize) -> Result<AnyMemory>;
     fn write(&self, target: ViewMut<'_, AnyMemory>, data: &[u8]) -> Result;
     fn read(&self, source: View<'_, AnyMemory>, data: &mut [u8]) -> Result;
+    fn copy_within(
+        &self,
+        memory: ViewMut<'_, AnyMemory>,
+        bytes: usize,
+        copies: &[(usize, usize)],
+    ) -> Result;
     fn compile(&self, source: &AnySource) -> Result<AnyProgram>;
     unsafe fn launch(&self, program: &AnyProgram, launch: Launch<'_, '_, AnyMemory>) -> Result;
     fn sync(&self) -> Result;
@@ -56,6 +62,15 @@ impl<D: Backend> Erased for Held<D> {
 
     fn read(&self, source: View<'_, AnyMemory>, data: &mut [u8]) -> Result {
         self.0.read(AnyMemory::inner_view(source)?, data)
+    }
+
+    fn copy_within(
+        &self,
+        memory: ViewMut<'_, AnyMemory>,
+        bytes: usize,
+        copies: &[(usize, usize)],
+    ) -> Result {
+        self.0.copy_within(AnyMemory::inner_view_mut(memory)?, bytes, copies)
     }
 
     fn compile(&self, source: &AnySource) -> Result<AnyProgram> {

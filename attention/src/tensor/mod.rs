@@ -3,6 +3,7 @@
 mod layout;
 mod operand;
 mod owned;
+mod pages;
 
 use std::ops::Range;
 
@@ -50,7 +51,7 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f32 => F32, f16 => F16, bf16 => BF16);
+elements!(f32 => F32, f16 => F16, bf16 => BF16, i8 => I8, u8 => U8, i32 => I32);
 
 impl<V> Strided<V> {
     /// The type of the elements.
@@ -143,6 +144,16 @@ impl<'a, M: Memory + ?Sized> TensorMut<'a, M> {
         Strided { view: self.view.reborrow(), dtype: self.dtype, layout: self.layout }
     }
 
+    /// The same tensor, read-only for the rest of its borrow.
+    pub(crate) fn into_tensor(self) -> Result<Tensor<'a, M>> {
+        let (memory, bytes) = self.view.into_parts();
+        Ok(Strided {
+            view: View::new(&*memory).slice(bytes)?,
+            dtype: self.dtype,
+            layout: self.layout,
+        })
+    }
+
     /// The same tensor, read-only.
     pub fn as_tensor(&self) -> Tensor<'_, M> {
         Strided { view: self.view.as_view(), dtype: self.dtype, layout: self.layout }
@@ -160,6 +171,12 @@ impl<'a> Tensor<'a> {
     pub fn from_bools(data: &'a [bool], shape: &[usize]) -> Result<Self> {
         check_count(data.len(), shape)?;
         Self::new(View::new(bytemuck::cast_slice(data)), DType::Bool, shape)
+    }
+
+    /// The bytes from the first element to the last.
+    pub(crate) fn bytes(&self) -> &'a [u8] {
+        let (elements, size) = (self.layout.elements(), self.dtype.size());
+        &self.view.bytes()[elements.start * size..elements.end * size]
     }
 }
 

@@ -14,6 +14,7 @@ pub(crate) enum Axis {
     Any(&'static str),
     Exactly(&'static str, usize),
     AtLeast(&'static str, usize),
+    AtMost(&'static str, usize),
     /// The given size, or 1.
     Broadcast(&'static str, usize),
 }
@@ -55,6 +56,7 @@ impl Axis {
             Self::Any(_) => true,
             Self::Exactly(_, wanted) => size == wanted,
             Self::AtLeast(_, wanted) => size >= wanted,
+            Self::AtMost(_, wanted) => size <= wanted,
             Self::Broadcast(_, wanted) => size == wanted || size == 1,
         }
     }
@@ -66,6 +68,7 @@ impl fmt::Display for Axis {
             Self::Any(name) => write!(f, "{name}"),
             Self::Exactly(name, size) => write!(f, "{name} = {size}"),
             Self::AtLeast(name, size) => write!(f, "{name} >= {size}"),
+            Self::AtMost(name, size) => write!(f, "{name} <= {size}"),
             Self::Broadcast(name, size) => write!(f, "{name} = {size} or 1"),
         }
     }

@@ -53,6 +53,10 @@ impl<D: Device> DeviceTensor<D> {
         Ok(self.dtype.decode_all(&self.to_bytes(device)?))
     }
 
+    pub(crate) fn byte_len(&self) -> usize {
+        View::new(&*self.buffer).byte_len()
+    }
+
     /// Borrows the tensor as an input.
     pub fn view(&self) -> Tensor<'_, D::Memory> {
         Strided { view: View::new(&self.buffer), dtype: self.dtype, layout: self.layout }

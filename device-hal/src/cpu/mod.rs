@@ -162,6 +162,20 @@ impl Device for Cpu {
         copy(source.bytes(), data)
     }
 
+    fn copy_within(
+        &self,
+        mut memory: ViewMut<'_>,
+        bytes: usize,
+        copies: &[(usize, usize)],
+    ) -> Result<(), DeviceError> {
+        for &(from, to) in copies {
+            let last = from.max(to);
+            memory.as_view().slice(last..last.saturating_add(bytes))?;
+            memory.bytes_mut().copy_within(from..from + bytes, to);
+        }
+        Ok(())
+    }
+
     fn compile(&self, source: &CpuSource) -> Result<CpuProgram, DeviceError> {
         let mut workspaces = self.idle_workspaces();
         workspaces.retain(|workspace| workspace.len() >= source.workspace_bytes);

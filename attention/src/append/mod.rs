@@ -1,19 +1,17 @@
 //! Writing new keys and values to a paged cache, by slot mapping.
 
+mod tensors;
+
 use std::fmt;
 
 use heedful_hal::{View, ViewMut};
 use heedful_kernels::{AppendArgs, Compiled, Kernels, Operation, Slot};
 
+pub use tensors::AppendTensors;
+
 use crate::{
-    Backend, Bucket, Error, Result, Runtime, Spec, Tensor, TensorMut,
-    error::ensure,
-    inputs::{cache_axes, check_divisor},
-    limits::MAX_PAGES,
-    tensor::{
-        Axis::{Any, Exactly},
-        Form,
-    },
+    Backend, Bucket, Error, Result, Runtime, Spec, Tensor, TensorMut, error::ensure,
+    limits::MAX_PAGES, stored::Stored,
 };
 
 const SKIPPED: Slot = Slot { page: -1, offset: 0 };
@@ -22,11 +20,28 @@ const SKIPPED: Slot = Slot { page: -1, offset: 0 };
 ///
 /// Token `i` goes to index `slot_mapping[i] % page_size` of page `slot_mapping[i] / page_size`.
 /// A token with a negative slot is skipped, and nothing else in the cache is touched.
+///
+/// ```
+/// use heedful::{AppendTensors, Attention, DType, Runtime, Spec, Tensor, TensorMut};
+///
+/// let attention = Attention::new(&Runtime::cpu()?, Spec::new(1, 1, 2, DType::F32).paged(2))?;
+/// let plan = attention.plan_append(&[3, -1])?;
+///
+/// let new = Tensor::from_slice(&[1.0, 2.0, 3.0, 4.0], &[2, 1, 2])?;
+/// let (mut k_cache, mut v_cache) = ([0.0; 8], [0.0; 8]);
+/// plan.write(
+///     AppendTensors::new(new, TensorMut::from_slice(&mut k_cache, &[2, 2, 1, 2])?),
+///     AppendTensors::new(new, TensorMut::from_slice(&mut v_cache, &[2, 2, 1, 2])?),
+/// )?;
+/// assert_eq!(k_cache, [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0, 2.0]);
+/// # Ok::<(), heedful::Error>(())
+/// ```
 pub struct AppendPlan<D: Backend> {
     runtime: Runtime<D>,
     spec: Spec,
     page_size: usize,
     capacity: usize,
+    padding_page: Option<usize>,
     keys: Vec<Compiled<D>>,
     values: Vec<Compiled<D>>,
     slots: D::Buffer,
@@ -42,7 +57,12 @@ struct Mapping {
 }
 
 impl<D: Backend> AppendPlan<D> {
-    pub(crate) fn new(runtime: &Runtime<D>, spec: Spec, capacity: usize) -> Result<Self> {
+    pub(crate) fn new(
+        runtime: &Runtime<D>,
+        spec: Spec,
+        capacity: usize,
+        padding_page: Option<usize>,
+    ) -> Result<Self> {
         let page_size = crate::kv_cache::page_size(&spec)?;
         let bucket = Bucket::new(0, capacity, 0, 0);
         Ok(Self {
@@ -53,6 +73,7 @@ impl<D: Backend> AppendPlan<D> {
             spec,
             page_size,
             capacity,
+            padding_page,
             mapping: None,
         })
     }
@@ -70,7 +91,9 @@ impl<D: Backend> AppendPlan<D> {
             "slot_mapping has {tokens} tokens, but the plan holds {capacity}"
         );
         let numbered = slot_mapping.iter().map(|&slot| slot.into()).zip(0..);
-        let mut written: Vec<(i64, usize)> = numbered.filter(|&(slot, _)| slot >= 0).collect();
+        let is_padding = |slot: i64| self.padding_page == Some(slot as usize / page_size);
+        let mut written: Vec<(i64, usize)> =
+            numbered.filter(|&(slot, _)| slot >= 0 && !is_padding(slot)).collect();
         written.sort_unstable();
 
         let mut slots = vec![SKIPPED; capacity];
@@ -86,7 +109,7 @@ impl<D: Backend> AppendPlan<D> {
                 ensure!(
                     same != slot,
                     "slot_mapping[{other}] and slot_mapping[{token}] are both {slot}, but a slot \
-                     holds one token"
+                     holds one token. If page {page} is for padding, name it as the padding_page"
                 );
             }
             slots[token] = Slot { page: page as i32, offset: offset as i32 };
@@ -94,6 +117,31 @@ impl<D: Backend> AppendPlan<D> {
         self.mapping = None;
         self.runtime.device().write(ViewMut::new(&mut self.slots), bytemuck::cast_slice(&slots))?;
         self.mapping = Some(Mapping { tokens, highest: written.last().copied() });
+        Ok(())
+    }
+
+    /// Stores new keys and new values in the spec's formats, or neither if either is refused.
+    ///
+    /// Either may be `None`. Latent attention, whose V is a view of K's memory, has only keys.
+    ///
+    /// # Errors
+    ///
+    /// If a tensor does not fit the spec or the slot mapping, or scales are given without
+    /// [`KvFormat::Scaled`](crate::KvFormat::Scaled) or missing with it.
+    pub fn write<'a>(
+        &'a self,
+        keys: impl Into<Option<AppendTensors<'a, D::Memory>>>,
+        values: impl Into<Option<AppendTensors<'a, D::Memory>>>,
+    ) -> Result<()> {
+        let [k_stored, v_stored] = Stored::of(&self.spec);
+        let keys = keys.into().map(|keys| self.check(k_stored, keys)).transpose()?;
+        let values = values.into().map(|values| self.check(v_stored, values)).transpose()?;
+        for (programs, args) in [(&self.keys, keys), (&self.values, values)] {
+            let Some(args) = args else { continue };
+            // SAFETY: `check` has matched the tensors to the spec that the programs were compiled
+            // for, and to slots that `refill` found distinct.
+            unsafe { D::Source::append(self.runtime.device(), programs, args) }?;
+        }
         Ok(())
     }
 
@@ -108,7 +156,7 @@ impl<D: Backend> AppendPlan<D> {
         cache: TensorMut<'a, D::Memory>,
         scale: f32,
     ) -> Result<()> {
-        self.launch(self.checked_keys(k, cache, scale)?)
+        self.write(AppendTensors::new(k, cache).scale(scale), None)
     }
 
     /// Like [`write_keys`](Self::write_keys), for V. Latent attention, whose V is a view of K's
@@ -119,7 +167,7 @@ impl<D: Backend> AppendPlan<D> {
         cache: TensorMut<'a, D::Memory>,
         scale: f32,
     ) -> Result<()> {
-        self.launch(self.checked_values(v, cache, scale)?)
+        self.write(None, AppendTensors::new(v, cache).scale(scale))
     }
 
     /// Refuses what [`write_values`](Self::write_values) would, and writes nothing. Call it before
@@ -130,76 +178,29 @@ impl<D: Backend> AppendPlan<D> {
         cache: TensorMut<'a, D::Memory>,
         scale: f32,
     ) -> Result<()> {
-        self.checked_values(v, cache, scale).map(drop)
-    }
-
-    pub(crate) fn checked_keys<'a>(
-        &'a self,
-        k: Tensor<'a, D::Memory>,
-        cache: TensorMut<'a, D::Memory>,
-        scale: f32,
-    ) -> Result<CheckedAppend<'a, D>> {
-        check_divisor("k_scale", scale)?;
-        let forms = self.forms(["k", "k_cache", "head_dim"], self.spec.k_dtype, self.spec.head_dim);
-        self.check(&self.keys, forms, k, cache, scale)
-    }
-
-    pub(crate) fn checked_values<'a>(
-        &'a self,
-        v: Tensor<'a, D::Memory>,
-        cache: TensorMut<'a, D::Memory>,
-        scale: f32,
-    ) -> Result<CheckedAppend<'a, D>> {
-        check_divisor("v_scale", scale)?;
-        let names = ["v", "v_cache", "v_head_dim"];
-        let forms = self.forms(names, self.spec.v_dtype, self.spec.v_head_dim);
-        self.check(&self.values, forms, v, cache, scale)
-    }
-
-    fn forms(&self, names: [&'static str; 3], stored: crate::DType, dim: usize) -> [Form; 2] {
-        let new_axes = [Any("rows"), Any("tokens"), Exactly("kv_heads", self.spec.kv_heads)];
-        let dim = Exactly(names[2], dim);
-        [
-            Form::rows(names[0], self.spec.dtype, new_axes, dim),
-            Form::rows(names[1], stored, cache_axes(&self.spec, self.page_size), dim),
-        ]
+        let [_, stored] = Stored::of(&self.spec);
+        self.check(stored, AppendTensors::new(v, cache).scale(scale)).map(drop)
     }
 
     fn check<'a>(
         &'a self,
-        programs: &'a [Compiled<D>],
-        [new_form, cache_form]: [Form; 2],
-        new: Tensor<'a, D::Memory>,
-        cache: TensorMut<'a, D::Memory>,
-        scale: f32,
-    ) -> Result<CheckedAppend<'a, D>> {
+        stored: Stored,
+        tensors: AppendTensors<'a, D::Memory>,
+    ) -> Result<AppendArgs<'a, D::Memory>> {
         let unfilled = || Error::Invalid("the plan's last refill failed: refill it again".into());
         let Mapping { tokens, highest } = self.mapping.ok_or_else(unfilled)?;
-        let (new, cache) = (new.operand(new_form)?, cache.operand(cache_form)?);
-        let given = new.shape[0].saturating_mul(new.shape[1]);
+        let args = tensors.check((&self.spec, self.page_size), stored, View::new(&*self.slots))?;
+        let given = args.new.shape[0].saturating_mul(args.new.shape[1]);
         ensure!(given == tokens, "there are {given} new tokens, but slot_mapping has {tokens}");
         if let Some((slot, token)) = highest {
-            let held = cache.shape[0].saturating_mul(self.page_size);
+            let held = args.cache.shape[0].saturating_mul(self.page_size);
             ensure!(
                 (slot as u64) < held as u64,
                 "slot_mapping[{token}] is {slot}, but the cache has {held} slots"
             );
         }
-        let args = AppendArgs::new(new, cache, View::new(&*self.slots), scale);
-        Ok(CheckedAppend { programs, args })
+        Ok(args)
     }
-
-    pub(crate) fn launch(&self, checked: CheckedAppend<'_, D>) -> Result<()> {
-        // SAFETY: only `check` makes a `CheckedAppend`. It has matched both tensors to the spec
-        // that the programs were compiled for, and to slots that `refill` found distinct.
-        Ok(unsafe { D::Source::append(self.runtime.device(), checked.programs, checked.args) }?)
-    }
-}
-
-/// An append that can no longer be refused, so that K and V can be written both or neither.
-pub(crate) struct CheckedAppend<'a, D: Backend> {
-    programs: &'a [Compiled<D>],
-    args: AppendArgs<'a, D::Memory>,
 }
 
 impl<D: Backend> fmt::Debug for AppendPlan<D> {

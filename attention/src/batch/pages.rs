@@ -1,0 +1,91 @@
+//! Checks the entries of a block table that a sequence's queries see.
+
+use std::ops::Range;
+
+use crate::{Result, error::ensure, limits::MAX_PAGES};
+
+/// The highest page that any query of a batch sees, which is all that a run has to check.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct HighestPage(Option<TableEntry>);
+
+#[derive(Debug, Clone, Copy)]
+struct TableEntry {
+    page: u32,
+    seq: usize,
+    column: usize,
+}
+
+impl HighestPage {
+    pub fn check(&self, pages: usize) -> Result<()> {
+        if let Some(TableEntry { page, seq, column }) = self.0 {
+            ensure!(
+                (page as usize) < pages,
+                "block_table[{seq}][{column}] is {page}, but the cache has {pages} pages"
+            );
+        }
+        Ok(())
+    }
+}
+
+/// The columns of a block table that hold `keys`.
+pub(super) fn columns(keys: &Range<usize>, page_size: usize) -> Range<usize> {
+    keys.start / page_size..keys.end.div_ceil(page_size)
+}
+
+/// Appends a sequence's pages to `pages`, from the first column that is `seen` to the last, and
+/// says where they went. `seen` is sorted and disjoint.
+///
+/// A gap's entries may hold anything, so each becomes the page before it. A kernel may then read
+/// any key between the first and the last that is visible.
+pub(super) fn check(
+    seq: usize,
+    table: &[i64],
+    seen: &[Range<usize>],
+    pages: &mut Vec<u32>,
+    highest: &mut HighestPage,
+) -> Result<Range<usize>> {
+    let needed = seen.last().map_or(0, |columns| columns.end);
+    ensure!(
+        needed <= table.len(),
+        "block_table[{seq}] has {} entries, but seq_lens[{seq}] needs {needed}",
+        table.len()
+    );
+    let first = pages.len();
+    for columns in seen {
+        if let Some(&before) = pages[first..].last() {
+            pages.resize(first + columns.start - seen[0].start, before);
+        }
+        check_run(seq, table, columns.clone(), pages, highest)?;
+    }
+    Ok(first..pages.len())
+}
+
+fn check_run(
+    seq: usize,
+    table: &[i64],
+    columns: Range<usize>,
+    pages: &mut Vec<u32>,
+    HighestPage(so_far): &mut HighestPage,
+) -> Result<()> {
+    let used = &table[columns.clone()];
+    let is_valid = |page: i64| (page as u64) < MAX_PAGES as u64;
+    // The limit is a power of two, so one test of all the bits together finds any bad entry.
+    if !is_valid(used.iter().fold(0, |bits, page| bits | page)) {
+        for (column, &page) in columns.clone().zip(used) {
+            ensure!(
+                is_valid(page),
+                "block_table[{seq}][{column}] is {page}, but a page that a query sees must be \
+                 from 0 to {}",
+                i32::MAX
+            );
+        }
+    }
+    let first = pages.len();
+    pages.extend(used.iter().map(|&page| page as u32));
+    let highest = pages[first..].iter().copied().max();
+    if let Some(page) = highest.filter(|&page| so_far.is_none_or(|entry| page > entry.page)) {
+        let index = pages[first..].iter().position(|&other| other == page).unwrap_or_default();
+        *so_far = Some(TableEntry { page, seq, column: columns.start + index });
+    }
+    Ok(())
+}

@@ -1,0 +1,50 @@
+//! Where one layer's results go.
+
+use heedful_hal::{Memory, ViewMut};
+use heedful_kernels::Operand;
+
+use crate::{
+    Result, Spec, TensorMut,
+    tensor::{Axis::Exactly, Form},
+};
+
+/// Where results go. A [`TensorMut`] converts to this when `lse` is not wanted.
+#[derive(Debug)]
+#[must_use]
+pub struct Outputs<'a, M: Memory + ?Sized = [u8]> {
+    out: TensorMut<'a, M>,
+    lse: Option<TensorMut<'a, M>>,
+}
+
+type Output<'a, M> = Operand<ViewMut<'a, M>>;
+
+impl<'a, M: Memory + ?Sized> Outputs<'a, M> {
+    /// `out` is shaped like Q, with `v_head_dim` as its last axis, and has Q's type.
+    pub fn new(out: TensorMut<'a, M>) -> Self {
+        Self { out, lse: None }
+    }
+
+    /// Also writes the natural log of each row's softmax denominator: `[tokens, q_heads]` in f32.
+    pub fn lse(self, lse: TensorMut<'a, M>) -> Self {
+        Self { lse: Some(lse), ..self }
+    }
+
+    pub(crate) fn check(
+        self,
+        spec: &Spec,
+        rows: usize,
+        tokens: usize,
+    ) -> Result<(Output<'a, M>, Option<Output<'a, M>>)> {
+        let axes =
+            [Exactly("rows", rows), Exactly("tokens", tokens), Exactly("q_heads", spec.q_heads)];
+        let v_head_dim = Exactly("v_head_dim", spec.v_head_dim);
+        let out = self.out.operand(Form::rows("out", spec.dtype, axes, v_head_dim))?;
+        Ok((out, self.lse.map(|lse| lse.operand(Form::lse("lse", axes))).transpose()?))
+    }
+}
+
+impl<'a, M: Memory + ?Sized> From<TensorMut<'a, M>> for Outputs<'a, M> {
+    fn from(out: TensorMut<'a, M>) -> Self {
+        Self::new(out)
+    }
+}

@@ -1,0 +1,198 @@
+//! One layer's paged keys and values, for callers who do not bring a cache of their own.
+
+mod side;
+
+use side::Side;
+
+use crate::{
+    AppendPlan, Attention, Backend, DeviceTensor, Error, Inputs, Result, Spec, Strided, Tensor,
+    error::ensure,
+    inputs::check_divisor,
+    limits::{MAX_PAGES, check_range, check_spec},
+    stored::Stored,
+};
+
+/// The order of a page's elements in memory. Results do not depend on it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KvLayout {
+    /// `[pages, page_size, kv_heads, dim]`, also called NHD.
+    #[default]
+    TokenMajor,
+    /// `[pages, kv_heads, page_size, dim]`, also called HND.
+    HeadMajor,
+}
+
+impl KvLayout {
+    /// Views a cache that is stored in this layout as `[pages, page_size, kv_heads, dim]`.
+    pub fn as_token_major<V>(self, cache: Strided<V>) -> Result<Strided<V>> {
+        match self {
+            Self::TokenMajor => Ok(cache),
+            Self::HeadMajor => cache.transpose(1, 2),
+        }
+    }
+}
+
+/// One layer's paged keys and values on a device, in the spec's formats, with their scales.
+///
+/// ```
+/// use heedful::{Attention, DType, KvCache, KvLayout, Runtime, Spec, Tensor};
+///
+/// let spec = Spec::new(8, 2, 64, DType::F32).paged(16);
+/// let attention = Attention::new(&Runtime::cpu()?, spec)?;
+/// let mut cache = KvCache::new(&attention, 100, KvLayout::TokenMajor)?;
+///
+/// // Three new tokens go to the first slots of page 5.
+/// let new = Tensor::from_slice(&[0.5; 3 * 2 * 64], &[3, 2, 64])?;
+/// cache.append(&attention.plan_append(&[80, 81, 82])?, new, new)?;
+/// let inputs = cache.inputs(Tensor::from_slice(&[1.0; 3 * 8 * 64], &[3, 8, 64])?)?;
+/// # Ok::<(), heedful::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct KvCache<D: Backend> {
+    k: Side<D>,
+    /// `None` in a latent cache.
+    v: Option<Side<D>>,
+    v_stored: Stored,
+}
+
+impl<D: Backend> KvCache<D> {
+    /// Allocates `pages` zeroed pages for a paged spec.
+    ///
+    /// A [scaled](crate::KvFormat::Scaled) format gets scales for each token and head, which
+    /// [`append`](Self::append) computes.
+    ///
+    /// # Errors
+    ///
+    /// If the spec is not paged, or the device lacks the memory.
+    pub fn new(attention: &Attention<D>, pages: usize, layout: KvLayout) -> Result<Self> {
+        let [k, v_stored] = Stored::of(&attention.spec());
+        check_range("pages", pages, 0..=MAX_PAGES)?;
+        let side = |stored| Side::new(attention, stored, pages, layout);
+        Ok(Self { k: side(k)?, v: Some(side(v_stored)?), v_stored })
+    }
+
+    /// A cache for latent attention (MLA), which stores only K: V is the first `v_head_dim`
+    /// elements of each key. Write to it with [`append_latent`](Self::append_latent).
+    ///
+    /// # Errors
+    ///
+    /// As [`new`](Self::new), or if the spec's V is not stored just as the start of its K is.
+    pub fn latent(attention: &Attention<D>, pages: usize, layout: KvLayout) -> Result<Self> {
+        let [k, v_stored] = Stored::of(&attention.spec());
+        v_stored.check_is_start_of(&k)?;
+        check_range("pages", pages, 0..=MAX_PAGES)?;
+        Ok(Self { k: Side::new(attention, k, pages, layout)?, v: None, v_stored })
+    }
+
+    /// Stores K and V divided by these scales, as 8-bit floats need. Set them before any append.
+    pub fn with_scales(mut self, k_scale: f32, v_scale: f32) -> Result<Self> {
+        check_divisor("k_scale", k_scale)?;
+        check_divisor("v_scale", v_scale)?;
+        self.k.scale = k_scale;
+        match &mut self.v {
+            Some(v) => v.scale = v_scale,
+            None => {
+                ensure!(
+                    v_scale == k_scale,
+                    "v_scale is {v_scale}, but in a latent cache must be k_scale, {k_scale}"
+                );
+            }
+        }
+        Ok(self)
+    }
+
+    /// Uses a checkpoint's calibrated scales, which all tokens share, in place of scales for each
+    /// token. Set them before any append.
+    ///
+    /// Each is `[kv_heads, groups]`, or `None` to leave that side as it is.
+    ///
+    /// # Errors
+    ///
+    /// If that side's format is not [scaled](crate::KvFormat::Scaled), the length is wrong, or a
+    /// scale is not positive and finite.
+    pub fn with_calibrated_scales(
+        mut self,
+        device: &D,
+        k_scales: Option<&[f32]>,
+        v_scales: Option<&[f32]>,
+    ) -> Result<Self> {
+        k_scales.map_or(Ok(()), |scales| self.k.calibrate(device, scales))?;
+        if let Some(scales) = v_scales {
+            self.v.as_mut().ok_or_else(|| has_no_values("v_scales"))?.calibrate(device, scales)?;
+        }
+        Ok(self)
+    }
+
+    /// Writes new keys and values, `[tokens, kv_heads, dim]`, to the slots of `plan`.
+    pub fn append(
+        &mut self,
+        plan: &AppendPlan<D>,
+        k: Tensor<'_, D::Memory>,
+        v: Tensor<'_, D::Memory>,
+    ) -> Result<()> {
+        let values = self.v.as_mut().ok_or_else(|| has_no_values("v"))?;
+        plan.write(self.k.appending(k)?, values.appending(v)?)
+    }
+
+    /// Like [`append`](Self::append), for a [latent](Self::latent) cache.
+    pub fn append_latent(&mut self, plan: &AppendPlan<D>, k: Tensor<'_, D::Memory>) -> Result<()> {
+        ensure!(self.v.is_none(), "the cache is not latent, so needs v too: use KvCache::append");
+        plan.write(self.k.appending(k)?, None)
+    }
+
+    /// Copies each `(from, to)` pair of pages with their scales, as
+    /// [`copy_pages`](crate::copy_pages) does.
+    pub fn copy_pages(&mut self, device: &D, copies: &[(usize, usize)]) -> Result<()> {
+        self.k.copy_pages(device, copies)?;
+        self.v.as_mut().map_or(Ok(()), |v| v.copy_pages(device, copies))
+    }
+
+    /// The inputs with which `q` attends to this cache, its scales included.
+    pub fn inputs<'a>(&'a self, q: Tensor<'a, D::Memory>) -> Result<Inputs<'a, D::Memory>> {
+        let (k, v, v_stored) = (&self.k, self.values(), self.v_stored);
+        let mut inputs = Inputs::new(q, k.view(k.stored)?, v.view(v_stored)?);
+        inputs = inputs.kv_scales(k.scale, v.scale);
+        inputs = inputs.k_format(k.stored.format).v_format(v_stored.format);
+        inputs = k.scales_view(k.stored)?.map_or(inputs, |scales| inputs.k_scales(scales));
+        Ok(v.scales_view(v_stored)?.map_or(inputs, |scales| inputs.v_scales(scales)))
+    }
+
+    /// K and V as they are stored. In a latent cache both are K.
+    pub fn tensors(&self) -> [&DeviceTensor<D>; 2] {
+        [&self.k.tensor, &self.values().tensor]
+    }
+
+    /// The scale tensors of K and V as they are stored, where their formats have them.
+    pub fn scale_tensors(&self) -> [Option<&DeviceTensor<D>>; 2] {
+        [self.k.scales(), self.values().scales()]
+    }
+
+    /// The device memory that the cache holds, its scales included.
+    pub fn bytes(&self) -> usize {
+        self.k.bytes() + self.v.as_ref().map_or(0, Side::bytes)
+    }
+
+    fn values(&self) -> &Side<D> {
+        self.v.as_ref().unwrap_or(&self.k)
+    }
+}
+
+fn has_no_values(name: &str) -> Error {
+    Error::Invalid(format!("{name} is given, but a latent cache stores only keys"))
+}
+
+/// The bytes that one token's key and value take in a [`KvCache`] of `spec`, scales included.
+///
+/// # Errors
+///
+/// If the spec is invalid.
+pub fn kv_bytes_per_token(spec: &Spec) -> Result<usize> {
+    check_spec(spec)?;
+    Ok(Stored::of(spec).iter().map(|stored| spec.kv_heads * stored.head_bytes()).sum())
+}
+
+pub(crate) fn page_size(spec: &Spec) -> Result<usize> {
+    let message = "the spec has no page_size, so it has no cache: see Spec::paged";
+    spec.page_size.ok_or_else(|| Error::Invalid(message.into()))
+}

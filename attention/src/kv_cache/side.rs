@@ -1,0 +1,118 @@
+//! The keys of a cache, or its values, with their scales.
+
+use super::{KvLayout, page_size};
+use crate::{
+    AppendTensors, Attention, Backend, DType, DeviceTensor, Result, Tensor, copy_pages,
+    error::ensure, inputs::check_divisor, stored::Stored,
+};
+
+/// The axis of a head's elements, or of its scales.
+const LAST_AXIS: usize = 3;
+
+#[derive(Debug)]
+pub(super) struct Side<D: Backend> {
+    pub stored: Stored,
+    pub tensor: DeviceTensor<D>,
+    pub scale: f32,
+    scales: Scales<D>,
+    kv_heads: usize,
+    layout: KvLayout,
+}
+
+#[derive(Debug)]
+enum Scales<D: Backend> {
+    None,
+    /// In the cache's layout. Appends compute them.
+    ForEachToken(DeviceTensor<D>),
+    /// `[1, 1, kv_heads, groups]`.
+    Calibrated(DeviceTensor<D>),
+}
+
+impl<D: Backend> Side<D> {
+    pub fn new(
+        attention: &Attention<D>,
+        stored: Stored,
+        pages: usize,
+        layout: KvLayout,
+    ) -> Result<Self> {
+        let (spec, device) = (attention.spec(), attention.runtime().device());
+        let (page_size, kv_heads) = (page_size(&spec)?, spec.kv_heads);
+        let zeros = |dtype, dim| {
+            let shape = match layout {
+                KvLayout::TokenMajor => [pages, page_size, kv_heads, dim],
+                KvLayout::HeadMajor => [pages, kv_heads, page_size, dim],
+            };
+            DeviceTensor::zeros(device, dtype, &shape)
+        };
+        let tensor = zeros(stored.dtype, stored.stored_len())?;
+        let scales = stored.groups().map(|groups| zeros(DType::F32, groups)).transpose()?;
+        let scales = scales.map_or(Scales::None, Scales::ForEachToken);
+        Ok(Self { stored, tensor, scale: 1.0, scales, kv_heads, layout })
+    }
+
+    pub fn calibrate(&mut self, device: &D, scales: &[f32]) -> Result<()> {
+        let (names, kv_heads, format) = (self.stored.names, self.kv_heads, self.stored.format);
+        let (name, groups) = (names.scales, self.stored.groups().unwrap_or(0));
+        ensure!(groups > 0, "{name} is given, but the spec's {} is {format}", names.format);
+        ensure!(
+            scales.len() == kv_heads * groups,
+            "{name} has {} scales, but must be [kv_heads = {kv_heads}, groups = {groups}]",
+            scales.len()
+        );
+        for (index, &scale) in scales.iter().enumerate() {
+            check_divisor(&format!("{name}[{}][{}]", index / groups, index % groups), scale)?;
+        }
+        let scales = DeviceTensor::from_f32(device, DType::F32, &[1, 1, kv_heads, groups], scales)?;
+        self.scales = Scales::Calibrated(scales);
+        Ok(())
+    }
+
+    pub fn appending<'a>(
+        &'a mut self,
+        new: Tensor<'a, D::Memory>,
+    ) -> Result<AppendTensors<'a, D::Memory>> {
+        let cache = self.layout.as_token_major(self.tensor.view_mut())?;
+        let tensors = AppendTensors::new(new, cache).scale(self.scale);
+        Ok(match &mut self.scales {
+            Scales::None => tensors,
+            Scales::ForEachToken(scales) => {
+                tensors.scales(self.layout.as_token_major(scales.view_mut())?)
+            }
+            Scales::Calibrated(scales) => tensors.given_scales(scales.view()),
+        })
+    }
+
+    pub fn copy_pages(&mut self, device: &D, copies: &[(usize, usize)]) -> Result<()> {
+        copy_pages(device, self.tensor.view_mut(), copies)?;
+        if let Scales::ForEachToken(scales) = &mut self.scales {
+            copy_pages(device, scales.view_mut(), copies)?;
+        }
+        Ok(())
+    }
+
+    /// As much of each head as `part` has: all of it, unless that is a latent V.
+    pub fn view(&self, part: Stored) -> Result<Tensor<'_, D::Memory>> {
+        self.layout.as_token_major(self.tensor.view())?.narrow(LAST_AXIS, 0..part.stored_len())
+    }
+
+    /// The scales of [`view`](Self::view).
+    pub fn scales_view(&self, part: Stored) -> Result<Option<Tensor<'_, D::Memory>>> {
+        let scales = match &self.scales {
+            Scales::None => return Ok(None),
+            Scales::ForEachToken(scales) => self.layout.as_token_major(scales.view())?,
+            Scales::Calibrated(scales) => scales.view(),
+        };
+        part.groups().map(|groups| scales.narrow(LAST_AXIS, 0..groups)).transpose()
+    }
+
+    pub fn scales(&self) -> Option<&DeviceTensor<D>> {
+        match &self.scales {
+            Scales::None => None,
+            Scales::ForEachToken(scales) | Scales::Calibrated(scales) => Some(scales),
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.tensor.byte_len() + self.scales().map_or(0, DeviceTensor::byte_len)
+    }
+}
