@@ -35,7 +35,7 @@ pub struct KernelPolicy {
 pub enum Joins {
     /// In the order of their keys. The splits decide the rounding, so the policy must not depend
     /// on the batch, and only whole splits are shared. To be invariant, it has one split length.
-    #[cfg_attr(not(any(test, feature = "cuda", feature = "wgpu")), expect(dead_code))]
+    #[cfg_attr(not(any(test, feature = "cuda", feature = "wgpu")), allow(dead_code))]
     InOrder,
     /// Pairwise, in a binary tree over positions that goes on within a split, down to leaves of
     /// this many keys. Any subtree is then a split that changes no bit.
