@@ -2,14 +2,14 @@
 
 use std::{ffi::c_void, path::PathBuf, sync::Arc};
 
-use cudarc::driver::sys::CUdevice_attribute::*;
-
 use super::{
     Cuda, CudaLimits,
     compiler::Compiler,
     disk_cache::{self, DiskCache},
     driver::{self, Gpu},
+    nvrtc,
     queue::Queue,
+    sys::Attribute,
 };
 use crate::{DeviceError, DeviceInfo, DeviceKind};
 
@@ -24,6 +24,8 @@ pub struct CudaBuilder {
     target: Target,
     cache_dir: Option<PathBuf>,
     cache_bytes: u64,
+    nvrtc_dirs: Vec<PathBuf>,
+    static_shapes: bool,
 }
 
 #[derive(Debug)]
@@ -35,7 +37,13 @@ enum Target {
 impl Default for CudaBuilder {
     fn default() -> Self {
         let cache_dir = disk_cache::default_dir();
-        Self { target: Target::Index(0), cache_dir, cache_bytes: DEFAULT_CACHE_BYTES }
+        Self {
+            target: Target::Index(0),
+            cache_dir,
+            cache_bytes: DEFAULT_CACHE_BYTES,
+            nvrtc_dirs: Vec::new(),
+            static_shapes: false,
+        }
     }
 }
 
@@ -71,6 +79,18 @@ impl CudaBuilder {
         Self { cache_bytes, ..self }
     }
 
+    /// Looks for NVRTC in this folder too, after the library path and before the usual places.
+    pub fn nvrtc_dir(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.nvrtc_dirs.push(dir.into());
+        self
+    }
+
+    /// Asks for a program for each shape, so that the GPU can stand in for hardware that needs
+    /// them. See [`CudaLimits::static_shapes`].
+    pub fn static_shapes(self, static_shapes: bool) -> Self {
+        Self { static_shapes, ..self }
+    }
+
     /// Loads the driver and NVRTC, and opens the device.
     pub fn build(self) -> Result<Cuda, DeviceError> {
         let driver = driver::start()?;
@@ -78,21 +98,25 @@ impl CudaBuilder {
             Target::Index(index) => Queue::open(Gpu::at(index)?)?,
             Target::Borrowed { context, stream } => {
                 // SAFETY: the promise of `borrow_stream`'s caller.
-                unsafe { Queue::borrow(context.cast(), stream.cast()) }?
+                unsafe { Queue::borrow(context, stream) }?
             }
         };
         let gpu = queue.gpu();
         let name = gpu.name()?;
-        let sm = gpu.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
-            + gpu.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let sm = gpu.attribute(Attribute::ComputeCapabilityMajor)? * 10
+            + gpu.attribute(Attribute::ComputeCapabilityMinor)?;
         if sm < OLDEST_SM {
             return Err(DeviceError::Unsupported(format!(
                 "{name} is sm_{sm}, but the CUDA device needs sm_{OLDEST_SM} or later: use wgpu"
             )));
         }
-        let shared_bytes = gpu.attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
-        let limits = CudaLimits { sm, shared_bytes: shared_bytes as usize };
-        let compiler = Compiler::new(sm, driver)?;
+        let shared_bytes = gpu.attribute(Attribute::MaxSharedMemoryPerBlockOptin)?;
+        let limits = CudaLimits {
+            sm,
+            shared_bytes: shared_bytes as usize,
+            static_shapes: self.static_shapes,
+        };
+        let compiler = Compiler::new(nvrtc::find(driver, &self.nvrtc_dirs)?, sm)?;
         let cache_dir = self.cache_dir.filter(|_| self.cache_bytes > 0);
 
         let is_emulated = name.to_lowercase().contains("emulator");
@@ -100,12 +124,10 @@ impl CudaBuilder {
         let versions = format!("CUDA {driver}, {}", compiler.name);
         let info = DeviceInfo::new("cuda", &name, kind, &versions)
             .with_detail("architecture", format!("sm_{sm}"))
-            .with_detail(
-                "multiprocessors",
-                gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            )
+            .with_detail("multiprocessors", gpu.attribute(Attribute::MultiprocessorCount)?)
             .with_detail("memory_bytes", gpu.memory_bytes()?)
             .with_detail("shared_bytes", shared_bytes)
+            .with_detail("static_shapes", self.static_shapes)
             .with_detail("disk_cache", cache_dir.as_deref().unwrap_or("off".as_ref()).display());
         let disk_cache = cache_dir.map(|dir| DiskCache::new(dir, self.cache_bytes));
         Ok(Cuda { queue: Arc::new(queue), info, limits, compiler, disk_cache, disk_hits: 0.into() })

@@ -1,21 +1,20 @@
 //! NVRTC, which turns CUDA C++ into an image that the driver can load.
 
-use std::{ffi::CString, ptr, sync::LazyLock};
-
-use cudarc::nvrtc::sys;
+use std::{ffi::CString, ptr};
 
 use super::{
-    driver::{Version, is_present},
+    nvrtc::{self, Api, Nvrtc},
     program::c_string,
 };
 use crate::DeviceError;
 
 /// Calls NVRTC, and names the function if it fails.
 macro_rules! nvrtc {
-    ($function:ident($($argument:expr),*)) => {
-        sys::$function($($argument),*).result().map_err(|error| {
-            DeviceError::Compile(format!("{} gave {:?}", stringify!($function), error.0))
-        })
+    ($api:expr, $function:ident($($argument:expr),*)) => {
+        match ($api.$function)($($argument),*) {
+            0 => Ok(()),
+            code => Err(DeviceError::Compile(format!("{} gave {code}", stringify!($function)))),
+        }
     };
 }
 
@@ -23,14 +22,15 @@ macro_rules! nvrtc {
 macro_rules! output {
     ($unit:expr, $size:ident, $get:ident) => {{
         let mut size = 0;
-        nvrtc!($size($unit.0, &mut size))?;
+        nvrtc!($unit.api, $size($unit.handle, &mut size))?;
         let mut bytes = vec![0u8; size];
-        nvrtc!($get($unit.0, bytes.as_mut_ptr().cast()))?;
+        nvrtc!($unit.api, $get($unit.handle, bytes.as_mut_ptr().cast()))?;
         bytes
     }};
 }
 
 pub(super) struct Compiler {
+    api: &'static Api,
     /// Its name and version.
     pub name: String,
     options: [String; 3],
@@ -39,16 +39,9 @@ pub(super) struct Compiler {
 }
 
 impl Compiler {
-    pub fn new(sm: u32, driver: Version) -> Result<Self, DeviceError> {
-        let version = load()?;
-        if version < Version::OLDEST || version.major > driver.major {
-            return Err(DeviceError::Missing(format!(
-                "NVRTC is {version} and the driver has CUDA {driver}: put NVRTC {} first on the \
-                 library path",
-                driver.major
-            )));
-        }
-        let known = architectures()?.into_iter().filter(|&known| known <= sm).max().unwrap_or(sm);
+    pub fn new(Nvrtc { api, version, .. }: &'static Nvrtc, sm: u32) -> Result<Self, DeviceError> {
+        let known =
+            architectures(api)?.into_iter().filter(|&known| known <= sm).max().unwrap_or(sm);
         let emits_ptx = known != sm;
         let options = [
             format!("--gpu-architecture={}_{known}", if emits_ptx { "compute" } else { "sm" }),
@@ -56,7 +49,7 @@ impl Compiler {
             // Left to itself the compiler could round one expression differently in two programs.
             "--fmad=false".into(),
         ];
-        Ok(Self { name: format!("NVRTC {version}"), options, emits_ptx })
+        Ok(Self { api, name: format!("NVRTC {version}"), options, emits_ptx })
     }
 
     /// Everything besides the source that decides the image.
@@ -69,25 +62,19 @@ impl Compiler {
         let options = self.options.iter().map(|option| c_string("option", option));
         let options: Vec<CString> = options.collect::<Result<_, _>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        let (mut handle, name) = (ptr::null_mut(), c"program.cu".as_ptr());
+        let (api, mut handle) = (self.api, ptr::null_mut());
+        let (name, none) = (c"program.cu".as_ptr(), ptr::null());
         // SAFETY: the strings outlive the calls, and each getter is paired with its own size.
         unsafe {
-            nvrtc!(nvrtcCreateProgram(
-                &mut handle,
-                text.as_ptr(),
-                name,
-                0,
-                ptr::null(),
-                ptr::null()
-            ))?;
-            let unit = Unit(handle);
-            if let Err(error) =
-                sys::nvrtcCompileProgram(handle, options.len() as i32, options.as_ptr()).result()
+            nvrtc!(api, nvrtcCreateProgram(&mut handle, text.as_ptr(), name, 0, none, none))?;
+            let (unit, count) = (Unit { api, handle }, options.len() as i32);
+            if let Err(DeviceError::Compile(error)) =
+                nvrtc!(api, nvrtcCompileProgram(handle, count, options.as_ptr()))
             {
                 let log = output!(unit, nvrtcGetProgramLogSize, nvrtcGetProgramLog);
                 let log = String::from_utf8_lossy(&log);
                 let log = log.trim_end_matches(['\0', '\n']);
-                return Err(DeviceError::Compile(format!("{:?}\n{log}", error.0)));
+                return Err(DeviceError::Compile(format!("{error}\n{log}")));
             }
             match self.emits_ptx {
                 true => Ok(output!(unit, nvrtcGetPTXSize, nvrtcGetPTX)),
@@ -97,34 +84,25 @@ impl Compiler {
     }
 }
 
-fn load() -> Result<Version, DeviceError> {
-    static PRESENT: LazyLock<bool> = LazyLock::new(|| is_present!(cudarc::nvrtc::sys));
-    if !*PRESENT {
-        let message = "libnvrtc was not found: install CUDA 12 or 13, or `pip install \
-                       nvidia-cuda-nvrtc`, and put its folder on the library path";
-        return Err(DeviceError::Missing(message.into()));
-    }
-    let mut version = Version { major: 0, minor: 0 };
-    // SAFETY: the library is present, and every release has this function.
-    unsafe { nvrtc!(nvrtcVersion(&mut version.major, &mut version.minor)) }.map(|()| version)
-}
-
-fn architectures() -> Result<Vec<u32>, DeviceError> {
+fn architectures(api: &Api) -> Result<Vec<u32>, DeviceError> {
     let mut count = 0;
     // SAFETY: the list is made as long as NVRTC says.
     unsafe {
-        nvrtc!(nvrtcGetNumSupportedArchs(&mut count))?;
+        nvrtc!(api, nvrtcGetNumSupportedArchs(&mut count))?;
         let mut list = vec![0u32; count as usize];
-        nvrtc!(nvrtcGetSupportedArchs(list.as_mut_ptr().cast())).map(|()| list)
+        nvrtc!(api, nvrtcGetSupportedArchs(list.as_mut_ptr().cast())).map(|()| list)
     }
 }
 
 /// A translation unit inside NVRTC.
-struct Unit(sys::nvrtcProgram);
+struct Unit {
+    api: &'static Api,
+    handle: nvrtc::Unit,
+}
 
 impl Drop for Unit {
     fn drop(&mut self) {
         // SAFETY: the unit was created, and is destroyed once.
-        unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+        unsafe { (self.api.nvrtcDestroyProgram)(&mut self.handle) };
     }
 }

@@ -2,24 +2,22 @@
 
 use std::{cell::Cell, fmt, ptr, sync::Arc};
 
-use cudarc::driver::sys;
-
-use super::{Cuda, driver::call, queue::Queue};
+use super::{Cuda, driver::call, queue::Queue, sys};
 use crate::DeviceError;
 
 thread_local! {
     /// The queue whose launches this thread is recording, and the stream that takes them.
-    static RECORDING: Cell<Option<(*const Queue, sys::CUstream)>> = const { Cell::new(None) };
+    static RECORDING: Cell<Option<(*const Queue, sys::Stream)>> = const { Cell::new(None) };
 }
 
-pub(super) fn recording_stream(queue: &Queue) -> Option<sys::CUstream> {
+pub(super) fn recording_stream(queue: &Queue) -> Option<sys::Stream> {
     RECORDING.get().filter(|&(recorded, _)| ptr::eq(recorded, queue)).map(|(_, stream)| stream)
 }
 
 /// The launches that [`Cuda::capture`] recorded: their programs, addresses and parameters.
 pub struct CudaGraph {
     queue: Arc<Queue>,
-    executable: sys::CUgraphExec,
+    executable: sys::GraphExec,
 }
 
 // SAFETY: a graph may move between threads. It is used by one at a time, through `&mut`.
@@ -65,7 +63,7 @@ impl Drop for CudaGraph {
     fn drop(&mut self) {
         if let Ok(_current) = self.queue.enter() {
             // SAFETY: we own the graph, and the driver lets queued replays finish first.
-            unsafe { sys::cuGraphExecDestroy(self.executable) };
+            let _ = unsafe { call!(cuGraphExecDestroy(self.executable)) };
         }
     }
 }
@@ -82,7 +80,7 @@ impl fmt::Debug for CudaGraph {
 /// threads must be able to go on using the device's.
 struct Recording<'a> {
     queue: &'a Arc<Queue>,
-    stream: sys::CUstream,
+    stream: sys::Stream,
     is_open: bool,
 }
 
@@ -93,7 +91,7 @@ impl<'a> Recording<'a> {
         }
         let (_current, stream) = (queue.enter()?, queue.new_stream()?);
         let mut recording = Self { queue, stream, is_open: false };
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        let mode = sys::STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream is new and ours.
         unsafe { call!(cuStreamBeginCapture_v2(stream, mode)) }?;
         recording.is_open = true;
@@ -109,7 +107,7 @@ impl<'a> Recording<'a> {
         unsafe {
             call!(cuStreamEndCapture(self.stream, &mut graph))?;
             let made = call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0));
-            sys::cuGraphDestroy(graph);
+            let _ = call!(cuGraphDestroy(graph));
             made.map(|()| CudaGraph { queue: Arc::clone(self.queue), executable })
         }
     }
@@ -121,10 +119,10 @@ impl Drop for Recording<'_> {
         let (Ok(_current), mut graph) = (self.queue.enter(), ptr::null_mut()) else { return };
         // SAFETY: the stream is ours, and so is the graph of an abandoned capture.
         unsafe {
-            if self.is_open && sys::cuStreamEndCapture(self.stream, &mut graph).result().is_ok() {
-                sys::cuGraphDestroy(graph);
+            if self.is_open && call!(cuStreamEndCapture(self.stream, &mut graph)).is_ok() {
+                let _ = call!(cuGraphDestroy(graph));
             }
-            sys::cuStreamDestroy_v2(self.stream);
+            let _ = call!(cuStreamDestroy_v2(self.stream));
         }
     }
 }

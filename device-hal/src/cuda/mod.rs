@@ -8,9 +8,14 @@ mod compiler;
 mod disk_cache;
 mod driver;
 mod graph;
+mod library;
 mod memory;
+mod nvrtc;
 mod program;
 mod queue;
+mod staging;
+mod sys;
+mod target;
 
 use std::{
     ffi::c_void,
@@ -29,6 +34,7 @@ pub use graph::CudaGraph;
 pub use memory::{CudaBuffer, CudaMemory};
 pub use program::{CudaProgram, CudaSource};
 use queue::Queue;
+pub use target::{CudaLimits, CudaTarget};
 
 use crate::{Device, DeviceError, DeviceInfo, Launch, View, ViewMut};
 
@@ -45,16 +51,6 @@ pub struct Cuda {
     disk_hits: AtomicU64,
 }
 
-/// What CUDA programs may assume.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct CudaLimits {
-    /// The compute capability, as in `sm_90`.
-    pub sm: u32,
-    /// The most shared memory that a block may ask for.
-    pub shared_bytes: usize,
-}
-
 impl Cuda {
     /// The first GPU, with a stream of its own.
     pub fn new() -> Result<Self, DeviceError> {
@@ -68,12 +64,28 @@ impl Cuda {
 
     /// The `CUcontext` that the device works in.
     pub fn raw_context(&self) -> *mut c_void {
-        self.queue.context().cast()
+        self.queue.context()
     }
 
     /// The `CUstream` that the device queues its work on.
     pub fn raw_stream(&self) -> *mut c_void {
-        self.queue.stream().cast()
+        self.queue.stream()
+    }
+
+    /// Queues all later work on this `CUstream`, as `cublasSetStream` does. Null is the default one.
+    ///
+    /// Buffers, programs and plans stay valid, and work stays in order: the new stream is made to
+    /// wait for the old one. The host never waits, and the same stream again costs nothing.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must belong to the device's context. It must live until another has been set, or
+    /// until the device and all its buffers, programs and graphs are gone. No other thread may be
+    /// using the device. If either stream is being captured the two cannot be ordered here, so the
+    /// caller must have ordered them.
+    pub unsafe fn set_stream(&self, stream: *mut c_void) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.queue.set_stream(stream) }
     }
 
     fn address(&self, view: View<'_, CudaMemory>) -> Result<u64, DeviceError> {
@@ -115,17 +127,8 @@ impl Device for Cuda {
         if data.is_empty() {
             return Ok(());
         }
-        let _current = self.queue.enter_uncaptured("write")?;
-        let stream = self.queue.stream();
-        // SAFETY: both ranges are valid and equally long. The driver has taken its copy of
-        // pageable memory when it returns, and for pinned memory we wait.
-        unsafe {
-            call!(cuMemcpyHtoDAsync_v2(address, data.as_ptr().cast(), data.len(), stream))?;
-            if driver::is_pinned(data) {
-                call!(cuStreamSynchronize(stream))?;
-            }
-        }
-        Ok(())
+        // SAFETY: the range is valid, and as long as the data.
+        unsafe { self.queue.write(address, data) }
     }
 
     fn read(&self, source: View<'_, CudaMemory>, data: &mut [u8]) -> Result<(), DeviceError> {
@@ -139,6 +142,24 @@ impl Device for Cuda {
             }
             call!(cuStreamSynchronize(stream))
         }
+    }
+
+    fn copy_within(
+        &self,
+        memory: ViewMut<'_, CudaMemory>,
+        bytes: usize,
+        copies: &[(usize, usize)],
+    ) -> Result<(), DeviceError> {
+        let at = |start: usize| {
+            self.address(memory.as_view().slice(start..start.saturating_add(bytes))?)
+        };
+        let copies = copies.iter().map(|&(from, to)| Ok((at(from)?, at(to)?)));
+        let copies: Vec<_> = copies.collect::<Result<_, DeviceError>>()?;
+        let (_current, stream) = (self.queue.enter_uncaptured("copy")?, self.queue.stream());
+        copies.into_iter().filter(|_| bytes > 0).try_for_each(|(from, to)| {
+            // SAFETY: both ranges lie within the view.
+            unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, stream)) }
+        })
     }
 
     fn compile(&self, source: &CudaSource) -> Result<CudaProgram, DeviceError> {

@@ -2,12 +2,11 @@
 
 use std::{ffi::CString, fmt, ptr, sync::Arc};
 
-use cudarc::driver::sys::{self, CUfunction_attribute::*};
-
 use super::{
     CudaLimits,
     driver::call,
     queue::{Queue, Resource},
+    sys,
 };
 use crate::DeviceError;
 
@@ -62,8 +61,8 @@ impl CudaSource {
 /// A kernel that is loaded on one [`Cuda`](super::Cuda) device.
 pub struct CudaProgram {
     queue: Arc<Queue>,
-    module: sys::CUmodule,
-    function: sys::CUfunction,
+    module: sys::Module,
+    function: sys::Function,
     pub(super) threads: u32,
     pub(super) shared_bytes: u32,
 }
@@ -91,7 +90,7 @@ impl CudaProgram {
             threads: source.threads,
             shared_bytes: source.shared_bytes as u32,
         };
-        let shared = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let shared = sys::FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: the module is loaded. Asking for the function also ends its lazy loading.
         unsafe {
             call!(cuModuleGetFunction(&mut program.function, module, entry.as_ptr()))?;
@@ -100,7 +99,7 @@ impl CudaProgram {
         Ok(program)
     }
 
-    pub(super) fn function_on(&self, queue: &Arc<Queue>) -> Result<sys::CUfunction, DeviceError> {
+    pub(super) fn function_on(&self, queue: &Arc<Queue>) -> Result<sys::Function, DeviceError> {
         if Arc::ptr_eq(&self.queue, queue) {
             return Ok(self.function);
         }

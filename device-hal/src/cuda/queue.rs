@@ -1,25 +1,34 @@
 //! A context and a stream, ours or the caller's, which outlive all that was made on them.
 
 use std::{
+    ffi::c_void,
     marker::PhantomData,
     ptr,
-    sync::{Mutex, PoisonError},
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicPtr, Ordering},
+    },
 };
 
-use cudarc::driver::sys::{self, CUdevice_attribute::*};
-
-use super::driver::{self, Gpu, call};
+use super::{
+    driver::{self, Gpu, call},
+    staging::Staging,
+    sys::{self, Attribute},
+};
 use crate::DeviceError;
 
 pub(super) struct Queue {
     gpu: Gpu,
-    context: sys::CUcontext,
-    stream: sys::CUstream,
-    is_borrowed: bool,
+    context: sys::Context,
+    /// Where work goes now.
+    stream: AtomicPtr<c_void>,
+    /// Set if we retained the context. It is null until the stream has been made.
+    own_stream: Option<sys::Stream>,
     /// Whether memory can be allocated and freed in stream order, without waiting.
     has_pools: bool,
     /// What was dropped while the caller was capturing the stream, when nothing may be freed.
     retired: Mutex<Vec<Resource>>,
+    staging: Mutex<Staging>,
 }
 
 // SAFETY: the driver's API is thread-safe, and each use makes the context current first.
@@ -28,8 +37,8 @@ unsafe impl Send for Queue {}
 unsafe impl Sync for Queue {}
 
 pub(super) enum Resource {
-    Memory(sys::CUdeviceptr),
-    Module(sys::CUmodule),
+    Memory(sys::Address),
+    Module(sys::Module),
 }
 
 /// Keeps a context current on this thread, and then gives the thread back the one that it had.
@@ -39,7 +48,7 @@ impl Current {
     /// # Safety
     ///
     /// `context` must be alive.
-    unsafe fn push(context: sys::CUcontext) -> Result<Self, DeviceError> {
+    unsafe fn push(context: sys::Context) -> Result<Self, DeviceError> {
         // SAFETY: the caller's promise.
         unsafe { call!(cuCtxPushCurrent_v2(context)) }.map(|()| Self(PhantomData))
     }
@@ -48,29 +57,27 @@ impl Current {
 impl Drop for Current {
     fn drop(&mut self) {
         // SAFETY: this undoes `push`, on the same thread.
-        unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+        let _ = unsafe { call!(cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
     }
 }
 
 impl Queue {
     /// A new stream in the GPU's primary context, which CUDA's runtime API uses too.
     pub fn open(gpu: Gpu) -> Result<Self, DeviceError> {
-        let has_pools = has_pools(gpu)?;
-        let (mut context, stream, retired) = (ptr::null_mut(), ptr::null_mut(), Mutex::default());
+        let (has_pools, mut context) = (has_pools(gpu)?, ptr::null_mut());
         // SAFETY: the pointer is to a local. Dropping the queue releases the context.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, gpu.0)) }?;
-        let mut queue = Self { gpu, context, stream, is_borrowed: false, has_pools, retired };
-        queue.stream = queue.new_stream()?;
+        let mut queue = Self::new(gpu, context, ptr::null_mut(), has_pools);
+        queue.own_stream = Some(ptr::null_mut());
+        let stream = queue.new_stream()?;
+        (queue.stream, queue.own_stream) = (stream.into(), Some(stream));
         Ok(queue)
     }
 
     /// # Safety
     ///
     /// `stream` must belong to `context`, and both must outlive the queue.
-    pub unsafe fn borrow(
-        context: sys::CUcontext,
-        stream: sys::CUstream,
-    ) -> Result<Self, DeviceError> {
+    pub unsafe fn borrow(context: sys::Context, stream: sys::Stream) -> Result<Self, DeviceError> {
         if context.is_null() {
             return Err(DeviceError::Invalid("the borrowed context is null".into()));
         }
@@ -80,20 +87,60 @@ impl Queue {
             let _current = Current::push(context)?;
             call!(cuCtxGetDevice(&mut gpu.0))?;
         }
-        let (has_pools, retired) = (has_pools(gpu)?, Mutex::default());
-        Ok(Self { gpu, context, stream, is_borrowed: true, has_pools, retired })
+        Ok(Self::new(gpu, context, stream, has_pools(gpu)?))
+    }
+
+    fn new(gpu: Gpu, context: sys::Context, stream: sys::Stream, has_pools: bool) -> Self {
+        let (own_stream, retired, staging) = Default::default();
+        Self { gpu, context, stream: stream.into(), own_stream, has_pools, retired, staging }
     }
 
     pub fn gpu(&self) -> Gpu {
         self.gpu
     }
 
-    pub fn context(&self) -> sys::CUcontext {
+    pub fn context(&self) -> sys::Context {
         self.context
     }
 
-    pub fn stream(&self) -> sys::CUstream {
-        self.stream
+    pub fn stream(&self) -> sys::Stream {
+        self.stream.load(Ordering::Acquire)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Cuda::set_stream`](super::Cuda::set_stream).
+    pub unsafe fn set_stream(&self, stream: sys::Stream) -> Result<(), DeviceError> {
+        let before = self.stream();
+        if stream == before {
+            return Ok(());
+        }
+        let current = self.enter()?;
+        // A capture may neither wait for work outside it nor be waited for.
+        if !is_captured(&current, before)? && !is_captured(&current, stream)? {
+            let mut event = ptr::null_mut();
+            // SAFETY: both streams are alive, and the wait outlasts the event's destruction.
+            unsafe {
+                call!(cuEventCreate(&mut event, sys::EVENT_DISABLE_TIMING))?;
+                let ordered = call!(cuEventRecord(event, before))
+                    .and_then(|()| call!(cuStreamWaitEvent(stream, event, 0)));
+                call!(cuEventDestroy_v2(event)).and(ordered)?;
+            }
+        }
+        self.stream.store(stream, Ordering::Release);
+        Ok(())
+    }
+
+    /// Queues a copy from the host, and has taken `data` when it returns.
+    ///
+    /// # Safety
+    ///
+    /// As many bytes must be valid at `to`.
+    pub unsafe fn write(&self, to: sys::Address, data: &[u8]) -> Result<(), DeviceError> {
+        let current = self.enter_uncaptured("write")?;
+        let mut staging = self.staging.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the caller's promise.
+        unsafe { staging.send(&current, self.stream(), to, data) }
     }
 
     pub fn enter(&self) -> Result<Current, DeviceError> {
@@ -104,10 +151,7 @@ impl Queue {
     /// Enters for an `action` that must not become part of a graph that the caller is capturing.
     pub fn enter_uncaptured(&self, action: &str) -> Result<Current, DeviceError> {
         let current = self.enter()?;
-        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        // SAFETY: the stream outlives the queue, and the pointer is to a local.
-        unsafe { call!(cuStreamIsCapturing(self.stream, &mut status)) }?;
-        if status != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+        if is_captured(&current, self.stream())? {
             let message = format!("cannot {action} while the stream is captured: do it before");
             return Err(DeviceError::Invalid(message));
         }
@@ -115,26 +159,26 @@ impl Queue {
     }
 
     /// A stream that never waits for the default one. The caller destroys it.
-    pub fn new_stream(&self) -> Result<sys::CUstream, DeviceError> {
+    pub fn new_stream(&self) -> Result<sys::Stream, DeviceError> {
         let (_current, mut stream) = (self.enter()?, ptr::null_mut());
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        let flags = sys::STREAM_NON_BLOCKING;
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuStreamCreate(&mut stream, flags)) }.map(|()| stream)
     }
 
     /// Memory that holds anything, until it is retired. `bytes` is not zero.
-    pub fn allocate(&self, _: &Current, bytes: usize) -> Result<sys::CUdeviceptr, DeviceError> {
+    pub fn allocate(&self, _: &Current, bytes: usize) -> Result<sys::Address, DeviceError> {
         let mut address = 0;
         // SAFETY: the context is current, and the pointer is to a local.
         let code = unsafe {
             match self.has_pools {
-                true => sys::cuMemAllocAsync(&mut address, bytes, self.stream),
-                false => sys::cuMemAlloc_v2(&mut address, bytes),
+                true => (driver::api().cuMemAllocAsync)(&mut address, bytes, self.stream()),
+                false => (driver::api().cuMemAlloc_v2)(&mut address, bytes),
             }
         };
         match code {
             // The second is the answer to a size that no GPU could have.
-            sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY | sys::CUresult::CUDA_ERROR_INVALID_VALUE => {
+            sys::ERROR_OUT_OF_MEMORY | sys::ERROR_INVALID_VALUE => {
                 Err(DeviceError::OutOfMemory { bytes })
             }
             code => driver::check("cuMemAlloc", code).map(|()| address),
@@ -159,15 +203,15 @@ impl Queue {
             unsafe {
                 match resource {
                     Resource::Memory(address) if self.has_pools => {
-                        sys::cuMemFreeAsync(address, self.stream);
+                        let _ = call!(cuMemFreeAsync(address, self.stream()));
                     }
                     Resource::Memory(address) => {
-                        sys::cuStreamSynchronize(self.stream);
-                        sys::cuMemFree_v2(address);
+                        let _ = call!(cuStreamSynchronize(self.stream()));
+                        let _ = call!(cuMemFree_v2(address));
                     }
                     Resource::Module(module) => {
-                        sys::cuStreamSynchronize(self.stream);
-                        sys::cuModuleUnload(module);
+                        let _ = call!(cuStreamSynchronize(self.stream()));
+                        let _ = call!(cuModuleUnload(module));
                     }
                 }
             }
@@ -175,23 +219,31 @@ impl Queue {
     }
 }
 
+fn is_captured(_: &Current, stream: sys::Stream) -> Result<bool, DeviceError> {
+    let mut status = sys::STREAM_CAPTURE_STATUS_NONE;
+    // SAFETY: a queue's streams outlive their use, and the pointer is to a local.
+    unsafe { call!(cuStreamIsCapturing(stream, &mut status)) }?;
+    Ok(status != sys::STREAM_CAPTURE_STATUS_NONE)
+}
+
 fn has_pools(gpu: Gpu) -> Result<bool, DeviceError> {
-    Ok(gpu.attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0)
+    Ok(gpu.attribute(Attribute::MemoryPoolsSupported)? != 0)
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
         self.free_retired();
-        if self.is_borrowed {
-            return;
+        if let Ok(current) = self.enter() {
+            self.staging.get_mut().unwrap_or_else(PoisonError::into_inner).release(&current);
         }
+        let Some(stream) = self.own_stream else { return };
         // SAFETY: `open` made the stream and retained the context, and nothing is left on them.
         unsafe {
-            if let (false, Ok(_current)) = (self.stream.is_null(), self.enter()) {
-                sys::cuStreamSynchronize(self.stream);
-                sys::cuStreamDestroy_v2(self.stream);
+            if let (false, Ok(_current)) = (stream.is_null(), self.enter()) {
+                let _ = call!(cuStreamSynchronize(stream));
+                let _ = call!(cuStreamDestroy_v2(stream));
             }
-            sys::cuDevicePrimaryCtxRelease_v2(self.gpu.0);
+            let _ = call!(cuDevicePrimaryCtxRelease_v2(self.gpu.0));
         }
     }
 }

@@ -1,12 +1,14 @@
 // A stand-in for libcuda: the entry points that Heedful calls, on host memory, with no queue.
 //
 // It refuses what the real driver would: a call with no current context, too much shared memory,
-// and waiting on a stream that is being captured. HEEDFUL_EMULATED_SM picks the architecture.
+// and waiting on a stream that is being captured. HEEDFUL_EMULATED_SM picks the architecture, and
+// HEEDFUL_EMULATED_CUDA the major version. Kernels may be given any host pointer.
 
 #include <dlfcn.h>
 #include <elf.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -14,6 +16,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -59,6 +62,13 @@ using Graph = std::vector<Launch>;
 
 struct Stream {
   Graph* capture = nullptr;
+  std::atomic<unsigned long> launches = 0;
+  // The stream that it last waited for.
+  const Stream* follows = nullptr;
+};
+
+struct Event {
+  const Stream* stream = nullptr;
 };
 
 int the_context;
@@ -66,11 +76,21 @@ thread_local std::vector<void*> contexts;
 thread_local const char* last_fault = "";
 std::mutex allocations_lock;
 std::map<char*, std::unique_ptr<Guarded>, std::greater<>> allocations;
+std::set<const void*> pinned;
+thread_local unsigned long waits;
 
-int architecture() {
-  const char* chosen = std::getenv("HEEDFUL_EMULATED_SM");
-  return chosen ? std::atoi(chosen) : 90;
+// The handles 0, 1 and 2 name the default streams.
+Stream& named(Stream* handle) {
+  static Stream default_stream;
+  return reinterpret_cast<uintptr_t>(handle) <= 2 ? default_stream : *handle;
 }
+
+int setting(const char* name, int otherwise) {
+  const char* chosen = std::getenv(name);
+  return chosen ? std::atoi(chosen) : otherwise;
+}
+
+int architecture() { return setting("HEEDFUL_EMULATED_SM", 90); }
 
 // From the table of compute capabilities in the CUDA programming guide.
 int shared_limit() {
@@ -78,7 +98,7 @@ int shared_limit() {
   return (sm == 80 || sm == 87 ? 163 : sm >= 90 && sm < 120 ? 227 : 99) << 10;
 }
 
-bool is_capturing(const Stream* stream) { return stream && stream->capture; }
+bool is_capturing(Stream* stream) { return named(stream).capture; }
 
 Guarded* allocation_of(char* address, size_t bytes) {
   const std::lock_guard guard(allocations_lock);
@@ -130,7 +150,10 @@ Result cuGetErrorString(Result error, const char** text) {
   return give(text, error == LAUNCH_FAILED ? last_fault : "refused by the emulator");
 }
 
-Result cuDriverGetVersion(int* version) { return give(version, 13000); }
+Result cuDriverGetVersion(int* version) {
+  return give(version, 1000 * setting("HEEDFUL_EMULATED_CUDA", 13));
+}
+
 Result cuDeviceGetCount(int* count) { return give(count, 1); }
 Result cuDeviceGet(int* device, int) { return give(device, 0); }
 Result cuDeviceTotalMem_v2(size_t* bytes, int) { return give(bytes, MEMORY_BYTES); }
@@ -180,7 +203,26 @@ Result cuStreamDestroy_v2(Stream* stream) { return destroy(stream); }
 
 Result cuStreamSynchronize(Stream* stream) {
   REQUIRE_UNCAPTURED(stream);
+  ++waits;
   return SUCCESS;
+}
+
+Result cuEventCreate(Event** event, unsigned) {
+  REQUIRE_CONTEXT();
+  return give(event, new Event);
+}
+
+Result cuEventDestroy_v2(Event* event) { return destroy(event); }
+Result cuEventSynchronize(Event*) { return SUCCESS; }
+
+Result cuEventRecord(Event* event, Stream* stream) {
+  REQUIRE_UNCAPTURED(stream);
+  return give(&event->stream, &named(stream));
+}
+
+Result cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+  REQUIRE_UNCAPTURED(stream);
+  return give(&named(stream).follows, event->stream);
 }
 
 Result cuMemAllocAsync(char** address, size_t bytes, Stream* stream) {
@@ -199,6 +241,26 @@ Result cuMemFreeAsync(char* address, Stream* stream) {
   return allocations.erase(address) ? SUCCESS : INVALID_VALUE;
 }
 
+Result cuMemAlloc_v2(char** address, size_t bytes) {
+  return cuMemAllocAsync(address, bytes, nullptr);
+}
+
+Result cuMemFree_v2(char* address) { return cuMemFreeAsync(address, nullptr); }
+
+Result cuMemAllocHost_v2(void** memory, size_t bytes) {
+  REQUIRE_CONTEXT();
+  const std::lock_guard guard(allocations_lock);
+  pinned.insert(*memory = std::malloc(bytes));
+  return SUCCESS;
+}
+
+Result cuMemFreeHost(void* memory) {
+  const std::lock_guard guard(allocations_lock);
+  REQUIRE(pinned.erase(memory), INVALID_VALUE);
+  std::free(memory);
+  return SUCCESS;
+}
+
 Result cuMemsetD8Async(char* address, unsigned char value, size_t bytes, Stream* stream) {
   REQUIRE_UNCAPTURED(stream);
   Guarded* memory = allocation_of(address, bytes);
@@ -211,6 +273,8 @@ Result cuMemcpyHtoDAsync_v2(char* to, const void* from, size_t bytes, Stream* st
   REQUIRE_UNCAPTURED(stream);
   REQUIRE(allocation_of(to, bytes), INVALID_VALUE);
   std::memcpy(to, from, bytes);
+  const std::lock_guard guard(allocations_lock);
+  waits += !pinned.contains(from);
   return SUCCESS;
 }
 
@@ -221,8 +285,12 @@ Result cuMemcpyDtoHAsync_v2(void* to, char* from, size_t bytes, Stream* stream) 
   return SUCCESS;
 }
 
-// No host memory is pinned.
-Result cuPointerGetAttribute(void*, int, char*) { return INVALID_VALUE; }
+Result cuMemcpyDtoDAsync_v2(char* to, char* from, size_t bytes, Stream* stream) {
+  REQUIRE_UNCAPTURED(stream);
+  REQUIRE(to + bytes <= from || from + bytes <= to, INVALID_VALUE);
+  std::memcpy(to, from, bytes);
+  return SUCCESS;
+}
 
 Result cuModuleLoadData(Module** loaded, const ImageHeader* image) {
   REQUIRE_CONTEXT();
@@ -266,6 +334,7 @@ Result cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, un
   for (const unsigned* bytes = function->kernel->argument_bytes; *bytes; ++bytes) {
     launch.arguments.emplace_back(*arguments++, *bytes);
   }
+  ++named(stream).launches;
   if (!is_capturing(stream)) return run(std::move(launch));
   stream->capture->push_back(std::move(launch));
   return SUCCESS;
@@ -277,7 +346,7 @@ Result cuStreamIsCapturing(Stream* stream, int* status) {
 
 Result cuStreamBeginCapture_v2(Stream* stream, int) {
   REQUIRE_UNCAPTURED(stream);
-  REQUIRE(stream, CAPTURE_UNSUPPORTED);
+  REQUIRE(&named(stream) == stream, CAPTURE_UNSUPPORTED);
   return give(&stream->capture, new Graph);
 }
 
@@ -302,5 +371,11 @@ Result cuGraphLaunch(Graph* executable, Stream* stream) {
 
 Result cuGraphDestroy(Graph* graph) { return destroy(graph); }
 Result cuGraphExecDestroy(Graph* executable) { return destroy(executable); }
+
+// For tests: the kernels that were launched or captured on a stream, whether it has waited for
+// another, and how often a real driver might have made this thread wait for a stream.
+unsigned long emulatorLaunches(Stream* stream) { return named(stream).launches; }
+bool emulatorFollows(Stream* stream, Stream* other) { return named(stream).follows == &named(other); }
+unsigned long emulatorWaits() { return waits; }
 
 }  // extern "C"
