@@ -33,7 +33,7 @@ const FREED: i32 = -1;
 ///
 /// ```
 /// # let mut pages = heedful::PageAllocator::new(8, 4)?;
-/// let _prompt_slots = pages.append(0, 6)?;
+/// assert_eq!(pages.append(0, 6)?.len(), 6);
 /// pages.fork(0, 1)?;
 /// assert_eq!(pages.append(1, 1)?.collect::<Vec<_>>(), [10]);
 /// assert_eq!((pages.block_table(0), pages.block_table(1)), (&[0, 1][..], &[0, 2][..]));

@@ -8,6 +8,24 @@ use crate::{DeviceError, Memory, View, ViewMut};
 ///
 /// Work is ordered as on one queue: each call sees the effects of the calls before it. A device
 /// may return before the work is done; only [`read`](Self::read) and [`sync`](Self::sync) wait.
+///
+/// # Duties
+///
+/// The trait is safe to implement, but kernels index memory without checks on the strength of what
+/// it says. A device that breaks one of these can make them read or write out of bounds, even if
+/// it has no `unsafe` of its own but for passing on a launch:
+///
+/// - [`limits`](Self::limits) is true of the hardware that runs the programs, and never changes.
+/// - A buffer from [`alloc`](Self::alloc) has the size that was asked for, shares no byte with
+///   other memory, and always dereferences to the same bytes.
+/// - [`write`](Self::write) and [`copy_within`](Self::copy_within) store just the bytes that they
+///   are given, just where they are told, or fail. Kernels trust the indices that are written so.
+/// - [`compile`](Self::compile) gives the program of its source, and [`launch`](Self::launch) runs
+///   that program once for each block, on the views and parameters that it is given.
+/// - Memory that queued work uses stays valid until that work is done.
+///
+/// `heedful` checks what can be checked from outside: the size of the buffers that it allocates,
+/// and the bounds of each view whenever it is used.
 pub trait Device: Send + Sync + Sized + 'static {
     /// What [`compile`](Self::compile) takes: WGSL, CUDA C++, a function pointer, a graph.
     type Source;

@@ -8,6 +8,13 @@ use crate::DeviceError;
 ///
 /// It is to [`Device::Buffer`](crate::Device::Buffer) what `[u8]` is to `Vec<u8>`, and on the
 /// host it is `[u8]`. Borrowing it gives device memory Rust's aliasing rules.
+///
+/// # Duties
+///
+/// The trait is safe to implement, but every check of bounds rests on it. The device must be able
+/// to reach all [`byte_len`](Self::byte_len) bytes for as long as the value is borrowed, and while
+/// it is borrowed mutably no other value may reach any of them. So a constructor that takes an
+/// address must be `unsafe`.
 pub trait Memory: Send + Sync + 'static {
     /// The size in bytes, which must not change while the memory is borrowed.
     fn byte_len(&self) -> usize;

@@ -68,7 +68,7 @@ impl<D: Backend> AppendPlan<D> {
         Ok(Self {
             keys: runtime.programs(Operation::AppendKeys, &spec, &bucket)?,
             values: runtime.programs(Operation::AppendValues, &spec, &bucket)?,
-            slots: runtime.device().alloc(capacity * size_of::<Slot>())?,
+            slots: crate::tensor::alloc(runtime.device(), capacity * size_of::<Slot>())?,
             runtime: runtime.clone(),
             spec,
             page_size,

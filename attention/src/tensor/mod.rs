@@ -12,6 +12,7 @@ use heedful_hal::{Memory, View, ViewMut};
 use layout::Layout;
 pub(crate) use operand::{Axis, Form};
 pub use owned::DeviceTensor;
+pub(crate) use owned::alloc;
 
 use crate::{DType, Result, error::ensure};
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use heedful_hal::{Device, View, ViewMut};
+use heedful_hal::{Device, DeviceError, Memory, View, ViewMut};
 
 use super::{Layout, Strided, Tensor, TensorMut, check_count};
 use crate::{DType, Result, error::ensure};
@@ -18,7 +18,7 @@ impl<D: Device> DeviceTensor<D> {
     /// Allocates a tensor of zeros.
     pub fn zeros(device: &D, dtype: DType, shape: &[usize]) -> Result<Self> {
         let layout = Layout::contiguous(shape)?;
-        Ok(Self { buffer: device.alloc(layout.elements().end * dtype.size())?, dtype, layout })
+        Ok(Self { buffer: alloc(device, layout.elements().end * dtype.size())?, dtype, layout })
     }
 
     /// Uploads elements that are already encoded as `dtype`.
@@ -70,6 +70,18 @@ impl<D: Device> DeviceTensor<D> {
     /// Borrows the memory itself, to [`write`](Device::write) to part of it.
     pub fn bytes_mut(&mut self) -> ViewMut<'_, D::Memory> {
         ViewMut::new(&mut self.buffer)
+    }
+}
+
+/// Kernels take a buffer's size on trust, and nothing obliges a device to get it right.
+pub(crate) fn alloc<D: Device>(device: &D, bytes: usize) -> Result<D::Buffer> {
+    let buffer = device.alloc(bytes)?;
+    match buffer.byte_len() {
+        given if given == bytes => Ok(buffer),
+        given => {
+            let name = &device.info().name;
+            Err(DeviceError::Failed(format!("{name} allocated {given} bytes for {bytes}")).into())
+        }
     }
 }
 

@@ -1,15 +1,9 @@
 //! The threads that CPU programs run on.
 
-use std::{
-    sync::atomic::{AtomicUsize, Ordering},
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
+use super::helpers::share;
 use crate::DeviceError;
-
-/// How long a caller that has run out of work waits awake. Being put to sleep and woken again
-/// takes about this long, and would double the time of a small launch.
-const PATIENCE: Duration = Duration::from_micros(100);
 
 /// A pool of threads. Implement it to run Heedful on a host program's own pool.
 pub trait Executor: Send + Sync + 'static {
@@ -25,6 +19,9 @@ pub trait Executor: Send + Sync + 'static {
 
     /// Calls `worker` between one and `workers` times, at the same time where it can, and returns
     /// when all have returned. The calls share one queue of work, so none waits for another.
+    ///
+    /// Once any call has returned, that queue is empty. A pool that others use too should then
+    /// drop the calls that have not started: waiting for them makes a decode wait for a prefill.
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync));
 }
 
@@ -38,8 +35,7 @@ impl Executor for AmbientRayon {
     }
 
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
-        let busy = AtomicUsize::new(workers.saturating_sub(1));
-        rayon::in_place_scope(|scope| share(scope, &busy, worker));
+        share(workers, worker, |helper| rayon::spawn(|| helper.help()));
     }
 }
 
@@ -68,26 +64,9 @@ impl Executor for OwnPool {
     }
 
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
-        let busy = AtomicUsize::new(workers.saturating_sub(1));
         match &self.helpers {
-            Some(pool) => pool.in_place_scope(|scope| share(scope, &busy, worker)),
+            Some(pool) => share(workers, worker, |helper| pool.spawn(|| helper.help())),
             None => worker(),
         }
-    }
-}
-
-/// The caller works too, so that a launch starts at once rather than when a sleeper wakes.
-fn share<'a>(scope: &rayon::Scope<'a>, busy: &'a AtomicUsize, worker: &'a (dyn Fn() + Sync)) {
-    for _ in 0..busy.load(Ordering::Relaxed) {
-        scope.spawn(move |_| {
-            worker();
-            busy.fetch_sub(1, Ordering::Relaxed);
-        });
-    }
-    worker();
-    // The scope does the real waiting, and parks.
-    let idle_since = Instant::now();
-    while busy.load(Ordering::Relaxed) > 0 && idle_since.elapsed() < PATIENCE {
-        std::thread::yield_now();
     }
 }

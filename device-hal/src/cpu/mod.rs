@@ -2,6 +2,7 @@
 
 mod buffer;
 mod executor;
+mod helpers;
 mod program;
 mod simd_level;
 
