@@ -133,16 +133,26 @@ impl<D: Backend> AppendPlan<D> {
         keys: impl Into<Option<AppendTensors<'a, D::Memory>>>,
         values: impl Into<Option<AppendTensors<'a, D::Memory>>>,
     ) -> Result<()> {
-        let [k_stored, v_stored] = Stored::of(&self.spec);
-        let keys = keys.into().map(|keys| self.check(k_stored, keys)).transpose()?;
-        let values = values.into().map(|values| self.check(v_stored, values)).transpose()?;
+        let [keys, values] = self.checked_both([keys.into(), values.into()])?;
         for (programs, args) in [(&self.keys, keys), (&self.values, values)] {
             let Some(args) = args else { continue };
-            // SAFETY: `check` has matched the tensors to the spec that the programs were compiled
+            // SAFETY: `checked` has matched the tensors to the spec that the programs were compiled
             // for, and to slots that `refill` found distinct.
             unsafe { D::Source::append(self.runtime.device(), programs, args) }?;
         }
         Ok(())
+    }
+
+    /// Refuses what [`write`](Self::write) would, and writes nothing.
+    ///
+    /// It is for K and V that interleave in one buffer, and so cannot be borrowed together: check
+    /// the values, then write the keys, then the values.
+    pub fn check<'a>(
+        &'a self,
+        keys: impl Into<Option<AppendTensors<'a, D::Memory>>>,
+        values: impl Into<Option<AppendTensors<'a, D::Memory>>>,
+    ) -> Result<()> {
+        self.checked_both([keys.into(), values.into()]).map(drop)
     }
 
     /// Stores `k / scale`, rounded to the cache's type. The 8-bit floats saturate.
@@ -178,11 +188,19 @@ impl<D: Backend> AppendPlan<D> {
         cache: TensorMut<'a, D::Memory>,
         scale: f32,
     ) -> Result<()> {
-        let [_, stored] = Stored::of(&self.spec);
-        self.check(stored, AppendTensors::new(v, cache).scale(scale)).map(drop)
+        self.check(None, AppendTensors::new(v, cache).scale(scale))
     }
 
-    fn check<'a>(
+    fn checked_both<'a>(
+        &'a self,
+        [keys, values]: [Option<AppendTensors<'a, D::Memory>>; 2],
+    ) -> Result<[Option<AppendArgs<'a, D::Memory>>; 2]> {
+        let [k_stored, v_stored] = Stored::of(&self.spec);
+        let keys = keys.map(|keys| self.checked(k_stored, keys)).transpose()?;
+        Ok([keys, values.map(|values| self.checked(v_stored, values)).transpose()?])
+    }
+
+    fn checked<'a>(
         &'a self,
         stored: Stored,
         tensors: AppendTensors<'a, D::Memory>,

@@ -1,12 +1,6 @@
-//! Finds a config's text model, and reads the fields that every family shares.
+//! Reads the fields that every family shares.
 
-use serde_json::Value;
-
-use super::{
-    Layer, MAX_LAYERS, Origin, families,
-    fields::{Fields, abridged},
-    unread,
-};
+use super::{Layer, MAX_LAYERS, Origin, fields::Fields};
 use crate::{
     DType, Error, Mask, Result, Spec,
     error::ensure,
@@ -16,54 +10,14 @@ use crate::{
 /// Bounds windows, chunks and positions: far above any real one, and exact in an f64.
 pub(super) const MAX_POSITIONS: usize = u32::MAX as usize;
 
-pub(super) fn parse(text: &str) -> Result<(Vec<Layer>, Origin)> {
-    let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| Error::Invalid(format!("this is not JSON: {error}")))?;
-    let not_an_object = || format!("the config is {}, but must be an object", abridged(&json));
-    let outer = Fields::new(json.as_object().ok_or_else(|| Error::Invalid(not_an_object()))?);
-    let inner = outer.nested("text_config")?;
-    let fields = inner.as_ref().unwrap_or(&outer);
-
-    let model_type = match outer.text("model_type")? {
-        // These two wrap one kind of text model, whatever it calls itself.
-        Some("gemma3") => Some("gemma3_text"),
-        Some("llama4") => Some("llama4_text"),
-        Some("mistral3") if inner.is_some() => fields.text("model_type")?.or(Some("mistral")),
-        outer_type => fields.text("model_type")?.or(outer_type),
-    };
-    let origin = Origin { model_type: model_type.map(str::to_owned), ..Origin::default() };
-    let mut config = Config { fields, dtype: DType::F32, origin };
-    config.read_dtype(&outer)?;
-    if fields.nested("per_layer_config")?.is_some() {
-        return Err(config.unsupported("per_layer_config", "fields may not vary by layer"));
-    }
-
-    let layers = match model_type.and_then(families::named) {
-        Some(family) => {
-            let layers = family(&mut config)?;
-            config.origin.notes.extend(unread::ignored(fields, model_type.unwrap_or_default()));
-            layers
-        }
-        None => {
-            let name =
-                model_type.map_or("missing".into(), |name| format!("{name:?}, an unknown one"));
-            let unknown = format!("{} is {name}", fields.path("model_type"));
-            unread::refuse_uncovered(fields, &unknown)?;
-            let assumed = format!("{unknown}, so Llama's rules were applied");
-            let layers = families::unknown(&mut config);
-            let layers = layers.map_err(|error| Error::Invalid(format!("{assumed}: {error}")))?;
-            config.note(assumed);
-            layers
-        }
-    };
-    Ok((layers, config.origin))
-}
-
 /// A text model's config while a family's rules read it.
 pub(super) struct Config<'a> {
     pub fields: &'a Fields<'a>,
+    pub defaults: Defaults,
+    pub origin: Origin,
+    /// Whether the model around it lets an image's tokens see each other in every layer.
+    pub has_images: bool,
     dtype: DType,
-    origin: Origin,
 }
 
 /// The names of a family's main fields, each with the one that wins first.
@@ -82,21 +36,37 @@ pub(super) const USUAL_NAMES: Names = Names {
 };
 
 /// A family's values for its main fields when they are omitted.
-#[derive(Default)]
+#[derive(Clone, Copy)]
 pub(super) struct Defaults {
-    layers: Option<usize>,
-    hidden: Option<usize>,
-    heads: Option<usize>,
+    sizes: Option<[usize; 3]>,
     positions: Option<usize>,
+    pub kv_heads: Option<usize>,
+    pub head_dim: Option<usize>,
+    pub window: Option<usize>,
 }
 
 impl Defaults {
+    pub const NONE: Self =
+        Self { sizes: None, positions: None, kv_heads: None, head_dim: None, window: None };
+
     pub fn new(layers: usize, hidden: usize, heads: usize) -> Self {
-        Self { layers: Some(layers), hidden: Some(hidden), heads: Some(heads), positions: None }
+        Self { sizes: Some([layers, hidden, heads]), ..Self::NONE }
     }
 
     pub fn positions(self, positions: usize) -> Self {
         Self { positions: Some(positions), ..self }
+    }
+
+    pub fn kv(self, kv_heads: usize) -> Self {
+        Self { kv_heads: Some(kv_heads), ..self }
+    }
+
+    pub fn dim(self, head_dim: usize) -> Self {
+        Self { head_dim: Some(head_dim), ..self }
+    }
+
+    pub fn window(self, keys: usize) -> Self {
+        Self { window: Some(keys), ..self }
     }
 }
 
@@ -110,23 +80,17 @@ pub(super) struct Shape {
     hidden_name: &'static str,
 }
 
-/// How a family's local layers differ from its full ones.
-#[derive(Clone, Copy)]
-pub(super) struct Local {
-    /// Their name in `layer_types`.
-    pub layer_type: &'static str,
-    /// `None` if the config turns the window or chunk off.
-    pub mask: Option<Mask>,
-}
-
-impl Config<'_> {
-    pub fn note(&mut self, note: String) {
-        self.origin.notes.push(note);
+impl<'a> Config<'a> {
+    /// `outer` is the whole config, whose `dtype` serves if the text model has none.
+    pub fn new(fields: &'a Fields<'a>, defaults: Defaults, outer: &Fields<'_>) -> Result<Self> {
+        let (origin, dtype) = (Origin::default(), DType::F32);
+        let mut config = Self { fields, defaults, origin, has_images: false, dtype };
+        config.read_dtype(outer)?;
+        Ok(config)
     }
 
-    pub fn unsupported(&self, name: &str, why: &str) -> Error {
-        let value = self.fields.get(name).map(abridged).unwrap_or_default();
-        Error::Unsupported(format!("{} is {value}, but {why}", self.fields.path(name)))
+    pub fn note(&mut self, note: String) {
+        self.origin.notes.push(note);
     }
 
     fn read_dtype(&mut self, outer: &Fields<'_>) -> Result<()> {
@@ -145,12 +109,13 @@ impl Config<'_> {
         Ok(())
     }
 
-    pub fn shape(&mut self, names: &Names, defaults: Defaults) -> Result<Shape> {
-        let fields = self.fields;
+    pub fn shape(&mut self, names: &Names) -> Result<Shape> {
+        let (fields, defaults) = (self.fields, self.defaults);
+        let [layers, hidden, heads] = defaults.sizes.map_or([None; 3], |sizes| sizes.map(Some));
         let (heads_name, hidden_name) = (fields.pick(names.heads), fields.pick(names.hidden));
-        let layers = fields.count(fields.pick(names.layers), defaults.layers, 1..=MAX_LAYERS)?;
-        let heads = fields.count(heads_name, defaults.heads, 1..=MAX_HEADS)?;
-        let hidden = fields.count(hidden_name, defaults.hidden, 1..=MAX_HEADS * MAX_HEAD_DIM)?;
+        let layers = fields.count(fields.pick(names.layers), layers, 1..=MAX_LAYERS)?;
+        let heads = fields.count(heads_name, heads, 1..=MAX_HEADS)?;
+        let hidden = fields.count(hidden_name, hidden, 1..=MAX_HEADS * MAX_HEAD_DIM)?;
         let positions = fields.pick(names.positions);
         self.origin.max_positions =
             fields.nullable_count(positions, defaults.positions, 1..=MAX_POSITIONS)?;
@@ -159,8 +124,8 @@ impl Config<'_> {
     }
 
     /// The number of KV heads. With no value and no default there is one for each query head.
-    pub fn kv_heads(&self, shape: Shape, name: &str, default: Option<usize>) -> Result<usize> {
-        let fields = self.fields;
+    pub fn kv_heads(&self, shape: Shape, name: &str) -> Result<usize> {
+        let (fields, default) = (self.fields, self.defaults.kv_heads);
         let kv_heads = fields.nullable_count(name, default, 1..=MAX_HEADS)?.unwrap_or(shape.heads);
         ensure!(
             shape.heads.is_multiple_of(kv_heads),
@@ -199,8 +164,8 @@ impl Config<'_> {
     }
 
     /// The `head_dim` field or its default, if there is either.
-    pub fn head_dim(&self, default: Option<usize>) -> Result<Option<usize>> {
-        self.fields.nullable_count("head_dim", default, 1..=MAX_HEAD_DIM)
+    pub fn head_dim(&self) -> Result<Option<usize>> {
+        self.fields.nullable_count("head_dim", self.defaults.head_dim, 1..=MAX_HEAD_DIM)
     }
 
     /// A decoder's full layer. `is_causal: false` turns any decoder into an encoder.
@@ -214,52 +179,21 @@ impl Config<'_> {
         Layer::new(Spec::new(shape.heads, kv_heads, head_dim, self.dtype), Mask::full())
     }
 
-    /// Layers like `full`, of which some are local: those that `layer_types` names if it is
-    /// present, and otherwise those that `is_local` picks.
-    pub fn mixed_layers(
-        &mut self,
-        shape: Shape,
-        full: Layer,
-        local: Local,
-        is_local: impl Fn(usize) -> bool,
-    ) -> Result<Vec<Layer>> {
-        let named = self.per_layer(shape, "layer_types", |path, entry| match entry.as_str() {
-            Some("full_attention" | "attention") => Ok(false),
-            Some(name) if name == local.layer_type => Ok(true),
-            name => {
-                let (entry, other) = (abridged(entry), local.layer_type);
-                let error = if name.is_some() { Error::Unsupported } else { Error::Invalid };
-                Err(error(format!(
-                    "{path} is {entry}, but must be \"full_attention\" or {other:?}"
-                )))
-            }
-        })?;
-        if local.mask.is_none() && named.iter().flatten().any(|&is_local| is_local) {
-            let (path, name) = (self.fields.path("layer_types"), local.layer_type);
-            self.note(format!("{path} has {name}, but its size is off, so those layers are full"));
-        }
-        let layer = |index: usize| {
-            let is_local = named.as_ref().map_or_else(|| is_local(index), |named| named[index]);
-            local.mask.filter(|_| is_local).map_or(full, |mask| full.with_mask(mask))
-        };
-        Ok((0..shape.layers).map(layer).collect())
+    /// The shape and the full layer of a decoder whose fields have the usual names.
+    pub fn grouped_decoder(&mut self) -> Result<(Shape, Layer)> {
+        let shape = self.shape(&USUAL_NAMES)?;
+        let kv_heads = self.kv_heads(shape, "num_key_value_heads")?;
+        let head_dim = self.head_dim()?.map_or_else(|| self.hidden_per_head(shape), Ok)?;
+        Ok((shape, self.decoder_layer(shape, kv_heads, head_dim)?))
     }
 
-    /// A list with an entry for each layer. `convert` gets each entry and its full name.
-    pub fn per_layer<T>(
-        &self,
-        shape: Shape,
-        name: &str,
-        convert: impl Fn(String, &Value) -> Result<T>,
-    ) -> Result<Option<Vec<T>>> {
-        let Some(entries) = self.fields.list(name)? else { return Ok(None) };
-        let (path, layers) = (self.fields.path(name), shape.layers);
-        ensure!(
-            entries.len() == layers,
-            "{path} has {} entries, but num_hidden_layers is {layers}",
-            entries.len()
-        );
-        let entry = |(index, entry)| convert(format!("{path}[{index}]"), entry);
-        entries.iter().enumerate().map(entry).collect::<Result<_>>().map(Some)
+    /// The `sliding_window` field or its default, unless that is off.
+    pub fn sliding_window(&self) -> Result<Option<usize>> {
+        self.fields.nullable_count("sliding_window", self.defaults.window, 1..=MAX_POSITIONS)
+    }
+
+    /// The length of a pattern of layers.
+    pub fn period(&self, name: &str, default: usize) -> Result<usize> {
+        self.fields.count(name, default, 1..=MAX_POSITIONS)
     }
 }

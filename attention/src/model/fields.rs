@@ -1,25 +1,36 @@
 //! Typed reads of a config's fields, with errors in the file's own terms.
 
-use std::{cell::RefCell, collections::BTreeSet, fmt::Display, ops::RangeInclusive};
+use std::{cell::RefCell, collections::HashMap, fmt::Display, ops::RangeInclusive, rc::Rc};
 
 use serde_json::{Map, Value};
 
-use crate::{Error, Result};
+use crate::{Error, Result, error::ensure};
 
 /// One object of a config. It remembers which fields were read, so that none is missed in silence.
 ///
 /// An absent field and a null one differ: the first takes the model type's default, and the
 /// second usually turns something off.
+#[derive(Clone)]
 pub(super) struct Fields<'a> {
     object: &'a Map<String, Value>,
     /// The path to the object, such as `text_config.`.
     prefix: String,
-    read: RefCell<BTreeSet<&'a str>>,
+    /// Shared by all the objects of a config. A value goes by its address.
+    uses: Rc<RefCell<HashMap<*const Value, Use>>>,
+}
+
+/// What the rules have made of a value.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Use {
+    /// All of it is understood.
+    Read,
+    /// Its own fields or entries were read one by one.
+    Opened,
 }
 
 impl<'a> Fields<'a> {
     pub fn new(object: &'a Map<String, Value>) -> Self {
-        Self { object, prefix: String::new(), read: RefCell::default() }
+        Self { object, prefix: String::new(), uses: Rc::default() }
     }
 
     /// The field's full name.
@@ -38,21 +49,42 @@ impl<'a> Fields<'a> {
     }
 
     pub fn get(&self, name: &str) -> Option<&'a Value> {
-        let (name, value) = self.object.get_key_value(name)?;
-        self.read.borrow_mut().insert(name);
-        Some(value)
+        self.object.get(name).inspect(|value| self.mark(value, Use::Read))
     }
 
-    /// The fields that nothing has asked for.
-    pub fn unread(&self) -> Vec<(&'a str, &'a Value)> {
-        let fields = self.object.iter().map(|(name, value)| (name.as_str(), value));
-        fields.filter(|(name, _)| !self.read.borrow().contains(name)).collect()
+    /// Counts as understood each field whose name holds one of `words`: it has no effect on what
+    /// reaches the attention kernel.
+    pub fn ignore(&self, words: &[&str]) {
+        let is_named = |name: &str| words.iter().any(|word| name.contains(word));
+        for (_, value) in self.iter().filter(|(name, _)| is_named(name)) {
+            self.mark(value, Use::Read);
+        }
+    }
+
+    fn mark(&self, value: &Value, how: Use) {
+        self.uses.borrow_mut().insert(value, how);
+    }
+
+    /// `None` for a value, at any depth, that nothing has asked for.
+    pub fn use_of(&self, value: &Value) -> Option<Use> {
+        self.uses.borrow().get(&std::ptr::from_ref(value)).copied()
+    }
+
+    /// Every field. This does not count as reading them.
+    pub fn iter(&self) -> impl Iterator<Item = (&'a str, &'a Value)> + use<'a> {
+        self.object.iter().map(|(name, value)| (name.as_str(), value))
     }
 
     /// An error that gives the field's name, its value and the rule that it breaks.
     pub fn refuse(&self, name: &str, rule: impl Display) -> Error {
         let value = self.object.get(name).map_or("missing".into(), abridged);
         Error::Invalid(format!("{} is {value}, but must be {rule}", self.path(name)))
+    }
+
+    /// An error for a value that is valid, but that Heedful cannot describe.
+    pub fn unsupported(&self, name: &str, why: &str) -> Error {
+        let value = self.object.get(name).map(abridged).unwrap_or_default();
+        Error::Unsupported(format!("{} is {value}, but {why}", self.path(name)))
     }
 
     /// `None` if the field is absent or null.
@@ -123,8 +155,56 @@ impl<'a> Fields<'a> {
     /// A nested object, unless it is absent, null or empty.
     pub fn nested(&self, name: &str) -> Result<Option<Self>> {
         let object = self.typed(name, "an object", Value::as_object)?;
-        let prefix = self.path(name) + ".";
-        Ok(object.filter(|o| !o.is_empty()).map(|object| Self { prefix, ..Self::new(object) }))
+        let object = object.filter(|object| !object.is_empty());
+        Ok(object.map(|object| self.open(self.path(name), &self.object[name], object)))
+    }
+
+    /// The objects in a list, unless it is absent or null.
+    pub fn nested_list(&self, name: &str) -> Result<Option<Vec<Self>>> {
+        let Some(entries) = self.list(name)? else { return Ok(None) };
+        self.mark(&self.object[name], Use::Opened);
+        let open = |(index, entry): (usize, &'a Value)| {
+            let path = format!("{}[{index}]", self.path(name));
+            let refusal = || format!("{path} is {}, but must be an object", abridged(entry));
+            let object = entry.as_object().ok_or_else(|| Error::Invalid(refusal()))?;
+            Ok(self.open(path, entry, object))
+        };
+        entries.iter().enumerate().map(open).collect::<Result<_>>().map(Some)
+    }
+
+    fn open(&self, path: String, value: &Value, object: &'a Map<String, Value>) -> Self {
+        self.mark(value, Use::Opened);
+        Self { object, prefix: path + ".", uses: Rc::clone(&self.uses) }
+    }
+
+    /// A list with an entry for each of `layers`, and perhaps for `extra` more, which are dropped.
+    /// `convert` gives `None` for an entry that breaks the `rule`.
+    pub fn per_layer<T>(
+        &self,
+        name: &str,
+        [layers, extra]: [usize; 2],
+        rule: impl Display,
+        convert: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<Vec<T>>> {
+        let Some(entries) = self.list(name)? else { return Ok(None) };
+        let (path, len) = (self.path(name), entries.len());
+        ensure!(
+            (layers..=layers + extra).contains(&len),
+            "{path} has {len} entries, but num_hidden_layers is {layers}"
+        );
+        let entry = |(index, entry): (usize, &'a Value)| {
+            // A name that is not known may be a newer kind of layer, and so is no mistake.
+            let error = if entry.is_string() { Error::Unsupported } else { Error::Invalid };
+            let refusal = || format!("{path}[{index}] is {}, but must be {rule}", abridged(entry));
+            convert(entry).ok_or_else(|| error(refusal()))
+        };
+        entries[..layers].iter().enumerate().map(entry).collect::<Result<_>>().map(Some)
+    }
+
+    /// A list with a 0 or a 1 for each layer.
+    pub fn layer_bits(&self, name: &str, layers: usize) -> Result<Option<Vec<bool>>> {
+        let bit = |entry: &Value| entry.as_u64().filter(|&bit| bit <= 1).map(|bit| bit == 1);
+        self.per_layer(name, [layers, 0], "0 or 1", bit)
     }
 }
 

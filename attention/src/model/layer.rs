@@ -1,6 +1,6 @@
 //! One layer's attention, and the part of it that a plan depends on.
 
-use crate::{Mask, Result, Spec, bf16, error::ensure, inputs::check_divisor};
+use crate::{Mask, Result, Spec, bf16, error::ensure, inputs::check_divisor, stored::Stored};
 
 /// What layers must have in common to share a [`Plan`](crate::Plan).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -25,15 +25,54 @@ pub struct Layer {
     pub scale: f32,
     /// The value for [`Inputs::softcap`](crate::Inputs::softcap), if the spec turns it on.
     pub softcap: Option<f32>,
+    /// Whether V is a view of the start of K, so that only K is stored: see
+    /// [`KvCache::latent`](crate::KvCache::latent).
+    pub latent: bool,
+    /// With key lists, whether each KV head has its own. Otherwise one list serves all heads.
+    pub list_for_each_kv_head: bool,
+    /// Whether an image's tokens see each other. The spec and the mask are those of text: for a
+    /// prompt with images, see [`KeyRanges::from_spans`](crate::KeyRanges::from_spans).
+    pub image_spans: bool,
+    /// The compressed entries that the layer attends to, besides the keys that its mask shows.
+    pub compressed: Option<Compressed>,
+    /// Whether the layer reads an earlier layer's cache, and has none of its own.
+    pub shares_cache: bool,
+    /// The sizes of K and V in the latent form, if this is the expanded one.
+    pub(super) latent_head_dims: Option<[usize; 2]>,
     /// Falcon rounds its slopes to bf16, and adds them to the scores before it scales those.
     pub(super) falcon_alibi: bool,
+}
+
+/// DeepSeek V4's second set of keys, each of which stands for a run of tokens.
+///
+/// A query at position `p` sees the first `(p + 1) / rate` entries. Attend to them with a plan of
+/// their own, with key ranges and no sinks, and [merge](crate::MergePlan) the two results.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Compressed {
+    /// Tokens to an entry.
+    pub rate: usize,
+    /// The entries in each query's key list, if it does not see them all.
+    pub listed: Option<usize>,
 }
 
 impl Layer {
     /// A layer whose scale is `1 / sqrt(head_dim)`.
     pub fn new(spec: Spec, mask: Mask) -> Self {
         let scale = (spec.head_dim as f64).sqrt().recip() as f32;
-        Self { spec, mask, scale, softcap: None, falcon_alibi: false }
+        Self {
+            spec,
+            mask,
+            scale,
+            softcap: None,
+            latent: false,
+            list_for_each_kv_head: false,
+            image_spans: false,
+            compressed: None,
+            shares_cache: false,
+            latent_head_dims: None,
+            falcon_alibi: false,
+        }
     }
 
     /// Sets the factor on `q . k`.
@@ -52,6 +91,36 @@ impl Layer {
 
     pub(super) fn with_mask(self, mask: Mask) -> Self {
         Self { mask, ..self }
+    }
+
+    /// The layer in its latent form, or as it is if it has none. The scale stays the same.
+    pub(super) fn into_latent(mut self) -> Self {
+        if let Some([head_dim, v_head_dim]) = self.latent_head_dims.take() {
+            (self.spec.kv_heads, self.spec.head_dim, self.spec.v_head_dim) =
+                (1, head_dim, v_head_dim);
+            (self.spec.v_dtype, self.spec.v_format) = (self.spec.k_dtype, self.spec.k_format);
+            self.latent = true;
+        }
+        self
+    }
+
+    /// The spec with which the layer attends to its [compressed](Self::compressed) entries.
+    pub(super) fn compressed_spec(&self) -> Option<Spec> {
+        let (mut spec, listed) = (self.spec.with_key_ranges(1), self.compressed?.listed);
+        spec.sinks = false;
+        Some(listed.map_or(spec, |entries| spec.with_key_lists(entries, 1)))
+    }
+
+    /// The bytes that each token adds to this layer's cache, in the spec's types and formats.
+    ///
+    /// A window or chunk gives them back later. An indexer's own keys are not counted.
+    pub fn cache_bytes_per_token(&self) -> usize {
+        if self.shares_cache || !self.mask.causal {
+            return 0;
+        }
+        let [k, v] = Stored::of(&self.spec).map(|stored| self.spec.kv_heads * stored.head_bytes());
+        let bytes = if self.latent { k } else { k + v };
+        bytes + self.compressed.map_or(0, |compressed| bytes.div_ceil(compressed.rate.max(1)))
     }
 
     /// What decides this layer's plan.

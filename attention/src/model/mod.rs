@@ -23,12 +23,14 @@ mod config;
 mod families;
 mod fields;
 mod layer;
+mod parse;
+mod patterns;
 mod support;
 mod unread;
 
 use std::path::Path;
 
-pub use layer::{Kind, Layer};
+pub use layer::{Compressed, Kind, Layer};
 pub use support::TokenLimits;
 
 use crate::read_text;
@@ -42,10 +44,11 @@ pub const MAX_LAYERS: usize = 4096;
 /// Room for a classifier's tens of thousands of labels.
 const MAX_CONFIG_BYTES: u64 = 64 << 20;
 
-/// The attention of each layer of a model.
+/// The attention of each layer of a model. Layers without softmax attention are left out.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Model {
     layers: Vec<Layer>,
+    layer_indices: Vec<usize>,
     kinds: Vec<Kind>,
     kind_of_each_layer: Vec<usize>,
     origin: Origin,
@@ -58,6 +61,8 @@ struct Origin {
     hidden_size: Option<usize>,
     max_positions: Option<usize>,
     notes: Vec<String>,
+    /// In a hybrid, the indices of the layers with attention, and the number of all layers.
+    places: Option<(Vec<usize>, usize)>,
 }
 
 impl Model {
@@ -79,25 +84,63 @@ impl Model {
     /// Reads the text of a `config.json` as transformers does, omitted fields included.
     ///
     /// The specs have no cache, and have the config's `dtype`, or f32. An unknown `model_type` is
-    /// read as Llama, with a [note](Self::notes). If it has attention fields that Llama lacks, it
-    /// is [`Unsupported`](Error::Unsupported).
+    /// read as Llama, with a [note](Self::notes).
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](Error::Unsupported) if a field at any depth may change attention and is not
+    /// understood, and [`Invalid`](Error::Invalid) for a bad value. Both name the field.
     pub fn from_json(text: &str) -> Result<Self> {
-        let (layers, origin) = config::parse(text)?;
+        let (layers, origin) = parse::parse(text)?;
         Self::assemble(layers, origin)
     }
 
     fn assemble(layers: impl IntoIterator<Item = Layer>, origin: Origin) -> Result<Self> {
         let layers: Vec<_> = layers.into_iter().take(MAX_LAYERS + 1).collect();
         check_range("the number of layers", layers.len(), 1..=MAX_LAYERS)?;
-        let (mut kinds, mut kind_of_each_layer) = (Vec::new(), Vec::new());
         for layer in &layers {
             check_spec(&layer.spec)?;
             layer.check()?;
+        }
+        Ok(Self::of_checked(layers, origin))
+    }
+
+    fn of_checked(layers: Vec<Layer>, origin: Origin) -> Self {
+        let (mut kinds, mut kind_of_each_layer) = (Vec::new(), Vec::new());
+        for layer in &layers {
             let known = kinds.iter().position(|&kind| kind == layer.kind());
             kind_of_each_layer.push(known.unwrap_or(kinds.len()));
             kinds.extend(known.is_none().then(|| layer.kind()));
         }
-        Ok(Self { layers, kinds, kind_of_each_layer, origin })
+        let index = |layer: usize| match &origin.places {
+            Some((indices, all)) => layer / indices.len() * all + indices[layer % indices.len()],
+            None => layer,
+        };
+        let layer_indices = (0..layers.len()).map(index).collect();
+        Self { layers, layer_indices, kinds, kind_of_each_layer, origin }
+    }
+
+    /// Whether any layer has a [latent form](Self::latent) that differs from this one.
+    pub fn has_latent_form(&self) -> bool {
+        self.layers.iter().any(|layer| layer.latent_head_dims.is_some())
+    }
+
+    /// The same model with DeepSeek-like layers (MLA) in the form that engines decode with.
+    ///
+    /// A config is read in the expanded form, with a key and a value for each query head. In the
+    /// latent form the caller folds those projections into Q and the output, which leaves one KV
+    /// head whose V is the start of its K. Other layers stay as they are.
+    ///
+    /// ```
+    /// let model = heedful::model::Model::from_json(r#"{"model_type": "deepseek_v3"}"#)?;
+    /// let spec = model.latent().layers()[0].spec;
+    /// assert_eq!((spec.q_heads, spec.kv_heads, spec.head_dim, spec.v_head_dim), (128, 1, 576, 512));
+    /// # Ok::<(), heedful::Error>(())
+    /// ```
+    #[must_use]
+    pub fn latent(&self) -> Self {
+        let layers = self.layers.iter().map(|layer| layer.into_latent()).collect();
+        Self::of_checked(layers, self.origin.clone())
     }
 
     /// The same model with `count` layers: the first ones, repeated if there are too few.
@@ -112,7 +155,18 @@ impl Model {
         Self::assemble(layers, self.origin.clone())
     }
 
-    /// The layers, in order. There is at least one.
+    /// The bytes that each token adds to the caches of all [layers](Layer::cache_bytes_per_token).
+    pub fn cache_bytes_per_token(&self) -> usize {
+        self.layers.iter().map(Layer::cache_bytes_per_token).sum()
+    }
+
+    /// For each of [`layers`](Self::layers), its index in the network, which counts linear-attention
+    /// and Mamba layers too.
+    pub fn layer_indices(&self) -> &[usize] {
+        &self.layer_indices
+    }
+
+    /// The layers that have softmax attention, in order. There is at least one.
     pub fn layers(&self) -> &[Layer] {
         &self.layers
     }

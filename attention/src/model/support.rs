@@ -3,7 +3,7 @@
 use heedful_hal::DeviceError;
 use heedful_kernels::{Kernels, Operation, Phase};
 
-use super::Model;
+use super::{Layer, Model};
 use crate::{
     Attention, Backend, Bucket, Error, Mask, Result, Runtime,
     error::ensure,
@@ -56,6 +56,9 @@ impl Model {
                 }
             }
         }
+        for spec in self.layers().iter().filter_map(Layer::compressed_spec) {
+            Attention::new(runtime, spec)?;
+        }
         // An encoder never decodes, but its prompts of one token have the shape of a decode.
         let decode_keys = if self.is_encoder() { 1 } else { limits.max_total_tokens };
         let phases = [
@@ -91,6 +94,7 @@ impl Model {
             match D::Source::check_mask(device, &self.layers()[layer].spec, &mask, phase) {
                 Ok(()) => {}
                 Err(DeviceError::Unsupported(reason)) => {
+                    let layer = self.layer_indices()[layer];
                     return Ok(Some(Gap { layer, longest_served, reason }));
                 }
                 Err(other) => return Err(other.into()),

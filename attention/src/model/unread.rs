@@ -2,60 +2,174 @@
 
 use serde_json::Value;
 
-use super::fields::Fields;
+use super::fields::{Fields, Use};
 use crate::{Error, Result};
 
-/// Fields that change attention in some families, and that a reader would expect to count.
-const EXPECTED_TO_COUNT: &[&str] = &[
-    "attention_chunk_size",
-    "attn_logit_softcapping",
-    "layer_types",
-    "n_embd",
-    "n_head",
-    "n_layer",
-    "query_pre_attn_scalar",
-    "sliding_window",
+/// Fields that count in some families. Where transformers has a family whose rules do not read
+/// one, it is known to have no effect.
+#[rustfmt::skip]
+const COUNT_ELSEWHERE: &[&str] = &[
+    "attention_chunk_size", "attn_logit_softcapping", "head_dim", "is_causal", "layer_types",
+    "n_embd", "n_head", "n_layer", "num_key_value_heads", "query_pre_attn_scalar",
+    "sliding_window", "sliding_window_pattern", "sliding_window_size", "use_sliding_window",
 ];
 
-/// The attention fields that Llama's rules read.
+/// The attention fields that Llama's rules read, unless they stop at an error first.
 const COVERED: &[&str] = &["head_dim", "is_causal", "num_attention_heads", "num_key_value_heads"];
 
 /// A field is about attention, or about layers that replace it, if its name holds one of these.
 #[rustfmt::skip]
 const ATTENTION_WORDS: &[&str] = &[
-    "alibi", "attention", "attn", "bidirectional", "block_types", "causal", "chunk", "conv",
-    "encoder", "head", "hybrid", "kv", "layer_type", "local", "lora_rank", "mamba", "mup",
+    "alibi", "attention", "attn", "bidirectional", "block_config", "block_type", "causal", "chunk",
+    "compress_ra", "conv", "encoder", "head", "hybrid", "index_k", "index_topk", "indexer", "kv",
+    "layer_config", "layer_type", "local", "lora_rank", "mamba", "mla_", "mup", "no_op",
     "position_bias", "position_embedding_type", "qk", "query", "relative", "sink", "sliding",
-    "softcap", "ssm", "type_vocab_size", "window",
+    "softcap", "softmax_scale", "sparse_block", "ssm", "swa_", "type_vocab_size", "use_cla",
+    "window",
 ];
 
-/// Unless it also holds one of these: work on weights or outside the kernel, and bookkeeping.
+/// Unless it also holds one of these: work on weights or outside the kernel, other parts of the
+/// model, and bookkeeping. Nothing within such a field is judged.
 #[rustfmt::skip]
 const HARMLESS_WORDS: &[&str] = &[
-    "attention_bias", "attn_bias", "chunk_size_feed_forward", "clip_qkv", "dropout", "expert",
-    "final_logit", "implementation", "lm_head", "mlp_", "norm", "output_attentions", "pdrop",
-    "qkv_bias", "use_flash",
+    "attention_bias", "attn_bias", "attn_gate", "bias_add_qkv", "chunk_size_feed_forward",
+    "clip_qkv", "dropout", "expert", "final_logit", "implementation", "lm_head", "max_window_layers",
+    "mlp_", "norm", "out_bias", "output_attentions", "output_gate", "pdrop", "qkv_bias",
+    "rope_local", "rope_parameters", "rope_scaling", "rope_theta", "softmax_in_fp32", "use_flash",
+    // Towers, and the layers that draft further tokens.
+    "audio", "image", "mm_", "mtp", "projector", "query_tokens", "speech", "video", "vision",
+    "visual",
+    "auto_map", "compression_config", "id2label", "label2id", "ngram", "quantization",
+    "task_specific_params", "transformers.js", "unsloth",
 ];
 
-/// A note on the fields that a known family has no use for.
-pub(super) fn ignored(fields: &Fields<'_>, model_type: &str) -> Option<String> {
-    let names = in_effect(fields, |name| EXPECTED_TO_COUNT.contains(&name))?;
-    Some(format!("{model_type} models ignore {names}, as they do in transformers"))
+/// A message names this many fields, and counts the rest.
+const NAMED: usize = 8;
+
+/// The fields, at any depth, that may change attention and that nothing has read.
+pub(super) struct Unread {
+    /// The text model's own fields that are among [`COUNT_ELSEWHERE`].
+    count_elsewhere: Vec<String>,
+    others: Vec<String>,
+    unnamed: usize,
 }
 
-/// Refuses a model of an unknown type if Llama's rules would miss something about its attention.
-pub(super) fn refuse_uncovered(fields: &Fields<'_>, unknown: &str) -> Result<()> {
-    let window_is_off = fields.unread().contains(&("use_sliding_window", &Value::Bool(false)));
-    let uncovered = in_effect(fields, |name| {
+/// Where a value lies. The path is spelt out only for the few that are reported.
+#[derive(Clone, Copy)]
+enum Place<'a> {
+    Field(&'a Fields<'a>, &'a str),
+    Within(&'a Place<'a>, &'a str),
+    Entry(&'a Place<'a>, usize),
+}
+
+impl Place<'_> {
+    fn path(&self) -> String {
+        match self {
+            Self::Field(fields, name) => fields.path(name),
+            Self::Within(outer, name) => format!("{}.{name}", outer.path()),
+            Self::Entry(outer, index) => format!("{}[{index}]", outer.path()),
+        }
+    }
+}
+
+impl Unread {
+    /// `text` is the text model's part of `outer`, or all of it.
+    pub fn find(outer: &Fields<'_>, text: &Fields<'_>) -> Self {
+        let mut unread = Self { count_elsewhere: Vec::new(), others: Vec::new(), unnamed: 0 };
+        let window_is_off =
+            text.iter().any(|field| field == ("use_sliding_window", &Value::Bool(false)));
+        for (name, value) in
+            text.iter().filter(|(name, _)| !(window_is_off && name.contains("window")))
+        {
+            if !COUNT_ELSEWHERE.contains(&name) {
+                unread.judge_field(text, Place::Field(text, name), (name, value), false);
+            } else if text.use_of(value).is_none() && !is_off(name, value) {
+                unread.count_elsewhere.push(name.into());
+            }
+        }
+        // A wrapper may repeat its text model's fields, which are the ones that count.
+        let is_wrappers_own = |name: &str| {
+            name != "text_config"
+                && !text.has(name)
+                && !COUNT_ELSEWHERE.contains(&name)
+                && !COVERED.contains(&name)
+        };
+        for (name, value) in outer.iter().filter(|(name, _)| is_wrappers_own(name)) {
+            unread.judge_field(outer, Place::Field(outer, name), (name, value), false);
+        }
+        unread.count_elsewhere.iter_mut().for_each(|name| *name = text.path(name));
+        unread
+    }
+
+    /// Within an object that is about attention, every field is.
+    fn judge_field(
+        &mut self,
+        fields: &Fields<'_>,
+        place: Place<'_>,
+        (name, value): (&str, &Value),
+        in_attention: bool,
+    ) {
         let name = name.to_lowercase();
         let holds_any = |words: &[&str]| words.iter().any(|word| name.contains(word));
-        let is_covered = COVERED.contains(&&*name) || (window_is_off && name.contains("window"));
-        holds_any(ATTENTION_WORDS) && !holds_any(HARMLESS_WORDS) && !is_covered
-    });
-    let encoder = || looks_like_an_encoder(fields).then(|| "what looks like an encoder".into());
-    uncovered.or_else(encoder).map_or(Ok(()), |names| {
-        Err(Error::Unsupported(format!("{unknown}, and Llama's rules do not cover {names}")))
-    })
+        if holds_any(HARMLESS_WORDS) {
+            return;
+        }
+        let is_attention = in_attention || holds_any(ATTENTION_WORDS);
+        match fields.use_of(value) {
+            Some(Use::Read) => {}
+            None if is_off(&name, value) => {}
+            None if is_attention && self.others.len() < NAMED => self.others.push(place.path()),
+            None if is_attention => self.unnamed += 1,
+            None | Some(Use::Opened) => self.judge_within(fields, place, value, is_attention),
+        }
+    }
+
+    fn judge_within(
+        &mut self,
+        fields: &Fields<'_>,
+        place: Place<'_>,
+        value: &Value,
+        in_attention: bool,
+    ) {
+        for (name, value) in value.as_object().into_iter().flatten() {
+            self.judge_field(fields, Place::Within(&place, name), (name, value), in_attention);
+        }
+        for (index, entry) in value.as_array().into_iter().flatten().enumerate() {
+            self.judge_within(fields, Place::Entry(&place, index), entry, in_attention);
+        }
+    }
+
+    /// Refuses a known family's fields that are not understood, and gives a note on those that
+    /// transformers is known to ignore.
+    pub fn judge(mut self, model_type: &str, in_transformers: bool) -> Result<Option<String>> {
+        let ignored =
+            if in_transformers { std::mem::take(&mut self.count_elsewhere) } else { Vec::new() };
+        if let Some(names) = self.names() {
+            return Err(Error::Unsupported(format!(
+                "{names} may change attention, but the rules of {model_type} models do not cover that"
+            )));
+        }
+        let names = Some(ignored.join(", ")).filter(|names| !names.is_empty());
+        Ok(names
+            .map(|names| format!("{model_type} models ignore {names}, as they do in transformers")))
+    }
+
+    /// Refuses a model of an unknown type if Llama's rules would miss something about its attention.
+    pub fn refuse_unknown(mut self, text: &Fields<'_>, unknown: &str) -> Result<()> {
+        let is_covered = |path: &String| COVERED.iter().any(|name| *path == text.path(name));
+        self.count_elsewhere.retain(|path| !is_covered(path));
+        self.others.retain(|path| !is_covered(path));
+        let encoder = || looks_like_an_encoder(text).then(|| "what looks like an encoder".into());
+        self.names().or_else(encoder).map_or(Ok(()), |names| {
+            Err(Error::Unsupported(format!("{unknown}, and Llama's rules do not cover {names}")))
+        })
+    }
+
+    fn names(self) -> Option<String> {
+        let more = (self.unnamed > 0).then(|| format!("and {} more", self.unnamed));
+        let names = Vec::from_iter(self.count_elsewhere.into_iter().chain(self.others).chain(more));
+        (!names.is_empty()).then(|| names.join(", "))
+    }
 }
 
 /// Some encoders have just Llama's fields, and only their names say that they are not causal.
@@ -63,14 +177,6 @@ fn looks_like_an_encoder(fields: &Fields<'_>) -> bool {
     let names = ["model_type", "architectures"].into_iter().filter_map(|name| fields.get(name));
     let names = String::from_iter(names.map(Value::to_string)).to_lowercase();
     names.contains("bert") || names.contains("maskedlm")
-}
-
-/// The names of the unread fields that `matters` picks and that are not turned off.
-fn in_effect(fields: &Fields<'_>, matters: impl Fn(&str) -> bool) -> Option<String> {
-    let unread = fields.unread().into_iter();
-    let picked = unread.filter(|&(name, value)| matters(name) && !is_off(name, value));
-    let names: Vec<_> = picked.map(|(name, _)| fields.path(name)).collect();
-    (!names.is_empty()).then(|| names.join(", "))
 }
 
 fn is_off(name: &str, value: &Value) -> bool {

@@ -43,7 +43,9 @@ impl Helper {
         drop(queued);
         // The lock is refused only to one who comes as the launch ends.
         let Ok(reading) = shared.worker.try_read() else { return };
-        if let Some(Err(payload)) = reading.map(|worker| panic::catch_unwind(AssertUnwindSafe(worker))) {
+        if let Some(Err(payload)) =
+            reading.map(|worker| panic::catch_unwind(AssertUnwindSafe(worker)))
+        {
             *shared.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
         }
     }
