@@ -1,38 +1,52 @@
-//! Writes new keys or values to their slots in a paged cache.
+//! Writes new keys or values to their slots in a paged cache, quantizing them on the way.
 
-use bytemuck::{Pod, Zeroable};
+use std::ops::Range;
+
 use heedful_hal::{
-    DeviceError, Launch,
+    DeviceError, View, ViewMut,
     cpu::{Block, CpuSource},
 };
 
 use super::{
     CpuDevice,
     element::{narrow, widen_from},
-    rows::{RowLayout, Rows, RowsMut},
-    schedule::useful_threads,
-    simd::Simd,
-    workspace,
+    launch::{self, params_of},
+    rows::{RowLayout, Rows, RowsMut, f32_at},
+    simd::{Simd, lanes, lanes_mut},
+    workspace::Workspace,
 };
-use crate::{AppendArgs, Compiled, KernelKey, Role, Slot};
+use crate::{
+    AppendArgs, AppendScales, Compiled, DType, KernelKey, KvFormat, Role, Slot,
+    format::{encode_q4_0, encode_q8_0},
+};
 
 const BLOCK_TOKENS: usize = 16;
 
 /// Moving an element takes about as long as this many multiply-adds.
 const WORK_PER_ELEMENT: usize = 8;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
 struct Params {
     new: RowLayout,
     cache: RowLayout,
+    scales: RowLayout,
     shape: [usize; 4],
-    scale: f64,
+    scale: f32,
+    new_dtype: DType,
+    dtype: DType,
+    format: KvFormat,
 }
 
 pub fn source<S: Simd>(key: &KernelKey) -> CpuSource {
     let dim = key.spec.head_dim.max(key.spec.v_head_dim);
-    CpuSource::new(run::<S>, workspace::bytes::<S>(&[dim.div_ceil(S::LANES)]))
+    CpuSource::new(run::<S>, Workspace::measure(|workspace| _ = buffers::<S>(workspace, dim)))
+}
+
+/// One head, and a scale for each of its groups.
+fn buffers<'a, S: Simd>(
+    workspace: &mut Workspace<'a>,
+    dim: usize,
+) -> (&'a mut [S::Vector], &'a mut [f32]) {
+    (workspace.take(dim.div_ceil(S::LANES)), workspace.take(dim))
 }
 
 /// # Safety
@@ -43,35 +57,81 @@ pub unsafe fn launch<D: CpuDevice>(
     Compiled { key, program }: &Compiled<D>,
     args: AppendArgs<'_, [u8]>,
 ) -> Result<(), DeviceError> {
-    let stored = if key.role == Role::AppendKeys { key.spec.k_dtype } else { key.spec.v_dtype };
-    let shape @ [rows, tokens, heads, dim] = args.new.shape;
-    let params = Params {
-        new: RowLayout::of(&args.new, key.spec.dtype),
-        cache: RowLayout::of(&args.cache, stored),
-        shape,
-        scale: args.scale.into(),
+    let spec = &key.spec;
+    let (dtype, format) = if key.role == Role::AppendKeys {
+        (spec.k_dtype, spec.k_format)
+    } else {
+        (spec.v_dtype, spec.v_format)
     };
-    let (inputs, mut outputs) = ([args.new.view, args.slots], [args.cache.view]);
-    let blocks = (rows * tokens).div_ceil(BLOCK_TOKENS) as u32;
-    let mut launch = Launch::new([blocks, 1, 1], &inputs, &mut outputs, &params);
-    launch.useful_threads =
-        useful_threads(rows * tokens * heads * dim * WORK_PER_ELEMENT, device.limits().wake_time);
+    let (mut given, mut computed) = (View::new(&[][..]), ViewMut::new(&mut [][..]));
+    let mut scales = RowLayout::default();
+    match args.scales {
+        Some(AppendScales::Given(x)) => (scales, given) = (RowLayout::of(&x, DType::F32), x.view),
+        Some(AppendScales::Computed(x)) => {
+            (scales, computed) = (RowLayout::of(&x, DType::F32), x.view)
+        }
+        None => {}
+    }
+    let shape @ [rows, tokens, heads, dim] = args.new.shape;
+    let (new, cache) = (RowLayout::of(&args.new, spec.dtype), RowLayout::of(&args.cache, dtype));
+    let params = Params {
+        new,
+        cache,
+        scales,
+        shape,
+        scale: args.scale,
+        new_dtype: spec.dtype,
+        dtype,
+        format,
+    };
+    let (inputs, mut outputs) = ([args.new.view, args.slots, given], [args.cache.view, computed]);
+    let size = launch::Size {
+        blocks: (rows * tokens).div_ceil(BLOCK_TOKENS),
+        work: rows * tokens * heads * dim * WORK_PER_ELEMENT,
+    };
     // SAFETY: each token is in one block, and the caller vouches that no two share a slot.
-    unsafe { device.launch(program, launch) }
+    unsafe { launch::launch(device, program, size, &inputs, &mut outputs, &params) }
+}
+
+/// What one block reads and writes.
+struct Appender<'a, S: Simd> {
+    simd: S,
+    params: &'a Params,
+    new: Rows<'a>,
+    given: Rows<'a>,
+    cache: RowsMut,
+    computed: RowsMut,
+    head: &'a mut [S::Vector],
+    scales: &'a mut [f32],
 }
 
 /// # Safety
 ///
 /// The block is one of a launch that [`launch`] made.
 unsafe fn run<S: Simd>(block: Block<'_>) {
-    let (simd, params) = (S::token(), bytemuck::pod_read_unaligned::<Params>(block.params));
+    // SAFETY: the launch was given these parameters.
+    let (simd, params) = (S::token(), unsafe { params_of::<Params>(&block) });
     let [rows, tokens, heads, dim] = params.shape;
-    let new = Rows { bytes: block.inputs[0].bytes(), layout: params.new };
     let slots = block.inputs[1].bytes().as_chunks::<{ size_of::<Slot>() }>().0;
     // SAFETY: only the slots of this block's tokens are written.
-    let mut cache = unsafe { RowsMut::new(&block.outputs[0], params.cache) };
-    let [wide] = workspace::carve::<S, 1>(block.workspace, [dim.div_ceil(S::LANES)]);
-    let is_copy = params.new.dtype() == params.cache.dtype() && params.scale == 1.0;
+    let [cache, computed] = unsafe {
+        [
+            RowsMut::new(&block.outputs[0], params.cache),
+            RowsMut::new(&block.outputs[1], params.scales),
+        ]
+    };
+    let (head, scales) = buffers::<S>(&mut Workspace::new(block.workspace), dim);
+    let mut appender = Appender {
+        simd,
+        params,
+        new: Rows { bytes: block.inputs[0].bytes(), layout: params.new },
+        given: Rows { bytes: block.inputs[2].bytes(), layout: params.scales },
+        cache,
+        computed,
+        head,
+        scales: &mut scales[..params.scales.row_bytes / size_of::<f32>()],
+    };
+    let heads_to_a_scale = if params.scales.is_shared_by_heads() { heads } else { 1 };
 
     let first = block.index[0] as usize * BLOCK_TOKENS;
     simd.enter(
@@ -82,20 +142,72 @@ unsafe fn run<S: Simd>(block: Block<'_>) {
             {
                 let Slot { page, offset } = bytemuck::cast(slot);
                 let Ok(page) = usize::try_from(page) else { continue };
-                for head in 0..heads {
-                    let from = new.row([token / tokens, token % tokens, head]);
-                    let to = cache.row([page, offset as usize, head]);
-                    if is_copy {
-                        to.copy_from_slice(from);
-                        continue;
+                let (token, slot) = ([token / tokens, token % tokens], [page, offset as usize]);
+                for head in (0..heads).step_by(heads_to_a_scale) {
+                    appender.find_scales(token, slot, head..head + heads_to_a_scale);
+                    for head in head..head + heads_to_a_scale {
+                        appender.store(token, slot, head);
                     }
-                    widen_from(simd, params.new.dtype(), from, wide);
-                    for value in wide.iter_mut() {
-                        *value = simd.div(*value, simd.splat(params.scale as f32));
-                    }
-                    narrow(simd, wide, params.cache.dtype(), to);
                 }
             }
         },
     );
+}
+
+impl<S: Simd> Appender<'_, S> {
+    /// Widens one head of a new token, and divides it by the whole tensor's scale.
+    #[inline(always)]
+    fn widen(&mut self, [row, token]: [usize; 2], head: usize) {
+        widen_from(self.simd, self.params.new_dtype, self.new.row([row, token, head]), self.head);
+        for value in self.head.iter_mut() {
+            *value = self.simd.div(*value, self.simd.splat(self.params.scale));
+        }
+    }
+
+    /// Reads the scales that `heads` share in a slot, or computes and writes them.
+    #[inline(always)]
+    fn find_scales(&mut self, token: [usize; 2], [page, offset]: [usize; 2], heads: Range<usize>) {
+        let (index, dim) = ([page, offset, heads.start], self.params.shape[3]);
+        if self.computed.is_empty() {
+            let given = self.given.row(index);
+            return self.scales.iter_mut().enumerate().for_each(|(i, to)| *to = f32_at(given, i));
+        }
+        self.scales.fill(0.0);
+        for head in heads {
+            self.widen(token, head);
+            let groups = lanes(self.head)[..dim].chunks_exact(dim / self.scales.len());
+            for (largest, group) in self.scales.iter_mut().zip(groups) {
+                *largest = group.iter().fold(*largest, |largest, x| largest.max(x.abs()));
+            }
+        }
+        self.scales.iter_mut().for_each(|scale| *scale /= self.params.dtype.largest());
+        self.computed.row(index).copy_from_slice(bytemuck::cast_slice(self.scales));
+    }
+
+    #[inline(always)]
+    fn store(&mut self, token: [usize; 2], [page, offset]: [usize; 2], head: usize) {
+        let Params { shape: [.., dim], scale, new_dtype, dtype, format, .. } = *self.params;
+        if (new_dtype, scale) == (dtype, 1.0) {
+            let from = self.new.row([token[0], token[1], head]);
+            return self.cache.row([page, offset, head]).copy_from_slice(from);
+        }
+        self.widen(token, head);
+        let (values, to) = (&mut lanes_mut(self.head)[..dim], self.cache.row([page, offset, head]));
+        let blocks = values.as_chunks().0;
+        match format {
+            KvFormat::Q8_0 => {
+                to.as_chunks_mut().0.iter_mut().zip(blocks).for_each(|(to, x)| *to = encode_q8_0(x))
+            }
+            KvFormat::Q4_0 => {
+                to.as_chunks_mut().0.iter_mut().zip(blocks).for_each(|(to, x)| *to = encode_q4_0(x))
+            }
+            KvFormat::Scaled { groups } => {
+                for (group, &scale) in values.chunks_exact_mut(dim / groups).zip(&*self.scales) {
+                    group.iter_mut().for_each(|x| *x = if scale == 0.0 { 0.0 } else { *x / scale });
+                }
+                narrow(self.simd, self.head, dtype, to);
+            }
+            KvFormat::Elements => narrow(self.simd, self.head, dtype, to),
+        }
+    }
 }

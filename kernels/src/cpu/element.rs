@@ -14,15 +14,15 @@ pub trait Element {
     /// The elements must be readable at `from`, which need not be aligned.
     unsafe fn load<S: Simd>(simd: S, from: *const u8) -> S::Vector;
 
-    /// Two [`load`](Self::load)s, which for some types cost less together.
+    /// Two adjacent vectors, which for some types cost less together.
     ///
     /// # Safety
     ///
-    /// As for `load`, at both addresses.
+    /// As for [`load`](Self::load), with twice the elements.
     #[inline(always)]
-    unsafe fn load_pair<S: Simd>(simd: S, [a, b]: [*const u8; 2]) -> [S::Vector; 2] {
+    unsafe fn load_pair<S: Simd>(simd: S, from: *const u8) -> [S::Vector; 2] {
         // SAFETY: the contract is the caller's.
-        unsafe { [Self::load(simd, a), Self::load(simd, b)] }
+        unsafe { [Self::load(simd, from), Self::load(simd, from.add(S::LANES * Self::SIZE))] }
     }
 
     /// Widens the few elements that end a row, and fills the other lanes with zeros.
@@ -54,6 +54,7 @@ elements! {
     F16, 2, |simd, from| simd.load_f16(from);
     BF16, 2, |simd, from| simd.load_bf16(from);
     E5M2, 1, |simd, from| simd.load_e5m2(from);
+    I8, 1, |simd, from| simd.load_i8(from);
 }
 
 pub struct E4M3;
@@ -68,7 +69,7 @@ impl Element for E4M3 {
     }
 
     #[inline(always)]
-    unsafe fn load_pair<S: Simd>(simd: S, from: [*const u8; 2]) -> [S::Vector; 2] {
+    unsafe fn load_pair<S: Simd>(simd: S, from: *const u8) -> [S::Vector; 2] {
         // SAFETY: the caller vouches for the elements.
         unsafe { simd.load_e4m3_pair(from) }
     }
@@ -77,7 +78,7 @@ impl Element for E4M3 {
 /// Evaluates `$body` with `$E` as the [`Element`] of `$dtype`.
 macro_rules! with_element {
     ($dtype:expr, $E:ident => $body:expr) => {
-        with_element!($dtype, $E => $body; F32 F32, F16 F16, BF16 BF16, F8E4M3 E4M3, F8E5M2 E5M2)
+        with_element!($dtype, $E => $body; F32 F32, F16 F16, BF16 BF16, F8E4M3 E4M3, F8E5M2 E5M2, I8 I8)
     };
     ($dtype:expr, $E:ident => $body:expr; $($variant:ident $element:ident),+) => {
         match $dtype {
@@ -85,11 +86,12 @@ macro_rules! with_element {
                 type $E = $crate::cpu::element::$element;
                 $body
             })+
-            $crate::DType::Bool | $crate::DType::I8 | $crate::DType::U8 | $crate::DType::I32 => unreachable!("a checked spec has only float types"),
+            $crate::DType::Bool | $crate::DType::U8 | $crate::DType::I32 => {
+                unreachable!("a checked spec has no such elements")
+            }
         }
     };
 }
-pub(super) use with_element;
 
 /// What widened elements lack of their true values. Kernels fold it into a scale.
 pub fn widening_factor(dtype: DType) -> f32 {
@@ -120,14 +122,23 @@ pub fn widen_from<S: Simd>(simd: S, dtype: DType, row: &[u8], to: &mut [S::Vecto
 #[inline(always)]
 pub fn narrow<S: Simd>(simd: S, from: &[S::Vector], dtype: DType, row: &mut [u8]) {
     match dtype {
-        DType::F32 => row.copy_from_slice(&bytemuck::cast_slice(from)[..row.len()]),
+        DType::F32 => {
+            let mut vectors = row.chunks_exact_mut(size_of::<S::Vector>());
+            let count = vectors.len();
+            for (to, vector) in vectors.by_ref().zip(from) {
+                to.copy_from_slice(bytemuck::bytes_of(vector));
+            }
+            if let tail @ [_, ..] = vectors.into_remainder() {
+                tail.copy_from_slice(&bytemuck::bytes_of(&from[count])[..tail.len()]);
+            }
+        }
         DType::F16 => {
-            let count = row.len() / (2 * S::LANES);
-            let (whole, tail) = row.split_at_mut(count * 2 * S::LANES);
-            for (to, &vector) in whole.chunks_exact_mut(2 * S::LANES).zip(from) {
+            let mut vectors = row.chunks_exact_mut(2 * S::LANES);
+            let count = vectors.len();
+            for (to, &vector) in vectors.by_ref().zip(from) {
                 to.copy_from_slice(&simd.to_f16(vector)[..2 * S::LANES]);
             }
-            if !tail.is_empty() {
+            if let tail @ [_, ..] = vectors.into_remainder() {
                 tail.copy_from_slice(&simd.to_f16(from[count])[..tail.len()]);
             }
         }
@@ -136,11 +147,12 @@ pub fn narrow<S: Simd>(simd: S, from: &[S::Vector], dtype: DType, row: &mut [u8]
                 *to = half::bf16::from_f32_const(value).to_le_bytes();
             }
         }
-        _ => {
+        DType::F8E4M3 | DType::F8E5M2 | DType::I8 => {
             for (to, &value) in row.iter_mut().zip(lanes(from)) {
                 *to = dtype.encode(value) as u8;
             }
         }
+        DType::Bool | DType::U8 | DType::I32 => unreachable!("a checked spec has no such elements"),
     }
 }
 
@@ -178,9 +190,9 @@ mod tests {
         let patterns: Vec<u8> = (0..=u8::MAX).cycle().take(512).collect();
         for level in SimdLevel::available() {
             with_simd!(level, S => for start in 0..256 {
-                let (simd, from) = (S::token(), [start, start + 99].map(|i| patterns[i..].as_ptr()));
-                // SAFETY: over a hundred bytes follow each address.
-                let (pair, apart) = unsafe { (E4M3::load_pair(simd, from), from.map(|a| E4M3::load(simd, a))) };
+                let (simd, from) = (S::token(), patterns[start..].as_ptr());
+                // SAFETY: over a hundred bytes follow the address.
+                let (pair, apart) = unsafe { (E4M3::load_pair(simd, from), [0, S::LANES].map(|i| E4M3::load(simd, from.add(i)))) };
                 assert!(lanes(&pair).iter().zip(lanes(&apart)).all(|(&a, &b)| same(a, b)), "{level}");
             });
         }

@@ -1,4 +1,4 @@
-//! Prefetches the rows that a kernel will read next, a few at a time between its arithmetic.
+//! Prefetches the rows that prefill will read next, a few lines at a time between its arithmetic.
 //!
 //! Pages are scattered and one head's rows are far apart, so hardware prefetchers find little. A
 //! burst of prefetches would stall on the few misses that a core can have in flight.
@@ -7,72 +7,52 @@ use super::simd::prefetch;
 
 pub const LINE_BYTES: usize = 64;
 
-/// A run of bytes. It is never dereferenced.
+/// The most cache lines that a row of `bytes` can touch.
+pub fn most_lines(bytes: usize) -> usize {
+    bytes.div_ceil(LINE_BYTES) + 1
+}
+
+/// Gathers the addresses of cache lines, and drops those that it has no room for.
+pub struct Queue<'a> {
+    lines: &'a mut [usize],
+    len: usize,
+}
+
+impl<'a> Queue<'a> {
+    pub fn new(lines: &'a mut [usize]) -> Self {
+        Self { lines, len: 0 }
+    }
+
+    #[inline(always)]
+    pub fn push_row(&mut self, start: usize, bytes: usize) {
+        let count = (start % LINE_BYTES + bytes).div_ceil(LINE_BYTES);
+        let Some(lines) = self.lines.get_mut(self.len..self.len + count) else { return };
+        for (index, line) in lines.iter_mut().enumerate() {
+            *line = start + index * LINE_BYTES;
+        }
+        self.len += count;
+    }
+
+    /// Spreads the lines over about `steps` steps.
+    pub fn paced(self, steps: usize) -> Lookahead<'a> {
+        Lookahead { lines: &self.lines[..self.len], per_step: self.len.div_ceil(steps.max(1)) }
+    }
+}
+
+/// Lines that are waiting to be prefetched.
 #[derive(Clone, Copy)]
-pub struct Run {
-    start: *const u8,
-    end: *const u8,
+pub struct Lookahead<'a> {
+    lines: &'a [usize],
+    per_step: usize,
 }
 
-impl Run {
-    pub const EMPTY: Self = Self { start: std::ptr::null(), end: std::ptr::null() };
-
+impl Lookahead<'_> {
     #[inline(always)]
-    pub fn new(start: *const u8, len: usize) -> Self {
-        Self { start, end: start.wrapping_add(len) }
-    }
-}
-
-/// Runs of bytes that are waiting to be prefetched, in order.
-pub struct Lookahead<I> {
-    current: Run,
-    rest: I,
-}
-
-impl<I: Iterator<Item = Run>> Lookahead<I> {
-    #[inline(always)]
-    pub fn new(runs: I) -> Self {
-        Self { current: Run::EMPTY, rest: runs }
-    }
-
-    /// Whether any bytes are left. If so, `current` has some.
-    #[inline(always)]
-    fn refill(&mut self) -> bool {
-        if self.current.start >= self.current.end {
-            let Some(run) = self.rest.next() else { return false };
-            let start = run.start.map_addr(|address| address & !(LINE_BYTES - 1));
-            self.current = Run { start, ..run };
+    pub fn step(&mut self) {
+        if !self.lines.is_empty() {
+            let (now, later) = self.lines.split_at(self.per_step.min(self.lines.len()));
+            now.iter().copied().for_each(prefetch);
+            self.lines = later;
         }
-        true
-    }
-
-    /// Prefetches the next `lines` cache lines, if there are any.
-    #[inline(always)]
-    pub fn step(&mut self, mut lines: usize) {
-        while lines > 0 && self.refill() {
-            let Run { mut start, end } = self.current;
-            while start < end && lines > 0 {
-                prefetch(start);
-                (start, lines) = (start.wrapping_add(LINE_BYTES), lines - 1);
-            }
-            self.current.start = start;
-        }
-    }
-
-    /// Hands the next `bytes` to a loop that will prefetch them itself, evenly.
-    ///
-    /// If they are not all in one run, they are prefetched here and the loop gets nothing.
-    #[inline(always)]
-    pub fn take(&mut self, bytes: usize) -> Option<*const u8> {
-        if !self.refill() {
-            return None;
-        }
-        let Run { start, end } = self.current;
-        if start.wrapping_add(bytes) >= end.wrapping_add(LINE_BYTES) {
-            self.step(bytes.div_ceil(LINE_BYTES));
-            return None;
-        }
-        self.current.start = start.wrapping_add(bytes);
-        Some(start)
     }
 }

@@ -62,6 +62,7 @@ mod tests {
             let simd = S::detect().unwrap();
             [exp(simd, simd.splat(x)), tanh(simd, simd.splat(x))].map(|y| lanes(&[y])[0])
         })
+        .unwrap()
     }
 
     fn relative_error(got: f32, exact: f64) -> f64 {

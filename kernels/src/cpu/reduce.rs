@@ -1,57 +1,70 @@
-//! Joins the partial results of a sequence's key splits, always in the order of their keys.
+//! Joins the partial results of a sequence's splits, as the tree that they are subtrees of.
 
 use heedful_hal::cpu::{Block, CpuSource};
 
 use super::{
     call::Call,
-    math::exp,
-    results::{Results, Softmax},
-    simd::{Simd, lanes},
-    workspace,
+    query::Query,
+    results::Results,
+    simd::Simd,
+    tree::{Adjacent, Trees},
+    workspace::Workspace,
 };
-use crate::KernelKey;
+use crate::{KernelKey, Spec, work::Row};
 
-/// Splits are summed in runs of this many, and then the runs are. One running sum over the 32,768
-/// splits of the longest sequence would drift past f32's tolerance.
-const RUN_SPLITS: usize = 128;
+/// The most rows of a block, over all KV heads.
+pub const REDUCE_ROWS: usize = 16;
 
 pub fn source<S: Simd>(key: &KernelKey) -> CpuSource {
-    CpuSource::new(run::<S>, workspace::bytes::<S>(&[key.spec.v_head_dim.div_ceil(S::LANES); 2]))
+    CpuSource::new(run::<S>, Workspace::measure(|workspace| _ = buffers::<S>(workspace, &key.spec)))
+}
+
+fn buffers<'a, S: Simd>(
+    workspace: &mut Workspace<'a>,
+    spec: &Spec,
+) -> (&'a mut [S::Vector], Trees<'a, S>) {
+    let spare = workspace.take(spec.v_head_dim.div_ceil(S::LANES));
+    (spare, Trees::new(workspace, [1, REDUCE_ROWS, spec.v_head_dim], Adjacent::Vectors))
 }
 
 /// # Safety
 ///
 /// The block is one of a launch that [`CpuPlan`](super::plan::CpuPlan) made for this program.
 unsafe fn run<S: Simd>(block: Block<'_>) {
-    let (simd, call) = (S::token(), Call::unpack(&block));
-    // SAFETY: only the queries of `call.work` are read and written below.
+    // SAFETY: the contract is the caller's.
+    let (simd, call) = (S::token(), unsafe { Call::unpack(&block) });
+    // SAFETY: only the rows that the schedule gives this block are read and written below.
     let mut results = unsafe { Results::new(&block, &call) };
-    let vectors = call.params.v_head_dim.div_ceil(S::LANES);
-    let [total, of_run] = workspace::carve::<S, 2>(block.workspace, [vectors; 2]);
-    let splits = call.work.job.splits;
+    let (spare, mut trees) = buffers::<S>(&mut Workspace::new(block.workspace), call.spec);
+    let schedule = call.params.schedule;
+    let (sequence, rows) = schedule.rows_to_reduce(block.index[0] as usize, call.spec);
+    let work = &schedule.work.sequences[sequence];
+    let mut first_partials = [0; REDUCE_ROWS];
+    for (first, row) in first_partials.iter_mut().zip(rows.clone()) {
+        let (kv_head, row) = (row / work.rows, row % work.rows);
+        *first = kv_head * schedule.work.partials + work.first_partial + row * work.splits;
+    }
+    let first_partials = &first_partials[..rows.len()];
+
     simd.enter(
         #[inline(always)]
         || {
-            for query in call.queries(call.work.kv_heads.start, call.work.rows.clone()) {
-                let maxima =
-                    (0..splits).map(|split| results.read_partial::<S>(&query, split).1.max);
-                let (max, mut sum) = (maxima.fold(f32::MIN, f32::max), 0.0);
-                total.fill(simd.zero());
-                for first in (0..splits).step_by(RUN_SPLITS) {
-                    of_run.fill(simd.zero());
-                    for split in first..splits.min(first + RUN_SPLITS) {
-                        let (values, part) = results.read_partial::<S>(&query, split);
-                        let weight = exp(simd, simd.splat(part.max - max));
-                        sum += f64::from(lanes(&[weight])[0] * part.sum);
-                        for (of_run, &value) in of_run.iter_mut().zip(values) {
-                            *of_run = simd.mul_add(weight, value, *of_run);
-                        }
-                    }
-                    for (total, &of_run) in total.iter_mut().zip(of_run.iter()) {
-                        *total = simd.add(*total, of_run);
-                    }
+            for split in 0..work.splits {
+                let leaf = results.leaf_of_partial::<S>(first_partials[0] + split);
+                let mut state = trees.begin(simd, 0, rows.len(), leaf);
+                state.maxima.fill(f32::MIN);
+                for (row, first) in first_partials.iter().enumerate() {
+                    results.read_partial(first + split, &mut state, row);
                 }
-                results.finish(simd, &query, total, Softmax { max, sum: sum as f32 });
+                trees.commit(simd, 0, rows.len(), leaf);
+            }
+            let state = trees.finish(simd, 0, rows.len());
+            for (index, row) in rows.enumerate() {
+                let (kv_head, row) = (row / work.rows, row % work.rows);
+                let (query, head) = (row / call.group_size, row % call.group_size);
+                let query =
+                    Query::new(&call, Row { sequence, query, head, partial: None }, &(0..0));
+                results.write(simd, (&query, kv_head, 0), (&state, index), spare);
             }
         },
     );

@@ -1,27 +1,30 @@
 //! Turning a row's softmax state into its output, or into a partial result if keys were split.
 
+use bytemuck::{Pod, Zeroable};
 use heedful_hal::cpu::Block;
 
 use super::{
-    call::{Call, Query},
+    call::Call,
     element::narrow,
+    query::Query,
     rows::{RowLayout, RowsMut, f32_at},
     simd::{MAX_LANES, Simd},
+    tree::State,
 };
-use crate::{DType, Operand};
 
-/// The scalars of an online softmax. Beside them goes the sum of `exp(score - max) * value`.
-#[derive(Debug, Clone, Copy)]
-pub struct Softmax {
-    /// Never below `f32::MIN`, so that a hidden key's `-inf - max` is not NaN.
-    pub max: f32,
-    /// The sum of `exp(score - max)`, which is zero just when no key is visible.
-    pub sum: f32,
+/// What follows the sums of a partial result, in a cache line of its own.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Footer {
+    /// The first leaf of the split, which places it in the tree.
+    leaf: usize,
+    max: f32,
+    padding: [u32; 13],
 }
 
-/// The bytes of one partial result: the weighted values, then the [`Softmax`] in a line of its own.
+/// The bytes of one partial result: a row of a [`State`]'s sums, and a [`Footer`].
 pub fn partial_bytes(v_head_dim: usize) -> usize {
-    (v_head_dim.next_multiple_of(MAX_LANES) + MAX_LANES) * size_of::<f32>()
+    (MAX_LANES + v_head_dim.next_multiple_of(MAX_LANES)) * size_of::<f32>() + size_of::<Footer>()
 }
 
 /// All that one block writes.
@@ -36,94 +39,101 @@ impl<'a> Results<'a> {
     /// # Safety
     ///
     /// `call` was unpacked from `block`, whose outputs are `out`, `lse` and the partial results.
-    /// The result is given only the queries of `call.work`, which no other block has in this split.
+    /// The result is given only rows that no other block has in the same split.
     pub unsafe fn new(block: &Block<'a>, call: &'a Call<'a>) -> Self {
-        let floats = partial_bytes(call.params.v_head_dim) / size_of::<f32>();
-        let partial = Operand { view: (), shape: [0, 0, 0, floats], strides: [floats, 0, 0] };
-        // SAFETY: each query has rows of its own in `out` and `lse`, which only a job with one
+        let row_bytes = partial_bytes(call.spec.v_head_dim);
+        let partial = RowLayout { row_bytes, byte_strides: [row_bytes, 0, 0] };
+        // SAFETY: each query has rows of its own in `out` and `lse`, which only a sequence with one
         // split or the reduction writes, and a partial result of its own for each split.
         unsafe {
             Self {
                 call,
                 out: RowsMut::new(&block.outputs[0], call.params.out),
                 lse: RowsMut::new(&block.outputs[1], call.params.lse),
-                partials: RowsMut::new(&block.outputs[2], RowLayout::of(&partial, DType::F32)),
+                partials: RowsMut::new(&block.outputs[2], partial),
             }
         }
     }
 
-    /// Where the output starts, for prefetching.
+    /// The address and the length of what a query will write, for prefetching.
     #[inline(always)]
-    pub fn out_address(&self) -> *const u8 {
-        self.out.address()
+    pub fn destination(&self, query: &Query, kv_head: usize) -> (usize, usize) {
+        let (rows, index) = match query.partial(self.call, kv_head) {
+            Some(partial) => (&self.partials, [partial, 0, 0]),
+            None => (&self.out, query.index(self.call, kv_head)),
+        };
+        (rows.address(index), rows.layout.row_bytes)
     }
 
     #[inline(always)]
-    fn partial(&mut self, query: &Query, split: usize) -> (&mut [u8], &mut [u8]) {
-        // A query's splits are adjacent, so that the reduction reads in order.
-        let job = &self.call.work.job;
-        let index = job.first_partial + (query.kv_head * job.rows + query.row) * job.splits + split;
-        let row = self.partials.row([index, 0, 0]);
-        row.split_at_mut(row.len() - MAX_LANES * size_of::<f32>())
+    fn partial<S: Simd>(&mut self, index: usize) -> (&mut [S::Vector], &mut Footer) {
+        let bytes = self.partials.row([index, 0, 0]);
+        let (sums, footer) = bytes.split_at_mut(bytes.len() - size_of::<Footer>());
+        let vectors = 1 + self.call.spec.v_head_dim.div_ceil(S::LANES);
+        (&mut bytemuck::cast_slice_mut(sums)[..vectors], bytemuck::from_bytes_mut(footer))
     }
 
-    /// What one split left for a query.
+    /// The first leaf of the split that left a partial result.
     #[inline(always)]
-    pub fn read_partial<S: Simd>(
-        &mut self,
-        query: &Query,
-        split: usize,
-    ) -> (&[S::Vector], Softmax) {
-        let (values, softmax) = self.partial(query, split);
-        (bytemuck::cast_slice(values), Softmax { max: f32_at(softmax, 0), sum: f32_at(softmax, 1) })
+    pub fn leaf_of_partial<S: Simd>(&mut self, index: usize) -> usize {
+        self.partial::<S>(index).1.leaf
     }
 
-    /// Stores what this block's split gave for a query. `values` is used up.
+    /// Copies a partial result to `row` of `state`.
+    #[inline(always)]
+    pub fn read_partial<S: Simd>(&mut self, index: usize, state: &mut State<'_, S>, row: usize) {
+        let (sums, footer) = self.partial::<S>(index);
+        state.maxima[row] = footer.max;
+        for (vector, &sum) in sums.iter().enumerate() {
+            state.sums[state.strides.at(row, vector)] = sum;
+        }
+    }
+
+    /// Stores what `row` of `state` holds for a query, whose split starts in `leaf`.
+    ///
+    /// `spare` has room for the row's values.
     #[inline(always)]
     pub fn write<S: Simd>(
         &mut self,
         simd: S,
-        query: &Query,
-        values: &mut [S::Vector],
-        softmax: Softmax,
+        (query, kv_head, leaf): (&Query, usize, usize),
+        (state, row): (&State<'_, S>, usize),
+        spare: &mut [S::Vector],
     ) {
-        if self.call.work.job.splits == 1 {
-            return self.finish(simd, query, values, softmax);
+        let (call, max) = (self.call, state.maxima[row]);
+        let sums = |vector: usize| state.sums[state.strides.at(row, vector)];
+        if let Some(index) = query.partial(call, kv_head) {
+            let (to, footer) = self.partial::<S>(index);
+            (footer.leaf, footer.max) = (leaf, max);
+            for (vector, to) in to.iter_mut().enumerate() {
+                *to = sums(vector);
+            }
+            return;
         }
-        let (to_values, to_softmax) = self.partial(query, self.call.work.split);
-        to_values[..size_of_val(values)].copy_from_slice(bytemuck::cast_slice(values));
-        to_softmax[..8].copy_from_slice(bytemuck::cast_slice(&[softmax.max, softmax.sum]));
-    }
-
-    /// Normalises and stores what all the keys gave for a query. `values` is used up.
-    #[inline(always)]
-    pub fn finish<S: Simd>(
-        &mut self,
-        simd: S,
-        query: &Query,
-        values: &mut [S::Vector],
-        softmax: Softmax,
-    ) {
-        let mut factor = self.call.params.out_scale / softmax.sum;
-        if self.call.sinks.is_some() || !self.lse.is_empty() {
-            factor *= self.write_lse(query, softmax);
+        let (index, sum) = (query.index(call, kv_head), simd.sum4([sums(0); 4])[0]);
+        let mut factor = call.params.out_scale / sum;
+        if call.sinks.is_some() || !self.lse.is_empty() {
+            factor *= self.write_lse(query, index, max, sum);
         }
-        let row = self.out.row(query.index);
-        if softmax.sum == 0.0 {
-            return row.fill(0);
+        let out = self.out.row(index);
+        // The sum is zero just when no key is visible.
+        if sum == 0.0 {
+            return out.fill(0);
         }
-        for value in values.iter_mut() {
-            *value = simd.mul(*value, simd.splat(factor));
+        let values = &mut spare[..call.spec.v_head_dim.div_ceil(S::LANES)];
+        for (vector, value) in values.iter_mut().enumerate() {
+            // Adding zero drops the sign of a zero, which hidden keys may have changed.
+            *value = simd.mul_add(sums(1 + vector), simd.splat(factor), simd.zero());
         }
-        narrow(simd, values, self.call.params.out.dtype(), row);
+        narrow(simd, values, call.spec.dtype, out);
     }
 
     /// Writes `lse` if it is wanted, and gives the share of probability that the sink leaves.
-    fn write_lse(&mut self, query: &Query, softmax: Softmax) -> f32 {
-        let per_head = |values: &[u8]| f64::from(f32_at(values, query.head));
-        let mut of_keys = f64::from(softmax.max) + f64::from(softmax.sum.ln());
+    fn write_lse(&mut self, query: &Query, index: [usize; 3], max: f32, sum: f32) -> f32 {
+        let per_head = |values: &[u8]| f64::from(f32_at(values, index[2]));
+        let mut of_keys = f64::from(max) + f64::from(sum.ln());
         if let Some(slopes) = self.call.alibi_slopes {
-            let (_, gap) = self.call.work.sequence.nearest_key(query.token);
+            let (_, gap) = query.nearest_key(self.call);
             of_keys -= per_head(slopes) * gap as f64;
         }
         let (lse, share) = match self.call.sinks.map(per_head) {
@@ -134,7 +144,7 @@ impl<'a> Results<'a> {
             }
         };
         if !self.lse.is_empty() {
-            self.lse.row(query.index).copy_from_slice(&(lse as f32).to_le_bytes());
+            self.lse.row(index).copy_from_slice(&(lse as f32).to_le_bytes());
         }
         share as f32
     }

@@ -1,16 +1,12 @@
 //! Finding a row of a strided tensor, as kernels see it after a launch.
 
-use bytemuck::{Pod, Zeroable};
 use heedful_hal::cpu::SharedOutput;
 
 use crate::{DType, Operand};
 
-/// An operand's type and strides, in the plain form that a parameter block holds.
-#[derive(Debug, Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
+/// An operand's strides and the length of its rows, in bytes.
+#[derive(Debug, Clone, Copy, Default)]
 pub struct RowLayout {
-    /// An index into [`DType::FLOATS`].
-    dtype: usize,
     pub row_bytes: usize,
     pub byte_strides: [usize; 3],
 }
@@ -18,16 +14,20 @@ pub struct RowLayout {
 impl RowLayout {
     pub fn of<V>(operand: &Operand<V>, dtype: DType) -> Self {
         Self {
-            dtype: DType::FLOATS.iter().position(|&float| float == dtype).unwrap_or_default(),
             row_bytes: operand.shape[3] * dtype.size(),
             // Strides are unbounded, and unused, in a tensor with no elements.
             byte_strides: operand.strides.map(|stride| stride.saturating_mul(dtype.size())),
         }
     }
 
-    #[inline(always)]
-    pub fn dtype(&self) -> DType {
-        DType::FLOATS[self.dtype]
+    /// The layout of an operand that may be absent.
+    pub fn of_optional<V>(operand: &Option<Operand<V>>, dtype: DType) -> Self {
+        operand.as_ref().map(|operand| Self::of(operand, dtype)).unwrap_or_default()
+    }
+
+    /// Whether all heads have the same row.
+    pub fn is_shared_by_heads(&self) -> bool {
+        self.byte_strides[2] == 0
     }
 
     #[inline(always)]
@@ -46,12 +46,7 @@ pub struct Rows<'a> {
 impl<'a> Rows<'a> {
     #[inline(always)]
     pub fn row(&self, index: [usize; 3]) -> &'a [u8] {
-        self.row_at(self.layout.offset(index))
-    }
-
-    #[inline(always)]
-    pub fn row_at(&self, offset: usize) -> &'a [u8] {
-        &self.bytes[offset..offset + self.layout.row_bytes]
+        &self.bytes[self.layout.offset(index)..][..self.layout.row_bytes]
     }
 }
 
@@ -73,10 +68,10 @@ impl RowsMut {
         self.bytes.is_empty()
     }
 
-    /// Where the output starts, for prefetching.
+    /// Where a row starts, for prefetching.
     #[inline(always)]
-    pub fn address(&self) -> *const u8 {
-        self.bytes.cast()
+    pub fn address(&self, index: [usize; 3]) -> usize {
+        self.bytes.addr() + self.layout.offset(index)
     }
 
     #[inline(always)]

@@ -1,24 +1,35 @@
 //! Dividing a block's workspace into its buffers.
 
-use super::simd::Simd;
+use bytemuck::Pod;
 
-/// The bytes that buffers of these lengths, in vectors, take.
-pub fn bytes<S: Simd>(lengths: &[usize]) -> usize {
-    lengths.iter().sum::<usize>() * size_of::<S::Vector>()
+use super::lookahead::LINE_BYTES;
+
+/// The part of a block's workspace that has not been handed out.
+pub struct Workspace<'a> {
+    /// `None` while buffers are only being measured.
+    rest: Option<&'a mut [u8]>,
+    taken: usize,
 }
 
-/// Buffers of these lengths, in vectors. They hold whatever the last block left.
-pub fn carve<S: Simd, const N: usize>(
-    workspace: &mut [u8],
-    lengths: [usize; N],
-) -> [&mut [S::Vector]; N] {
-    let mut rest = bytemuck::cast_slice_mut(workspace);
-    lengths.map(|length| rest.split_off_mut(..length).expect("the program sized its workspace"))
-}
+impl<'a> Workspace<'a> {
+    pub fn new(bytes: &'a mut [u8]) -> Self {
+        Self { rest: Some(bytes), taken: 0 }
+    }
 
-/// A row length of at least `vectors` that is an odd number of cache lines, so that a column of
-/// rows spreads over all the sets of L1.
-pub fn padded<S: Simd>(vectors: usize) -> usize {
-    let per_line = 64 / size_of::<S::Vector>();
-    (vectors.div_ceil(per_line) | 1) * per_line
+    /// The bytes that `carve` takes. The buffers that it is given here are empty.
+    pub fn measure(carve: impl FnOnce(&mut Self)) -> usize {
+        let mut workspace = Self { rest: None, taken: 0 };
+        carve(&mut workspace);
+        workspace.taken
+    }
+
+    /// A buffer that starts a cache line, and holds whatever the last block left there.
+    pub fn take<T: Pod>(&mut self, len: usize) -> &'a mut [T] {
+        let bytes = len * size_of::<T>();
+        let lines = bytes.next_multiple_of(LINE_BYTES);
+        self.taken += lines;
+        let Some(rest) = &mut self.rest else { return &mut [] };
+        let buffer = rest.split_off_mut(..lines).expect("the program measured its workspace");
+        bytemuck::cast_slice_mut(&mut buffer[..bytes])
+    }
 }

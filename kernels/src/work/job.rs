@@ -93,10 +93,14 @@ impl Job {
         Item { job: self, rows, keys, split: self.first_split + split }
     }
 
-    /// The rows times the keys of its largest item.
-    pub fn item_size(&self) -> usize {
-        let keys = self.keys.len().min(self.split_keys.unwrap_or(usize::MAX));
-        self.tile_rows.min(self.band_rows) * keys
+    /// The rows of its largest item.
+    pub fn most_rows(&self) -> usize {
+        self.tile_rows.min(self.band_rows)
+    }
+
+    /// The keys of its largest item.
+    pub fn most_keys(&self) -> usize {
+        self.keys.len().min(self.split_keys.unwrap_or(usize::MAX))
     }
 }
 

@@ -96,7 +96,7 @@ impl Work {
             sequence.first_partial = self.partials;
             self.partials = self.partials.saturating_add(sequence.rows * sequence.splits);
         }
-        self.jobs.sort_by_key(|job| Reverse(job.item_size()));
+        self.jobs.sort_by_key(|job| Reverse(job.most_rows() * job.most_keys()));
     }
 
     /// The memory that it holds, in bytes.
@@ -121,7 +121,8 @@ impl Work {
                 Joins::AsTree { .. } => {
                     let rows: usize = members.iter().map(|&i| self.sequences[i].rows).sum();
                     let tiles = rows.div_ceil(policy.kernel(phase).shared_rows);
-                    Some(policy.kernel(phase).split_len(tiles * self.spec.kv_heads, keys.len()))
+                    // Together they have the rows of a prefill.
+                    Some(policy.prefill.split_len(tiles * self.spec.kv_heads, keys.len()))
                 }
             };
             self.add_jobs(batch, policy, members, keys, split_keys);

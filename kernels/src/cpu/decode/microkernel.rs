@@ -1,241 +1,241 @@
 //! The two inner loops of decode.
 //!
-//! Each step widens `N` vectors of K or V, uses them for `R` rows, and prefetches as many bytes as
-//! it read, so that memory is busy all the while. `R * N` accumulators stay in registers.
+//! Both take four keys from end to end, widen each pair of vectors in registers, use it for `R`
+//! rows, and prefetch as many bytes as they read, so that memory is busy all the while.
 
 #![expect(clippy::needless_range_loop, reason = "each index steps through several register tiles")]
 
-use super::{
-    Ahead, Matrix,
-    split::{GROUP_KEYS, Group},
-};
+use std::{array::from_fn, ops::Range};
+
 use crate::cpu::{
-    element::Element,
+    format::{BLOCK_LEN, Format, Offsets, Stored},
     lookahead::LINE_BYTES,
-    simd::{Simd, lanes, lanes_mut, prefetch},
+    simd::{Simd, lanes_mut, prefetch},
 };
 
-/// `N`: four if the registers allow, or else two.
-const fn vectors_per_step<S: Simd>(rows: usize) -> usize {
-    if 4 * rows <= S::DECODE_ACCUMULATORS { 4 } else { 2 }
+/// Keys that are read for all heads before the next: the commonest page size.
+pub const GROUP_KEYS: usize = 16;
+
+/// The most rows that a loop takes at once.
+pub const PASS_ROWS: usize = 4;
+
+/// Some heads of up to [`GROUP_KEYS`] slots of K or of V.
+pub struct Group<'a> {
+    pub tensor: &'a Stored<'a>,
+    pub heads: Range<usize>,
+    pub first_slot: usize,
+    pub quads: &'a [[Offsets; 4]],
+    /// A row to prefetch for each that is read: [`GROUP_KEYS`] of them for each head.
+    pub ahead: &'a [[usize; 4]],
 }
 
-/// One loop's share of the prefetching.
-struct Prefetcher {
-    next: *const u8,
-    advance: usize,
-    lines: usize,
+/// The rows that read a group, head after head.
+pub struct Rows<'a, S: Simd> {
+    /// For K the queries, and for V the sums of values.
+    pub vectors: &'a mut [S::Vector],
+    pub stride: usize,
+    /// For K the scores to write, and for V the weights.
+    pub scores: &'a mut [S::Vector],
+    pub score_stride: usize,
+    /// How many times `R` rows each head has.
+    pub passes: usize,
 }
 
-impl Prefetcher {
-    /// For `steps` steps that read `step_bytes` each.
-    #[inline(always)]
-    fn new(ahead: &mut Ahead<'_>, steps: usize, step_bytes: usize) -> Self {
-        // Several passes over the same keys each take their part.
-        let advance = (step_bytes * ahead.share_in_64ths) >> 6;
-        let lines = step_bytes.div_ceil(LINE_BYTES);
-        match ahead.lookahead.take(steps * advance) {
-            Some(next) => Self { next, advance, lines },
-            None => Self { next: std::ptr::from_ref(ahead).cast(), advance: 0, lines },
-        }
+pub type Microkernel<S> = fn(S, &Group<'_>, Rows<'_, S>);
+
+/// The loop for K or for V in format `F`, with `rows` in each pass.
+pub fn select<S: Simd, F: Format, const VALUES: bool>(rows: usize) -> Microkernel<S> {
+    match rows {
+        1 => read::<S, F, 1, VALUES>,
+        2 => read::<S, F, 2, VALUES>,
+        3 => read::<S, F, 3, VALUES>,
+        _ => read::<S, F, PASS_ROWS, VALUES>,
     }
-
-    #[inline(always)]
-    fn step(&mut self) {
-        for line in 0..self.lines {
-            prefetch(self.next.wrapping_add(line * LINE_BYTES));
-        }
-        self.next = self.next.wrapping_add(self.advance);
-    }
 }
 
-/// Writes `q . k` for `R` rows from `first_row`. A step reads one vector of each of `N` keys.
-#[inline(always)]
-pub fn score<S: Simd, E: Element, const R: usize>(
+/// One head of four keys, whose rows and scales are readable.
+struct Quad<'a> {
+    rows: [*const u8; 4],
+    scales: [*const u8; 4],
+    scale_of_block: &'a [u8],
+    ahead: [usize; 4],
+}
+
+fn read<S: Simd, F: Format, const R: usize, const VALUES: bool>(
     simd: S,
     group: &Group<'_>,
-    q: &Matrix<'_, S>,
-    first_row: usize,
-    scores: &mut Matrix<'_, S>,
-    ahead: &mut Ahead<'_>,
+    rows: Rows<'_, S>,
 ) {
-    let ((whole, has_tail), n) = (group.vectors::<S, E>(), vectors_per_step::<S>(R));
-    let mut q_rows = [&q.vectors[..0]; R];
-    for (r, row) in q_rows.iter_mut().enumerate() {
-        *row = &q.vectors[(first_row + r) * q.stride..][..whole];
-    }
-    let steps = GROUP_KEYS / n * q.stride;
-    let mut prefetcher = Prefetcher::new(ahead, steps, n * S::LANES * E::SIZE);
-    let mut dots = [[[0.0; 4]; GROUP_KEYS / 4]; R];
-    for quad in 0..group.keys.len().min(GROUP_KEYS).div_ceil(4) {
+    let Rows { vectors, stride, scores, score_stride, passes } = rows;
+    let (&Group { tensor, first_slot, quads, ahead, .. }, heads) = (group, group.heads.clone());
+    let (scores, score_stride) = (lanes_mut(scores), score_stride * S::LANES);
+    let scale_of_block = &tensor.scale_of_block[..tensor.dim / BLOCK_LEN];
+
+    // The furthest row of each tensor is checked here, once for the whole group.
+    let last_row = heads.len() * passes * R - 1;
+    let highest = |part: usize| quads.as_flattened().iter().fold(0, |max, key| key[part].max(max));
+    let [row, _] = tensor.row([highest(0), highest(1)], heads.end - 1);
+    assert!(scale_of_block.len() * F::BLOCK_BYTES <= row.len());
+    assert!(last_row * stride + tensor.dim / S::LANES <= vectors.len());
+    assert!(last_row * score_stride + first_slot + 4 * quads.len() <= scores.len());
+
+    let (vectors, scores) = (vectors.as_mut_ptr(), scores.as_mut_ptr());
+    let (data, scales) = (tensor.rows, tensor.scales);
+    simd.enter(
+        #[inline(always)]
+        move || {
+            for (index, (head, ahead)) in heads.zip(ahead.chunks_exact(GROUP_KEYS / 4)).enumerate()
+            {
+                let data = data.bytes.as_ptr().wrapping_add(data.layout.offset([0, 0, head]));
+                let scales = scales.bytes.as_ptr().wrapping_add(scales.layout.offset([0, 0, head]));
+                for (place, (keys, &ahead)) in quads.iter().zip(ahead).enumerate() {
+                    let quad = Quad {
+                        rows: from_fn(|key| data.wrapping_add(keys[key][0])),
+                        scales: from_fn(|key| scales.wrapping_add(keys[key][1])),
+                        scale_of_block,
+                        ahead,
+                    };
+                    for row in (index * passes..(index + 1) * passes).map(|pass| pass * R) {
+                        // SAFETY: the checks above cover these `R` rows, and the quad's.
+                        unsafe {
+                            let vectors = from_fn(|r| vectors.add((row + r) * stride));
+                            let slot = first_slot + 4 * place;
+                            let scores =
+                                from_fn(|r| scores.add((row + r) * score_stride + slot).cast());
+                            // Four keys at once if the registers allow, or else two and two.
+                            match (VALUES, 4 * R + 12 <= S::REGISTERS) {
+                                (false, true) => quad.score::<S, F, R, 4>(simd, vectors, scores),
+                                (false, false) => quad.score::<S, F, R, 2>(simd, vectors, scores),
+                                (true, true) => {
+                                    quad.add_values::<S, F, R, 4>(simd, vectors, scores)
+                                }
+                                (true, false) => {
+                                    quad.add_values::<S, F, R, 2>(simd, vectors, scores)
+                                }
+                            }
+                        }
+                    }
+                }
+            }
+        },
+    );
+}
+
+impl Quad<'_> {
+    /// Writes `q . k`. Each lane is a chain of its own, in the order of the dimensions.
+    ///
+    /// # Safety
+    ///
+    /// Each of `q` is a whole row, and each of `scores` is writable.
+    #[inline(always)]
+    unsafe fn score<S: Simd, F: Format, const R: usize, const N: usize>(
+        &self,
+        simd: S,
+        q: [*mut S::Vector; R],
+        scores: [*mut [f32; 4]; R],
+    ) {
         let mut sums = [[simd.zero(); 4]; R];
-        for first in (0..4 / n).map(|part| part * n) {
-            let rows: [_; 4] = std::array::from_fn(|key| group.row(4 * quad + key));
-            for index in 0..whole {
-                prefetcher.step();
-                for key in (0..n / 2).map(|pair| first + 2 * pair) {
-                    let from =
-                        [rows[key].vector::<S, E>(index), rows[key + 1].vector::<S, E>(index)];
-                    // SAFETY: `index` is below the count of whole vectors.
-                    let [k0, k1] = unsafe { E::load_pair(simd, from) };
-                    for r in 0..R {
-                        sums[r][key] = simd.mul_add(q_rows[r][index], k0, sums[r][key]);
-                        sums[r][key + 1] = simd.mul_add(q_rows[r][index], k1, sums[r][key + 1]);
-                    }
-                }
-            }
-            if has_tail {
-                prefetcher.step();
-                for key in first..first + n {
-                    let k = rows[key].load_tail::<S, E>(simd);
-                    for r in 0..R {
-                        let q = q.vectors[(first_row + r) * q.stride + whole];
-                        sums[r][key] = simd.mul_add(q, k, sums[r][key]);
-                    }
-                }
-            }
-        }
-        for r in 0..R {
-            dots[r][quad] = simd.sum4(sums[r]);
-        }
-    }
-    for (r, dots) in dots.iter().enumerate() {
-        let row = lanes_mut(&mut scores.vectors[(first_row + r) * scores.stride..]);
-        row[group.keys.start..][..GROUP_KEYS].copy_from_slice(dots.as_flattened());
-    }
-}
-
-/// Adds `weight * v` to `R` rows from `first_row`.
-#[inline(always)]
-pub fn add_values<S: Simd, E: Element, const R: usize>(
-    simd: S,
-    group: &Group<'_>,
-    weights: &Matrix<'_, S>,
-    first_row: usize,
-    out: &mut Matrix<'_, S>,
-    ahead: &mut Ahead<'_>,
-) {
-    // Copied side by side, the weights are all addressed from one register.
-    let mut group_weights = [[0.0; GROUP_KEYS]; R];
-    for (r, to) in group_weights.iter_mut().enumerate() {
-        let row = lanes(&weights.vectors[(first_row + r) * weights.stride..]);
-        to.copy_from_slice(&row[group.keys.start..][..GROUP_KEYS]);
-    }
-    // A load that steps from key to key leads the hardware prefetcher out of the page, so rows are
-    // better. Columns need fewer registers, and widen adjacent 8-bit vectors together.
-    if const { vectors_per_step::<S>(R) == 4 && E::SIZE > 1 } {
-        let out = (&mut out.vectors[first_row * out.stride..], out.stride);
-        return add_rows::<S, E, R>(simd, group, &mut group_weights, out, ahead);
-    }
-    let (whole, stride) = (group.vectors::<S, E>().0, out.stride);
-    let mut column = 0;
-    while column < stride {
-        let (weights, out) = (&group_weights, &mut out.vectors[first_row * stride + column..]);
-        column += match whole - column {
-            4.. if const { vectors_per_step::<S>(R) == 4 } => {
-                add_columns::<S, E, R, 4>(simd, group, column, weights, (out, stride), ahead)
-            }
-            2.. => add_columns::<S, E, R, 2>(simd, group, column, weights, (out, stride), ahead),
-            _ => add_columns::<S, E, R, 1>(simd, group, column, weights, (out, stride), ahead),
-        };
-    }
-}
-
-/// Adds `N` vectors of each key, from `column` on, and returns `N`. A lone one may be a row's tail.
-#[inline(always)]
-fn add_columns<S: Simd, E: Element, const R: usize, const N: usize>(
-    simd: S,
-    group: &Group<'_>,
-    column: usize,
-    weights: &[[f32; GROUP_KEYS]; R],
-    (out, out_stride): (&mut [S::Vector], usize),
-    ahead: &mut Ahead<'_>,
-) -> usize {
-    let is_whole = column + N <= group.vectors::<S, E>().0;
-    assert!(is_whole || N == 1);
-    let mut prefetcher = Prefetcher::new(ahead, GROUP_KEYS, N * S::LANES * E::SIZE);
-    let mut sums = [[simd.zero(); N]; R];
-    for key in 0..group.keys.len().min(GROUP_KEYS) {
-        prefetcher.step();
-        let (row, mut v) = (group.row(key), [simd.zero(); N]);
-        let from = |i| row.vector::<S, E>(column + i);
-        if !is_whole {
-            v[0] = row.load_tail::<S, E>(simd);
-        } else if N == 1 {
-            // SAFETY: the vector is whole.
-            v[0] = unsafe { E::load(simd, from(0)) };
-        }
-        for (i, pair) in v.as_chunks_mut().0.iter_mut().enumerate() {
-            // SAFETY: with more than one, all the vectors are whole.
-            *pair = unsafe { E::load_pair(simd, [from(2 * i), from(2 * i + 1)]) };
-        }
-        for r in 0..R {
-            for i in 0..N {
-                sums[r][i] = simd.mul_add(simd.splat(weights[r][key]), v[i], sums[r][i]);
-            }
-        }
-    }
-    for (r, sums) in sums.iter().enumerate() {
-        let out = &mut out[r * out_stride..][..N];
-        for i in 0..N {
-            out[i] = simd.add(out[i], sums[i]);
-        }
-    }
-    N
-}
-
-/// Adds the keys four at a time, each row from end to end. The weights stay in registers, and the
-/// sums pass through L1.
-#[inline(always)]
-fn add_rows<S: Simd, E: Element, const R: usize>(
-    simd: S,
-    group: &Group<'_>,
-    weights: &mut [[f32; GROUP_KEYS]; R],
-    (out, stride): (&mut [S::Vector], usize),
-    ahead: &mut Ahead<'_>,
-) {
-    let ((whole, has_tail), keys) = (group.vectors::<S, E>(), group.keys.len().min(GROUP_KEYS));
-    if keys < GROUP_KEYS {
-        weights.iter_mut().for_each(|weights| weights[keys..].fill(0.0));
-    }
-    let mut out_rows = out.chunks_exact_mut(stride);
-    let out: [_; R] = std::array::from_fn(|_| out_rows.next().expect("a pass has R rows"));
-    assert!(whole <= stride);
-    let mut prefetcher = Prefetcher::new(ahead, GROUP_KEYS / 4 * stride, 4 * S::LANES * E::SIZE);
-    for quad in 0..keys.div_ceil(4) {
-        let rows: [_; 4] = std::array::from_fn(|key| group.row(4 * quad + key));
-        let mut splats = [[simd.zero(); 4]; R];
-        for r in 0..R {
-            for key in 0..4 {
-                splats[r][key] = simd.splat(weights[r][4 * quad + key]);
-            }
-        }
-        macro_rules! add {
-            ($index:expr, $v:expr) => {
-                prefetcher.step();
-                for r in 0..R {
-                    let mut sum = out[r][$index];
-                    for key in 0..4 {
-                        sum = simd.mul_add(splats[r][key], $v[key], sum);
-                    }
-                    out[r][$index] = sum;
-                }
+        macro_rules! keys_from {
+            ($first:literal) => {
+                self.each_pair::<S, F, N>(
+                    simd,
+                    $first,
+                    #[inline(always)]
+                    |vector, keys| {
+                        for half in 0..2 {
+                            for r in 0..R {
+                                // SAFETY: the caller vouches for the row.
+                                let q = unsafe { q[r].add(vector + half).read() };
+                                for n in 0..N {
+                                    let sum = &mut sums[r][($first + n) % 4];
+                                    *sum = simd.mul_add(q, keys[n][half], *sum);
+                                }
+                            }
+                        }
+                    },
+                )
             };
         }
-        for index in 0..whole {
-            let mut v = [simd.zero(); 4];
-            for key in 0..4 {
-                // SAFETY: `index` is below the count of whole vectors.
-                v[key] = unsafe { E::load(simd, rows[key].vector::<S, E>(index)) };
-            }
-            add!(index, v);
+        keys_from!(0);
+        if N == 2 {
+            keys_from!(2);
         }
-        if has_tail {
-            let mut v = [simd.zero(); 4];
-            for key in 0..4 {
-                v[key] = rows[key].load_tail::<S, E>(simd);
+        for r in 0..R {
+            // SAFETY: the caller vouches for the place.
+            unsafe { scores[r].write(simd.sum4(sums[r])) };
+        }
+    }
+
+    /// Adds `weight * v`, key after key. The weights stay in registers, and the sums pass through L1.
+    ///
+    /// # Safety
+    ///
+    /// Each of `sums` is a whole row, and each of `weights` is readable.
+    #[inline(always)]
+    unsafe fn add_values<S: Simd, F: Format, const R: usize, const N: usize>(
+        &self,
+        simd: S,
+        sums: [*mut S::Vector; R],
+        weights: [*mut [f32; 4]; R],
+    ) {
+        for first in (0..4 / N).map(|part| part * N) {
+            let mut splats = [[simd.zero(); N]; R];
+            for r in 0..R {
+                for n in 0..N {
+                    // SAFETY: the caller vouches for the weights.
+                    splats[r][n] = simd.splat(unsafe { (*weights[r])[first + n] });
+                }
             }
-            add!(whole, v);
+            self.each_pair::<S, F, N>(
+                simd,
+                first,
+                #[inline(always)]
+                |vector, values| {
+                    for r in 0..R {
+                        // SAFETY: the caller vouches for the row.
+                        let sums = unsafe { &mut *sums[r].add(vector).cast::<[S::Vector; 2]>() };
+                        for half in 0..2 {
+                            let mut sum = sums[half];
+                            for n in 0..N {
+                                sum = simd.mul_add(splats[r][n], values[n][half], sum);
+                            }
+                            sums[half] = sum;
+                        }
+                    }
+                },
+            );
+        }
+    }
+
+    /// Gives `visit` each pair of vectors of `N` keys from `first`, after the index of its first.
+    #[inline(always)]
+    fn each_pair<S: Simd, F: Format, const N: usize>(
+        &self,
+        simd: S,
+        first: usize,
+        mut visit: impl FnMut(usize, [[S::Vector; 2]; N]),
+    ) {
+        let pairs = BLOCK_LEN / (2 * S::LANES);
+        for (block, &scale) in self.scale_of_block.iter().enumerate() {
+            let start = block * F::BLOCK_BYTES;
+            let mut scales = [simd.zero(); N];
+            for n in 0..N {
+                for line in 0..F::BLOCK_BYTES.div_ceil(LINE_BYTES) {
+                    prefetch(self.ahead[first + n].wrapping_add(start + line * LINE_BYTES));
+                }
+                let scale = self.scales[first + n].wrapping_add(scale.into());
+                // SAFETY: the quad's rows and scales are readable.
+                scales[n] = unsafe { F::scale(simd, self.rows[first + n].add(start), scale) };
+            }
+            for pair in 0..pairs {
+                let mut vectors = [[simd.zero(); 2]; N];
+                for n in 0..N {
+                    // SAFETY: the quad's rows are readable.
+                    vectors[n] =
+                        unsafe { F::pair(simd, self.rows[first + n].add(start), pair, scales[n]) };
+                }
+                visit(2 * (block * pairs + pair), vectors);
+            }
         }
     }
 }

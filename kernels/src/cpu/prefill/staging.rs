@@ -1,46 +1,123 @@
-//! Gathering one head's keys or values from their pages into a tile of f32 rows.
+//! Widens one head of a leaf into the strips that [`Product`](super::product::Product) streams.
 
-use std::ops::Range;
-
-use super::MAX_TILE_KEYS;
-use crate::cpu::{
-    call::Call,
-    element::{widen, with_element},
-    rows::Rows,
-    simd::Simd,
+use super::product::Order;
+use crate::{
+    Spec,
+    cpu::{
+        call::Call,
+        format::{Offsets, Pairs, Stored, padded_vectors},
+        leaf::{LEAF_KEYS, Leaf, span},
+        lookahead::Lookahead,
+        simd::{Simd, lanes, summed_lane},
+        workspace::Workspace,
+    },
 };
 
-/// Where one head of each of `keys` lies in `tensor`.
-#[inline(always)]
-pub fn locate<'a>(
-    call: &Call<'_>,
-    tensor: &Rows<'_>,
-    kv_head: usize,
-    keys: &Range<usize>,
-    offsets: &'a mut [usize; MAX_TILE_KEYS],
-) -> impl Iterator<Item = usize> + use<'a> {
-    let (head, offsets) = (tensor.layout.offset([0, 0, kv_head]), &mut offsets[..keys.len()]);
-    call.locate(&tensor.layout, keys.start, offsets);
-    offsets.iter().map(move |offset| offset + head)
+/// A strip of V has a pair for each key, and one more so that strips fall in different sets of L1.
+const VALUE_STRIP_LEN: usize = LEAF_KEYS + 1;
+
+pub struct Staging<'a, S: Simd> {
+    /// K transposed: a strip for each two vectors of keys, with a pair for each dimension.
+    keys: &'a mut [[S::Vector; 2]],
+    key_strip_len: usize,
+    /// A strip for each two vectors of dimensions.
+    values: &'a mut [[S::Vector; 2]],
+    /// One vector's worth of keys, before they are transposed.
+    rows: &'a mut [[S::Vector; 2]],
 }
 
-/// Widens one head of `keys` of K or of V into `rows`.
-pub fn widen_keys<'a, S: Simd>(
+impl<'a, S: Simd> Staging<'a, S> {
+    pub fn new(workspace: &mut Workspace<'a>, spec: &Spec) -> Self {
+        let key_strip_len = spec.head_dim.next_multiple_of(S::LANES);
+        Self {
+            keys: workspace.take(LEAF_KEYS / (2 * S::LANES) * key_strip_len),
+            key_strip_len,
+            values: workspace.take(padded_vectors::<S>(spec.v_head_dim) / 2 * VALUE_STRIP_LEN),
+            rows: workspace.take(S::LANES * padded_vectors::<S>(spec.head_dim) / 2),
+        }
+    }
+
+    pub fn keys(&self) -> (&[[S::Vector; 2]], usize) {
+        (self.keys, self.key_strip_len)
+    }
+
+    pub fn values(&self) -> (&[[S::Vector; 2]], usize) {
+        (self.values, VALUE_STRIP_LEN)
+    }
+
+    /// Stages the vectors of slots from the first that is seen to the last. It takes a step of
+    /// `ahead` for each key of K and of V.
+    pub fn fill(
+        &mut self,
+        simd: S,
+        call: &Call<'_>,
+        leaf: &Leaf<'_>,
+        order: Order,
+        ahead: &mut Lookahead<'_>,
+    ) {
+        let (table, row_len) = (leaf.table(), self.rows.len() / S::LANES);
+        for column in span(leaf.seen, S::LANES) {
+            let slots = column * S::LANES..(column + 1) * S::LANES;
+            let rows = Pairs { pairs: self.rows, key_stride: row_len, pair_stride: 1 };
+            widen(simd, &call.k, &table.k[slots.clone()], leaf.kv_head, rows, ahead);
+            self.transpose(simd, column, order);
+        }
+        let columns = span(leaf.seen, S::LANES);
+        let slots = columns.start * S::LANES..columns.end * S::LANES;
+        let strips = Pairs {
+            pairs: &mut self.values[slots.start..],
+            key_stride: 1,
+            pair_stride: VALUE_STRIP_LEN,
+        };
+        widen(simd, &call.v, &table.v[slots], leaf.kv_head, strips, ahead);
+    }
+
+    fn transpose(&mut self, simd: S, column: usize, order: Order) {
+        let (rows, vectors) = (lanes(self.rows.as_flattened()), self.key_strip_len / S::LANES);
+        let strip = &mut self.keys[column / 2 * self.key_strip_len..][..self.key_strip_len];
+        let (row_len, half) = (rows.len() / S::LANES, column % 2);
+        simd.enter(
+            #[inline(always)]
+            move || {
+                for vector in 0..vectors {
+                    for lane in (0..S::LANES / 4).map(|quad| 4 * quad) {
+                        let mut square = [simd.zero(); 4];
+                        for (key, quads) in square.iter_mut().enumerate() {
+                            let first = key * row_len + vector * S::LANES + lane;
+                            // SAFETY: these are four dimensions of each fourth of `LANES` rows.
+                            *quads =
+                                unsafe { simd.load_quads(rows.as_ptr().add(first), 4 * row_len) };
+                        }
+                        for (i, keys) in simd.transpose_quads(square).into_iter().enumerate() {
+                            let step = match order {
+                                Order::Plain => vector * S::LANES + lane + i,
+                                Order::ByLanes => summed_lane::<S>(lane + i) * vectors + vector,
+                            };
+                            // SAFETY: either order is a permutation of the strip's steps.
+                            unsafe { strip.get_unchecked_mut(step)[half] = keys };
+                        }
+                    }
+                }
+            },
+        );
+    }
+}
+
+#[inline(never)]
+fn widen<S: Simd>(
     simd: S,
-    call: &Call<'_>,
-    tensor: &Rows<'_>,
-    (kv_head, keys): (usize, &Range<usize>),
-    rows: impl Iterator<Item = &'a mut [S::Vector]>,
+    tensor: &Stored<'_>,
+    keys: &[Offsets],
+    head: usize,
+    to: Pairs<'_, S>,
+    ahead: &mut Lookahead<'_>,
 ) {
-    let mut offsets = [0; MAX_TILE_KEYS];
-    let offsets = locate(call, tensor, kv_head, keys, &mut offsets);
-    simd.enter(
+    let (tensor, mut lookahead) = (*tensor, *ahead);
+    *ahead = simd.enter(
         #[inline(always)]
         move || {
-            let tensor = *tensor;
-            with_element!(tensor.layout.dtype(), E => for (offset, to) in offsets.zip(rows) {
-                widen::<S, E>(simd, tensor.row_at(offset), to);
-            });
+            tensor.widen(simd, keys, head, to, |_| lookahead.step());
+            lookahead
         },
     );
 }

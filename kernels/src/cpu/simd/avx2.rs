@@ -14,11 +14,7 @@ vector_of!(__m256);
 impl Simd for Avx2 {
     type Vector = Vector;
     const LANES: usize = 8;
-    // Twelve accumulators, two vectors of the panel and a broadcast leave one register spare.
-    const PANEL_VECTORS: usize = 2;
-    const BROADCASTS: usize = 6;
-    // Twelve would spill: a step also holds an operand for each row, and one that it has widened.
-    const DECODE_ACCUMULATORS: usize = 8;
+    const REGISTERS: usize = 16;
 
     fn detect() -> Option<Self> {
         SimdLevel::Avx2.is_available().then_some(Self(()))
@@ -55,15 +51,70 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn interleave(self, Vector(a): Vector, Vector(b): Vector) -> [Vector; 2] {
+    fn transpose_quads(
+        self,
+        [Vector(a), Vector(b), Vector(c), Vector(d)]: [Vector; 4],
+    ) -> [Vector; 4] {
         // SAFETY: `self` proves that the CPU has the instructions.
         unsafe {
-            let (low, high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
             [
-                Vector(_mm256_permute2f128_ps::<0x20>(low, high)),
-                Vector(_mm256_permute2f128_ps::<0x31>(low, high)),
+                Vector(_mm256_shuffle_ps::<0x44>(ab_low, cd_low)),
+                Vector(_mm256_shuffle_ps::<0xee>(ab_low, cd_low)),
+                Vector(_mm256_shuffle_ps::<0x44>(ab_high, cd_high)),
+                Vector(_mm256_shuffle_ps::<0xee>(ab_high, cd_high)),
             ]
         }
+    }
+
+    #[inline(always)]
+    fn max_lane(self, Vector(a): Vector) -> f32 {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe {
+            let four = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ps(two, _mm_movehdup_ps(two)))
+        }
+    }
+
+    #[inline(always)]
+    fn differing_lanes(self, Vector(a): Vector, Vector(b): Vector) -> u32 {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_NEQ_UQ>(a, b)) }.cast_unsigned()
+    }
+
+    #[inline(always)]
+    fn select_lanes(self, bits: u32, Vector(then): Vector, Vector(otherwise): Vector) -> Vector {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe {
+            let to_sign = _mm256_setr_epi32(31, 30, 29, 28, 27, 26, 25, 24);
+            let signs = _mm256_sllv_epi32(_mm256_set1_epi32(bits.cast_signed()), to_sign);
+            Vector(_mm256_blendv_ps(otherwise, then, _mm256_castsi256_ps(signs)))
+        }
+    }
+
+    #[inline(always)]
+    fn nonzero_bytes(self, bytes: &[u8; 64]) -> u64 {
+        let [Vector(low), Vector(high)] = bytemuck::cast(*bytes);
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe {
+            let low = _mm256_movemask_epi8(_mm256_cmpeq_epi8(
+                _mm256_castps_si256(low),
+                _mm256_setzero_si256(),
+            ));
+            let high = _mm256_movemask_epi8(_mm256_cmpeq_epi8(
+                _mm256_castps_si256(high),
+                _mm256_setzero_si256(),
+            ));
+            !bytemuck::cast::<_, u64>([low, high])
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_quads(self, from: *const f32, stride: usize) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller both addresses.
+        Vector(unsafe { _mm256_loadu2_m128(from.add(stride), from) })
     }
 
     #[inline(always)]
@@ -117,11 +168,11 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn load_e4m3_pair(self, [a, b]: [*const u8; 2]) -> [Vector; 2] {
-        // SAFETY: `self` proves the instructions, and the caller the 8 bytes at each address.
+    unsafe fn load_e4m3_pair(self, from: *const u8) -> [Vector; 2] {
+        // SAFETY: `self` proves the instructions, and the caller the 16 bytes.
         unsafe {
-            let bytes = _mm_unpacklo_epi64(_mm_loadu_si64(a), _mm_loadu_si64(b));
-            let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(bytes));
+            let shifted =
+                _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
             let next = _mm256_add_epi16(shifted, _mm256_set1_epi16(0x80));
             let halves =
                 _mm256_xor_si256(shifted, _mm256_and_si256(next, _mm256_set1_epi16(0x4000)));
@@ -129,6 +180,31 @@ impl Simd for Avx2 {
                 (_mm256_castsi256_si128(halves), _mm256_extracti128_si256::<1>(halves));
             [Vector(_mm256_cvtph_ps(low)), Vector(_mm256_cvtph_ps(high))]
         }
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8(self, from: *const u8) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 8 bytes.
+        Vector(unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))) })
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u8, high: bool) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 8 bytes.
+        unsafe {
+            let bytes = _mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+            Vector(_mm256_cvtepi32_ps(if high {
+                _mm256_srli_epi32::<4>(bytes)
+            } else {
+                _mm256_and_si256(bytes, _mm256_set1_epi32(15))
+            }))
+        }
+    }
+
+    #[inline(always)]
+    fn splat_f16(self, bits: u16) -> Vector {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        Vector(unsafe { _mm256_cvtph_ps(_mm_set1_epi16(bits.cast_signed())) })
     }
 
     #[inline(always)]

@@ -14,10 +14,7 @@ vector_of!(__m512);
 impl Simd for Avx512 {
     type Vector = Vector;
     const LANES: usize = 16;
-    // A wider panel would fit, but would waste more lanes on diagonals and short sequences.
-    const PANEL_VECTORS: usize = 2;
-    const BROADCASTS: usize = 8;
-    const DECODE_ACCUMULATORS: usize = 24;
+    const REGISTERS: usize = 32;
 
     fn detect() -> Option<Self> {
         SimdLevel::Avx512.is_available().then_some(Self(()))
@@ -54,12 +51,56 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn interleave(self, Vector(a): Vector, Vector(b): Vector) -> [Vector; 2] {
+    fn transpose_quads(
+        self,
+        [Vector(a), Vector(b), Vector(c), Vector(d)]: [Vector; 4],
+    ) -> [Vector; 4] {
         // SAFETY: `self` proves that the CPU has the instructions.
         unsafe {
-            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
-            [Vector(_mm512_permutex2var_ps(a, low, b)), Vector(_mm512_permutex2var_ps(a, high, b))]
+            let (ab_low, ab_high) = (_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            let (cd_low, cd_high) = (_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            [
+                Vector(_mm512_shuffle_ps::<0x44>(ab_low, cd_low)),
+                Vector(_mm512_shuffle_ps::<0xee>(ab_low, cd_low)),
+                Vector(_mm512_shuffle_ps::<0x44>(ab_high, cd_high)),
+                Vector(_mm512_shuffle_ps::<0xee>(ab_high, cd_high)),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn max_lane(self, Vector(a): Vector) -> f32 {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe { _mm512_reduce_max_ps(a) }
+    }
+
+    #[inline(always)]
+    fn differing_lanes(self, Vector(a): Vector, Vector(b): Vector) -> u32 {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe { _mm512_cmp_ps_mask::<_CMP_NEQ_UQ>(a, b) }.into()
+    }
+
+    #[inline(always)]
+    fn select_lanes(self, bits: u32, Vector(then): Vector, Vector(otherwise): Vector) -> Vector {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        Vector(unsafe { _mm512_mask_blend_ps(bits as u16, otherwise, then) })
+    }
+
+    #[inline(always)]
+    fn nonzero_bytes(self, bytes: &[u8; 64]) -> u64 {
+        let Vector(bytes) = bytemuck::cast(*bytes);
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe { _mm512_test_epi8_mask(_mm512_castps_si512(bytes), _mm512_castps_si512(bytes)) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_quads(self, from: *const f32, stride: usize) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the four addresses.
+        unsafe {
+            let one = _mm512_castps128_ps512(_mm_loadu_ps(from));
+            let two = _mm512_insertf32x4::<1>(one, _mm_loadu_ps(from.add(stride)));
+            let three = _mm512_insertf32x4::<2>(two, _mm_loadu_ps(from.add(2 * stride)));
+            Vector(_mm512_insertf32x4::<3>(three, _mm_loadu_ps(from.add(3 * stride))))
         }
     }
 
@@ -105,6 +146,46 @@ impl Simd for Avx512 {
             let top_bit = _mm256_and_si256(next, _mm256_set1_epi16(0x4000));
             Vector(_mm512_cvtph_ps(_mm256_xor_si256(shifted, top_bit)))
         }
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8(self, from: *const u8) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 16 bytes.
+        Vector(unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))) })
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u8, high: bool) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 16 bytes.
+        unsafe {
+            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+            Vector(_mm512_cvtepi32_ps(if high {
+                _mm512_srli_epi32::<4>(bytes)
+            } else {
+                _mm512_and_si512(bytes, _mm512_set1_epi32(15))
+            }))
+        }
+    }
+
+    /// One register holds all 16 values that the block can have, and a permute looks them up.
+    #[inline(always)]
+    unsafe fn load_q4_pair(self, quants: *const u8, _: usize, d: Vector) -> [Vector; 2] {
+        let levels: [f32; 16] = std::array::from_fn(|q| q as f32 - 8.0);
+        let Vector(values) = self.mul(d, bytemuck::cast(levels));
+        // SAFETY: `self` proves the instructions, and the caller the 16 bytes.
+        unsafe {
+            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(quants.cast()));
+            [
+                Vector(_mm512_permutexvar_ps(bytes, values)),
+                Vector(_mm512_permutexvar_ps(_mm512_srli_epi32::<4>(bytes), values)),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn splat_f16(self, bits: u16) -> Vector {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        Vector(unsafe { _mm512_cvtph_ps(_mm256_set1_epi16(bits.cast_signed())) })
     }
 
     #[inline(always)]

@@ -27,13 +27,12 @@ pub trait Simd: Copy + 'static {
     type Vector: Pod;
     const LANES: usize;
 
-    /// Vectors of query rows in a prefill panel.
-    const PANEL_VECTORS: usize;
-    /// Scalars that the prefill microkernel broadcasts against a panel. Its accumulators, the
-    /// product of the two, must fit the registers beside one step's operands.
-    const BROADCASTS: usize;
-    /// Registers that the decode microkernels may fill with sums.
-    const DECODE_ACCUMULATORS: usize;
+    /// Vector registers, which bound the tiles of the inner loops.
+    const REGISTERS: usize;
+    /// Rows that prefill multiplies at once, by two vectors: their sums take 3/4 of the registers.
+    const PANEL_ROWS: usize = Self::REGISTERS * 3 / 8;
+    /// Whether decode has a loop for each format. Without, it widens every format first.
+    const READS_IN_REGISTERS: bool = true;
 
     fn detect() -> Option<Self>;
 
@@ -64,11 +63,36 @@ pub trait Simd: Copy + 'static {
     ) -> Self::Vector;
     /// Shifts each lane's bits left by 23, so that its lowest become an exponent.
     fn shift_into_exponent(self, a: Self::Vector) -> Self::Vector;
-    /// `a0 b0 a1 b1 ..`, over two vectors.
-    fn interleave(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
-    /// The sum of each vector's lanes.
+    /// The sum of each vector's lanes, as a binary tree whose leaves are in [`summed_lane`] order.
     fn sum4(self, vectors: [Self::Vector; 4]) -> [f32; 4];
+    /// The largest lane. Where one is NaN, levels differ.
+    fn max_lane(self, a: Self::Vector) -> f32;
+    /// Transposes each square that is made of the same four lanes of the four vectors.
+    fn transpose_quads(self, vectors: [Self::Vector; 4]) -> [Self::Vector; 4];
 
+    /// A bit for each lane, set unless `a == b` there.
+    fn differing_lanes(self, a: Self::Vector, b: Self::Vector) -> u32;
+    /// `then` in the lanes whose bit is set, and `otherwise` in the rest.
+    fn select_lanes(self, bits: u32, then: Self::Vector, otherwise: Self::Vector) -> Self::Vector;
+
+    /// A bit for each byte, set unless it is zero.
+    #[inline(always)]
+    fn nonzero_bytes(self, bytes: &[u8; 64]) -> u64 {
+        const LOW_BITS: u64 = 0x7f7f_7f7f_7f7f_7f7f;
+        bytes.as_chunks().0.iter().rfold(0, |bits, &eight| {
+            let word = u64::from_le_bytes(eight);
+            let flags = (((word & LOW_BITS) + LOW_BITS) | word) & !LOW_BITS;
+            // The product gathers each byte's top bit in its highest byte.
+            bits << 8 | (flags >> 7).wrapping_mul(0x0102_0408_1020_4080) >> 56
+        })
+    }
+
+    /// Four lanes from each of `from`, `from + stride` and so on.
+    ///
+    /// # Safety
+    ///
+    /// Four f32 values must be readable at each of the `LANES / 4` addresses.
+    unsafe fn load_quads(self, from: *const f32, stride: usize) -> Self::Vector;
     /// # Safety
     ///
     /// `LANES` elements must be readable at `from`, which need not be aligned.
@@ -87,16 +111,49 @@ pub trait Simd: Copy + 'static {
     ///
     /// As for [`load_f16`](Self::load_f16).
     unsafe fn load_e4m3(self, from: *const u8) -> Self::Vector;
-    /// Two loads of e4m3, whose 16-bit steps can share a register.
+    /// Two adjacent vectors of e4m3, whose 16-bit steps may share a register.
     ///
     /// # Safety
     ///
-    /// As for [`load_f16`](Self::load_f16), at both addresses.
+    /// `2 * LANES` elements must be readable at `from`.
     #[inline(always)]
-    unsafe fn load_e4m3_pair(self, [a, b]: [*const u8; 2]) -> [Self::Vector; 2] {
+    unsafe fn load_e4m3_pair(self, from: *const u8) -> [Self::Vector; 2] {
         // SAFETY: the contract is the caller's.
-        unsafe { [self.load_e4m3(a), self.load_e4m3(b)] }
+        unsafe { [self.load_e4m3(from), self.load_e4m3(from.add(Self::LANES))] }
     }
+    /// # Safety
+    ///
+    /// As for [`load_f16`](Self::load_f16).
+    unsafe fn load_i8(self, from: *const u8) -> Self::Vector;
+    /// The low or the high four bits of `LANES` bytes.
+    ///
+    /// # Safety
+    ///
+    /// As for [`load_f16`](Self::load_f16).
+    unsafe fn load_nibbles(self, from: *const u8, high: bool) -> Self::Vector;
+    /// The `pair`th two vectors of a `q4_0` block's values, `d * (q - 8)`, which are exact.
+    ///
+    /// # Safety
+    ///
+    /// The block's 16 bytes of `q` must be readable at `quants`, and it must have such a pair.
+    #[inline(always)]
+    unsafe fn load_q4_pair(
+        self,
+        quants: *const u8,
+        pair: usize,
+        d: Self::Vector,
+    ) -> [Self::Vector; 2] {
+        let mut values = [self.mul(d, self.splat(-8.0)); 2];
+        for (half, value) in values.iter_mut().enumerate() {
+            let first = (2 * pair + half) * Self::LANES;
+            // SAFETY: the lanes divide 16, so the load ends within the block.
+            let q = unsafe { self.load_nibbles(quants.add(first % 16), first >= 16) };
+            *value = self.mul_add(q, d, *value);
+        }
+        values
+    }
+    /// One f16 in every lane.
+    fn splat_f16(self, bits: u16) -> Self::Vector;
     /// # Safety
     ///
     /// As for [`load_f16`](Self::load_f16).
@@ -116,32 +173,15 @@ pub trait Simd: Copy + 'static {
     fn zero(self) -> Self::Vector {
         self.splat(0.0)
     }
+}
 
-    /// Transposes a square of lanes. Its vectors lie a stride apart, on either side.
-    #[inline(always)]
-    fn transpose(
-        self,
-        from: &[Self::Vector],
-        from_stride: usize,
-        to: &mut [Self::Vector],
-        to_stride: usize,
-    ) {
-        let mut rows = [self.zero(); MAX_LANES];
-        for (i, row) in rows.iter_mut().enumerate().take(Self::LANES) {
-            *row = from[i * from_stride];
-        }
-        // Each perfect shuffle rotates an element's index by one bit, from its row to its lane.
-        for _ in 0..Self::LANES.ilog2() {
-            let before = rows;
-            for i in 0..Self::LANES / 2 {
-                [rows[2 * i], rows[2 * i + 1]] =
-                    self.interleave(before[i], before[i + Self::LANES / 2]);
-            }
-        }
-        for (i, &row) in rows.iter().enumerate().take(Self::LANES) {
-            to[i * to_stride] = row;
-        }
-    }
+/// The lane that is the `leaf`th of the tree in which [`Simd::sum4`] adds, and the reverse too.
+///
+/// Within four lanes, and then among the fours, the furthest apart are added first.
+pub const fn summed_lane<S: Simd>(leaf: usize) -> usize {
+    const SWAPPED: [usize; 4] = [0, 2, 1, 3];
+    let quad = if S::LANES == 16 { SWAPPED[leaf / 4] } else { leaf / 4 };
+    4 * quad + SWAPPED[leaf % 4]
 }
 
 /// The lanes of `vectors`, one after another.
@@ -158,7 +198,8 @@ pub fn lanes_mut<V: Pod>(vectors: &mut [V]) -> &mut [f32] {
 
 /// Starts to move the cache line at `address` to L2. Any address is allowed.
 #[inline(always)]
-pub fn prefetch(address: *const u8) {
+pub fn prefetch(address: usize) {
+    let address = std::ptr::without_provenance::<u8>(address);
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
     unsafe {
@@ -173,29 +214,24 @@ pub fn prefetch(address: *const u8) {
     let _ = address;
 }
 
-/// Evaluates `$body` with `$S` as the token type of `$level`.
+/// `Some($body)`, evaluated with `$S` as the token type of `$level`, or `None` if this build has no
+/// kernels for the level.
 macro_rules! with_simd {
     ($level:expr, $S:ident => $body:expr) => {
+        with_simd!($level, $S => $body;
+            #[cfg(target_arch = "x86_64")] Avx512 avx512,
+            #[cfg(target_arch = "x86_64")] Avx2 avx2,
+            #[cfg(target_arch = "aarch64")] Neon neon,
+            Portable portable
+        )
+    };
+    ($level:expr, $S:ident => $body:expr; $($(#[$built:meta])? $name:ident $module:ident),+) => {
         match $level {
-            #[cfg(target_arch = "x86_64")]
-            heedful_hal::cpu::SimdLevel::Avx512 => {
-                type $S = $crate::cpu::simd::avx512::Avx512;
-                $body
-            }
-            #[cfg(target_arch = "x86_64")]
-            heedful_hal::cpu::SimdLevel::Avx2 => {
-                type $S = $crate::cpu::simd::avx2::Avx2;
-                $body
-            }
-            #[cfg(target_arch = "aarch64")]
-            heedful_hal::cpu::SimdLevel::Neon => {
-                type $S = $crate::cpu::simd::neon::Neon;
-                $body
-            }
-            _ => {
-                type $S = $crate::cpu::simd::portable::Portable;
-                $body
-            }
+            $($(#[$built])? heedful_hal::cpu::SimdLevel::$name => {
+                type $S = $crate::cpu::simd::$module::$name;
+                Some($body)
+            })+
+            _ => None,
         }
     };
 }
@@ -230,3 +266,6 @@ macro_rules! lanewise {
 }
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use lanewise;
+
+#[cfg(test)]
+mod tests;

@@ -11,6 +11,8 @@ pub struct Neon(());
 
 vector_of!(float32x4_t);
 
+const LANE_BITS: [u32; 4] = [1, 2, 4, 8];
+
 impl Neon {
     /// The intrinsic for this takes a half-precision type that is not stable.
     #[inline(always)]
@@ -27,10 +29,7 @@ impl Neon {
 impl Simd for Neon {
     type Vector = Vector;
     const LANES: usize = 4;
-    // Twenty-four accumulators keep four FMA pipes busy on ten loads a step.
-    const PANEL_VECTORS: usize = 4;
-    const BROADCASTS: usize = 6;
-    const DECODE_ACCUMULATORS: usize = 24;
+    const REGISTERS: usize = 32;
 
     fn detect() -> Option<Self> {
         SimdLevel::Neon.is_available().then_some(Self(()))
@@ -65,15 +64,64 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn interleave(self, Vector(a): Vector, Vector(b): Vector) -> [Vector; 2] {
+    fn transpose_quads(
+        self,
+        [Vector(a), Vector(b), Vector(c), Vector(d)]: [Vector; 4],
+    ) -> [Vector; 4] {
         // SAFETY: `self` proves that the CPU has the instructions.
-        unsafe { [Vector(vzip1q_f32(a, b)), Vector(vzip2q_f32(a, b))] }
+        unsafe {
+            let (ac_low, ac_high) = (vzip1q_f32(a, c), vzip2q_f32(a, c));
+            let (bd_low, bd_high) = (vzip1q_f32(b, d), vzip2q_f32(b, d));
+            [
+                Vector(vzip1q_f32(ac_low, bd_low)),
+                Vector(vzip2q_f32(ac_low, bd_low)),
+                Vector(vzip1q_f32(ac_high, bd_high)),
+                Vector(vzip2q_f32(ac_high, bd_high)),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn max_lane(self, Vector(a): Vector) -> f32 {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe { vmaxvq_f32(a) }
+    }
+
+    #[inline(always)]
+    fn differing_lanes(self, Vector(a): Vector, Vector(b): Vector) -> u32 {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe { vaddvq_u32(vbicq_u32(vld1q_u32(LANE_BITS.as_ptr()), vceqq_f32(a, b))) }
+    }
+
+    #[inline(always)]
+    fn select_lanes(self, bits: u32, Vector(then): Vector, Vector(otherwise): Vector) -> Vector {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        unsafe {
+            let chosen = vtstq_u32(vdupq_n_u32(bits), vld1q_u32(LANE_BITS.as_ptr()));
+            Vector(vbslq_f32(chosen, then, otherwise))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_quads(self, from: *const f32, _: usize) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 16 bytes.
+        Vector(unsafe { vld1q_f32(from) })
     }
 
     #[inline(always)]
     fn sum4(self, [Vector(a), Vector(b), Vector(c), Vector(d)]: [Vector; 4]) -> [f32; 4] {
         // SAFETY: `self` proves that the CPU has the instructions.
-        bytemuck::cast(Vector(unsafe { vpaddq_f32(vpaddq_f32(a, b), vpaddq_f32(c, d)) }))
+        unsafe {
+            let ab = vaddq_f32(
+                vcombine_f32(vget_low_f32(a), vget_low_f32(b)),
+                vcombine_f32(vget_high_f32(a), vget_high_f32(b)),
+            );
+            let cd = vaddq_f32(
+                vcombine_f32(vget_low_f32(c), vget_low_f32(d)),
+                vcombine_f32(vget_high_f32(c), vget_high_f32(d)),
+            );
+            bytemuck::cast(Vector(vpaddq_f32(ab, cd)))
+        }
     }
 
     #[inline(always)]
@@ -98,6 +146,31 @@ impl Simd for Neon {
             let shifted = vreinterpret_u16_s16(vget_low_s16(vshll_n_s8::<7>(bytes)));
             veor_u16(shifted, vand_u16(vadd_u16(shifted, vdup_n_u16(0x80)), vdup_n_u16(0x4000)))
         })
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8(self, from: *const u8) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 4 bytes.
+        unsafe {
+            let bytes = vcreate_s8(from.cast::<u32>().read_unaligned().into());
+            Vector(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(bytes)))))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u8, high: bool) -> Vector {
+        // SAFETY: `self` proves the instructions, and the caller the 4 bytes.
+        unsafe {
+            let bytes = vcreate_u8(from.cast::<u32>().read_unaligned().into());
+            let nibbles = if high { vshr_n_u8::<4>(bytes) } else { vand_u8(bytes, vdup_n_u8(15)) };
+            Vector(vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(nibbles)))))
+        }
+    }
+
+    #[inline(always)]
+    fn splat_f16(self, bits: u16) -> Vector {
+        // SAFETY: `self` proves that the CPU has the instructions.
+        self.widen(unsafe { vdup_n_u16(bits) })
     }
 
     #[inline(always)]

@@ -24,10 +24,9 @@ fn widen(half: u16) -> f32 {
 impl Simd for Portable {
     type Vector = Vector;
     const LANES: usize = 4;
-    // Sized for 16 registers and no FMA, where each product needs a register of its own.
-    const PANEL_VECTORS: usize = 2;
-    const BROADCASTS: usize = 4;
-    const DECODE_ACCUMULATORS: usize = 8;
+    const REGISTERS: usize = 16;
+    // Those loops would add a third to the time of a build, for a level that few will run.
+    const READS_IN_REGISTERS: bool = false;
 
     fn detect() -> Option<Self> {
         Some(Self(()))
@@ -84,8 +83,29 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn interleave(self, a: Vector, b: Vector) -> [Vector; 2] {
-        [[a[0], b[0], a[1], b[1]], [a[2], b[2], a[3], b[3]]]
+    fn transpose_quads(self, vectors: [Vector; 4]) -> [Vector; 4] {
+        from_fn(|lane| from_fn(|row| vectors[row][lane]))
+    }
+
+    #[inline(always)]
+    fn max_lane(self, [a, b, c, d]: Vector) -> f32 {
+        a.max(b).max(c.max(d))
+    }
+
+    #[inline(always)]
+    fn differing_lanes(self, a: Vector, b: Vector) -> u32 {
+        (0..4).map(|i| u32::from(a[i] != b[i]) << i).sum()
+    }
+
+    #[inline(always)]
+    fn select_lanes(self, bits: u32, then: Vector, otherwise: Vector) -> Vector {
+        from_fn(|i| if bits >> i & 1 == 1 { then[i] } else { otherwise[i] })
+    }
+
+    #[inline(always)]
+    unsafe fn load_quads(self, from: *const f32, _: usize) -> Vector {
+        // SAFETY: the caller vouches for the 16 bytes.
+        unsafe { from.cast::<Vector>().read() }
     }
 
     #[inline(always)]
@@ -113,6 +133,24 @@ impl Simd for Portable {
             let shifted = (i16::from(bits) << 7).cast_unsigned();
             widen(shifted ^ (shifted.wrapping_add(0x80) & 0x4000))
         })
+    }
+
+    #[inline(always)]
+    unsafe fn load_i8(self, from: *const u8) -> Vector {
+        // SAFETY: the caller vouches for the 4 bytes.
+        unsafe { from.cast::<[i8; 4]>().read() }.map(f32::from)
+    }
+
+    #[inline(always)]
+    unsafe fn load_nibbles(self, from: *const u8, high: bool) -> Vector {
+        // SAFETY: the caller vouches for the 4 bytes.
+        let bytes = unsafe { from.cast::<[u8; 4]>().read() };
+        bytes.map(|byte| f32::from(if high { byte >> 4 } else { byte & 15 }))
+    }
+
+    #[inline(always)]
+    fn splat_f16(self, bits: u16) -> Vector {
+        [widen(bits); 4]
     }
 
     #[inline(always)]

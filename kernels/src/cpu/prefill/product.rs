@@ -1,0 +1,183 @@
+//! The matrix product that prefill spends nine tenths of its time in.
+//!
+//! A *panel* is `PANEL_ROWS` rows, stored with the same vector of every row side by side, so each
+//! scalar to broadcast is at a constant offset. A *strip* is two vectors wide, and is streamed from
+//! L2. Their product is two vectors of a panel again, so the scores are the next product's input.
+
+#![expect(clippy::needless_range_loop, reason = "each index steps through several register tiles")]
+
+use std::ops::Range;
+
+use crate::cpu::{
+    lookahead::Lookahead,
+    simd::{MAX_LANES, Simd, lanes, summed_lane},
+};
+
+/// The most that any level has as [`Simd::PANEL_ROWS`]. Sums past a level's are dead code.
+const MAX_PANEL_ROWS: usize = 12;
+
+/// Steps that share their address arithmetic, which would otherwise take a quarter of the issue slots.
+pub const UNROLL: usize = 4;
+
+type Sums<S> = [[<S as Simd>::Vector; 2]; MAX_PANEL_ROWS];
+
+/// The order in which the terms of a product are added.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    /// One after another, which is the faster.
+    Plain,
+    /// As decode adds a score's: a chain for each lane, and then the chains as a tree. The strip
+    /// must hold its steps chain by chain.
+    ByLanes,
+}
+
+/// A panel, to be multiplied by strips.
+pub struct Product<'a, S: Simd> {
+    pub panel: &'a [S::Vector],
+    /// The rows that are in use. A few more may be computed.
+    pub rows: usize,
+    /// The steps, in units of [`UNROLL`]. By lanes, they are whole vectors from the first.
+    pub steps: Range<usize>,
+    pub order: Order,
+}
+
+impl<S: Simd> Product<'_, S> {
+    /// The rows that are computed for a panel of which `rows` are in use.
+    pub fn computed_rows(rows: usize) -> usize {
+        rows.next_multiple_of(S::PANEL_ROWS / 3)
+    }
+
+    /// Writes `columns` of the panel `out`. Column `c` is half `c % 2` of strip `c / 2`, and the
+    /// strips lie `strip_len` pairs apart.
+    pub fn write(
+        &self,
+        simd: S,
+        (strips, strip_len): (&[[S::Vector; 2]], usize),
+        columns: Range<usize>,
+        out: &mut [S::Vector],
+        ahead: &mut Lookahead<'_>,
+    ) {
+        let run = match (self.rows.div_ceil(S::PANEL_ROWS / 3), self.order) {
+            (1, Order::Plain) => Self::write_columns::<1, false>,
+            (2, Order::Plain) => Self::write_columns::<2, false>,
+            (_, Order::Plain) => Self::write_columns::<3, false>,
+            (1, Order::ByLanes) => Self::write_columns::<1, true>,
+            (2, Order::ByLanes) => Self::write_columns::<2, true>,
+            (_, Order::ByLanes) => Self::write_columns::<3, true>,
+        };
+        run(self, simd, (strips, strip_len), columns, out, ahead);
+    }
+
+    fn write_columns<const THIRDS: usize, const BY_LANES: bool>(
+        &self,
+        simd: S,
+        (strips, strip_len): (&[[S::Vector; 2]], usize),
+        mut columns: Range<usize>,
+        out: &mut [S::Vector],
+        ahead: &mut Lookahead<'_>,
+    ) {
+        let steps = self.steps.end * UNROLL;
+        assert!(steps.div_ceil(S::LANES) * S::PANEL_ROWS <= self.panel.len());
+        assert!(self.steps.start < self.steps.end && (!BY_LANES || steps.is_multiple_of(S::LANES)));
+        simd.enter(
+            #[inline(always)]
+            move || {
+                while !columns.is_empty() {
+                    let (strip, half) =
+                        (&strips[columns.start / 2 * strip_len..][..steps], columns.start % 2);
+                    let strip = &strip.as_flattened()[half..];
+                    let out = &mut out[columns.start * S::PANEL_ROWS..];
+                    // SAFETY: both the panel and the strip hold `steps` steps.
+                    columns.start += unsafe {
+                        match (half, columns.len()) {
+                            (0, 2..) => {
+                                self.tile::<THIRDS, 2, BY_LANES>(simd, strip.as_ptr(), out, ahead)
+                            }
+                            _ => self.tile::<THIRDS, 1, BY_LANES>(simd, strip.as_ptr(), out, ahead),
+                        }
+                    };
+                }
+            },
+        );
+    }
+
+    /// Writes `N` columns, and returns `N`.
+    ///
+    /// # Safety
+    ///
+    /// The panel holds every step, and `N` vectors are readable at `strip + 2 * step` for each.
+    #[inline(always)]
+    unsafe fn tile<const THIRDS: usize, const N: usize, const BY_LANES: bool>(
+        &self,
+        simd: S,
+        strip: *const S::Vector,
+        out: &mut [S::Vector],
+        ahead: &mut Lookahead<'_>,
+    ) -> usize {
+        let rows = THIRDS * S::PANEL_ROWS / 3;
+        let (panel, vector_len) = (lanes(self.panel).as_ptr(), S::PANEL_ROWS * S::LANES);
+        let mut sums: Sums<S> = [[simd.zero(); 2]; MAX_PANEL_ROWS];
+        macro_rules! step {
+            ($scalars:expr, $step:expr) => {
+                // SAFETY: the caller vouches for the step, in the panel and in the strip.
+                unsafe {
+                    let vectors = strip.add(2 * ($step)).cast::<[S::Vector; N]>().read();
+                    for r in 0..rows {
+                        let scalar = simd.splat(panel.add($scalars + r * S::LANES).read());
+                        for n in 0..N {
+                            sums[r][n] = simd.mul_add(scalar, vectors[n], sums[r][n]);
+                        }
+                    }
+                }
+            };
+        }
+        let mut lookahead = *ahead;
+        if BY_LANES {
+            let chain_len = self.steps.end * UNROLL / S::LANES;
+            // Only levels that have been written are read.
+            let mut waiting =
+                [std::mem::MaybeUninit::<Sums<S>>::uninit(); MAX_LANES.ilog2() as usize + 1];
+            for chain in 0..S::LANES {
+                sums = [[simd.zero(); 2]; MAX_PANEL_ROWS];
+                for _ in 0..chain_len.div_ceil(UNROLL) {
+                    lookahead.step();
+                }
+                for link in 0..chain_len {
+                    step!(link * vector_len + summed_lane::<S>(chain), chain * chain_len + link);
+                }
+                let joins = chain.trailing_ones() as usize;
+                for level in &waiting[..joins] {
+                    for r in 0..rows {
+                        for n in 0..N {
+                            // SAFETY: an earlier chain wrote these sums of this level.
+                            sums[r][n] = simd.add(unsafe { (*level.as_ptr())[r][n] }, sums[r][n]);
+                        }
+                    }
+                }
+                for r in 0..rows {
+                    for n in 0..N {
+                        // SAFETY: the place is within the level.
+                        unsafe { (*waiting[joins].as_mut_ptr())[r][n] = sums[r][n] };
+                    }
+                }
+            }
+        } else {
+            for first in self.steps.clone().map(|steps| steps * UNROLL) {
+                lookahead.step();
+                let scalars = first / S::LANES * vector_len + first % S::LANES;
+                step!(scalars, first);
+                step!(scalars + 1, first + 1);
+                step!(scalars + 2, first + 2);
+                step!(scalars + 3, first + 3);
+            }
+        }
+        *ahead = lookahead;
+        let out = &mut out[..N * S::PANEL_ROWS];
+        for n in 0..N {
+            for r in 0..rows {
+                out[n * S::PANEL_ROWS + r] = sums[r][n];
+            }
+        }
+        N
+    }
+}
