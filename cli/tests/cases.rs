@@ -7,6 +7,8 @@ use heedful_conformance::{Case, Check, Staging};
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
+const HEEDFUL: &str = env!("CARGO_BIN_EXE_heedful");
+
 struct Run {
     code: i32,
     stdout: String,
@@ -14,13 +16,17 @@ struct Run {
 }
 
 fn heedful(folder: &Path, args: &str) -> Run {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_heedful"));
-    let output = command.current_dir(folder).args(args.split(' ')).output().unwrap();
-    let [stdout, stderr] = [output.stdout, output.stderr].map(|b| String::from_utf8(b).unwrap());
-    Run { code: output.status.code().unwrap(), stdout, stderr }
+    Run::of(Command::new(HEEDFUL).current_dir(folder).args(args.split(' ')))
 }
 
 impl Run {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let [stdout, stderr] =
+            [output.stdout, output.stderr].map(|b| String::from_utf8(b).unwrap());
+        Self { code: output.status.code().unwrap(), stdout, stderr }
+    }
+
     fn json(&self) -> Vec<Value> {
         self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
@@ -115,6 +121,25 @@ fn results_never_replace_an_input_or_each_other() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_full_disk_is_an_error_of_its_own_and_changes_no_verdict() {
+    let folder = folder_of(&[("a", good_case()), ("b", wrong_case())]);
+    fs::create_dir(folder.path().join("out")).unwrap();
+    for (name, code, status) in [("a", 2, "passed"), ("b", 1, "failed")] {
+        // With this limit on a file's size, every write fails as it would on a full disk.
+        let script = format!(
+            "trap '' XFSZ; ulimit -f 0; exec \"$0\" run {name}.safetensors --out-dir out --json"
+        );
+        let mut shell = Command::new("sh");
+        let run = Run::of(shell.current_dir(&folder).args(["-c", &script, HEEDFUL]));
+        assert_eq!((run.code, run.statuses()), (code, vec![status.into()]));
+        assert!(run.stderr.contains("the results were not saved"), "{}", run.stderr);
+        assert!(run.json()[0]["save_error"].is_string());
+        assert_eq!(fs::read_dir(folder.path().join("out")).unwrap().count(), 0);
+    }
+}
+
+#[test]
 fn run_makes_the_check_that_a_saved_case_asks_for() {
     let mut case = good_case();
     case.staging = [Staging::PaddedLeft, Staging::Misaligned].into();
@@ -149,4 +174,26 @@ fn verify_reports_each_feature_follows_its_seed_and_saves_nothing_on_a_pass() {
 
     assert!(heedful(folder.path(), "verify --cases 2").stdout.contains("2 passed, 0 failed"));
     assert_eq!(heedful(folder.path(), "verify --cases 0").code, 2);
+}
+
+#[test]
+fn strict_requires_every_claimed_feature_unless_the_run_is_narrowed() {
+    let folder = folder_of(&[]);
+    let verify = |args| heedful(folder.path(), &format!("verify --strict --cases 2 {args}"));
+    let short = verify("--seed 0");
+    assert_eq!(short.code, 3);
+    assert!(short.stdout.contains("claimed, but no case has passed: softcap"), "{}", short.stdout);
+
+    let narrowed = verify("--only sinks --waive same-bits --json");
+    let summary = narrowed.json().pop().unwrap();
+    assert_eq!((narrowed.code, &summary["conforms"]), (0, &true.into()));
+    assert_eq!(summary["waived"][0], "same bits");
+    assert_eq!(verify("--waive everything").code, 2);
+}
+
+#[test]
+fn saved_cases_pass_when_they_are_run() {
+    let folder = folder_of(&[]);
+    assert_eq!(heedful(folder.path(), "verify --cases 3 --save-cases new/cases").code, 0);
+    assert_eq!(heedful(folder.path(), "run new --json").statuses(), ["passed"; 3]);
 }

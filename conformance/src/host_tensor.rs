@@ -33,6 +33,11 @@ impl HostTensor {
         Self::from_bytes(dtype, shape, dtype.encode_all(values))
     }
 
+    /// Takes indices, such as key ranges and key lists, with no rounding.
+    pub fn from_i32(shape: &[usize], values: &[i32]) -> Result<Self> {
+        Self::from_bytes(DType::I32, shape, values.iter().flat_map(|x| x.to_le_bytes()).collect())
+    }
+
     /// Rounds `value(index)` to `dtype` for each flat index in turn.
     pub fn from_fn(
         dtype: DType,
@@ -98,6 +103,25 @@ impl HostTensor {
         &mut self.bytes[index * len..][..len]
     }
 
+    /// The values of one [`row`](Self::row).
+    pub(crate) fn values(&self, row: usize) -> impl Iterator<Item = f32> {
+        let bits = |element: &[u8]| element.iter().rfold(0, |bits, &b| bits << 8 | u32::from(b));
+        self.row(row).chunks_exact(self.dtype.size()).map(move |e| self.dtype.decode(bits(e)))
+    }
+
+    /// One [`row`](Self::row) of an i32 tensor.
+    pub(crate) fn indices(&self, row: usize) -> impl Iterator<Item = i32> {
+        self.row(row).as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes))
+    }
+
+    /// These indices of the first axis.
+    pub(crate) fn gather(&self, indices: &[usize]) -> Result<Self> {
+        let step = byte_len(self.dtype.size(), &self.shape[1..])?;
+        let parts: Vec<_> =
+            indices.iter().map(|index| &self.bytes[index * step..][..step]).collect();
+        Self::from_bytes(self.dtype, &[&[indices.len()], &self.shape[1..]].concat(), parts.concat())
+    }
+
     /// Rounds `value` into one element of the `row`th run along the last axis.
     pub(crate) fn set(&mut self, row: usize, column: usize, value: f32) {
         let (size, bits) = (self.dtype.size(), self.dtype.encode(value).to_le_bytes());
@@ -117,8 +141,13 @@ impl HostTensor {
         self.shape.iter().rev().skip(1).product()
     }
 
+    /// The size of the last axis.
+    pub(crate) fn row_len(&self) -> usize {
+        self.shape.last().map_or(1, |&len| len)
+    }
+
     fn row_bytes(&self) -> usize {
-        self.shape.last().map_or(1, |&len| len) * self.dtype.size()
+        self.row_len() * self.dtype.size()
     }
 }
 

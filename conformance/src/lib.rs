@@ -5,13 +5,14 @@
 //!
 //! ```
 //! let runtime = heedful::Runtime::cpu()?;
-//! let report = heedful_conformance::Suite::new().cases(20).run(&runtime)?;
-//! assert!(report.passed(), "{report}");
+//! let report = heedful_conformance::Suite::new().only("sinks").cases(6).run(&runtime)?;
+//! assert!(report.conforms(), "{report}");
 //! # Ok::<(), heedful::Error>(())
 //! ```
 
 #![forbid(unsafe_code)]
 
+mod blocks;
 mod case;
 mod checks;
 mod file;

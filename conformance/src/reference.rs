@@ -1,7 +1,5 @@
 //! Attention as its formula is written, one row at a time, in f64.
 
-use std::ops::Range;
-
 use heedful::{Result, Spec};
 
 use crate::{Case, Comparison, HostTensor, case::Placed, compare_out, ensure, visibility};
@@ -19,9 +17,10 @@ pub struct Reference {
 /// One KV head of one sequence, decoded once for all the rows that read it.
 struct Head<'a> {
     placed: Placed<'a>,
-    keys: Range<usize>,
-    k: Vec<f32>,
-    v: Vec<f32>,
+    /// The first key of `k` and `v`.
+    first_key: usize,
+    k: Vec<f64>,
+    v: Vec<f64>,
 }
 
 impl Case {
@@ -57,7 +56,7 @@ impl Case {
         let (mut out, mut lse) = (vec![0.0; rows.len() * dim], vec![0.0; rows.len()]);
         for group in order.chunk_by(|a, b| a.0 == b.0) {
             let (seq, kv_head) = group[0].0;
-            let head = self.decode_head(placed[seq], kv_head);
+            let head = self.decode_head(&spec, placed[seq], kv_head);
             for &(_, index) in group {
                 let scores = self.scores(&spec, &head, rows[index]);
                 let out = &mut out[index * dim..][..dim];
@@ -90,13 +89,28 @@ impl Case {
         Ok(comparison)
     }
 
-    fn decode_head<'a>(&self, placed: Placed<'a>, kv_head: usize) -> Head<'a> {
-        let keys = visibility::seen_keys(&self.mask, placed.sequence);
-        let decode = |tensor: &HostTensor| {
-            let rows = keys.clone().map(|key| tensor.row(self.kv_row(placed, key, kv_head)));
-            tensor.dtype().decode_all(&rows.collect::<Vec<_>>().concat())
+    fn decode_head<'a>(&self, spec: &Spec, placed: Placed<'a>, kv_head: usize) -> Head<'a> {
+        let (seen, [k, v]) = (self.seen_keys(placed), self.sides());
+        let first_key = seen.first().map_or(0, |keys| keys.start);
+        let decode = |side, dim: usize| {
+            let mut values = Vec::new();
+            for key in seen.iter().cloned().flatten() {
+                // Keys in a gap between ranges may have no page.
+                values.resize((key - first_key) * dim, f64::NAN);
+                self.decode(side, self.address(placed, key, kv_head), &mut values);
+            }
+            values
         };
-        Head { placed, k: decode(&self.k), v: decode(&self.v), keys }
+        Head { placed, first_key, k: decode(k, spec.head_dim), v: decode(v, spec.v_head_dim) }
+    }
+
+    /// The sorted entries of a row's key list, if the case has key lists.
+    fn listed(&self, token: usize, kv_head: usize) -> Option<Vec<i32>> {
+        let lists = self.key_indices.as_ref()?;
+        let heads = lists.shape()[1];
+        let mut entries: Vec<_> = lists.indices(token * heads + kv_head % heads).collect();
+        entries.sort_unstable();
+        Some(entries)
     }
 
     /// The score of each key that a row sees, with the key's index in `head`.
@@ -111,16 +125,21 @@ impl Case {
         let slope = self.alibi_slopes.as_ref().map(|slopes| f64::from(slopes.to_f32()[q_head]));
         let scale = self.scale.map_or((spec.head_dim as f64).sqrt().recip(), f64::from);
         let p = visibility::first_query(sequence) + (token - first_token) as i128;
+        let listed = self.listed(token, q_head / spec.group_size());
+        let lacks =
+            |list: &Vec<i32>, key| list.binary_search(&((key / self.index_block) as i32)).is_err();
 
         let mut scores = Vec::new();
-        for (key, k) in head.keys.clone().zip(head.k.chunks_exact(spec.head_dim)) {
+        for key in self.keys_of(head.placed, token - first_token).into_iter().flatten() {
             let j = i128::from(sequence.k_offset) + key as i128;
             let bias = bias.as_ref().map_or(0.0, |bias| f64::from(bias[key]));
             let masked = mask.as_ref().is_some_and(|mask| mask[key] == 0.0);
-            if !visibility::sees(&self.mask, p, j) || masked || bias == f64::NEG_INFINITY {
+            let unlisted = listed.as_ref().is_some_and(|list| lacks(list, key));
+            if unlisted || masked || bias == f64::NEG_INFINITY {
                 continue;
             }
-            let dot: f64 = q.iter().zip(k).map(|(&q, &k)| f64::from(q) * f64::from(k)).sum();
+            let k = &head.k[(key - head.first_key) * spec.head_dim..];
+            let dot: f64 = q.iter().zip(k).map(|(&q, k)| f64::from(q) * k).sum();
             let mut score = scale * f64::from(self.k_scale) * dot;
             if let Some(softcap) = self.softcap.map(f64::from) {
                 score = softcap * (score / softcap).tanh();
@@ -128,7 +147,7 @@ impl Case {
             if let Some(slope) = slope {
                 score -= slope * (p - j).abs() as f64;
             }
-            scores.push((key - head.keys.start, score + bias));
+            scores.push((key - head.first_key, score + bias));
         }
         scores
     }
@@ -146,7 +165,7 @@ impl Case {
         for &(index, score) in scores.iter().filter(|&&(_, score)| score != f64::NEG_INFINITY) {
             let weight = softmax.probability(score) * f64::from(self.v_scale);
             let v = &head.v[index * out.len()..];
-            out.iter_mut().zip(v).for_each(|(out, &v)| *out += weight * f64::from(v));
+            out.iter_mut().zip(v).for_each(|(out, v)| *out += weight * v);
         }
         softmax.lse()
     }

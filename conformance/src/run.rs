@@ -1,10 +1,10 @@
 //! Runs a case on a device, with guards around its outputs.
 
-use heedful::{Attention, Backend, Batch, Bucket, Plan, Result, Runtime};
+use heedful::{Attention, Backend, Batch, Bucket, Plan, Result, Runtime, Spec};
 
 use crate::{
     Case, Comparison, HostTensor, Staging, compare_lse, compare_out,
-    staging::{StagedInputs, StagedOutputs, roomy_bucket},
+    staging::{StagedInputs, StagedOutputs, far_pages, roomy_bucket},
 };
 
 /// What a device gave for a case.
@@ -20,10 +20,10 @@ pub struct Results {
 impl Results {
     /// Compares `out`, then `lse`, with the case's expected values, where it has them.
     pub fn compare(&self, case: &Case) -> [Option<Comparison>; 2] {
-        let dtype = self.out.dtype();
+        let (dtype, lse) = (self.out.dtype(), case.judged_lse());
         [
             case.expected_out.as_ref().map(|out| compare_out(dtype, &self.out.to_f32(), out)),
-            case.expected_lse.as_ref().map(|lse| compare_lse(dtype, &self.lse.to_f32(), lse)),
+            lse.map(|lse| compare_lse(dtype, &self.lse.to_f32(), lse)),
         ]
     }
 }
@@ -37,6 +37,14 @@ impl Case {
         let all = staged.all();
         staged.run(&mut staged.plan(&all, staged.bucket()?)?, &all, true)
     }
+
+    pub(crate) fn asks_for_lse(&self) -> bool {
+        !self.staging.contains(&Staging::NoLse)
+    }
+
+    pub(crate) fn judged_lse(&self) -> Option<&Vec<f64>> {
+        self.expected_lse.as_ref().filter(|_| self.asks_for_lse())
+    }
 }
 
 /// A case on a device, any of whose sequences can be planned and run.
@@ -48,9 +56,9 @@ pub(crate) struct StagedCase<'a, D: Backend> {
 
 impl<'a, D: Backend> StagedCase<'a, D> {
     pub fn new(runtime: &Runtime<D>, case: &'a Case) -> Result<Self> {
-        let spec = case.spec()?;
-        let attention = Attention::new(runtime, spec)?;
-        Ok(Self { case, attention, inputs: StagedInputs::new(runtime.device(), case, &spec)? })
+        let (spec, roomy) = (case.spec()?, case.staging.contains(&Staging::RoomyBucket));
+        let attention = Attention::new(runtime, if roomy { with_room(spec) } else { spec })?;
+        Ok(Self { case, attention, inputs: StagedInputs::new(runtime.device(), case)? })
     }
 
     /// The index of every sequence.
@@ -59,39 +67,71 @@ impl<'a, D: Backend> StagedCase<'a, D> {
     }
 
     pub fn bucket(&self) -> Result<Bucket> {
-        let shape = self.case.batch().shape();
+        let shape = self.case.shape();
         if self.case.staging.contains(&Staging::RoomyBucket) {
             return Ok(roomy_bucket(&shape));
         }
         self.attention.bucket_for(&shape)
     }
 
-    pub fn batch(&self, seqs: &[usize]) -> Batch {
-        let mut batch = Batch::new();
+    pub fn batch(&self, seqs: &[usize]) -> Result<Batch> {
+        let (mut batch, first_page) = (Batch::new(), far_pages(self.case) as i64);
         for &seq in seqs {
             let (sequence, queries) = (&self.case.sequences[seq], self.inputs.queries.spans[seq]);
             let mut placed = sequence.to_sequence().queries_at(queries.row, queries.start);
             if let Some(keys) = &self.inputs.keys {
                 placed = placed.keys_at(keys.spans[seq].row, keys.spans[seq].start);
             }
-            batch.push_paged(placed, sequence.pages.iter().copied());
+            batch.push_paged(placed, sequence.pages.iter().map(|p| p.saturating_add(first_page)));
         }
-        batch
+        let placed: Vec<_> = self.case.placed().collect();
+        if let Some(ranges) = self.case.ranges_of(seqs.iter().map(|&seq| placed[seq]))? {
+            batch.set_key_ranges(ranges);
+        }
+        Ok(batch)
     }
 
     pub fn plan(&self, seqs: &[usize], bucket: Bucket) -> Result<Plan<D>> {
-        self.attention.plan_in(bucket, &self.batch(seqs), self.case.mask)
+        self.attention.plan_in(bucket, &self.batch(seqs)?, self.case.mask)
     }
 
     /// Runs a plan of `seqs`, and packs their results in that order.
     ///
     /// Without `with_lse`, the results' `lse` is what its memory held before.
     pub fn run(&self, plan: &mut Plan<D>, seqs: &[usize], with_lse: bool) -> Result<Results> {
-        let (device, staging) = (self.attention.runtime().device(), &self.case.staging);
-        let (spec, map) = (self.attention.spec(), &self.inputs.queries);
-        let shape = map.shape(spec.q_heads, spec.v_head_dim);
-        let mut outputs = StagedOutputs::new(device, spec.dtype, shape, staging)?;
-        plan.run(self.inputs.inputs()?, outputs.outputs(with_lse)?)?;
-        outputs.download(device, || seqs.iter().flat_map(|&seq| map.indices(seq, spec.q_heads)))
+        let mut outputs = self.outputs()?;
+        self.launch(plan, &mut outputs, with_lse)?;
+        self.download(&outputs, seqs)
     }
+
+    pub fn outputs(&self) -> Result<StagedOutputs<D>> {
+        let (device, spec) = (self.attention.runtime().device(), self.attention.spec());
+        let shape = self.inputs.queries.shape(spec.q_heads, spec.v_head_dim);
+        StagedOutputs::new(device, spec.dtype, shape, &self.case.staging)
+    }
+
+    pub fn launch(
+        &self,
+        plan: &mut Plan<D>,
+        outputs: &mut StagedOutputs<D>,
+        with_lse: bool,
+    ) -> Result<()> {
+        plan.run(self.inputs.inputs()?, outputs.outputs(with_lse && self.case.asks_for_lse())?)
+    }
+
+    pub fn download(&self, outputs: &StagedOutputs<D>, seqs: &[usize]) -> Result<Results> {
+        let (map, heads) = (&self.inputs.queries, self.attention.spec().q_heads);
+        let rows = || seqs.iter().flat_map(|&seq| map.indices(seq, heads));
+        outputs.download(self.attention.runtime().device(), rows)
+    }
+}
+
+/// A spec's counts of ranges and of entries are upper bounds, as a bucket's sizes are.
+fn with_room(spec: Spec) -> Spec {
+    let mut roomy = spec;
+    roomy.key_ranges = spec.key_ranges.map(usize::next_power_of_two);
+    if let Some(lists) = &mut roomy.key_lists {
+        lists.entries = lists.entries.next_power_of_two();
+    }
+    if heedful::limits::check_spec(&roomy).is_ok() { roomy } else { spec }
 }

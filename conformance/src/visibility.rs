@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use heedful::Mask;
 
-use crate::CaseSequence;
+use crate::{Case, CaseSequence, case::Placed};
 
 /// The position of a sequence's first query.
 pub(crate) fn first_query(sequence: &CaseSequence) -> i128 {
@@ -13,22 +13,73 @@ pub(crate) fn first_query(sequence: &CaseSequence) -> i128 {
     sequence.q_offset.map_or(end - sequence.query_len as i128, i128::from)
 }
 
+/// The index of the key that is nearest to a sequence's `query`th new token, or 0 with no keys.
+pub(crate) fn own_key(sequence: &CaseSequence, query: usize) -> usize {
+    let index = first_query(sequence) + query as i128 - i128::from(sequence.k_offset);
+    index.min(sequence.seq_len as i128 - 1).max(0) as usize
+}
+
+impl Case {
+    /// The keys that one query sees by the mask and its key ranges: sorted, apart and not empty.
+    pub(crate) fn keys_of(&self, placed: Placed<'_>, query: usize) -> Vec<Range<usize>> {
+        let shown = shown_keys(&self.mask, placed.sequence, query..query + 1);
+        let Some(ranges) = &self.key_ranges else { return union(vec![shown]) };
+        let count = ranges.shape()[1];
+        let cut = |row: usize| {
+            let mut bounds =
+                ranges.indices(row).map(|b| (b as usize).clamp(shown.start, shown.end));
+            bounds.next().unwrap_or(0)..bounds.next().unwrap_or(0)
+        };
+        union(((placed.first_token + query) * count..).take(count).map(cut).collect())
+    }
+
+    /// Like [`keys_of`](Self::keys_of), for all of a sequence's queries together.
+    pub(crate) fn seen_keys(&self, placed: Placed<'_>) -> Vec<Range<usize>> {
+        let queries = 0..placed.sequence.query_len;
+        union(match self.key_ranges {
+            None => vec![shown_keys(&self.mask, placed.sequence, queries)],
+            Some(_) => queries.flat_map(|query| self.keys_of(placed, query)).collect(),
+        })
+    }
+
+    /// The columns of a paged sequence's block table that hold its seen keys. Some come twice.
+    pub(crate) fn seen_columns(&self, placed: Placed<'_>) -> impl Iterator<Item = usize> + use<> {
+        let [_, page_size, _] = self.extent(&self.k);
+        let columns =
+            move |keys: Range<usize>| keys.start / page_size..keys.end.div_ceil(page_size);
+        self.seen_keys(placed).into_iter().flat_map(columns)
+    }
+}
+
+fn union(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
+    ranges.retain(|range| !range.is_empty());
+    ranges.sort_unstable_by_key(|range| range.start);
+    ranges.dedup_by(|next, kept| {
+        let touches = next.start <= kept.end;
+        if touches {
+            kept.end = kept.end.max(next.end);
+        }
+        touches
+    });
+    ranges
+}
+
 /// Whether the query at position `p` sees the key at position `j`.
-pub(crate) fn sees(mask: &Mask, p: i128, j: i128) -> bool {
+fn sees(mask: &Mask, p: i128, j: i128) -> bool {
     (!mask.causal || j <= p)
         && mask.window_left.is_none_or(|left| j >= p - left as i128)
         && mask.window_right.is_none_or(|right| j <= p + right as i128)
         && mask.chunk.is_none_or(|size| j.div_euclid(size as i128) == p.div_euclid(size as i128))
 }
 
-/// The indices of the keys that at least one of a sequence's queries sees.
-pub(crate) fn seen_keys(mask: &Mask, sequence: &CaseSequence) -> Range<usize> {
-    let first = first_query(sequence);
-    let last = first + sequence.query_len as i128 - 1;
+/// The indices of the keys that `mask` shows to at least one of these queries.
+fn shown_keys(mask: &Mask, sequence: &CaseSequence, queries: Range<usize>) -> Range<usize> {
+    let first = first_query(sequence) + queries.start as i128;
+    let last = first + queries.len() as i128 - 1;
     // A query sees an unbroken run of positions around its own, so the runs of all leave no gap.
     let start = first_key_where(sequence, |j| j >= first || sees(mask, first, j));
     let end = first_key_where(sequence, |j| j > last && !sees(mask, last, j));
-    if sequence.query_len == 0 || start >= end { 0..0 } else { start..end }
+    if queries.is_empty() || start >= end { 0..0 } else { start..end }
 }
 
 /// Bisects for the first key whose position meets a condition that then stays met.
@@ -50,7 +101,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn seen_keys_are_those_that_some_query_sees() {
+    fn shown_keys_are_those_that_some_query_sees() {
         let mut rng = fastrand::Rng::with_seed(0);
         for _ in 0..20_000 {
             let mut mask = Mask::full();
@@ -62,11 +113,12 @@ mod tests {
             sequence.k_offset = rng.i64(-9..9);
             sequence.q_offset = rng.bool().then(|| rng.i64(-20..20));
 
-            let queries = (0..sequence.query_len as i128).map(|i| first_query(&sequence) + i);
+            let some = rng.usize(..=sequence.query_len)..sequence.query_len;
+            let queries = some.clone().map(|i| first_query(&sequence) + i as i128);
             let seen = (0..sequence.seq_len).filter(|&key| {
                 queries.clone().any(|p| sees(&mask, p, (sequence.k_offset + key as i64).into()))
             });
-            assert!(seen.eq(seen_keys(&mask, &sequence)), "{mask:?} {sequence:?}");
+            assert!(seen.eq(shown_keys(&mask, &sequence, some)), "{mask:?} {sequence:?}");
         }
     }
 }

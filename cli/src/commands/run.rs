@@ -8,7 +8,7 @@ use std::{
 
 use comfy_table::Cell;
 use heedful::{Backend, Error, Runtime};
-use heedful_conformance::{Case, Comparison};
+use heedful_conformance::{Case, Comparison, Results};
 use serde_json::json;
 
 use crate::{
@@ -34,6 +34,8 @@ struct Row {
     /// For `out` and for `lse`, where the case has expected values.
     comparisons: [Option<Comparison>; 2],
     outcome: Outcome,
+    /// Why its results were not saved, which says nothing about the case or the device.
+    unsaved: Option<String>,
 }
 
 /// Where results go, and the files that they must not replace.
@@ -61,7 +63,7 @@ impl Task for Args {
         let (bar, mut rows) = (output::progress("run", found.len() as u64), Vec::new());
         for (path, outcome) in found {
             bar.set_message(path.display().to_string());
-            let mut row = Row { path, comparisons: [None; 2], outcome };
+            let mut row = Row { path, comparisons: [None; 2], outcome, unsaved: None };
             if row.outcome.is_ok() {
                 row.outcome = row.run(runtime, out_dir.as_mut());
             }
@@ -112,6 +114,13 @@ fn find(path: &Path, skipped: Option<&Path>) -> Vec<(PathBuf, Outcome)> {
 }
 
 impl OutDir<'_> {
+    fn save(&mut self, case: &Path, results: &Results, target: PathBuf) -> heedful::Result<()> {
+        fs::create_dir_all(self.path).map_err(|error| Error::file(self.path, error))?;
+        results.write(&target)?;
+        self.written.insert(target, case.to_owned());
+        Ok(())
+    }
+
     fn target_for(&self, case: &Path) -> heedful::Result<PathBuf> {
         let target = self.path.join(case.file_name().unwrap_or_default());
         let clash = match self.written.get(&target) {
@@ -138,9 +147,7 @@ impl Row {
         let results = case.run(runtime).map_err(about_case)?;
         self.comparisons = results.compare(&case);
         if let Some((dir, target)) = out_dir.zip(target) {
-            fs::create_dir_all(dir.path).map_err(|error| Error::file(dir.path, error))?;
-            results.write(&target)?;
-            dir.written.insert(target, self.path.clone());
+            self.unsaved = dir.save(&self.path, &results, target).err().map(|e| e.to_string());
         }
         case.judge(runtime, &results).map_err(about_case)
     }
@@ -164,6 +171,9 @@ impl Row {
     fn report(&self, options: &Options) {
         let error = self.outcome.as_ref().err().map(|failure| &failure.message);
         error.inspect(|message| output::note(format_args!("error: {message}")));
+        if let Some(why) = &self.unsaved {
+            output::note(format_args!("error: the results were not saved: {why}"));
+        }
         if options.json {
             let [max_error, out, lse] = self.figures();
             output::json(&json!({
@@ -173,6 +183,7 @@ impl Row {
                 "out_share_of_tolerance": out,
                 "lse_share_of_tolerance": lse,
                 "error": error,
+                "save_error": self.unsaved,
             }));
         }
     }
@@ -189,12 +200,17 @@ impl Row {
     }
 }
 
-/// A wrong result outranks an unsupported one, which scripts may choose to let pass.
+/// A wrong result or a lost one outranks an unsupported one, which scripts may choose to let pass.
 fn summary(rows: &[Row]) -> Outcome {
     let statuses: Vec<_> =
         rows.iter().filter_map(|r| Some(r.outcome.as_ref().err()?.status)).collect();
     let worst_first = [Status::BadInput, Status::WrongResult, Status::Unavailable];
+    let unsaved = rows.iter().filter(|row| row.unsaved.is_some()).count();
     match worst_first.into_iter().find(|status| statuses.contains(status)) {
+        None | Some(Status::Unavailable) if unsaved > 0 => Err(Failure::new(
+            Status::BadInput,
+            format!("the results of {unsaved} of {} cases were not saved", rows.len()),
+        )),
         None => Ok(()),
         Some(status) => Err(Failure::new(
             status,

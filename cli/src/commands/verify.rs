@@ -1,6 +1,10 @@
 //! `heedful verify`: runs the conformance suite, and saves each failure as a case file.
 
-use std::{fs, num::NonZeroUsize, path::PathBuf};
+use std::{
+    fs,
+    num::NonZeroUsize,
+    path::{Path, PathBuf},
+};
 
 use comfy_table::Cell;
 use heedful::{Backend, Error, Runtime};
@@ -28,6 +32,21 @@ pub struct Args {
     /// Save failing cases in this folder
     #[arg(long, value_name = "DIR", default_value = ".")]
     out_dir: PathBuf,
+    /// Draw only cases that have this row of the report, such as key-ranges. Repeat it for more
+    #[arg(long, value_name = "ROW")]
+    only: Vec<String>,
+    /// Excuse the device from strides, lse, same-bits or a row of the report. Repeat it for more
+    #[arg(long, value_name = "NAME")]
+    waive: Vec<String>,
+    /// Exit 3 if the device refuses a case, or passes none of a feature that it claims
+    #[arg(long)]
+    strict: bool,
+    /// Also draw caches of over 4 GiB
+    #[arg(long)]
+    large_offsets: bool,
+    /// Run nothing: save the cases, with their expected values, in this folder
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["out_dir", "strict"])]
+    save_cases: Option<PathBuf>,
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
@@ -36,11 +55,12 @@ pub fn run(args: Args, options: &Options) -> Outcome {
 
 impl Task for Args {
     fn run<D: Backend>(self, runtime: &Runtime<D>, options: &Options) -> Outcome {
-        let cases = self.cases.get();
-        let suite = Suite::new().cases(cases).cases_per_spec(self.cases_per_spec.get());
-        let bar = output::progress("verify", cases as u64);
+        if let Some(folder) = &self.save_cases {
+            return self.save_cases(runtime.features(), folder, options);
+        }
+        let bar = output::progress("verify", self.cases.get() as u64);
         let advance = |done| bar.set_position(done as u64);
-        let report = suite.seed(self.seed).run_with_progress(runtime, advance)?;
+        let report = self.suite().run_with_progress(runtime, advance)?;
         drop(bar);
 
         let saved = report.failures.iter().map(|failure| self.save(failure, options));
@@ -58,6 +78,10 @@ impl Task for Args {
             });
         }
         match report.failures.len() {
+            0 if report.passed() && self.strict && !report.conforms() => Err(Failure::new(
+                Status::Unavailable,
+                "the device has not passed all that it claims",
+            )),
             0 if report.passed() => Ok(()),
             0 => Err(Failure::new(Status::Unavailable, "the device supports none of the cases")),
             failed => {
@@ -68,6 +92,37 @@ impl Task for Args {
 }
 
 impl Args {
+    fn suite(&self) -> Suite {
+        let suite = Suite::new().cases(self.cases.get()).cases_per_spec(self.cases_per_spec.get());
+        let suite = self.only.iter().fold(suite.seed(self.seed), |suite, row| suite.only(row));
+        let suite = self.waive.iter().fold(suite, |suite, name| suite.waive(name));
+        if self.large_offsets { suite.large_offsets() } else { suite }
+    }
+
+    fn save_cases(
+        &self,
+        claimed: &[heedful::Feature],
+        folder: &Path,
+        options: &Options,
+    ) -> Outcome {
+        let (recipes, cases) = (self.suite().recipes(claimed)?, self.cases.get());
+        fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
+        let (bar, digits) = (output::progress("save", cases as u64), cases.to_string().len());
+        for (index, recipe) in recipes.enumerate() {
+            let name = format!("seed{}-case{index:0digits$}.safetensors", self.seed);
+            recipe?.case()?.write(folder.join(name))?;
+            bar.inc(1);
+        }
+        drop(bar);
+        let folder = folder.display().to_string();
+        if options.json {
+            output::json(&json!({ "cases": cases, "seed": self.seed, "folder": folder }));
+        } else {
+            output::line(format_args!("saved {cases} cases from seed {} in {folder}", self.seed));
+        }
+        Ok(())
+    }
+
     fn save(
         &self,
         failure: &heedful_conformance::Failure,
@@ -93,9 +148,7 @@ impl Args {
         };
         let header = ["feature", "verdict", "passed", "failed", "unsupported"];
         output::table(&header, 2, report.features.iter().map(row));
-        for (reason, cases) in &report.refusals {
-            output::line(format_args!("unsupported ({cases}): {reason}"));
-        }
+        report.notes().iter().for_each(output::line);
         let (passed, failed) = (report.passes, report.failures.len());
         output::line(format_args!(
             "\n{passed} passed, {failed} failed and {} unsupported, of {} cases from seed {}",
@@ -126,12 +179,16 @@ impl Args {
             "failed": report.failures.len(),
             "unsupported": report.unsupported(),
             "refusals": report.refusals,
+            "conforms": report.conforms(),
+            "waived": report.waived,
+            "unclaimed": report.unclaimed.iter().map(|feature| feature.name()).collect::<Vec<_>>(),
+            "unproven": report.unproven().map(|feature| feature.name()).collect::<Vec<_>>(),
             "failures": failures.collect::<Vec<_>>(),
         }));
     }
 }
 
-fn replay_command(path: &std::path::Path, options: &Options) -> String {
+fn replay_command(path: &Path, options: &Options) -> String {
     let simd = options.simd.map(|level| format!(" --simd {level}"));
     let tuning = options.tuning.as_ref().map(|file| format!(" --tuning {}", file.display()));
     let flags: String = simd.into_iter().chain(tuning).collect();

@@ -5,6 +5,7 @@ use heedful::{
     limits::{MAX_HEAD_DIM, MAX_HEADS, MAX_KEYS, MAX_OFFSET, MAX_PAGES, MAX_SEQS, check_spec},
 };
 
+use super::Placed;
 use crate::{Case, CaseSequence, HostTensor, ensure, visibility};
 
 impl Case {
@@ -14,6 +15,10 @@ impl Case {
         (spec.softcap, spec.sinks) = (self.softcap.is_some(), self.sinks.is_some());
         spec.alibi = self.alibi_slopes.is_some();
         (spec.mask, spec.bias) = (self.mask_tensor.is_some(), self.bias.is_some());
+        spec.invariant = self.invariant;
+        spec.key_ranges = self.check_key_ranges()?;
+        spec = self.check_key_lists(spec)?;
+        check_spec(&spec)?;
         self.mask.check()?;
         self.check_numbers()?;
         self.check_sequences(&spec)?;
@@ -37,14 +42,15 @@ impl Case {
             | (Some(_), &[_, page_size, kv_heads, _]) => (Some(page_size), kv_heads),
             _ => return Err(wrong_shape(k, &self.k, &format!("{axes}, head_dim"))),
         };
-        let (k_outer, k_dim) = self.k.shape().split_at(self.k.shape().len() - 1);
-        let Some((&v_head_dim, _)) = self.v.shape().split_last().filter(|(_, v)| *v == k_outer)
-        else {
+        let k_outer = &self.k.shape()[..self.k.shape().len() - 1];
+        if self.v.shape().split_last().is_none_or(|(_, v_outer)| v_outer != k_outer) {
             let (k_shape, v_shape) = (self.k.shape(), self.v.shape());
             return Err(Error::Invalid(format!(
                 "{v} has shape {v_shape:?}, but must match {k}'s {k_shape:?} in {axes}"
             )));
-        };
+        }
+        let [k_side, v_side] = self.sides();
+        let ((k_format, k_dim), (v_format, v_head_dim)) = (k_side.check(k)?, v_side.check(v)?);
         for (name, tensor, axis, size, limit) in [
             ("q", &self.q, "q_heads", q_heads, MAX_HEADS),
             ("q", &self.q, "head_dim", head_dim, MAX_HEAD_DIM),
@@ -59,8 +65,8 @@ impl Case {
             );
         }
         ensure!(
-            k_dim == [head_dim],
-            "{k} has shape {:?}, but its head_dim must be q's, which is {head_dim}",
+            k_dim == head_dim,
+            "{k} has shape {:?}, so its head_dim is {k_dim}, but must be q's, which is {head_dim}",
             self.k.shape()
         );
         ensure!(
@@ -68,9 +74,6 @@ impl Case {
             "q has {q_heads} heads and {k} has {kv_heads}, but q_heads must be a multiple of \
              kv_heads"
         );
-        for (name, dtype) in [(k, self.k.dtype()), (v, self.v.dtype())] {
-            ensure!(DType::FLOATS.contains(&dtype), "{name} is {dtype}, but must be a float");
-        }
         let pages = self.k.shape()[0];
         ensure!(
             page_size.is_none() || pages <= MAX_PAGES,
@@ -79,8 +82,50 @@ impl Case {
         let mut spec = Spec::new(q_heads, kv_heads, head_dim, self.q.dtype());
         (spec.k_dtype, spec.v_dtype) = (self.k.dtype(), self.v.dtype());
         (spec.v_head_dim, spec.page_size) = (v_head_dim, page_size);
-        check_spec(&spec)?;
+        (spec.k_format, spec.v_format) = (k_format, v_format);
         Ok(spec)
+    }
+
+    /// The most ranges that a query has, if the case has key ranges.
+    pub(super) fn check_key_ranges(&self) -> Result<Option<usize>> {
+        let Some(ranges) = &self.key_ranges else { return Ok(None) };
+        check_dtype("key_ranges", ranges, DType::I32)?;
+        let tokens = self.shape().tokens;
+        let count = match *ranges.shape() {
+            [held, count, 2] if held == tokens => count,
+            _ => {
+                let axes = format!("tokens = {tokens}, ranges, 2");
+                return Err(wrong_shape("key_ranges", ranges, &axes));
+            }
+        };
+        for row in 0..ranges.rows() {
+            for (side, bound) in ranges.indices(row).enumerate() {
+                let (token, range) = (row / count, row % count);
+                ensure!(
+                    bound >= 0,
+                    "key_ranges[{token}][{range}][{side}] is {bound}, but must be at least 0"
+                );
+            }
+        }
+        Ok(Some(count))
+    }
+
+    fn check_key_lists(&self, spec: Spec) -> Result<Spec> {
+        let (tokens, kv_heads, block) = (self.q.shape()[0], spec.kv_heads, self.index_block);
+        let Some(lists) = &self.key_indices else {
+            ensure!(block == 1, "index_block is {block}, but key_indices is not given");
+            return Ok(spec);
+        };
+        check_dtype("key_indices", lists, DType::I32)?;
+        match *lists.shape() {
+            [held, heads, entries] if held == tokens && (heads == kv_heads || heads == 1) => {
+                Ok(spec.with_key_lists(entries, block))
+            }
+            _ => {
+                let axes = format!("tokens = {tokens}, kv_heads = {kv_heads} or 1, entries");
+                Err(wrong_shape("key_indices", lists, &axes))
+            }
+        }
     }
 
     fn check_numbers(&self) -> Result<()> {
@@ -113,7 +158,7 @@ impl Case {
             tokens == held as u128,
             "query_start_loc ends at {tokens}, but q has {held} tokens"
         );
-        for (seq, sequence) in self.sequences.iter().enumerate() {
+        for (seq, placed @ Placed { sequence, .. }) in self.placed().enumerate() {
             let len = sequence.seq_len;
             ensure!(len <= MAX_KEYS, "seq_lens[{seq}] is {len}, but the limit is {MAX_KEYS}");
             let first_query = visibility::first_query(sequence);
@@ -124,7 +169,7 @@ impl Case {
                 );
             }
             match spec.page_size {
-                Some(page_size) => self.check_pages(seq, page_size)?,
+                Some(page_size) => self.check_pages(seq, placed, page_size)?,
                 None => {
                     ensure!(sequence.pages.is_empty(), "block_table is given, but k is not paged");
                 }
@@ -138,16 +183,15 @@ impl Case {
         Ok(())
     }
 
-    fn check_pages(&self, seq: usize, page_size: usize) -> Result<()> {
-        let (sequence, pages) = (&self.sequences[seq], self.k.shape()[0]);
+    fn check_pages(&self, seq: usize, placed: Placed<'_>, page_size: usize) -> Result<()> {
+        let (sequence, pages) = (placed.sequence, self.k.shape()[0]);
         let (len, columns) = (sequence.seq_len, sequence.pages.len());
         ensure!(
             len.div_ceil(page_size) <= columns,
             "seq_lens[{seq}] is {len}, but block_table has room for {columns} pages of \
              {page_size} keys"
         );
-        let keys = visibility::seen_keys(&self.mask, sequence);
-        for column in keys.start / page_size..keys.end.div_ceil(page_size) {
+        for column in self.seen_columns(placed) {
             let page = sequence.pages[column];
             ensure!(
                 usize::try_from(page).is_ok_and(|page| page < pages),

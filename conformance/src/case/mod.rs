@@ -1,12 +1,17 @@
 //! One attention call, with its tensors on the host.
 
 mod check;
+mod check_stored;
 mod random;
 mod rearrange;
+mod sparse;
+mod stored;
 
 use std::collections::BTreeSet;
 
-use heedful::{Batch, KvLayout, Mask, Sequence};
+use heedful::{Batch, Bucket, KeyRanges, KvFormat, KvLayout, Mask, Result, Sequence};
+pub(crate) use rearrange::Piece;
+pub(crate) use stored::{Address, Side, unquantized};
 
 use crate::{Check, HostTensor, Staging};
 
@@ -23,12 +28,28 @@ pub struct Case {
     pub k: HostTensor,
     /// Like `k`, with `v_head_dim`.
     pub v: HostTensor,
+    /// `Q8_0` or `Q4_0` if `k` holds the bytes of blocks. Scales need no format besides.
+    pub k_format: KvFormat,
+    /// Like `k_format`, for `v`.
+    pub v_format: KvFormat,
+    /// Shaped like `k`, in f32, with a last axis of groups. Any other axis may have size 1.
+    pub k_scales: Option<HostTensor>,
+    /// Like `k_scales`, for `v`.
+    pub v_scales: Option<HostTensor>,
     /// The layout of `k` and `v`, if they are paged caches.
     pub paged: Option<KvLayout>,
     /// The batch.
     pub sequences: Vec<CaseSequence>,
     /// The keys that each query sees by position.
     pub mask: Mask,
+    /// `[tokens, ranges, 2]` in i32: each query's half-open ranges of keys.
+    pub key_ranges: Option<HostTensor>,
+    /// `[tokens, kv_heads or 1, entries]` in i32: each query's list of keys, or of blocks of keys.
+    pub key_indices: Option<HostTensor>,
+    /// The keys that one entry of `key_indices` stands for.
+    pub index_block: usize,
+    /// Whether a row must have the same bits however its prompt is cut.
+    pub invariant: bool,
     /// The factor on `q . k`, if it is not `1 / sqrt(head_dim)`.
     pub scale: Option<f32>,
     /// The factor on K.
@@ -104,9 +125,17 @@ impl Case {
             q,
             k,
             v,
+            k_format: KvFormat::Elements,
+            v_format: KvFormat::Elements,
+            k_scales: None,
+            v_scales: None,
             paged: None,
             sequences,
             mask: Mask::full(),
+            key_ranges: None,
+            key_indices: None,
+            index_block: 1,
+            invariant: false,
             scale: None,
             k_scale: 1.0,
             v_scale: 1.0,
@@ -123,12 +152,36 @@ impl Case {
     }
 
     /// The sequences, packed end to end, as a plan takes them.
+    ///
+    /// Key ranges that [`spec`](Self::spec) would refuse are left out, so that a plan refuses too.
     pub fn batch(&self) -> Batch {
         let mut batch = Batch::new();
         for sequence in &self.sequences {
             batch.push_paged(sequence.to_sequence(), sequence.pages.iter().copied());
         }
+        if let Ok(Some(ranges)) =
+            self.check_key_ranges().and_then(|_| self.ranges_of(self.placed()))
+        {
+            batch.set_key_ranges(ranges);
+        }
         batch
+    }
+
+    /// The smallest bucket that holds the batch.
+    pub(crate) fn shape(&self) -> Bucket {
+        self.sequences.iter().map(CaseSequence::to_sequence).collect::<Batch>().shape()
+    }
+
+    /// The key ranges of these sequences' queries, if the case has key ranges.
+    pub(crate) fn ranges_of<'a>(
+        &self,
+        sequences: impl Iterator<Item = Placed<'a>>,
+    ) -> Result<Option<KeyRanges>> {
+        let Some(ranges) = &self.key_ranges else { return Ok(None) };
+        let tokens = sequences.flat_map(|p| (p.first_token..).take(p.sequence.query_len));
+        let ranges = ranges.gather(&tokens.collect::<Vec<_>>())?;
+        let bounds: Vec<_> = (0..ranges.rows()).flat_map(|row| ranges.indices(row)).collect();
+        KeyRanges::from_array(&bounds, ranges.shape()[0], ranges.shape()[1]).map(Some)
     }
 
     pub(crate) fn placed(&self) -> impl Iterator<Item = Placed<'_>> {
@@ -137,19 +190,5 @@ impl Case {
             (*token, *key) = (*token + sequence.query_len, key.saturating_add(sequence.seq_len));
             Some(placed)
         })
-    }
-
-    /// Which row of `k` and `v` holds a key. The case is checked, and the key has a page.
-    pub(crate) fn kv_row(&self, placed: Placed<'_>, key: usize, kv_head: usize) -> usize {
-        let page = |page_size: usize| placed.sequence.pages[key / page_size] as usize;
-        match (self.paged, self.k.shape()) {
-            (Some(KvLayout::HeadMajor), &[_, kv_heads, page_size, _]) => {
-                (page(page_size) * kv_heads + kv_head) * page_size + key % page_size
-            }
-            (_, &[_, page_size, kv_heads, _]) => {
-                (page(page_size) * page_size + key % page_size) * kv_heads + kv_head
-            }
-            (_, shape) => (placed.first_key + key) * shape[1] + kv_head,
-        }
     }
 }

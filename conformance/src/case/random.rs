@@ -6,12 +6,14 @@ use heedful::{
     limits::{MAX_KEYS, MAX_PAGES, check_spec},
 };
 
+use super::unquantized;
 use crate::{Case, CaseSequence, HostTensor, ensure};
 
 impl Case {
     /// Random inputs for sequences of `(new tokens, keys)`, with all that `spec` turns on.
     ///
-    /// A paged spec gets a token-major cache with its pages in shuffled order.
+    /// A paged spec gets a token-major cache with its pages in shuffled order. Scales are for
+    /// each token and head.
     pub fn random(spec: Spec, mask: Mask, lens: &[(usize, usize)], seed: u64) -> Result<Self> {
         check_spec(&spec)?;
         let longest = lens.iter().map(|&(_, keys)| keys).max().unwrap_or(0);
@@ -21,29 +23,42 @@ impl Case {
         let pages: usize = lens.iter().map(|(_, keys)| keys.div_ceil(page_size)).sum();
         ensure!(pages <= MAX_PAGES, "the keys fill {pages} pages, but the limit is {MAX_PAGES}");
 
-        let mut rng = Rng::with_seed(seed);
+        let (mut rng, plain) = (Rng::with_seed(seed), unquantized(spec));
         let mut random = |dtype, shape: &[usize]| HostTensor::random(dtype, shape, rng.u64(..));
         let kv_shape = |dim| match spec.page_size {
             Some(page_size) => vec![pages, page_size, spec.kv_heads, dim],
             None => vec![pages, spec.kv_heads, dim],
         };
         let q = random(spec.dtype, &[tokens, spec.q_heads, spec.head_dim])?;
-        let k = random(spec.k_dtype, &kv_shape(spec.head_dim))?;
-        let v = random(spec.v_dtype, &kv_shape(spec.v_head_dim))?;
+        let k = random(plain.k_dtype, &kv_shape(spec.head_dim))?;
+        let v = random(plain.v_dtype, &kv_shape(spec.v_head_dim))?;
         let sequences = lens.iter().map(|&(tokens, keys)| CaseSequence::new(tokens, keys));
         let mut case = Self::new([q, k, v], sequences.collect());
-        case.mask = mask;
+        (case.mask, case.invariant) = (mask, spec.invariant);
+        case.paged = spec.page_size.map(|_| KvLayout::TokenMajor);
         case.add_random_features(&spec, longest, &mut rng)?;
+        case.deal_pages(&mut rng);
+        case.key_ranges = spec.key_ranges.map(|n| case.draw_key_ranges(n, &mut rng)).transpose()?;
+        if let Some(lists) = spec.key_lists {
+            case.key_indices = Some(case.draw_key_lists(lists, spec.kv_heads, &mut rng)?);
+            case.index_block = lists.index_block;
+        }
+        if plain != spec {
+            case.quantize(&spec, [false; 3], &mut rng)?;
+        }
+        Ok(case)
+    }
 
-        if spec.page_size.is_some() {
-            case.paged = Some(KvLayout::TokenMajor);
+    /// Gives each sequence of a paged case pages of its own, in shuffled order.
+    pub(crate) fn deal_pages(&mut self, rng: &mut Rng) {
+        if self.paged.is_some() {
+            let [pages, page_size, _] = self.extent(&self.k);
             let mut free: Vec<_> = (0..pages as i64).collect();
             rng.shuffle(&mut free);
-            for sequence in &mut case.sequences {
+            for sequence in &mut self.sequences {
                 sequence.pages = free.split_off(free.len() - sequence.seq_len.div_ceil(page_size));
             }
         }
-        Ok(case)
     }
 
     fn add_random_features(&mut self, spec: &Spec, keys: usize, rng: &mut Rng) -> Result<()> {

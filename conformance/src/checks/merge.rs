@@ -1,7 +1,7 @@
 //! Merging: partial results join by their `lse`, and an empty state adds nothing.
 
 use fastrand::Rng;
-use heedful::{Attention, Backend, DType, Result, Runtime};
+use heedful::{Attention, Backend, DType, Feature, Result, Runtime};
 
 use super::require;
 use crate::{
@@ -15,9 +15,13 @@ pub(super) fn check<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Result<()>
     let (spec, device, tokens) = (case.spec()?, runtime.device(), case.q.shape()[0]);
     let (heads, dim, staging) = (spec.q_heads, spec.v_head_dim, &case.staging);
     let plan = Attention::new(runtime, spec)?.plan_merge(tokens.max(ROOMY_TOKENS))?;
-    let mut rng = Rng::with_seed(case.batch().shape().keys as u64);
+    let mut rng = Rng::with_seed(case.shape().keys as u64);
+    let empty = match runtime.features().contains(&Feature::InfiniteLse) {
+        true => [f32::NEG_INFINITY, f32::INFINITY],
+        false => [f32::NEG_INFINITY; 2],
+    };
     for states in [2, rng.usize(..2), rng.usize(3..10)] {
-        let (outs, lses) = draw_states(spec.dtype, [states, tokens, heads, dim], &mut rng)?;
+        let (outs, lses) = draw_states(spec.dtype, [states, tokens, heads, dim], empty, &mut rng)?;
         let upload = |tensor: &HostTensor, dim| -> Result<_> {
             let place = Place::of_tokens(tensor.dtype(), [states, tokens, heads, dim], staging);
             let mut image = Image::new([&place], POISON, staging)?;
@@ -27,7 +31,7 @@ pub(super) fn check<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Result<()>
         let ((outs_at, outs_in), (lses_at, lses_in)) = (upload(&outs, dim)?, upload(&lses, 1)?);
         let expected = merged(&outs.to_f32(), &lses.to_f32(), tokens * heads, dim);
 
-        let with_lse = states != 2 || rng.bool();
+        let with_lse = (states != 2 || rng.bool()) && case.asks_for_lse();
         let mut outputs = StagedOutputs::new(device, spec.dtype, [1, tokens, heads, dim], staging)?;
         let (outs, lses) = (outs_at.tensor(&*outs_in)?, lses_at.tensor(&*lses_in)?.select(3, 0)?);
         plan.merge_states(outs, lses, outputs.outputs(with_lse)?)?;
@@ -40,17 +44,23 @@ pub(super) fn check<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Result<()>
     Ok(())
 }
 
-/// A third of the states are empty and hold NaN. Many rows lie where `exp(lse)` leaves f32.
-fn draw_states(dtype: DType, shape: [usize; 4], rng: &mut Rng) -> Result<(HostTensor, HostTensor)> {
+/// A third of the states hold NaN, and have one of the `empty` marks. Many rows lie where
+/// `exp(lse)` leaves f32.
+fn draw_states(
+    dtype: DType,
+    shape: [usize; 4],
+    empty: [f32; 2],
+    rng: &mut Rng,
+) -> Result<(HostTensor, HostTensor)> {
     let [states, tokens, heads, dim] = shape;
     let lses = HostTensor::from_fn(DType::F32, &[states, tokens, heads, 1], |index| {
         let level = [0.0, 100.0, -110.0][index % (tokens * heads) % 3];
-        if rng.u8(..3) == 0 { f32::NEG_INFINITY } else { level + 2.0 * unit_uniform(rng) }
+        if rng.u8(..3) == 0 { empty[rng.usize(..2)] } else { level + 2.0 * unit_uniform(rng) }
     })?;
     let values = lses.to_f32();
     // Values keep one sign, since a sum that cancels has no relative accuracy.
     let outs = HostTensor::from_fn(dtype, &shape, |index| match values[index / dim] {
-        f32::NEG_INFINITY => f32::NAN,
+        lse if lse.is_infinite() => f32::NAN,
         _ => 2.0 + unit_uniform(rng),
     })?;
     Ok((outs, lses))
@@ -59,7 +69,7 @@ fn draw_states(dtype: DType, shape: [usize; 4], rng: &mut Rng) -> Result<(HostTe
 fn merged(outs: &[f32], lses: &[f32], rows: usize, dim: usize) -> Reference {
     let mut merged = Reference { out: vec![0.0; rows * dim], lse: Vec::new() };
     for (row, out) in merged.out.chunks_mut(dim).enumerate() {
-        let parts = (row..lses.len()).step_by(rows).filter(|&i| lses[i] != f32::NEG_INFINITY);
+        let parts = (row..lses.len()).step_by(rows).filter(|&i| lses[i].is_finite());
         let softmax = Softmax::of(parts.clone().map(|part| lses[part].into()));
         for part in parts {
             let weight = softmax.probability(lses[part].into());

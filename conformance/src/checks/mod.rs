@@ -1,6 +1,8 @@
 //! Judges a device on one case.
 
 mod append;
+mod cuts;
+mod layers;
 mod merge;
 mod same_bits;
 
@@ -28,6 +30,11 @@ named_enum! {
         Append = "append",
         /// Partial results of the case's shape are merged correctly.
         Merge = "merge",
+        /// One plan of the case's shape is right for several layers, whose inputs all differ.
+        Layers = "layers",
+        /// With `invariant`, the bits are the same in pieces of any length, down to one token, and
+        /// with old keys dropped.
+        Cuts = "cuts",
     }
 }
 
@@ -38,11 +45,16 @@ const MAX_CHECKED_ELEMENTS: usize = 1 << 27;
 const EXACT_TOLERANCE: f64 = 1e-5;
 
 impl Check {
+    /// Those that compare the bits of two runs.
+    pub(crate) const SAME_BITS: &[Self] =
+        &[Self::BatchMates, Self::PageOrder, Self::Bucket, Self::Layout, Self::Refill, Self::Cuts];
+
     /// Checks copy and rearrange a case many times over, so they are for cases of a test's size.
     pub(crate) fn applies_to(self, case: &Case, spec: &Spec) -> Result<()> {
         let needs_pages = matches!(self, Self::Append | Self::PageOrder);
         ensure!(case.paged.is_some() || !needs_pages, "check is {self}, but k and v are not paged");
-        let (seqs, keys) = (case.sequences.len(), case.batch().shape().keys);
+        ensure!(case.invariant || self != Self::Cuts, "check is cuts, but invariant is not set");
+        let (seqs, keys) = (case.sequences.len(), case.shape().keys);
         let per_key = spec.kv_heads * (spec.head_dim + spec.v_head_dim);
         let elements = keys.max(spec.page_size.unwrap_or(0)).saturating_mul(per_key);
         ensure!(
@@ -75,6 +87,8 @@ impl Case {
             Check::Refill => same_bits::whatever_the_plan_ran_before(self, runtime, results),
             Check::Append => append::check(self, runtime),
             Check::Merge => merge::check(self, runtime),
+            Check::Layers => layers::check(self, runtime),
+            Check::Cuts => cuts::check(self, runtime, results),
         };
         outcome.map_err(|error| match error {
             Error::SelfCheck(why) => Error::SelfCheck(format!("the {check} check fails: {why}")),
@@ -91,7 +105,7 @@ impl Case {
         let (out, lse) = (results.out.to_f32(), results.lse.to_f32());
         let out = |expected: &Vec<f64>| compare(&out, expected, last_place + EXACT_TOLERANCE, 0.0);
         let lse = |expected: &Vec<f64>| compare(&lse, expected, EXACT_TOLERANCE, 1.0);
-        require(results, [self.expected_out.as_ref().map(out), self.expected_lse.as_ref().map(lse)])
+        require(results, [self.expected_out.as_ref().map(out), self.judged_lse().map(lse)])
     }
 }
 

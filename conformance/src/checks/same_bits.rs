@@ -3,17 +3,17 @@
 use heedful::{Backend, Error, KvLayout, Result, Runtime};
 
 use super::unflatten;
-use crate::{Case, Results, Staging, run::StagedCase};
+use crate::{Case, Results, Staging, case::Piece, run::StagedCase};
 
 pub(super) fn whatever_the_batch_mates<D: Backend>(
     case: &Case,
     runtime: &Runtime<D>,
     results: &Results,
 ) -> Result<()> {
-    let all = 0..case.sequences.len();
-    for seq in all.clone() {
-        let alone = case.select(&[seq])?.run(runtime)?;
-        require_same(case, results, &[seq], &alone, &format!("with sequence {seq} alone"))?;
+    let all = (0..case.sequences.len()).map(|seq| case.whole(seq));
+    for (seq, piece) in all.clone().map(|piece| [piece]).enumerate() {
+        let alone = case.select(&piece)?.run(runtime)?;
+        require_same(case, results, &piece, &alone, &format!("with sequence {seq} alone"))?;
     }
     let reversed: Vec<_> = all.rev().collect();
     let again = case.select(&reversed)?.run(runtime)?;
@@ -29,7 +29,7 @@ pub(super) fn whatever_the_page_order<D: Backend>(
         Some(KvLayout::HeadMajor) => KvLayout::TokenMajor,
         _ => KvLayout::HeadMajor,
     };
-    let again = case.poisoned(other, &mut fastrand::Rng::with_seed(0))?.run(runtime)?;
+    let again = case.poisoned(other, 0, &mut fastrand::Rng::with_seed(0))?.run(runtime)?;
     require_all_same(case, results, &again, "with the pages moved and transposed")
 }
 
@@ -38,7 +38,7 @@ pub(super) fn whatever_the_bucket<D: Backend>(
     runtime: &Runtime<D>,
     results: &Results,
 ) -> Result<()> {
-    let (staged, bucket) = (StagedCase::new(runtime, case)?, case.batch().shape());
+    let (staged, bucket) = (StagedCase::new(runtime, case)?, case.shape());
     let again = staged.run(&mut staged.plan(&staged.all(), bucket)?, &staged.all(), true)?;
     require_all_same(case, results, &again, &format!("in the bucket {bucket}"))
 }
@@ -49,7 +49,7 @@ pub(super) fn whatever_the_layout<D: Backend>(
     results: &Results,
 ) -> Result<()> {
     let mut plain = case.clone();
-    plain.staging.retain(|&staging| staging == Staging::RoomyBucket);
+    plain.staging.retain(|&staging| matches!(staging, Staging::RoomyBucket | Staging::NoLse));
     require_all_same(case, results, &plain.run(runtime)?, "with contiguous tensors")
 }
 
@@ -66,33 +66,33 @@ pub(super) fn whatever_the_plan_ran_before<D: Backend>(
     let out = staged.run(&mut plan, &all, false)?.out;
     require_all_same(case, results, &Results { out, ..results.clone() }, "without lse")?;
     for seqs in [&some, &all] {
-        plan.refill(&staged.batch(seqs))?;
+        plan.refill(&staged.batch(seqs)?)?;
         let again = staged.run(&mut plan, seqs, true)?;
-        require_same(case, results, seqs, &again, "after a refill")?;
+        let pieces: Vec<_> = seqs.iter().map(|&seq| case.whole(seq)).collect();
+        require_same(case, results, &pieces, &again, "after a refill")?;
     }
     Ok(())
 }
 
 fn require_all_same(case: &Case, results: &Results, again: &Results, how: &str) -> Result<()> {
-    require_same(case, results, &(0..case.sequences.len()).collect::<Vec<_>>(), again, how)
+    let all: Vec<_> = (0..case.sequences.len()).map(|seq| case.whole(seq)).collect();
+    require_same(case, results, &all, again, how)
 }
 
-/// `again` holds just `seqs`, in that order. One NaN is as good as another.
-fn require_same(
+/// `again` holds just `pieces`, in that order. One NaN is as good as another.
+pub(super) fn require_same(
     case: &Case,
     results: &Results,
-    seqs: &[usize],
+    pieces: &[Piece],
     again: &Results,
     how: &str,
 ) -> Result<()> {
-    let placed: Vec<_> = case.placed().collect();
+    let tokens = case.tokens_of(pieces);
     for (name, first, second) in
         [("out", &results.out, &again.out), ("lse", &results.lse, &again.lse)]
     {
         let (values, width) = (first.to_f32(), first.shape()[1..].iter().product::<usize>());
-        let indices = seqs.iter().flat_map(|&seq| {
-            (placed[seq].first_token * width..).take(placed[seq].sequence.query_len * width)
-        });
+        let indices = tokens.iter().flat_map(|token| token * width..(token + 1) * width);
         for (index, other) in indices.zip(second.to_f32()) {
             let value = values[index];
             if value.to_bits() != other.to_bits() && !(value.is_nan() && other.is_nan()) {

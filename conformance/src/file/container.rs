@@ -15,13 +15,16 @@ use crate::{ensure, host_tensor::byte_len};
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// The types that kernels take, as a file names them.
-pub(super) const DTYPES: [(Dtype, DType); 6] = [
+pub(super) const DTYPES: [(Dtype, DType); 9] = [
     (Dtype::F32, DType::F32),
     (Dtype::F16, DType::F16),
     (Dtype::BF16, DType::BF16),
     (Dtype::F8_E4M3, DType::F8E4M3),
     (Dtype::F8_E5M2, DType::F8E5M2),
     (Dtype::BOOL, DType::Bool),
+    (Dtype::I8, DType::I8),
+    (Dtype::U8, DType::U8),
+    (Dtype::I32, DType::I32),
 ];
 
 /// A tensor of any type, whose bytes match its shape.

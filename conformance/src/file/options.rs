@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use heedful::{Error, KvLayout, Result};
+use heedful::{Error, KvFormat, KvLayout, Result};
 
 use crate::Case;
 
@@ -10,7 +10,8 @@ const VERSION_KEY: &str = "format_version";
 const VERSION: &str = "1";
 
 const KEYS: &str = "causal, window_left, window_right, chunk, scale, softcap, k_scale, v_scale, \
-                    kv_layout, staging, check, format and format_version";
+                    k_format, v_format, kv_layout, index_block, invariant, staging, check, format \
+                    and format_version";
 
 /// Comes before all other checks, since a later version may have other keys and tensors.
 pub(super) fn check_version(metadata: &BTreeMap<String, String>) -> Result<()> {
@@ -32,14 +33,27 @@ pub(super) fn apply(case: &mut Case, key: &str, text: &str) -> Result<()> {
         Ok(x) if (x as f32).is_finite() && (x as f32 != 0.0 || x == 0.0) => Ok(x as f32),
         _ => Err(must_be("a finite number that f32 can hold")),
     };
+    let switch = || value.parse().map_err(|_| must_be("true or false"));
+    let size = || {
+        let size = value.parse().ok().filter(|&size: &usize| size > 0);
+        size.ok_or_else(|| must_be("a whole number of at least 1"))
+    };
+    let format = || {
+        let named = |format: &KvFormat| format.to_string() == value;
+        [KvFormat::Q8_0, KvFormat::Q4_0]
+            .into_iter()
+            .find(named)
+            .ok_or_else(|| must_be("q8_0 or q4_0"))
+    };
     match key {
-        "causal" => case.mask.causal = value.parse().map_err(|_| must_be("true or false"))?,
+        "causal" => case.mask.causal = switch()?,
+        "invariant" => case.invariant = switch()?,
+        "index_block" => case.index_block = size()?,
+        "k_format" => case.k_format = format()?,
+        "v_format" => case.v_format = format()?,
         "window_left" => case.mask.window_left = window()?,
         "window_right" => case.mask.window_right = window()?,
-        "chunk" => {
-            let size = value.parse().ok().filter(|&size| size > 0);
-            case.mask.chunk = Some(size.ok_or_else(|| must_be("a whole number of at least 1"))?);
-        }
+        "chunk" => case.mask.chunk = Some(size()?),
         "scale" => case.scale = Some(number()?),
         "softcap" => case.softcap = Some(number()?).filter(|&softcap| softcap != 0.0),
         "k_scale" => case.k_scale = number()?,
@@ -75,6 +89,7 @@ pub(super) fn describe(case: &Case) -> HashMap<String, String> {
     // The f64 spelling, so that a reader in any language gets the very same number.
     let number = |number: Option<f32>| number.map(|number| format!("{:?}", f64::from(number)));
     let factor = |factor: f32| number((factor != 1.0).then_some(factor));
+    let blocks = |format: KvFormat| format.block_bytes().map(|_| format.to_string());
     let staging: Vec<_> = case.staging.iter().map(|staging| staging.name()).collect();
     let options = [
         ("causal", case.mask.causal.then(|| "true".into())),
@@ -85,6 +100,10 @@ pub(super) fn describe(case: &Case) -> HashMap<String, String> {
         ("softcap", number(case.softcap)),
         ("k_scale", factor(case.k_scale)),
         ("v_scale", factor(case.v_scale)),
+        ("k_format", blocks(case.k_format)),
+        ("v_format", blocks(case.v_format)),
+        ("index_block", count(Some(case.index_block).filter(|&keys| keys != 1))),
+        ("invariant", case.invariant.then(|| "true".into())),
         ("kv_layout", (case.paged == Some(KvLayout::HeadMajor)).then(|| "HND".into())),
         ("staging", (!staging.is_empty()).then(|| staging.join(","))),
         ("check", case.check.map(|check| check.to_string())),

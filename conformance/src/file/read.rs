@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{Case, CaseSequence, HostTensor, ensure};
 
-const NAMES: [&str; 16] = [
+const NAMES: [&str; 20] = [
     "q",
     "query_start_loc",
     "seq_lens",
@@ -20,6 +20,10 @@ const NAMES: [&str; 16] = [
     "k_cache",
     "v_cache",
     "block_table",
+    "k_scales",
+    "v_scales",
+    "key_ranges",
+    "key_indices",
     "q_offsets",
     "k_offsets",
     "sinks",
@@ -40,13 +44,18 @@ pub(super) fn case(reader: impl Read) -> Result<Case> {
     let paged = tensors.check_names()?;
 
     let q = tensors.required("q", &[DType::F32, DType::F16, DType::BF16])?;
-    let k = tensors.required(if paged { "k_cache" } else { "k" }, DType::FLOATS)?;
-    let v = tensors.required(if paged { "v_cache" } else { "v" }, DType::FLOATS)?;
+    let stored = [DType::FLOATS, &[DType::I8, DType::U8]].concat();
+    let k = tensors.required(if paged { "k_cache" } else { "k" }, &stored)?;
+    let v = tensors.required(if paged { "v_cache" } else { "v" }, &stored)?;
     let mut case = Case::new([q, k, v], tensors.sequences()?);
     if paged {
         case.paged = Some(KvLayout::TokenMajor);
         tensors.add_pages(&mut case.sequences)?;
     }
+    case.k_scales = tensors.optional("k_scales", &[DType::F32])?;
+    case.v_scales = tensors.optional("v_scales", &[DType::F32])?;
+    case.key_ranges = tensors.of_keys("key_ranges")?;
+    case.key_indices = tensors.of_keys("key_indices")?;
     case.sinks = tensors.optional("sinks", &[DType::F32])?;
     case.alibi_slopes = tensors.optional("alibi_slopes", &[DType::F32])?;
     case.mask_tensor = tensors.optional("mask", &[DType::Bool])?;
@@ -105,6 +114,14 @@ impl Tensors {
             _ => return Err(Error::Invalid(format!("{name} is {dtype}, but must be I32 or I64"))),
         };
         Ok(Some((shape, values)))
+    }
+
+    /// A tensor of key indices. Those beyond i32 are past either end of any sequence, and stay so.
+    fn of_keys(&mut self, name: &str) -> Result<Option<HostTensor>> {
+        let Some((shape, values)) = self.indices(name)? else { return Ok(None) };
+        let narrowed = |index: i64| index.clamp(i32::MIN.into(), i32::MAX.into()) as i32;
+        HostTensor::from_i32(&shape, &values.into_iter().map(narrowed).collect::<Vec<_>>())
+            .map(Some)
     }
 
     /// An index tensor with `extra` more entries than there are sequences.

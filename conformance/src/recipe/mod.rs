@@ -5,9 +5,11 @@ mod scores;
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
-use heedful::{KvLayout, Mask, Result, Spec};
+use heedful::{KvFormat, KvLayout, Mask, Result, Spec};
 
-use crate::{Case, CaseSequence, Check, HostTensor, Staging, named_enum::named_enum};
+use crate::{
+    Case, CaseSequence, Check, HostTensor, Staging, case::unquantized, named_enum::named_enum,
+};
 
 named_enum! {
     /// The numbers that a recipe fills its tensors with.
@@ -37,8 +39,14 @@ pub struct Recipe {
     pub sequences: Vec<CaseSequence>,
     /// The layout of a paged spec's cache.
     pub kv_layout: KvLayout,
-    /// Whether sequences share their first pages, as with a cached prefix.
+    /// Whether sequences share their first pages, as with cached prefixes. Those may nest.
     pub shares_pages: bool,
+    /// The lowest page id in use. The cache has unused pages below it.
+    pub first_page: usize,
+    /// Whether a mask tensor or a bias hides whole tiles, rather than keys row by row.
+    pub hides_tiles: bool,
+    /// Whether scale tensors are broadcast along some axes, rather than one for each token and head.
+    pub broadcasts_scales: bool,
     /// The tensors' contents.
     pub values: Values,
     /// How the call is put on the device.
@@ -58,6 +66,9 @@ impl Recipe {
             sequences,
             kv_layout: KvLayout::TokenMajor,
             shares_pages: false,
+            first_page: 0,
+            hides_tiles: false,
+            broadcasts_scales: false,
             values: Values::Random,
             staging: BTreeSet::new(),
             check: None,
@@ -67,40 +78,62 @@ impl Recipe {
 
     /// Makes the case, with poison in all that is unused and the reference's values expected.
     pub fn case(&self) -> Result<Case> {
-        let mut rng = Rng::with_seed(self.seed);
-        let lens: Vec<_> = self.sequences.iter().map(|s| (s.query_len, s.seq_len)).collect();
-        let mut case = Case::random(self.spec, self.mask, &lens, rng.u64(..))?;
-        for (sequence, wanted) in case.sequences.iter_mut().zip(&self.sequences) {
-            (sequence.q_offset, sequence.k_offset) = (wanted.q_offset, wanted.k_offset);
-        }
-        (case.staging, case.check) = (self.staging.clone(), self.check);
-        if let (true, [first, others @ ..]) = (self.shares_pages, &mut case.sequences[..]) {
-            for other in others {
-                let shared = first.pages.len().min(other.pages.len()).div_ceil(2);
-                other.pages[..shared].copy_from_slice(&first.pages[..shared]);
-            }
-        }
-        let _ = case.spec()?;
+        self.layer(0)
+    }
 
-        self.fill_qkv(&mut case, &mut rng)?;
+    /// The case for one of the layers that a plan could serve: they have one batch, and nothing
+    /// else in common.
+    pub(crate) fn layer(&self, layer: usize) -> Result<Case> {
+        heedful::limits::check_spec(&self.spec)?;
+        let mut of_batch = Rng::with_seed(self.seed);
+        let mut rng = Rng::with_seed(of_batch.u64(..) ^ layer as u64).fork();
+        let mut case = self.batch(rng.u64(..), &mut of_batch)?;
+        self.fill_qkv(&mut case, layer, &mut rng)?;
         scores::fill(self, &mut case, &mut rng)?;
+        if let Some(lists) = self.spec.key_lists {
+            let heads = if rng.u8(..3) == 0 { 1 } else { self.spec.kv_heads };
+            case.key_indices = Some(case.draw_key_lists(lists, heads, &mut rng)?);
+            case.index_block = lists.index_block;
+        }
+        if unquantized(self.spec) != self.spec {
+            let shared = SHARED_SCALES[rng.usize(..SHARED_SCALES.len())];
+            case.quantize(&self.spec, shared.map(|axis| axis && self.broadcasts_scales), &mut rng)?;
+        }
         if self.is_latent() {
-            let bytes = self.spec.v_head_dim * self.spec.v_dtype.size();
+            let bytes = case.v.row_len() * case.v.dtype().size();
             (0..case.v.rows())
                 .for_each(|r| case.v.row_mut(r).copy_from_slice(&case.k.row(r)[..bytes]));
         }
         if self.values == Values::NanQuery {
             plant_nan(&mut case, &mut rng)?;
         }
-        case.poisoned(self.kv_layout, &mut rng)?.with_reference()
+        case.poisoned(self.kv_layout, self.first_page, &mut of_batch)?.with_reference()
+    }
+
+    /// The sequences, their pages and their key ranges, on tensors that are not yet quantized.
+    fn batch(&self, seed: u64, rng: &mut Rng) -> Result<Case> {
+        let lens: Vec<_> = self.sequences.iter().map(|s| (s.query_len, s.seq_len)).collect();
+        let mut plain = unquantized(self.spec);
+        (plain.key_ranges, plain.key_lists, plain.mask, plain.bias) = (None, None, false, false);
+        let mut case = Case::random(plain, self.mask, &lens, seed)?;
+        for (sequence, wanted) in case.sequences.iter_mut().zip(&self.sequences) {
+            (sequence.q_offset, sequence.k_offset) = (wanted.q_offset, wanted.k_offset);
+        }
+        (case.staging, case.check) = (self.staging.clone(), self.check);
+        case.deal_pages(rng);
+        if self.shares_pages {
+            share_prefixes(&mut case.sequences, rng);
+        }
+        case.spec().map(drop)?;
+        case.key_ranges = self.spec.key_ranges.map(|n| case.draw_key_ranges(n, rng)).transpose()?;
+        Ok(case)
     }
 
     pub(crate) fn is_latent(&self) -> bool {
-        let Spec { k_dtype, v_dtype, head_dim, v_head_dim, .. } = self.spec;
-        self.staging.contains(&Staging::Latent) && k_dtype == v_dtype && v_head_dim <= head_dim
+        self.staging.contains(&Staging::Latent) && can_be_latent(&self.spec)
     }
 
-    fn fill_qkv(&self, case: &mut Case, rng: &mut Rng) -> Result<()> {
+    fn fill_qkv(&self, case: &mut Case, layer: usize, rng: &mut Rng) -> Result<()> {
         let spec = &self.spec;
         // The tolerance is relative to the rms of `out`, which a few values could cancel to zero.
         if spec.v_head_dim < 16 {
@@ -110,7 +143,9 @@ impl Recipe {
         match self.values {
             Values::Random | Values::NanQuery => {}
             Values::Scaled => {
-                let mut pick = |choices: [f32; 4]| choices[rng.usize(..choices.len())];
+                // Each number differs from one layer to the next.
+                let mut of_seed = Rng::with_seed(!self.seed);
+                let mut pick = |choices: [f32; 4]| choices[(of_seed.usize(..4) + layer) % 4];
                 (case.k_scale, case.v_scale) =
                     (pick([1.0, 0.25, 0.3, 1.7]), pick([1.0, 0.05, 2.0, 3.3]));
                 let spread = pick([3.0, 0.7, 0.0, -1.0]) / (spec.head_dim as f32).sqrt();
@@ -138,7 +173,9 @@ impl Recipe {
         for placed in case.placed() {
             for key in 0..placed.sequence.seq_len {
                 let heads = 0..self.spec.kv_heads;
-                rows.extend(heads.map(|head| (case.kv_row(placed, key, head), key, head)));
+                rows.extend(heads.map(|head| {
+                    (case.row_at(&case.k, case.address(placed, key, head)), key, head)
+                }));
             }
         }
         let values = if self.is_latent() { &mut case.k } else { &mut case.v };
@@ -156,6 +193,39 @@ impl Recipe {
         Ok(())
     }
 }
+
+/// Whether V could be a view of the start of each of K's heads.
+pub(crate) fn can_be_latent(spec: &Spec) -> bool {
+    let is_scaled = |format| matches!(format, KvFormat::Scaled { .. });
+    let alike =
+        spec.k_format == spec.v_format || is_scaled(spec.k_format) && is_scaled(spec.v_format);
+    alike && spec.k_dtype == spec.v_dtype && spec.v_head_dim <= spec.head_dim
+}
+
+/// Each sequence takes its first pages from one before it, so some prefixes nest.
+fn share_prefixes(sequences: &mut [CaseSequence], rng: &mut Rng) {
+    for seq in 1..sequences.len() {
+        let (earlier, later) = sequences.split_at_mut(seq);
+        let (parent, child) = (&earlier[rng.usize(..seq)].pages, &mut later[0].pages);
+        let most = parent.len().min(child.len());
+        let shared =
+            [most, most.saturating_sub(1), most - most / 4, most.div_ceil(2)][rng.usize(..4)];
+        child[..shared].copy_from_slice(&parent[..shared]);
+    }
+}
+
+/// Whether scales are shared among pages, within a page, and among heads. One for each head, as a
+/// checkpoint has, comes most often.
+const SHARED_SCALES: [[bool; 3]; 8] = [
+    [true, true, false],
+    [true, true, false],
+    [true, true, false],
+    [true, true, true],
+    [false, false, true],
+    [false, false, true],
+    [false, true, false],
+    [true, false, false],
+];
 
 /// Every type holds it exactly.
 const FAR_KEY: f32 = 12.0;

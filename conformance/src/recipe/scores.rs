@@ -3,10 +3,14 @@
 //! Each stays where f32 arithmetic can meet the tolerance, so that a failure is the device's fault.
 
 use fastrand::Rng;
-use heedful::{DType, Result};
+use heedful::{DType, Result, Spec};
 
 use super::{Recipe, Values, far_score};
-use crate::{Case, HostTensor, Staging, host_tensor::unit_uniform, visibility::first_query};
+use crate::{
+    Case, HostTensor, Staging,
+    host_tensor::unit_uniform,
+    visibility::{first_query, own_key},
+};
 
 pub(super) fn fill(recipe: &Recipe, case: &mut Case, rng: &mut Rng) -> Result<()> {
     let (spec, probe) = (&recipe.spec, recipe.values == Values::Probe);
@@ -38,7 +42,10 @@ pub(super) fn fill(recipe: &Recipe, case: &mut Case, rng: &mut Rng) -> Result<()
     if spec.bias {
         // Frameworks hide keys with the lowest finite number too. It swallows a score in f32, so
         // it is used only in rows that keep a key with an ordinary bias.
-        let finite = !spec.mask && !recipe.staging.contains(&Staging::Broadcast) && rng.bool();
+        let finite = !spec.mask
+            && !is_sparse(spec)
+            && !recipe.staging.contains(&Staging::Broadcast)
+            && rng.bool();
         let bias = |hidden, nearest: bool, rng: &mut Rng| match (hidden, finite) {
             (true, false) => f32::NEG_INFINITY,
             (true, true) if !nearest => f32::MIN,
@@ -50,6 +57,10 @@ pub(super) fn fill(recipe: &Recipe, case: &mut Case, rng: &mut Rng) -> Result<()
     Ok(())
 }
 
+fn is_sparse(spec: &Spec) -> bool {
+    spec.key_ranges.is_some() || spec.key_lists.is_some()
+}
+
 /// Beside a sink, distant keys would all underflow. With near keys hidden, the penalty on those
 /// that are left would use up f32's digits.
 fn steepest_slope(Recipe { spec, sequences, .. }: &Recipe) -> f32 {
@@ -58,7 +69,7 @@ fn steepest_slope(Recipe { spec, sequences, .. }: &Recipe) -> f32 {
         apart as f32 + (sequence.query_len + sequence.seq_len) as f32
     });
     let reach = reach.fold(1.0, f32::max);
-    match (spec.sinks, spec.mask || spec.bias) {
+    match (spec.sinks, spec.mask || spec.bias || is_sparse(spec)) {
         (true, _) => (2.0 / reach).min(0.5),
         (_, true) => (16.0 / reach).min(0.5),
         _ => 0.5,
@@ -66,7 +77,8 @@ fn steepest_slope(Recipe { spec, sequences, .. }: &Recipe) -> f32 {
 }
 
 /// A tensor of `value(hidden, is the key nearest to the query, rng)`, with poison after each
-/// sequence's keys. Rows hide nothing, everything, single keys or whole runs.
+/// sequence's keys. Rows hide nothing, everything, single keys or whole runs, or else whole
+/// tiles together, which a rare row then shows one key of.
 fn per_score(
     recipe: &Recipe,
     case: &Case,
@@ -79,17 +91,25 @@ fn per_score(
     let broadcast = recipe.staging.contains(&Staging::Broadcast);
     let mut tensor = HostTensor::poison(dtype, &[case.q.shape()[0], heads, keys])?;
     let (mut row, first_seed) = (0, rng.u64(..));
-    for sequence in &case.sequences {
+    let tile = [[16, 64, usize::MAX][rng.usize(..3)], 32 << rng.usize(..3)];
+    let tiled_heads = if rng.bool() { heads } else { 1 };
+    for (seq, sequence) in case.sequences.iter().enumerate() {
         let filled = if broadcast { keys } else { sequence.seq_len };
         for index in 0..sequence.query_len * heads {
             let stream = if broadcast { row % heads } else { row };
             let rng = &mut Rng::with_seed(first_seed ^ stream as u64).fork();
-            let own =
-                first_query(sequence) + (index / heads) as i128 - i128::from(sequence.k_offset);
-            let nearest = own.min(sequence.seq_len as i128 - 1).max(0) as usize;
+            let nearest = own_key(sequence, index / heads);
             let (pattern, edge) = (rng.u8(..8), rng.usize(..=filled));
+            let band = if broadcast { 0 } else { seq << 16 | (index / heads / tile[0]) };
+            let mut tiles =
+                Rng::with_seed(!first_seed ^ (band << 10 | (row % tiled_heads)) as u64).fork();
+            let hidden_tiles: Vec<_> = (0..=filled / tile[1]).map(|_| tiles.u8(..3) > 0).collect();
+            let exception = (rng.u8(..32) == 0).then_some(edge);
             for key in 0..filled {
                 let hidden = match pattern {
+                    _ if recipe.hides_tiles => {
+                        hidden_tiles[key / tile[1]] && Some(key) != exception
+                    }
                     0 => false,
                     1 => true,
                     2 => key < edge,

@@ -19,8 +19,10 @@ const MAX_STAGED_BYTES: usize = 1 << 30;
 /// Where a tensor of four axes lies in a buffer. Sizes saturate, and [`Image::new`] refuses them.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Place {
-    dtype: DType,
+    pub dtype: DType,
     pub shape: [usize; 4],
+    /// Indices of the first axis that come before these, which the host neither holds nor writes.
+    skipped: usize,
     byte_strides: [usize; 4],
     first_byte: usize,
 }
@@ -32,14 +34,15 @@ impl Place {
         heads_first: bool,
         staging: &BTreeSet<Staging>,
     ) -> Self {
-        let bytes_if = |which| usize::from(staging.contains(&which)) * dtype.size();
+        let bytes_if = |which| usize::from(staging.contains(&which)) * alignment(dtype);
         let gap = 8 * bytes_if(Staging::Strided) + bytes_if(Staging::OddStrides);
         let (mut byte_strides, mut stride) = ([0; 4], dtype.size());
         for axis in if heads_first { [3, 1, 2, 0] } else { [3, 2, 1, 0] } {
             byte_strides[axis] = stride;
             stride = stride.saturating_mul(shape[axis]).saturating_add(gap);
         }
-        Self { dtype, shape, byte_strides, first_byte: GUARD_BYTES + bytes_if(Staging::Misaligned) }
+        let first_byte = GUARD_BYTES + bytes_if(Staging::Misaligned);
+        Self { dtype, shape, skipped: 0, byte_strides, first_byte }
     }
 
     /// The place of a `[rows, tokens, heads, dim]` tensor that has a buffer to itself.
@@ -53,6 +56,16 @@ impl Place {
         self
     }
 
+    /// The same elements, after so many more indices of the first axis.
+    pub fn after(self, skipped: usize) -> Self {
+        Self { skipped, ..self }
+    }
+
+    /// The bytes from one index of the first axis to the next.
+    pub fn outer_stride(&self) -> usize {
+        self.byte_strides[0]
+    }
+
     /// The same elements, with the second and third axes swapped.
     pub fn transposed(mut self) -> Self {
         self.shape.swap(1, 2);
@@ -62,7 +75,7 @@ impl Place {
 
     /// Puts the tensors in one buffer, taking turns at each index of `axis`, which is 0 or 1.
     pub fn interleave(places: &mut [Self], axis: usize) {
-        let align = places.iter().map(|place| place.dtype.size()).max().unwrap_or(1);
+        let align = places.iter().map(|place| alignment(place.dtype)).max().unwrap_or(1);
         let (first_byte, mut stride) = (places[0].first_byte.next_multiple_of(align), 0usize);
         for place in places.iter_mut() {
             place.first_byte = first_byte + stride;
@@ -76,16 +89,29 @@ impl Place {
     }
 
     pub fn tensor<'a, M: Memory + ?Sized>(&self, memory: &'a M) -> Result<Tensor<'a, M>> {
-        let view = View::new(memory).slice(self.bytes())?;
-        Tensor::strided(view, self.dtype, &self.shape, &self.strides())
+        let view = View::new(memory).slice(self.device_bytes())?;
+        Tensor::strided(view, self.dtype, &self.device_shape(), &self.strides())
     }
 
     pub fn tensor_mut<'a, M: Memory + ?Sized>(
         &self,
         memory: &'a mut M,
     ) -> Result<TensorMut<'a, M>> {
-        let view = ViewMut::new(memory).slice(self.bytes())?;
-        TensorMut::strided(view, self.dtype, &self.shape, &self.strides())
+        let view = ViewMut::new(memory).slice(self.device_bytes())?;
+        TensorMut::strided(view, self.dtype, &self.device_shape(), &self.strides())
+    }
+
+    fn device_shape(&self) -> [usize; 4] {
+        let [outer, a, b, c] = self.shape;
+        [self.skipped + outer, a, b, c]
+    }
+
+    fn device_bytes(&self) -> Range<usize> {
+        self.bytes().start..self.bytes().end.saturating_add(self.skipped_bytes())
+    }
+
+    fn skipped_bytes(&self) -> usize {
+        self.skipped.saturating_mul(self.outer_stride())
     }
 
     fn strides(&self) -> [usize; 4] {
@@ -112,9 +138,18 @@ impl Place {
     }
 }
 
+/// Only blocks are held as u8, and they start with an f16.
+fn alignment(dtype: DType) -> usize {
+    if dtype == DType::U8 { 2 } else { dtype.size() }
+}
+
 /// The bytes of one buffer.
 #[derive(Clone)]
-pub(crate) struct Image(Vec<u8>);
+pub(crate) struct Image {
+    /// The bytes on the device before these.
+    skipped: usize,
+    bytes: Vec<u8>,
+}
 
 impl Image {
     /// A buffer that holds the places and a guard, with `fill` in every byte.
@@ -123,7 +158,10 @@ impl Image {
         fill: u8,
         staging: &BTreeSet<Staging>,
     ) -> Result<Self> {
-        let end = places.into_iter().map(|place| place.bytes().end).max().unwrap_or(0);
+        let (mut end, mut skipped) = (0, 0);
+        for place in places {
+            (end, skipped) = (end.max(place.bytes().end), skipped.max(place.skipped_bytes()));
+        }
         let (bytes, mut image) = (end.saturating_add(GUARD_BYTES), Vec::new());
         ensure!(
             staging.is_empty() || bytes <= MAX_STAGED_BYTES,
@@ -131,15 +169,15 @@ impl Image {
         );
         image.try_reserve_exact(bytes).map_err(|_| DeviceError::OutOfMemory { bytes })?;
         image.resize(bytes, fill);
-        Ok(Self(image))
+        Ok(Self { skipped, bytes: image })
     }
 
     pub fn row(&self, place: &Place, index: [usize; 3]) -> &[u8] {
-        &self.0[place.row(index)]
+        &self.bytes[place.row(index)]
     }
 
     pub fn row_mut(&mut self, place: &Place, index: [usize; 3]) -> &mut [u8] {
-        &mut self.0[place.row(index)]
+        &mut self.bytes[place.row(index)]
     }
 
     /// Copies in a packed `[tokens, heads, dim]` tensor.
@@ -160,9 +198,13 @@ impl Image {
     }
 
     pub fn upload<D: Device>(&self, device: &D) -> Result<D::Buffer> {
-        let mut buffer = device.alloc(self.0.len())?;
-        device.write(ViewMut::new(&mut buffer), &self.0)?;
+        let mut buffer = device.alloc(self.on_device().end)?;
+        device.write(ViewMut::new(&mut *buffer).slice(self.on_device())?, &self.bytes)?;
         Ok(buffer)
+    }
+
+    fn on_device(&self) -> Range<usize> {
+        self.skipped..self.skipped.saturating_add(self.bytes.len())
     }
 
     /// Downloads a buffer that began as this image, and gives the bytes of the `written` rows.
@@ -176,15 +218,15 @@ impl Image {
         written: impl Iterator<Item = [usize; 3]>,
     ) -> Result<Vec<u8>> {
         let (mut after, mut rows) = (self.clone(), Vec::new());
-        device.read(View::new(buffer), &mut after.0)?;
+        device.read(View::new(&**buffer).slice(self.on_device())?, &mut after.bytes)?;
         for index in written {
             rows.extend_from_slice(after.row(place, index));
             after.row_mut(place, index).copy_from_slice(self.row(place, index));
         }
-        if after.0 == self.0 {
+        if after.bytes == self.bytes {
             return Ok(rows);
         }
-        let byte = after.0.iter().zip(&self.0).take_while(|(a, b)| a == b).count();
+        let byte = after.bytes.iter().zip(&self.bytes).take_while(|(a, b)| a == b).count();
         let element = (byte as i64 - place.first_byte as i64).div_euclid(place.dtype.size() as i64);
         Err(Error::SelfCheck(format!(
             "memory that must be left alone was written, {element} elements from the start of \

@@ -6,7 +6,7 @@ mod tokens;
 
 use std::collections::BTreeSet;
 
-use heedful::{Bucket, Device, Inputs, KvLayout, Result, Spec};
+use heedful::{Bucket, Device, Inputs, KvLayout, Result};
 pub(crate) use image::{Image, Place};
 pub(crate) use outputs::StagedOutputs;
 pub(crate) use tokens::TokenMap;
@@ -38,7 +38,24 @@ named_enum! {
         Broadcast = "broadcast",
         /// The plan's bucket is far larger than the batch, so that small batches share programs.
         RoomyBucket = "roomy-bucket",
+        /// Only `out` is asked for, so `lse` is neither written nor compared.
+        NoLse = "no-lse",
+        /// A cache starts with 4 GiB of pages that are never used, so that offsets pass 32 bits.
+        FarPages = "far-pages",
     }
+}
+
+impl Staging {
+    /// Those that leave a tensor strided, misaligned or sharing its buffer.
+    pub(crate) const STRIDES: &[Self] = &[
+        Self::HeadsFirst,
+        Self::Strided,
+        Self::OddStrides,
+        Self::Misaligned,
+        Self::Fused,
+        Self::Latent,
+        Self::Broadcast,
+    ];
 }
 
 /// The capacities of [`Staging::RoomyBucket`], which every drawn batch fits.
@@ -62,21 +79,21 @@ pub(crate) struct StagedInputs<'a, D: Device> {
     pub keys: Option<TokenMap>,
     buffers: Vec<D::Buffer>,
     qkv: [Located; 3],
-    /// The sinks, the slopes, the mask and the bias.
-    optional: [Option<Located>; 4],
+    /// The sinks, the slopes, the mask, the bias, the key lists, and K's and V's scales.
+    optional: [Option<Located>; 7],
 }
 
 /// A tensor's place, and the index of its buffer.
 type Located = (Place, usize);
 
 impl<'a, D: Device> StagedInputs<'a, D> {
-    pub fn new(device: &D, case: &'a Case, spec: &Spec) -> Result<Self> {
+    pub fn new(device: &D, case: &'a Case) -> Result<Self> {
         let (all, staging) = (|| case.sequences.iter(), &case.staging);
         let queries = TokenMap::new(all().map(|s| s.query_len).collect(), staging);
         let keys = case.paged.is_none();
         let keys = keys.then(|| TokenMap::new(all().map(|s| s.seq_len).collect(), staging));
         let mut images = Vec::new();
-        let qkv = stage_qkv(case, spec, &queries, keys.as_ref(), &mut images)?;
+        let qkv = stage_qkv(case, &queries, keys.as_ref(), &mut images)?;
 
         let mut add = |staged: Option<Result<(Place, Image)>>| -> Result<_> {
             let Some((place, image)) = staged.transpose()? else { return Ok(None) };
@@ -85,11 +102,16 @@ impl<'a, D: Device> StagedInputs<'a, D> {
         };
         let per_head = |tensor: &HostTensor| stage_unsplit(tensor, 1, staging);
         let per_score = |tensor: &HostTensor| stage_scores(tensor, &queries, staging);
+        let per_token = |tensor: &HostTensor| stage_tokens(tensor, &queries, staging);
+        let per_key = |tensor: &HostTensor| stage_scales(tensor, case, keys.as_ref());
         let optional = [
             add(case.sinks.as_ref().map(per_head))?,
             add(case.alibi_slopes.as_ref().map(per_head))?,
             add(case.mask_tensor.as_ref().map(per_score))?,
             add(case.bias.as_ref().map(per_score))?,
+            add(case.key_indices.as_ref().map(per_token))?,
+            add(case.k_scales.as_ref().map(per_key))?,
+            add(case.v_scales.as_ref().map(per_key))?,
         ];
         let buffers = images.iter().map(|image| image.upload(device)).collect::<Result<_>>()?;
         Ok(Self { case, queries, keys, buffers, qkv, optional })
@@ -98,13 +120,17 @@ impl<'a, D: Device> StagedInputs<'a, D> {
     pub fn inputs(&self) -> Result<Inputs<'_, D::Memory>> {
         let view = |(place, buffer): Located| place.tensor(&*self.buffers[buffer]);
         let per_head = |at| view(at)?.select(0, 0)?.select(0, 0)?.select(0, 0);
-        let ([q, k, v], [sinks, slopes, mask, bias]) = (self.qkv, self.optional);
+        let [q, k, v] = self.qkv;
+        let [sinks, slopes, mask, bias, lists, k_scales, v_scales] = self.optional;
         let Case { scale, k_scale, v_scale, softcap, .. } = *self.case;
         let mut inputs = Inputs::new(view(q)?, view(k)?, view(v)?).kv_scales(k_scale, v_scale);
         inputs = scale.map_or(inputs, |scale| inputs.scale(scale));
         inputs = softcap.map_or(inputs, |softcap| inputs.softcap(softcap));
         inputs = sinks.map(per_head).transpose()?.map_or(inputs, |t| inputs.sinks(t));
         inputs = slopes.map(per_head).transpose()?.map_or(inputs, |t| inputs.alibi_slopes(t));
+        inputs = lists.map(view).transpose()?.map_or(inputs, |t| inputs.key_indices(t));
+        inputs = k_scales.map(view).transpose()?.map_or(inputs, |t| inputs.k_scales(t));
+        inputs = v_scales.map(view).transpose()?.map_or(inputs, |t| inputs.v_scales(t));
         inputs = mask.map(view).transpose()?.map_or(inputs, |t| inputs.mask(t));
         Ok(bias.map(view).transpose()?.map_or(inputs, |t| inputs.bias(t)))
     }
@@ -112,7 +138,6 @@ impl<'a, D: Device> StagedInputs<'a, D> {
 
 fn stage_qkv(
     case: &Case,
-    spec: &Spec,
     queries: &TokenMap,
     keys: Option<&TokenMap>,
     images: &mut Vec<Image>,
@@ -129,7 +154,7 @@ fn stage_qkv(
     let mut places = [of_tokens(queries, &case.q), of_keys(&case.k), of_keys(&case.v)];
     let buffers = match keys {
         _ if latent => {
-            places[2] = places[1].narrowed(spec.v_head_dim);
+            places[2] = places[1].narrowed(case.v.row_len());
             [0, 1, 1]
         }
         Some(_) if fused => {
@@ -162,14 +187,28 @@ fn v_starts_k(Case { k, v, .. }: &Case) -> bool {
         && (0..k.rows()).all(|row| k.row(row).starts_with(v.row(row)))
 }
 
-/// Where one of a paged case's caches goes, as `[pages, page_size, kv_heads, dim]`.
-pub(crate) fn cache_place(case: &Case, cache: &HostTensor) -> Place {
-    let head_major = case.paged == Some(KvLayout::HeadMajor);
-    let order = if head_major { [0, 2, 1, 3] } else { [0, 1, 2, 3] };
-    Place::new(cache.dtype(), order.map(|axis| cache.shape()[axis]), head_major, &case.staging)
+/// Where one of a paged case's caches goes, or its scales, as `[pages, page_size, kv_heads, dim]`.
+fn cache_place(case: &Case, cache: &HostTensor) -> Place {
+    let is_broadcast = cache.shape()[0] != case.k.shape()[0];
+    near_place(case, cache).after(if is_broadcast { 0 } else { far_pages(case) })
 }
 
-pub(crate) fn store_cache(image: &mut Image, place: &Place, case: &Case, cache: &HostTensor) {
+fn near_place(case: &Case, cache: &HostTensor) -> Place {
+    let ([pages, page_size, heads], len) = (case.extent(cache), cache.row_len());
+    let head_major = case.paged == Some(KvLayout::HeadMajor);
+    Place::new(cache.dtype(), [pages, page_size, heads, len], head_major, &case.staging)
+}
+
+/// The unused pages that [`Staging::FarPages`] puts before a case's own.
+pub(crate) fn far_pages(case: &Case) -> usize {
+    if !case.staging.contains(&Staging::FarPages) || case.paged.is_none() || case.k.rows() == 0 {
+        return 0;
+    }
+    let [k, v] = [&case.k, &case.v].map(|cache| near_place(case, cache).outer_stride());
+    u32::MAX as usize / k.min(v) + 1
+}
+
+fn store_cache(image: &mut Image, place: &Place, case: &Case, cache: &HostTensor) {
     let head_major = case.paged == Some(KvLayout::HeadMajor);
     image.store_in_order(&if head_major { place.transposed() } else { *place }, cache);
 }
@@ -179,14 +218,45 @@ fn stage_scores(
     queries: &TokenMap,
     staging: &BTreeSet<Staging>,
 ) -> Result<(Place, Image)> {
-    let (heads, keys) = (tensor.shape()[1], tensor.shape()[2]);
+    let heads = tensor.shape()[1];
     let repeats = || (heads..tensor.rows()).all(|row| tensor.row(row) == tensor.row(row % heads));
     if staging.contains(&Staging::Broadcast) && tensor.rows() > 0 && repeats() {
         return stage_unsplit(tensor, heads, staging);
     }
-    let place = Place::of_tokens(tensor.dtype(), queries.shape(heads, keys), staging);
+    stage_tokens(tensor, queries, staging)
+}
+
+/// `keys` is `None` for a cache.
+fn stage_scales(
+    scales: &HostTensor,
+    case: &Case,
+    keys: Option<&TokenMap>,
+) -> Result<(Place, Image)> {
+    match keys {
+        Some(_) if scales.shape()[0] == 1 => stage_unsplit(scales, scales.rows(), &case.staging),
+        Some(keys) => stage_tokens(scales, keys, &case.staging),
+        None => stage_cache(case, scales),
+    }
+}
+
+/// Stages a cache or its scales in a buffer of their own.
+pub(crate) fn stage_cache(case: &Case, tensor: &HostTensor) -> Result<(Place, Image)> {
+    let place = cache_place(case, tensor);
+    let mut image = Image::new([&place], POISON, &case.staging)?;
+    store_cache(&mut image, &place, case, tensor);
+    Ok((place, image))
+}
+
+/// Stages a packed `[tokens, heads, dim]` tensor where `map` puts its tokens.
+fn stage_tokens(
+    tensor: &HostTensor,
+    map: &TokenMap,
+    staging: &BTreeSet<Staging>,
+) -> Result<(Place, Image)> {
+    let shape = map.shape(tensor.shape()[1], tensor.row_len());
+    let place = Place::of_tokens(tensor.dtype(), shape, staging);
     let mut image = Image::new([&place], POISON, staging)?;
-    image.store_tokens(&place, queries, tensor);
+    image.store_tokens(&place, map, tensor);
     Ok((place, image))
 }
 
@@ -196,8 +266,7 @@ fn stage_unsplit(
     rows: usize,
     staging: &BTreeSet<Staging>,
 ) -> Result<(Place, Image)> {
-    let len = tensor.row(0).len() / tensor.dtype().size();
-    let place = Place::of_tokens(tensor.dtype(), [1, 1, rows, len], staging);
+    let place = Place::of_tokens(tensor.dtype(), [1, 1, rows, tensor.row_len()], staging);
     let mut image = Image::new([&place], POISON, staging)?;
     image.store_in_order(&place, tensor);
     Ok((place, image))

@@ -1,32 +1,75 @@
 //! The rows of the report's table, and which of them a case exercises.
 
-use heedful::{DType, KvLayout};
+use heedful::{DType, Feature, KvFormat, KvLayout, Mask, Spec};
 
 use crate::{CaseSequence, Check, Recipe, Staging, Values};
 
-/// Every feature's name, and whether `recipe` has it. The names never depend on the recipe.
-pub(super) fn of(recipe: &Recipe) -> Vec<(String, bool)> {
-    let Recipe { spec, mask, sequences, .. } = recipe;
+pub(super) struct Row {
+    pub name: String,
+    /// What a device must claim for the row to be drawn.
+    pub needs: Option<Feature>,
+    has: bool,
+}
+
+/// Every row, in the table's order.
+pub(super) fn all() -> Vec<Row> {
+    rows(&Recipe::new(Spec::new(1, 1, 1, DType::F32), Mask::full(), Vec::new()))
+}
+
+/// The names of the rows that `recipe` has.
+pub(super) fn of(recipe: &Recipe) -> Vec<String> {
+    rows(recipe).into_iter().filter(|row| row.has).map(|row| row.name).collect()
+}
+
+pub(super) fn staging_row(staging: Staging) -> String {
+    format!("staging: {staging}")
+}
+
+pub(super) fn check_row(check: Check) -> String {
+    format!("check: {check}")
+}
+
+fn rows(recipe: &Recipe) -> Vec<Row> {
+    let row = |name: String, needs, has| Row { name, needs, has };
+    let for_all = of_any_call(recipe).into_iter().map(|(name, has)| row(name.into(), None, has));
+    let claimed = of_claimed_features(recipe).into_iter();
+    let claimed = claimed.map(|(name, needs, has)| row(name.into(), Some(needs), has));
+    let values = Values::ALL.iter().map(|&v| row(v.to_string(), None, recipe.values == v));
+    let stagings = Staging::ALL.iter().map(|&staging| {
+        let needs = (staging == Staging::FarPages).then_some(Feature::Paged);
+        row(staging_row(staging), needs, recipe.staging.contains(&staging))
+    });
+    let checks = Check::ALL.iter().map(|&check| {
+        let needs = match check {
+            Check::PageOrder | Check::Append => Some(Feature::Paged),
+            Check::Cuts => Some(Feature::Invariant),
+            _ => None,
+        };
+        row(check_row(check), needs, recipe.check == Some(check))
+    });
+    let sizes = of_real_sizes(recipe);
+    let any_size = row("real sizes".into(), None, sizes.iter().any(|&(.., has)| has));
+    let sizes = sizes.into_iter().map(|(name, needs, has)| row(name.into(), needs, has));
+    let of_the_call = for_all.chain(claimed).chain([any_size]).chain(sizes);
+    of_the_call.chain(values).chain(stagings).chain(checks).collect()
+}
+
+fn of_any_call(Recipe { spec, mask, sequences, .. }: &Recipe) -> Vec<(&'static str, bool)> {
     let any = |has: fn(&CaseSequence) -> bool| sequences.iter().any(has);
-    let stores = |dtype| spec.k_dtype == dtype || spec.v_dtype == dtype;
     let (decodes, prefills) = (any(|s| s.query_len == 1), any(|s| s.query_len > 1));
-    let paged = spec.page_size.is_some();
-    let of_the_call = [
+    vec![
         ("f32", spec.dtype == DType::F32),
         ("f16", spec.dtype == DType::F16),
         ("bf16", spec.dtype == DType::BF16),
-        ("fp8 e4m3 keys or values", stores(DType::F8E4M3)),
-        ("fp8 e5m2 keys or values", stores(DType::F8E5M2)),
         ("K's type differs from Q's", spec.k_dtype != spec.dtype),
         ("V's type differs from K's", spec.v_dtype != spec.k_dtype),
         ("grouped heads", spec.q_heads > spec.kv_heads),
+        ("8 KV heads or more", spec.kv_heads >= 8),
         ("V's head size differs", spec.v_head_dim != spec.head_dim),
         ("odd head size", (spec.head_dim | spec.v_head_dim) % 2 == 1),
+        ("head size 256", spec.head_dim == 256 || spec.v_head_dim == 256),
         ("head size over 256", spec.head_dim.max(spec.v_head_dim) > 256),
-        ("no cache", !paged),
-        ("token-major pages", paged && recipe.kv_layout == KvLayout::TokenMajor),
-        ("head-major pages", paged && recipe.kv_layout == KvLayout::HeadMajor),
-        ("shared pages", paged && recipe.shares_pages && sequences.len() > 1),
+        ("no cache", spec.page_size.is_none()),
         ("decode", decodes),
         ("prefill", prefills),
         ("prefill on a prefix", any(|s| s.query_len > 1 && s.seq_len > s.query_len)),
@@ -40,16 +83,62 @@ pub(super) fn of(recipe: &Recipe) -> Vec<(String, bool)> {
         ("left window", mask.window_left.is_some()),
         ("right window", mask.window_right.is_some() && !mask.causal),
         ("chunks", mask.chunk.is_some()),
-        ("softcap", spec.softcap),
-        ("sinks", spec.sinks),
-        ("ALiBi", spec.alibi),
-        ("mask tensor", spec.mask),
-        ("bias", spec.bias),
-    ];
-    let values = Values::ALL.iter().map(|&values| (values.to_string(), recipe.values == values));
-    let stagings =
-        Staging::ALL.iter().map(|s| (format!("staging: {s}"), recipe.staging.contains(s)));
-    let checks = Check::ALL.iter().map(|&c| (format!("check: {c}"), recipe.check == Some(c)));
-    let of_the_call = of_the_call.into_iter().map(|(name, has)| (name.to_owned(), has));
-    of_the_call.chain(values).chain(stagings).chain(checks).collect()
+    ]
+}
+
+fn of_claimed_features(recipe: &Recipe) -> Vec<(&'static str, Feature, bool)> {
+    use Feature::*;
+    let spec = &recipe.spec;
+    let uses = |feature| spec.features().any(|used| used == feature);
+    let plain = |name, feature| (name, feature, uses(feature));
+    let stores = |dtype| spec.k_dtype == dtype || spec.v_dtype == dtype;
+    let is_grouped = |format| matches!(format, KvFormat::Scaled { groups: 2.. });
+    vec![
+        ("token-major pages", Paged, uses(Paged) && recipe.kv_layout == KvLayout::TokenMajor),
+        ("head-major pages", Paged, uses(Paged) && recipe.kv_layout == KvLayout::HeadMajor),
+        ("shared pages", Paged, shares_pages(recipe)),
+        plain("softcap", Softcap),
+        plain("sinks", Sinks),
+        plain("ALiBi", Alibi),
+        plain("mask tensor", Mask),
+        ("mask that hides tiles", Mask, spec.mask && recipe.hides_tiles),
+        plain("bias", Bias),
+        ("bias that hides tiles", Bias, spec.bias && recipe.hides_tiles),
+        plain("key ranges", KeyRanges),
+        plain("key lists", KeyLists),
+        ("key lists by block", KeyLists, spec.key_lists.is_some_and(|l| l.index_block > 1)),
+        plain("invariant", Invariant),
+        ("fp8 e4m3 keys or values", Fp8, stores(DType::F8E4M3)),
+        ("fp8 e5m2 keys or values", Fp8, stores(DType::F8E5M2)),
+        plain("i8", Int8),
+        plain("scale tensors", Scales),
+        ("scales in groups", Scales, is_grouped(spec.k_format) || is_grouped(spec.v_format)),
+        ("broadcast scales", Scales, uses(Scales) && recipe.broadcasts_scales),
+        plain("q8_0", Q8_0),
+        plain("q4_0", Q4_0),
+        ("+inf lse in a merge", InfiniteLse, recipe.check == Some(Check::Merge)),
+    ]
+}
+
+/// Sizes that are beyond the budget of an ordinary case.
+fn of_real_sizes(recipe: &Recipe) -> Vec<(&'static str, Option<Feature>, bool)> {
+    let Recipe { mask, sequences, .. } = recipe;
+    let keys = sequences.iter().map(|s| s.seq_len).max().unwrap_or(0);
+    let tokens: usize = sequences.iter().map(|s| s.query_len).sum();
+    let mut local = [mask.window_left, mask.chunk].into_iter().flatten();
+    let is_long = |sequence: &&CaseSequence| sequence.seq_len > 1024;
+    let long_prefixes = shares_pages(recipe) && sequences.iter().filter(is_long).count() > 8;
+    vec![
+        ("dozens of sequences", None, sequences.len() >= 24),
+        ("thousands of tokens", None, tokens >= 2000),
+        ("over 8,192 keys", None, keys > 8192),
+        ("over 65,536 keys", None, keys > 65_536),
+        ("window of 4,096 or more", None, local.any(|size| (4095..keys).contains(&size))),
+        ("page ids past 65,535", Some(Feature::Paged), recipe.first_page > 0),
+        ("long shared prefixes", Some(Feature::Paged), long_prefixes),
+    ]
+}
+
+fn shares_pages(recipe: &Recipe) -> bool {
+    recipe.spec.page_size.is_some() && recipe.shares_pages && recipe.sequences.len() > 1
 }

@@ -1,22 +1,34 @@
 //! The conformance suite: draws cases, judges a device on them, and shrinks what fails.
 
+mod draw;
 mod features;
+mod real_sizes;
 mod report;
+mod scope;
 mod shrink;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use heedful::{Backend, DType, Error, Result, Runtime, Spec};
-use proptest::{
-    strategy::{Strategy, ValueTree},
-    test_runner::{Config, RngSeed, TestRunner},
-};
+use draw::Draws;
+use heedful::{Backend, Error, Result, Runtime, Spec};
 pub use report::{Failure, Feature, Report, Verdict};
+use scope::Scope;
 
-use crate::{Case, Recipe, strategies};
+use crate::{Case, Recipe};
 
-/// A run of the suite. One seed draws the same cases on every device, and a longer run begins
-/// with the cases of a shorter one.
+/// A run of the suite. It draws only what a device [claims](Runtime::features).
+///
+/// One seed draws the same cases on all devices that claim the same, and a longer run begins with
+/// the cases of a shorter one.
+///
+/// ```
+/// use heedful_conformance::Suite;
+///
+/// let suite = Suite::new().only("left window").only("decode").waive("strides").cases(4);
+/// let report = suite.run(&heedful::Runtime::cpu()?)?;
+/// assert!(report.conforms(), "{report}");
+/// # Ok::<(), heedful::Error>(())
+/// ```
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Suite {
@@ -25,6 +37,9 @@ pub struct Suite {
     seed: u64,
     max_failures: usize,
     specs: Vec<Spec>,
+    only: Vec<String>,
+    waived: Vec<String>,
+    large_offsets: bool,
 }
 
 enum Outcome {
@@ -35,7 +50,17 @@ enum Outcome {
 
 impl Default for Suite {
     fn default() -> Self {
-        Self { cases: 400, cases_per_spec: 16, seed: 0, max_failures: 3, specs: Vec::new() }
+        let (specs, only, waived, large_offsets) = Default::default();
+        Self {
+            cases: 400,
+            cases_per_spec: 16,
+            seed: 0,
+            max_failures: 3,
+            specs,
+            only,
+            waived,
+            large_offsets,
+        }
     }
 }
 
@@ -70,7 +95,46 @@ impl Suite {
         Self { specs: specs.into_iter().collect(), ..self }
     }
 
+    /// Keeps to the cases that have this row of the report, such as `"key ranges"` or
+    /// `"check: append"`. With several, a case must have them all.
+    ///
+    /// Letter case and punctuation do not matter in a name.
+    pub fn only(mut self, row: &str) -> Self {
+        self.only.push(row.into());
+        self
+    }
+
+    /// Excuses the device from one thing, which the report then shows as waived.
+    ///
+    /// | Name | The cases then have |
+    /// |---|---|
+    /// | `strides` | contiguous, aligned tensors, each in its own buffer, and token-major pages |
+    /// | `lse` | no `lse` among their outputs |
+    /// | `same bits` | none of the checks that compare the bits of two runs |
+    /// | any row of the report | none that has the row |
+    pub fn waive(mut self, name: &str) -> Self {
+        self.waived.push(name.into());
+        self
+    }
+
+    /// Also draws caches of over 4 GiB, of which only the last pages are ever written.
+    pub fn large_offsets(self) -> Self {
+        Self { large_offsets: true, ..self }
+    }
+
+    /// The recipes that a device which claims `features` would be judged on.
+    ///
+    /// Fails on a bad spec, on a name that is unknown, and if no case has all that is asked for.
+    pub fn recipes(
+        &self,
+        features: &[heedful::Feature],
+    ) -> Result<impl Iterator<Item = Result<Recipe>> + use<>> {
+        Ok(Draws::new(self, Scope::new(self, features)?).take(self.cases))
+    }
+
     /// Judges a device. Its faults, errors and panics are failures in the report, not errors here.
+    ///
+    /// Fails where [`recipes`](Self::recipes) does.
     pub fn run<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Report> {
         self.run_with_progress(runtime, |_| ())
     }
@@ -81,57 +145,24 @@ impl Suite {
         runtime: &Runtime<D>,
         mut progress: impl FnMut(usize),
     ) -> Result<Report> {
-        self.specs.iter().try_for_each(heedful::limits::check_spec)?;
-        let config = Config { rng_seed: RngSeed::Fixed(self.seed), ..Config::default() };
-        let (mut runner, mut report) = (TestRunner::new(config), Report::new());
-        for (turn, first) in (0..self.cases).step_by(self.cases_per_spec).enumerate() {
-            let recipes = strategies::recipes(self.spec_for(turn, &mut runner)?);
-            for index in (first..self.cases).take(self.cases_per_spec) {
-                let recipe = draw(&recipes, &mut runner)?;
-                match judge(&recipe.case()?, runtime) {
-                    Outcome::Passed => report.add_pass(&recipe),
-                    Outcome::Unsupported(reason) => report.add_refusal(&recipe, reason),
-                    Outcome::Failed(why) => {
-                        report.add_failure(shrunk(index, recipe, why, runtime)?)
-                    }
+        let scope = Scope::new(self, runtime.features())?;
+        let mut report = Report::new(&scope);
+        for (index, recipe) in self.recipes(runtime.features())?.enumerate() {
+            let recipe = recipe?;
+            match judge(&recipe.case()?, runtime) {
+                Outcome::Passed => report.add_pass(&recipe),
+                Outcome::Unsupported(reason) => report.add_refusal(&recipe, reason),
+                Outcome::Failed(why) => {
+                    report.add_failure(shrunk(index, recipe, why, &scope, runtime)?)
                 }
-                progress(index + 1);
-                if report.failures.len() >= self.max_failures {
-                    return Ok(report);
-                }
+            }
+            progress(index + 1);
+            if report.failures.len() >= self.max_failures {
+                break;
             }
         }
         Ok(report)
     }
-
-    fn spec_for(&self, turn: usize, runner: &mut TestRunner) -> Result<Spec> {
-        if !self.specs.is_empty() {
-            return Ok(self.specs[turn % self.specs.len()]);
-        }
-        opening_specs().get(turn).map_or_else(|| draw(&strategies::specs(), runner), |&s| Ok(s))
-    }
-}
-
-/// The specs that every run starts with, so that even a short one meets each feature.
-fn opening_specs() -> [Spec; 8] {
-    use DType::*;
-    let mut mixed = Spec::new(3, 1, 5, F32).with_v_head_dim(3).with_kv_dtype(F8E5M2).paged(3);
-    mixed.v_dtype = BF16;
-    [
-        Spec::new(4, 2, 64, F16).paged(16),
-        Spec::new(2, 2, 32, F32),
-        Spec::new(4, 1, 32, BF16).paged(7).with_sinks(),
-        Spec::new(2, 1, 16, F32).with_softcap().with_alibi(),
-        Spec::new(2, 2, 24, F16).with_mask().with_bias(),
-        Spec::new(4, 2, 32, F16).with_kv_dtype(F8E4M3).paged(32),
-        mixed,
-        Spec::new(4, 1, 576, BF16).with_v_head_dim(512).paged(16),
-    ]
-}
-
-fn draw<S: Strategy>(strategy: &S, runner: &mut TestRunner) -> Result<S::Value> {
-    let tree = strategy.new_tree(runner).map_err(|reason| Error::Invalid(reason.to_string()))?;
-    Ok(tree.current())
 }
 
 fn judge<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Outcome {
@@ -151,9 +182,13 @@ fn shrunk<D: Backend>(
     index: usize,
     recipe: Recipe,
     mut message: String,
+    scope: &Scope,
     runtime: &Runtime<D>,
 ) -> Result<Failure> {
     let recipe = shrink::smallest(recipe, |smaller| {
+        if scope.excuses(smaller) {
+            return false;
+        }
         let Ok(Outcome::Failed(why)) = smaller.case().map(|case| judge(&case, runtime)) else {
             return false;
         };

@@ -1,11 +1,12 @@
 //! What a run of the suite found.
 
-use std::{collections::BTreeMap, fmt};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
 
-use heedful::{DType, Mask, Spec};
-
-use super::features;
-use crate::{Case, Recipe};
+use super::{features, scope::Scope};
+use crate::{Case, Check, Recipe};
 
 /// What a run of the suite found. It prints as a table.
 #[derive(Debug, Clone)]
@@ -20,6 +21,12 @@ pub struct Report {
     pub refusals: BTreeMap<String, usize>,
     /// The same cases, counted by feature.
     pub features: Vec<Feature>,
+    /// What [`Suite::waive`](crate::Suite::waive) excused the device from.
+    pub waived: Vec<String>,
+    /// What the device does not claim, and so was never asked for.
+    pub unclaimed: Vec<heedful::Feature>,
+    /// What the device claims, but has passed no case of.
+    unproven: BTreeSet<heedful::Feature>,
 }
 
 /// A case that the device got wrong, shrunk.
@@ -48,6 +55,7 @@ pub struct Feature {
     pub failed: usize,
     /// Cases that the device refused, for this feature or for another of theirs.
     pub unsupported: usize,
+    waived: bool,
 }
 
 /// A feature's standing.
@@ -62,19 +70,59 @@ pub enum Verdict {
     Unsupported,
     /// No case had the feature.
     NotDrawn,
+    /// The device was excused from it.
+    Waived,
 }
 
 impl Report {
-    pub(super) fn new() -> Self {
-        let any = Recipe::new(Spec::new(1, 1, 1, DType::F32), Mask::full(), Vec::new());
-        let feature = |(name, _)| Feature { name, passed: 0, failed: 0, unsupported: 0 };
-        let features = features::of(&any).into_iter().map(feature).collect();
-        Self { passes: 0, failures: Vec::new(), refusals: BTreeMap::new(), features }
+    pub(super) fn new(scope: &Scope) -> Self {
+        let feature = |name: String| {
+            let waived = scope.waives(&name);
+            Feature { name, passed: 0, failed: 0, unsupported: 0, waived }
+        };
+        let all = heedful::Feature::ALL.iter().copied();
+        Self {
+            passes: 0,
+            failures: Vec::new(),
+            refusals: BTreeMap::new(),
+            features: scope.rows().map(feature).collect(),
+            waived: scope.waived().to_vec(),
+            unclaimed: all.filter(|feature| !scope.claimed().contains(feature)).collect(),
+            unproven: scope.required().collect(),
+        }
     }
 
-    /// Whether no case failed and at least one passed: refusing them all is no pass.
+    /// Whether the device does all that it claims: no case failed, none was refused, and each
+    /// feature that it lists has passed a case. This is the verdict for a device's own tests.
+    ///
+    /// A run that is kept to [some specs](crate::Suite::specs) or to
+    /// [some cases](crate::Suite::only) need not meet every feature.
+    pub fn conforms(&self) -> bool {
+        self.passed() && self.refusals.is_empty() && self.unproven.is_empty()
+    }
+
+    /// Whether no case failed and at least one passed, however many were refused. Prefer
+    /// [`conforms`](Self::conforms).
     pub fn passed(&self) -> bool {
         self.failures.is_empty() && self.passes > 0
+    }
+
+    /// What the device claims but has passed no case of, since it refused them or none was drawn.
+    pub fn unproven(&self) -> impl Iterator<Item = heedful::Feature> {
+        self.unproven.iter().copied()
+    }
+
+    /// The lines that follow the table: refusals, waivers, and what is unclaimed or unproven.
+    pub fn notes(&self) -> Vec<String> {
+        let refusal = |(reason, cases)| format!("unsupported ({cases}): {reason}");
+        let lists = [
+            ("waived", self.waived.iter().map(String::as_str).collect::<Vec<_>>()),
+            ("not claimed, so not drawn", self.unclaimed.iter().map(|f| f.name()).collect()),
+            ("claimed, but no case has passed", self.unproven().map(|f| f.name()).collect()),
+        ];
+        let lists = lists.into_iter().filter(|(_, names)| !names.is_empty());
+        let lists = lists.map(|(what, names)| format!("{what}: {}", names.join(", ")));
+        self.refusals.iter().map(refusal).chain(lists).collect()
     }
 
     /// The cases that the device declared unsupported.
@@ -84,6 +132,10 @@ impl Report {
 
     pub(super) fn add_pass(&mut self, recipe: &Recipe) {
         self.passes += 1;
+        let merges = (recipe.check == Some(Check::Merge)).then_some(heedful::Feature::InfiniteLse);
+        for feature in recipe.spec.features().chain(merges) {
+            self.unproven.remove(&feature);
+        }
         self.features_of(recipe).for_each(|feature| feature.passed += 1);
     }
 
@@ -98,8 +150,8 @@ impl Report {
     }
 
     fn features_of(&mut self, recipe: &Recipe) -> impl Iterator<Item = &mut Feature> {
-        let marked = self.features.iter_mut().zip(features::of(recipe));
-        marked.filter_map(|(feature, (_, has))| has.then_some(feature))
+        let names = features::of(recipe);
+        self.features.iter_mut().filter(move |feature| names.contains(&feature.name))
     }
 }
 
@@ -110,6 +162,7 @@ impl Feature {
             Self { failed: 1.., .. } => Verdict::Failed,
             Self { passed: 1.., .. } => Verdict::Passed,
             Self { unsupported: 1.., .. } => Verdict::Unsupported,
+            Self { waived: true, .. } => Verdict::Waived,
             _ => Verdict::NotDrawn,
         }
     }
@@ -122,6 +175,7 @@ impl fmt::Display for Verdict {
             Self::Failed => "failed",
             Self::Unsupported => "unsupported",
             Self::NotDrawn => "not drawn",
+            Self::Waived => "waived",
         })
     }
 }
@@ -130,13 +184,17 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Recipe { spec, mask, sequences, .. } = &self.recipe;
         let lens: Vec<_> = sequences.iter().map(|s| (s.query_len, s.seq_len)).collect();
-        let features = features::of(&self.recipe).into_iter().filter(|&(_, has)| has);
-        let features: Vec<_> = features.map(|(name, _)| name).collect();
+        let features = features::of(&self.recipe);
+        let (lens, others) = lens.split_at(lens.len().min(8));
         writeln!(f, "case {} failed: {}", self.index, self.message)?;
         writeln!(f, "  features: {}", features.join(", "))?;
+        write!(f, "  (new tokens, keys) {lens:?}")?;
+        if !others.is_empty() {
+            write!(f, " and {} more", others.len())?;
+        }
         write!(
             f,
-            "  (new tokens, keys) {lens:?}, heads {}/{}, head sizes {}/{}",
+            ", heads {}/{}, head sizes {}/{}",
             spec.q_heads, spec.kv_heads, spec.head_dim, spec.v_head_dim
         )?;
         for (name, size) in [
@@ -144,6 +202,9 @@ impl fmt::Display for Failure {
             ("window_left", mask.window_left),
             ("window_right", mask.window_right),
             ("chunk", mask.chunk),
+            ("ranges", spec.key_ranges),
+            ("entries", spec.key_lists.map(|lists| lists.entries)),
+            ("index_block", spec.key_lists.map(|lists| lists.index_block)),
         ] {
             size.map_or(Ok(()), |size| write!(f, ", {name} {size}"))?;
         }
@@ -154,12 +215,10 @@ impl fmt::Display for Failure {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{:28}{:13}passed  failed  unsupported", "feature", "verdict")?;
-        for feature @ Feature { name, passed, failed, unsupported } in &self.features {
+        for feature @ Feature { name, passed, failed, unsupported, .. } in &self.features {
             writeln!(f, "{name:28}{:13}{passed:6}{failed:8}{unsupported:13}", feature.verdict())?;
         }
-        for (reason, cases) in &self.refusals {
-            writeln!(f, "unsupported ({cases}): {reason}")?;
-        }
+        self.notes().iter().try_for_each(|note| writeln!(f, "{note}"))?;
         self.failures.iter().try_for_each(|failure| writeln!(f, "{failure}"))?;
         let (passes, failures) = (self.passes, self.failures.len());
         write!(f, "{passes} passed, {failures} failed, {} unsupported", self.unsupported())

@@ -3,13 +3,20 @@
 //! This is not left to proptest, whose trees would keep the spec that a run of cases shares, and
 //! cannot tell a cheap step from one that compiles new programs.
 
-use heedful::{DType, KvLayout, Spec};
+use heedful::{DType, KvFormat, KvLayout, Spec};
 
+use super::real_sizes;
 use crate::{CaseSequence, Recipe, Staging, Values};
 
 /// Tries that reuse the failing case's programs, and tries that may compile new ones.
 const MAX_BATCH_TRIES: usize = 300;
-const MAX_SPEC_TRIES: usize = 30;
+const MAX_SPEC_TRIES: usize = 40;
+
+/// A fault that needs more sequences than this is about their number, not about any one of them.
+const MAX_EDITED_SEQS: usize = 8;
+
+/// A try on a case of a real model's size counts as one more for each so many elements.
+const ELEMENTS_PER_TRY: usize = 1 << 19;
 
 type Edits = Vec<Box<dyn Fn(&mut Recipe)>>;
 
@@ -37,7 +44,8 @@ fn descend(
                 if smaller == *recipe {
                     break;
                 }
-                tries -= 1;
+                tries =
+                    tries.saturating_sub(1 + real_sizes::kv_elements(&smaller) / ELEMENTS_PER_TRY);
                 if !fails(&smaller) {
                     break;
                 }
@@ -48,10 +56,14 @@ fn descend(
 }
 
 fn batch_edits(recipe: &Recipe) -> Edits {
-    let of_recipe: [fn(&mut Recipe); 8] = [
+    let of_recipe: [fn(&mut Recipe); 12] = [
         |r| r.check = None,
         |r| (r.values, r.check) = (Values::Random, r.check.filter(|_| r.values != Values::Probe)),
         |r| r.shares_pages = false,
+        |r| r.first_page = 0,
+        |r| r.first_page /= 2,
+        |r| r.hides_tiles = false,
+        |r| r.broadcasts_scales = false,
         |r| r.kv_layout = KvLayout::TokenMajor,
         |r| r.mask.chunk = None,
         |r| r.mask.window_right = None,
@@ -74,7 +86,9 @@ fn batch_edits(recipe: &Recipe) -> Edits {
     ];
 
     let (mut edits, seqs): (Edits, _) = (Vec::new(), recipe.sequences.len());
-    for seq in (0..seqs).rev() {
+    edits.push(Box::new(|r| r.sequences.truncate(r.sequences.len().div_ceil(2))));
+    edits.push(Box::new(|r| r.sequences.truncate(r.sequences.len() - r.sequences.len() / 8)));
+    for seq in (0..seqs.min(MAX_EDITED_SEQS)).rev() {
         edits.push(Box::new(move |r| {
             if seq < r.sequences.len() {
                 r.sequences.remove(seq);
@@ -87,7 +101,7 @@ fn batch_edits(recipe: &Recipe) -> Edits {
     }
     edits.extend(of_mask.map(|edit| Box::new(edit) as _));
     for edit in of_sequence {
-        for seq in 0..seqs {
+        for seq in 0..seqs.min(MAX_EDITED_SEQS) {
             edits.push(Box::new(move |r| r.sequences.get_mut(seq).into_iter().for_each(edit)));
         }
     }
@@ -95,19 +109,29 @@ fn batch_edits(recipe: &Recipe) -> Edits {
 }
 
 fn spec_edits() -> Edits {
-    let edits: [fn(&mut Spec); 12] = [
+    let edits: [fn(&mut Spec); 18] = [
+        |s| s.invariant = false,
+        |s| s.key_ranges = None,
+        |s| s.key_lists = None,
+        |s| (s.k_format, s.k_dtype) = (KvFormat::Elements, s.dtype),
+        |s| (s.v_format, s.v_dtype) = (KvFormat::Elements, s.dtype),
         |s| s.softcap = false,
         |s| s.sinks = false,
         |s| s.alibi = false,
         |s| s.mask = false,
         |s| s.bias = false,
         |s| s.page_size = None,
-        |s| *s = s.with_kv_dtype(s.dtype),
-        |s| [s.dtype, s.k_dtype, s.v_dtype] = [DType::F32; 3],
+        |s| {
+            let was = s.dtype;
+            let dtypes = [&mut s.dtype, &mut s.k_dtype, &mut s.v_dtype].into_iter();
+            dtypes.filter(|dtype| **dtype == was).for_each(|dtype| *dtype = DType::F32);
+        },
         |s| s.q_heads = s.kv_heads,
         |s| (s.q_heads, s.kv_heads) = (s.group_size(), 1),
         |s| s.v_head_dim = s.head_dim,
         |s| (s.head_dim, s.v_head_dim) = (s.head_dim.div_ceil(4), s.v_head_dim.div_ceil(4)),
+        |s| s.key_ranges = s.key_ranges.map(|count| count.div_ceil(2)),
+        |s| s.key_lists.iter_mut().for_each(|lists| lists.entries = lists.entries.div_ceil(2)),
     ];
     edits.map(|edit| Box::new(move |r: &mut Recipe| edit(&mut r.spec)) as _).into()
 }

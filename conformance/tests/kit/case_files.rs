@@ -1,7 +1,7 @@
 //! Case files survive a round trip, and a malformed one gets an error in the file's own terms.
 
-use heedful::{DType, KvLayout, Mask, Result, Runtime, Spec};
-use heedful_conformance::{Case, strategies};
+use heedful::{DType, Feature, KvFormat, KvLayout, Mask, Result, Runtime, Spec};
+use heedful_conformance::{Case, Check, Staging, strategies};
 use proptest::{prelude::*, test_runner::RngSeed};
 
 /// A file that is built tensor by tensor, with none of the writer's checks.
@@ -22,6 +22,12 @@ impl File {
 
     fn plain() -> Self {
         Self::without_keys().zeros("k", "F32", &[7, 2, 2]).zeros("v", "F32", &[7, 2, 2])
+    }
+
+    /// K has heads of 64 in blocks.
+    fn quantized() -> Self {
+        let file = Self::plain().zeros("q", "F32", &[3, 4, 64]).zeros("k", "U8", &[7, 2, 36]);
+        file.set("k_format", "Q4_0")
     }
 
     fn paged() -> Self {
@@ -90,7 +96,7 @@ fn assert_refused(cases: impl IntoIterator<Item = (File, &'static str)>) {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 24,
+        cases: 32,
         rng_seed: RngSeed::Fixed(0),
         failure_persistence: None,
         ..ProptestConfig::default()
@@ -98,7 +104,7 @@ proptest! {
 
     #[test]
     fn a_case_is_the_same_call_after_a_round_trip(
-        recipe in strategies::specs().prop_flat_map(strategies::recipes),
+        recipe in strategies::specs_with(Feature::ALL).prop_flat_map(strategies::recipes),
     ) {
         let case = recipe.case()?;
         let read = Case::from_reader(&case.to_bytes()?[..])?;
@@ -129,6 +135,81 @@ fn indices_may_be_i32_and_expected_values_any_float() {
         let case = file.clone().zeros("expected_out", dtype, &[3, 4, 2]).read().unwrap();
         assert_eq!((case.sequences[1].seq_len, case.expected_out), (5, Some(vec![0.0; 24])));
     }
+}
+
+#[test]
+fn sparse_inputs_are_read_and_an_index_beyond_i32_stays_out_of_range() {
+    let file = File::plain().indices("key_ranges", &[3, 1, 2], &[0, 1, 9, 2, 3, i64::MAX]);
+    let file = file.indices("key_indices", &[3, 1, 1], &[0, 1 << 32, 2]).set("index_block", "2");
+    let case = file.set("invariant", "True").read().unwrap();
+    let spec = Spec::new(4, 2, 2, DType::F32).with_key_ranges(1).with_key_lists(1, 2);
+    assert_eq!(case.spec(), Ok(spec.with_invariant()));
+    let lse: Vec<_> = case.reference().unwrap().lse.into_iter().step_by(4).collect();
+    assert_eq!(lse, [0.0, f64::NEG_INFINITY, 0.0]);
+}
+
+#[test]
+fn k_and_v_have_formats_of_their_own() {
+    let file = File::quantized().zeros("v", "I8", &[7, 2, 6]).zeros("v_scales", "F32", &[1, 2, 3]);
+    let spec = file.read().unwrap().spec().unwrap();
+    assert_eq!((spec.k_format, spec.head_dim), (KvFormat::Q4_0, 64));
+    assert_eq!((spec.v_format, spec.v_head_dim), (KvFormat::Scaled { groups: 3 }, 6));
+}
+
+#[test]
+fn a_bad_range_or_list_is_named() {
+    let plain = File::plain;
+    let ranges = |bounds: &[i64]| plain().indices("key_ranges", &[3, 1, 2], bounds);
+    assert_refused([
+        (ranges(&[0, 1, 0, 1, 0, -4]), "key_ranges[2][0][1] is -4, but must be at least 0"),
+        (ranges(&[0, 1, -(1 << 32), 1, 0, 1]), "key_ranges[1][0][0] is -"),
+        (plain().zeros("key_ranges", "I32", &[3, 2]), "must be [tokens = 3, ranges, 2]"),
+        (plain().zeros("key_ranges", "I32", &[2, 1, 2]), "key_ranges has shape [2, 1, 2]"),
+        (plain().zeros("key_ranges", "F32", &[3, 1, 2]), "key_ranges is F32"),
+        (no_tokens().zeros("key_ranges", "I32", &[0, 1 << 40, 2]), "1099511627776"),
+        (plain().zeros("key_indices", "I32", &[3, 4, 1]), "kv_heads = 2 or 1"),
+        (plain().set("index_block", "4"), "index_block is 4, but key_indices is not given"),
+        (plain().set("index_block", "0"), "index_block is \"0\""),
+        (plain().set("check", "cuts"), "check is cuts, but invariant is not set"),
+    ]);
+}
+
+#[test]
+fn a_bad_format_or_scale_is_named() {
+    let (plain, blocks) = (File::plain, File::quantized);
+    let scaled =
+        |shape: &[u64]| plain().zeros("v", "I8", &[7, 2, 6]).zeros("v_scales", "F32", shape);
+    assert_refused([
+        (plain().set("k_format", "q5_1"), "k_format is \"q5_1\", but must be q8_0 or q4_0"),
+        (plain().set("v_format", "q8_0"), "v is f32, but v_format q8_0 needs u8"),
+        (plain().zeros("v", "U8", &[7, 2, 34]), "v is u8, so v_format must be q8_0 or q4_0"),
+        (blocks().set("k_format", "q8_0"), "must hold whole q8_0 blocks of 34 bytes"),
+        (
+            blocks().zeros("q", "F32", &[3, 4, 48]),
+            "its head_dim is 64, but must be q's, which is 48",
+        ),
+        (blocks().zeros("k_scales", "F32", &[7, 2, 1]), "k_scales is given, but k_format is q4_0"),
+        (plain().zeros("k_scales", "F32", &[7, 2, 1]), "k_scales is given, but k is f32"),
+        (scaled(&[7, 2, 4]), "v_scales has 4 groups, but they must divide v's head size, 6"),
+        (scaled(&[7, 2, 0]), "v_scales has 0 groups"),
+        (scaled(&[6, 2, 1]), "v_scales has shape [6, 2, 1]"),
+        (scaled(&[2, 1]), "v_scales has shape [2, 1]"),
+    ]);
+}
+
+#[test]
+fn a_file_that_release_0_1_wrote_opens_whole_and_passes() {
+    let case = Case::from_reader(&include_bytes!("case-0.1.safetensors")[..]).unwrap();
+    let spec = Spec::new(2, 1, 4, DType::F16).with_kv_dtype(DType::F8E4M3).paged(4);
+    let spec = spec.with_softcap().with_sinks().with_alibi().with_mask().with_bias();
+    assert_eq!(case.spec(), Ok(spec));
+    assert_eq!(case.mask, Mask::causal().with_window_left(5).with_window_right(2).with_chunk(16));
+    assert_eq!((case.paged, case.check), (Some(KvLayout::HeadMajor), Some(Check::Refill)));
+    assert_eq!(case.staging, [Staging::PaddedLeft, Staging::Strided].into());
+    assert_eq!((case.sequences[1].q_offset, case.sequences[1].k_offset), (Some(9), 3));
+    assert!(case.scale.is_some() && case.k_scale != 1.0 && case.v_scale != 1.0);
+    assert!(case.expected_out.is_some() && case.expected_lse.is_some());
+    assert_eq!(case.verify(&Runtime::cpu().unwrap()), Ok(()));
 }
 
 #[test]

@@ -1,32 +1,51 @@
 //! The suite catches planted faults, shrinks them, and saves cases that show them again.
 
-use heedful::{DType, Error, Spec};
-use heedful_conformance::{Case, Check, Failure, Report, Suite, Verdict};
+use std::sync::LazyLock;
 
-use crate::faulty_device::{Fault, runtime};
+use heedful::Error;
+use heedful_conformance::{Case, Check, Failure, Feature, Report, Suite, Verdict};
 
-/// The default suite must catch the fault, blame `feature`, and save a case that replays it.
+use crate::faulty_device::{Fault, first_release, runtime};
+
+static ON_A_SOUND_DEVICE: LazyLock<Report> =
+    LazyLock::new(|| Suite::new().run(&runtime(Fault::None)).unwrap());
+
+/// The default suite must catch the fault in a port for the first release, and blame `feature`.
 fn caught(fault: Fault, feature: &str) -> Failure {
-    let report = Suite::new().max_failures(1).run(&runtime(fault)).unwrap();
-    assert!(!report.passed(), "{fault:?} was missed");
+    let report = Suite::new().max_failures(1).run(&first_release(fault)).unwrap();
+    let failure = replayed(fault, &report);
     assert_eq!(verdict(&report, feature), Verdict::Failed, "{report}");
-
-    let failure = report.failures[0].clone();
     assert!(failure.case.sequences.len() <= 2, "it was not shrunk: {failure}");
-    let saved = Case::from_reader(&failure.case.to_bytes().unwrap()[..]).unwrap();
-    assert_eq!(saved.verify(&runtime(fault)), Err(Error::SelfCheck(failure.message.clone())));
-    assert_eq!(saved.verify(&runtime(Fault::None)), Ok(()));
     failure
 }
 
-fn verdict(report: &Report, name: &str) -> Verdict {
-    report.features.iter().find(|feature| feature.name == name).unwrap().verdict()
+/// The default suite must catch the fault. To save time, only its cases that have `row` are run.
+fn caught_among(fault: Fault, row: &str) -> Failure {
+    let suite = Suite::new().only(row).cases(feature(&ON_A_SOUND_DEVICE, row).passed);
+    replayed(fault, &suite.max_failures(1).run(&runtime(fault)).unwrap())
+}
+
+/// The report's failure, whose saved case must show the fault again, and only with the fault.
+fn replayed(fault: Fault, report: &Report) -> Failure {
+    let Some(failure) = report.failures.first() else { panic!("{fault:?} was missed") };
+    let saved = Case::from_reader(&failure.case.to_bytes().unwrap()[..]).unwrap();
+    assert_eq!(saved.verify(&runtime(fault)), Err(Error::SelfCheck(failure.message.clone())));
+    assert_eq!(saved.verify(&runtime(Fault::None)), Ok(()));
+    failure.clone()
+}
+
+fn feature<'a>(report: &'a Report, name: &str) -> &'a Feature {
+    report.features.iter().find(|feature| feature.name == name).unwrap()
+}
+
+pub fn verdict(report: &Report, name: &str) -> Verdict {
+    feature(report, name).verdict()
 }
 
 #[test]
-fn a_short_run_meets_every_feature_and_passes_a_sound_device() {
-    let report = Suite::new().cases(128).run(&runtime(Fault::None)).unwrap();
-    assert_eq!(report.passes, 128, "{report}");
+fn the_default_suite_meets_every_feature_and_passes_a_sound_device() {
+    let report = &*ON_A_SOUND_DEVICE;
+    assert!(report.conforms() && report.passes == 400, "{report}");
     assert!(report.features.iter().all(|feature| feature.verdict() == Verdict::Passed), "{report}");
 }
 
@@ -94,13 +113,100 @@ fn a_panic_in_a_device_is_a_failure_in_the_report() {
 }
 
 #[test]
-fn a_refused_feature_is_unsupported_and_neither_passed_nor_failed() {
-    let (device, plain) = (runtime(Fault::RefusesSoftcap), Spec::new(2, 1, 8, DType::F32));
-    let suite = Suite::new().cases(8).cases_per_spec(4);
-    let report = suite.clone().specs([plain, plain.with_softcap()]).run(&device).unwrap();
-    assert!(report.passed());
-    assert_eq!((report.passes, report.refusals["there is no tanh"]), (4, 4));
-    assert_eq!(verdict(&report, "softcap"), Verdict::Unsupported);
-    assert_eq!(verdict(&report, "sinks"), Verdict::NotDrawn);
-    assert!(!suite.specs([plain.with_softcap()]).run(&device).unwrap().passed());
+fn state_kept_from_the_first_layer_is_caught() {
+    for fault in [
+        Fault::KeepsTheFirstLayersK,
+        Fault::KeepsTheFirstLayersScale,
+        Fault::KeepsTheFirstLayersSinks,
+    ] {
+        let message = caught(fault, "check: layers").message;
+        assert!(message.contains("in layer 1 of one plan"), "{message}");
+    }
+}
+
+#[test]
+fn limits_on_heads_that_real_models_pass_are_caught() {
+    assert!(caught_among(Fault::HoldsFourKvHeads, "8 KV heads or more").recipe.spec.kv_heads > 4);
+    caught_among(Fault::ScalesAHeadOf256As128, "head size 256");
+}
+
+#[test]
+fn limits_on_a_batch_that_real_engines_pass_are_caught() {
+    let failure = caught_among(Fault::Holds64Sequences, "dozens of sequences");
+    assert!(failure.to_string().contains("more, heads"), "{failure}");
+    caught_among(Fault::Holds4096Tokens, "thousands of tokens");
+}
+
+#[test]
+fn limits_on_keys_that_long_contexts_pass_are_caught() {
+    caught_among(Fault::Holds65536Keys, "over 65,536 keys");
+    caught_among(Fault::HoldsAWindowOf4095, "window of 4,096 or more");
+}
+
+#[test]
+fn page_ids_in_16_bits_are_caught() {
+    caught_among(Fault::PageIdsIn16Bits, "page ids past 65,535");
+}
+
+#[test]
+#[cfg(target_pointer_width = "64")]
+fn offsets_in_32_bits_are_caught_on_request() {
+    let suite = Suite::new().large_offsets().cases(7).max_failures(1);
+    let report = suite.run(&runtime(Fault::OffsetsIn32Bits)).unwrap();
+    replayed(Fault::OffsetsIn32Bits, &report);
+    assert_eq!(verdict(&report, "staging: far-pages"), Verdict::Failed);
+}
+
+#[test]
+fn a_tile_that_is_skipped_though_it_shows_a_key_is_caught() {
+    caught_among(Fault::SkipsATileThatShowsOneKey, "mask that hides tiles");
+}
+
+#[test]
+fn bits_that_change_with_a_shared_prefix_are_caught() {
+    let failure = caught_among(Fault::SharedPrefixChangesBits, "long shared prefixes");
+    assert_eq!(failure.case.check, Some(Check::BatchMates));
+}
+
+#[test]
+fn a_range_off_by_one_is_caught() {
+    caught_among(Fault::LaterRangesLoseAKey, "key ranges");
+}
+
+#[test]
+fn a_wild_entry_that_is_clamped_rather_than_skipped_is_caught() {
+    caught_among(Fault::WildEntriesAreClamped, "key lists");
+}
+
+#[test]
+fn one_key_list_for_all_heads_is_caught() {
+    caught_among(Fault::OneListForAllHeads, "key lists by block");
+}
+
+#[test]
+fn bits_that_change_with_the_cut_are_caught() {
+    for fault in [Fault::InvariantDecodeChangesBits, Fault::InvariantBitsFollowTheStoredIndex] {
+        caught_among(fault, "check: cuts");
+    }
+}
+
+#[test]
+fn the_wrong_scale_and_nan_from_an_unused_one_are_caught() {
+    caught_among(Fault::ScalesOfTheFirstHead, "scale tensors");
+    assert!(caught_among(Fault::NanFromAnUnusedScale, "scale tensors").message.contains("is NaN"));
+}
+
+#[test]
+fn a_block_read_in_the_wrong_order_is_caught() {
+    caught_among(Fault::Q4NibblesSwapped, "q4_0");
+}
+
+#[test]
+fn an_append_that_differs_from_ggml_in_a_tie_is_caught() {
+    assert!(caught_among(Fault::Q8AppendMissesTies, "q8_0").message.contains("q8_0 block"));
+}
+
+#[test]
+fn a_merge_that_makes_nan_of_an_infinite_lse_is_caught() {
+    caught_among(Fault::InfiniteLseGivesNan, "+inf lse in a merge");
 }

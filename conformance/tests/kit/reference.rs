@@ -1,6 +1,6 @@
 //! The reference against answers that can be worked out on paper.
 
-use heedful::{DType, Mask, Spec};
+use heedful::{DType, KvFormat, Mask, Spec};
 use heedful_conformance::{Case, CaseSequence, HostTensor};
 
 fn tensor(shape: &[usize], values: &[f32]) -> HostTensor {
@@ -72,6 +72,41 @@ fn a_bias_that_swallows_every_score_gives_the_mean() {
     let mut case = probe(1, 4, Mask::full());
     case.bias = Some(tensor(&[1, 1, 4], &[f32::MIN; 4]));
     assert_near(&case.reference().unwrap().out, &[1.5]);
+}
+
+#[test]
+fn a_key_passes_if_any_range_holds_it_and_the_mask_shows_it() {
+    let mut case = probe(3, 8, Mask::causal());
+    let ranges = [[4, 99, 0, 1], [3, 3, 6, 2], [1, 4, 2, 3]];
+    case.key_ranges = Some(HostTensor::from_i32(&[3, 2, 2], ranges.as_flattened()).unwrap());
+    assert_near(&case.reference().unwrap().out, &[3.0, 0.0, 2.0]);
+}
+
+#[test]
+fn a_list_names_blocks_and_entries_outside_the_sequence_name_nothing() {
+    let mut case = probe(2, 8, Mask::causal());
+    case.key_indices = Some(HostTensor::from_i32(&[2, 1, 3], &[2, -1, 0, 3, 2, i32::MAX]).unwrap());
+    case.index_block = 3;
+    assert_near(&case.reference().unwrap().out, &[2.25, 6.5]);
+}
+
+#[test]
+fn blocks_and_scales_give_their_exact_values() {
+    let mut case = probe(1, 1, Mask::full());
+    // `d` is 0.5 in both blocks.
+    let block = |quants: &[u8]| {
+        let bytes = [&[0x00, 0x38], quants].concat();
+        HostTensor::from_bytes(DType::U8, &[1, 1, bytes.len()], bytes).unwrap()
+    };
+    (case.v, case.v_format) = (block(&[0xFD; 32]), KvFormat::Q8_0);
+    assert_near(&case.reference().unwrap().out, &[-1.5; 32]);
+    (case.v, case.v_format) = (block(&[0xB1; 16]), KvFormat::Q4_0);
+    assert_near(&case.reference().unwrap().out, [[-3.5; 16], [1.5; 16]].as_flattened());
+
+    case.v = HostTensor::from_f32(DType::I8, &[1, 1, 4], &[1.0, -2.0, 3.0, -4.0]).unwrap();
+    (case.v_format, case.v_scale) = (KvFormat::Elements, 3.0);
+    case.v_scales = Some(tensor(&[1, 1, 2], &[0.5, 2.0]));
+    assert_near(&case.reference().unwrap().out, &[1.5, -3.0, 18.0, -24.0]);
 }
 
 #[test]

@@ -1,0 +1,66 @@
+//! Checks K's and V's types, formats and scales.
+
+use heedful::{DType, KvFormat, Result};
+
+use super::Side;
+use crate::ensure;
+
+impl Side<'_> {
+    /// The format and the head size. `name` is the tensor's in a file, and it has at least one axis.
+    pub(super) fn check(&self, name: &str) -> Result<(KvFormat, usize)> {
+        let Self { name: side, elements, format, .. } = *self;
+        let (dtype, shape, len) = (elements.dtype(), elements.shape(), elements.row_len());
+        if let Some(bytes) = format.block_bytes() {
+            ensure!(dtype == DType::U8, "{name} is {dtype}, but {side}_format {format} needs u8");
+            ensure!(
+                self.scales.is_none(),
+                "{side}_scales is given, but {side}_format is {format}, whose blocks hold their own"
+            );
+            ensure!(
+                len.is_multiple_of(bytes),
+                "{name} has shape {shape:?}, but its last axis must hold whole {format} blocks of \
+                 {bytes} bytes, each for 32 values of a head"
+            );
+            return Ok((format, len / bytes * KvFormat::BLOCK_LEN));
+        }
+        ensure!(dtype != DType::U8, "{name} is u8, so {side}_format must be q8_0 or q4_0");
+        ensure!(
+            DType::FLOATS.contains(&dtype) || dtype == DType::I8,
+            "{name} is {dtype}, but must be a float or i8"
+        );
+        let found = self.check_scales(name)?;
+        ensure!(
+            [KvFormat::Elements, found].contains(&format),
+            "{side}_format is {format}, but {side}_scales makes it {found}"
+        );
+        Ok((found, len))
+    }
+
+    fn check_scales(&self, name: &str) -> Result<KvFormat> {
+        let Self { name: side, elements, scales: Some(scales), .. } = *self else {
+            return Ok(KvFormat::Elements);
+        };
+        let (dtype, shape, given) = (elements.dtype(), elements.shape(), scales.shape());
+        ensure!(
+            scales.dtype() == DType::F32,
+            "{side}_scales is {}, but must be f32",
+            scales.dtype()
+        );
+        ensure!(
+            dtype.size() == 1,
+            "{side}_scales is given, but {name} is {dtype}: only i8 and the 8-bit floats take scales"
+        );
+        let mut outer = shape.iter().zip(given).take(shape.len() - 1);
+        ensure!(
+            given.len() == shape.len() && outer.all(|(&size, &given)| given == size || given == 1),
+            "{side}_scales has shape {given:?}, but each axis but the last must be 1 or as in \
+             {name}'s {shape:?}"
+        );
+        let (groups, dim) = (scales.row_len(), elements.row_len());
+        ensure!(
+            groups > 0 && dim.is_multiple_of(groups),
+            "{side}_scales has {groups} groups, but they must divide {name}'s head size, {dim}"
+        );
+        Ok(KvFormat::Scaled { groups })
+    }
+}

@@ -1,0 +1,165 @@
+//! Where a case's keys and values lie, and what their stored elements stand for.
+
+use fastrand::Rng;
+use heedful::{DType, KvFormat, KvLayout, Result, Spec};
+
+use super::Placed;
+use crate::{Case, HostTensor, blocks};
+
+/// A page, an index in it and a KV head. Without a cache, all keys are in page 0.
+pub(crate) type Address = [usize; 3];
+
+/// K or V.
+#[derive(Clone, Copy)]
+pub(crate) struct Side<'a> {
+    /// `"k"` or `"v"`.
+    pub name: &'static str,
+    pub elements: &'a HostTensor,
+    pub format: KvFormat,
+    pub scales: Option<&'a HostTensor>,
+    /// `k_scale` or `v_scale`.
+    pub scale: f32,
+}
+
+impl Case {
+    pub(crate) fn sides(&self) -> [Side<'_>; 2] {
+        [
+            ("k", &self.k, self.k_format, self.k_scales.as_ref(), self.k_scale),
+            ("v", &self.v, self.v_format, self.v_scales.as_ref(), self.v_scale),
+        ]
+        .map(|(name, elements, format, scales, scale)| Side {
+            name,
+            elements,
+            format,
+            scales,
+            scale,
+        })
+    }
+
+    /// The sizes of an [`Address`]'s axes in K, in V or in their scales.
+    pub(crate) fn extent(&self, tensor: &HostTensor) -> Address {
+        match (self.paged, tensor.shape()) {
+            (Some(KvLayout::HeadMajor), shape) => [shape[0], shape[2], shape[1]],
+            (Some(_), shape) => [shape[0], shape[1], shape[2]],
+            (None, shape) => [1, shape[0], shape[1]],
+        }
+    }
+
+    /// Where a key lies. The case is checked, and the key has a page.
+    pub(crate) fn address(&self, placed: Placed<'_>, key: usize, kv_head: usize) -> Address {
+        if self.paged.is_none() {
+            return [0, placed.first_key + key, kv_head];
+        }
+        let [_, page_size, _] = self.extent(&self.k);
+        [placed.sequence.pages[key / page_size] as usize, key % page_size, kv_head]
+    }
+
+    /// Which row of K, of V or of their scales holds an address. Axes of size 1 are broadcast.
+    pub(crate) fn row_at(&self, tensor: &HostTensor, address: Address) -> usize {
+        let extent @ [_, page_size, heads] = self.extent(tensor);
+        let [page, index, head] = std::array::from_fn(|axis| address[axis].min(extent[axis] - 1));
+        match self.paged {
+            Some(KvLayout::HeadMajor) => (page * heads + head) * page_size + index,
+            _ => (page * page_size + index) * heads + head,
+        }
+    }
+
+    /// Appends the exact values of one head of one key, before `k_scale` or `v_scale`.
+    pub(crate) fn decode(&self, side: Side<'_>, address: Address, values: &mut Vec<f64>) {
+        let (row, first) = (self.row_at(side.elements, address), values.len());
+        match side.format.block_bytes() {
+            Some(_) => values.extend(blocks::decode(side.format, side.elements.row(row))),
+            None => values.extend(side.elements.values(row).map(f64::from)),
+        }
+        let Some(scales) = side.scales else { return };
+        let group_len = side.elements.row_len() / scales.row_len();
+        let groups = values[first..].chunks_mut(group_len);
+        for (group, scale) in groups.zip(scales.values(self.row_at(scales, address))) {
+            group.iter_mut().for_each(|value| *value *= f64::from(scale));
+        }
+    }
+
+    /// Turns a token-major case of [`unquantized`]`(spec)` into one of `spec`.
+    ///
+    /// Scales are broadcast along each axis of an [`Address`] that `shared` marks. Each block or
+    /// group gets a gain of its own, so that taking a neighbour's scale shows in any type.
+    pub(crate) fn quantize(&mut self, spec: &Spec, shared: [bool; 3], rng: &mut Rng) -> Result<()> {
+        let mut side = |values: &HostTensor, format, dtype| match format {
+            KvFormat::Elements => Ok((values.clone(), None)),
+            KvFormat::Scaled { groups } => self
+                .to_scaled(values, dtype, self.scales_for(values, groups, shared)?, rng)
+                .map(|(elements, scales)| (elements, Some(scales))),
+            _ => to_blocks(values, format, rng).map(|blocks| (blocks, None)),
+        };
+        let k = side(&self.k, spec.k_format, spec.k_dtype)?;
+        let v = side(&self.v, spec.v_format, spec.v_dtype)?;
+        ((self.k, self.k_scales), (self.v, self.v_scales)) = (k, v);
+        (self.k_format, self.v_format) = (spec.k_format, spec.v_format);
+        Ok(())
+    }
+
+    fn scales_for(
+        &self,
+        values: &HostTensor,
+        groups: usize,
+        shared: [bool; 3],
+    ) -> Result<HostTensor> {
+        let sizes = self.extent(values).into_iter().zip(shared);
+        let sizes = sizes.map(|(size, shared)| if shared { 1 } else { size });
+        let shape: Vec<_> = sizes.skip(usize::from(self.paged.is_none())).chain([groups]).collect();
+        HostTensor::poison(DType::F32, &shape)
+    }
+
+    /// The elements, and scales that are shaped like `like`.
+    fn to_scaled(
+        &self,
+        values: &HostTensor,
+        dtype: DType,
+        like: HostTensor,
+        rng: &mut Rng,
+    ) -> Result<(HostTensor, HostTensor)> {
+        let ([_, page_size, heads], groups) = (self.extent(values), like.row_len());
+        let (all, group_len) = (values.to_f32(), values.row_len() / groups);
+        let scale_of = |group: usize| {
+            let row = group / groups;
+            let address = [row / heads / page_size, row / heads % page_size, row % heads];
+            self.row_at(&like, address) * groups + group % groups
+        };
+        let scale_of: Vec<_> = (0..all.len() / group_len).map(scale_of).collect();
+        let mut scales = vec![0f32; like.rows() * groups];
+        for (group, &at) in all.chunks(group_len).zip(&scale_of) {
+            scales[at] = scales[at].max(blocks::largest_magnitude(group) / dtype.largest());
+        }
+        let elements = HostTensor::from_fn(dtype, values.shape(), |i| match all[i] {
+            0.0 => 0.0,
+            value => value / scales[scale_of[i / group_len]],
+        })?;
+        Ok((elements, HostTensor::from_fn(DType::F32, like.shape(), |i| scales[i] * gain(rng))?))
+    }
+}
+
+fn to_blocks(values: &HostTensor, format: KvFormat, rng: &mut Rng) -> Result<HostTensor> {
+    let (mut all, mut shape) = (values.to_f32(), values.shape().to_vec());
+    for block in all.chunks_mut(KvFormat::BLOCK_LEN) {
+        let gain = gain(rng);
+        block.iter_mut().for_each(|value| *value *= gain);
+    }
+    shape[values.shape().len() - 1] = format.stored_len(values.row_len());
+    HostTensor::from_bytes(DType::U8, &shape, blocks::encode(format, &all))
+}
+
+fn gain(rng: &mut Rng) -> f32 {
+    0.5 + rng.f32()
+}
+
+/// `spec` with f32 in place of each quantized format.
+pub(crate) fn unquantized(mut spec: Spec) -> Spec {
+    for (format, dtype) in
+        [(&mut spec.k_format, &mut spec.k_dtype), (&mut spec.v_format, &mut spec.v_dtype)]
+    {
+        if std::mem::take(format) != KvFormat::Elements {
+            *dtype = DType::F32;
+        }
+    }
+    spec
+}

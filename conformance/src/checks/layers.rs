@@ -1,0 +1,38 @@
+//! One plan serves every layer: nothing of one layer's inputs may reach the next.
+
+use heedful::{Backend, Error, Result, Runtime};
+
+use super::require;
+use crate::{Case, Recipe, Staging, Values, run::StagedCase};
+
+const LAYERS: usize = 3;
+
+/// Layers of the case's shape differ in every tensor, number and address, and in their strides.
+/// All are queued before any is read back, as an engine would queue them.
+pub(super) fn check<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Result<()> {
+    let mut recipe = Recipe::new(case.spec()?, case.mask, case.sequences.clone());
+    (recipe.values, recipe.staging) = (Values::Scaled, case.staging.clone());
+    recipe.kv_layout = case.paged.unwrap_or(recipe.kv_layout);
+    recipe.seed = case.shape().keys as u64;
+    let mut cases = (0..LAYERS).map(|layer| recipe.layer(layer)).collect::<Result<Vec<_>>>()?;
+    cases[LAYERS - 1].staging.retain(|staging| !Staging::STRIDES.contains(staging));
+
+    let layers = cases.iter().map(|case| StagedCase::new(runtime, case));
+    let layers = layers.collect::<Result<Vec<_>>>()?;
+    let mut outputs = layers.iter().map(StagedCase::outputs).collect::<Result<Vec<_>>>()?;
+    let all = layers[0].all();
+    let mut plan = layers[0].plan(&all, layers[0].bucket()?)?;
+    for (layer, outputs) in layers.iter().zip(&mut outputs) {
+        layer.launch(&mut plan, outputs, true)?;
+    }
+    for (index, (layer, outputs)) in layers.iter().zip(&outputs).enumerate() {
+        let judged = layer.download(outputs, &all);
+        match judged.and_then(|results| require(&results, results.compare(&cases[index]))) {
+            Err(Error::SelfCheck(why)) => {
+                return Err(Error::SelfCheck(format!("in layer {index} of one plan, {why}")));
+            }
+            other => other?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,196 @@
+//! The CPU behind a wrapper that gets one thing wrong, as a new back end might.
+
+mod fault;
+
+pub use fault::Fault;
+use fault::{Call, Copies};
+use heedful::{
+    Bucket, Cpu, Device, Feature, Runtime, Spec,
+    backend::{
+        AppendArgs, AttendArgs, CheckedBatch, Compiled, KernelKey, Kernels, MergeArgs, Operand,
+        Operation, Tiles,
+    },
+    hal::{
+        DeviceError, DeviceInfo, Launch, View, ViewMut,
+        cpu::{CpuProgram, CpuSource, HostBuffer},
+    },
+};
+
+type Result<T = ()> = std::result::Result<T, DeviceError>;
+
+pub struct Faulty {
+    cpu: Cpu,
+    fault: Fault,
+    claimed: Vec<Feature>,
+}
+
+/// A device that claims all that the CPU does.
+pub fn runtime(fault: Fault) -> Runtime<Faulty> {
+    claiming(fault, CpuSource::features(&cpu()))
+}
+
+/// A port that was written for release 0.1.
+pub fn first_release(fault: Fault) -> Runtime<Faulty> {
+    claiming(fault, Feature::BASELINE.to_vec())
+}
+
+pub fn claiming(fault: Fault, claimed: Vec<Feature>) -> Runtime<Faulty> {
+    Runtime::new(Faulty { cpu: cpu(), fault, claimed })
+}
+
+fn cpu() -> Cpu {
+    Cpu::builder().threads(1).build().unwrap()
+}
+
+pub struct FaultySource(CpuSource);
+
+impl Device for Faulty {
+    type Source = FaultySource;
+    type Program = CpuProgram;
+    type Memory = [u8];
+    type Buffer = HostBuffer;
+    type Limits = ();
+
+    fn info(&self) -> &DeviceInfo {
+        self.cpu.info()
+    }
+
+    fn limits(&self) -> &() {
+        &()
+    }
+
+    fn alloc(&self, bytes: usize) -> Result<HostBuffer> {
+        self.cpu.alloc(bytes)
+    }
+
+    fn write(&self, target: ViewMut<'_>, data: &[u8]) -> Result {
+        self.cpu.write(target, data)
+    }
+
+    fn read(&self, source: View<'_>, data: &mut [u8]) -> Result {
+        self.cpu.read(source, data)
+    }
+
+    fn compile(&self, FaultySource(source): &FaultySource) -> Result<CpuProgram> {
+        self.cpu.compile(source)
+    }
+
+    unsafe fn launch(&self, program: &CpuProgram, launch: Launch<'_, '_, [u8]>) -> Result {
+        // SAFETY: the contract is the caller's.
+        unsafe { self.cpu.launch(program, launch) }
+    }
+
+    fn sync(&self) -> Result {
+        self.cpu.sync()
+    }
+}
+
+/// Sequences run one at a time, so that a fault can depend on each.
+pub struct Plan {
+    spec: Spec,
+    batch: CheckedBatch,
+    copies: Copies,
+    on_cpu: <CpuSource as Kernels<Cpu>>::Plan,
+}
+
+fn on_cpu(programs: &[Compiled<Faulty>]) -> Vec<Compiled<Cpu>> {
+    programs.iter().map(|compiled| Compiled::new(compiled.key, compiled.program.clone())).collect()
+}
+
+impl Kernels<Faulty> for FaultySource {
+    type Plan = Plan;
+
+    fn features(device: &Faulty) -> Vec<Feature> {
+        device.claimed.clone()
+    }
+
+    fn keys(
+        device: &Faulty,
+        operation: Operation,
+        spec: &Spec,
+        bucket: &Bucket,
+        tiles: &Tiles,
+    ) -> Result<Vec<KernelKey>> {
+        if let Some(reason) = device.fault.refusal(spec) {
+            return Err(DeviceError::Unsupported(reason.into()));
+        }
+        CpuSource::keys(&device.cpu, operation, spec, bucket, tiles)
+    }
+
+    fn source(device: &Faulty, key: &KernelKey) -> Result<Self> {
+        CpuSource::source(&device.cpu, key).map(Self)
+    }
+
+    fn new_plan(
+        device: &Faulty,
+        spec: &Spec,
+        bucket: &Bucket,
+        programs: Vec<Compiled<Faulty>>,
+    ) -> Result<Plan> {
+        let on_cpu = CpuSource::new_plan(&device.cpu, spec, bucket, on_cpu(&programs))?;
+        Ok(Plan { spec: *spec, batch: CheckedBatch::default(), copies: Copies::default(), on_cpu })
+    }
+
+    fn lower(_: &Faulty, plan: &mut Plan, batch: &CheckedBatch) -> Result {
+        (plan.batch, plan.copies) = (batch.clone(), Copies::default());
+        Ok(())
+    }
+
+    fn plan_bytes(_: &Plan) -> usize {
+        0
+    }
+
+    unsafe fn attend(device: &Faulty, plan: &mut Plan, mut args: AttendArgs<'_, [u8]>) -> Result {
+        let Plan { spec, batch, copies, on_cpu } = plan;
+        for sequence in &batch.sequences {
+            let call = Call { fault: device.fault, spec, batch, sequence };
+            CpuSource::lower(&device.cpu, on_cpu, &call.spoilt_batch(&args))?;
+            let mut spoilt = reborrow(&mut args);
+            call.spoil_args(&mut spoilt, copies);
+            // SAFETY: the caller vouches for the originals. A fault only shortens a sequence,
+            // lowers a stride or a page id, changes a number, or gives a whole copy of an input
+            // that was made for this batch, so no access reaches further.
+            unsafe { CpuSource::attend(&device.cpu, on_cpu, spoilt) }?;
+            call.spoil_out(&mut args);
+        }
+        Ok(())
+    }
+
+    unsafe fn append(
+        device: &Faulty,
+        programs: &[Compiled<Faulty>],
+        mut args: AppendArgs<'_, [u8]>,
+    ) -> Result {
+        device.fault.spoil_append(&programs[0].key.spec, &mut args);
+        // SAFETY: the contract is the caller's, and the scale is still positive.
+        unsafe { CpuSource::append(&device.cpu, &on_cpu(programs), args) }
+    }
+
+    unsafe fn merge(
+        device: &Faulty,
+        programs: &[Compiled<Faulty>],
+        args: MergeArgs<'_, [u8]>,
+    ) -> Result {
+        let mut lses = None;
+        let mut args = MergeArgs::new(args.outs, args.lses, args.out, args.lse);
+        device.fault.spoil_merge(&mut args, &mut lses);
+        args.lses = lses.as_ref().map_or(args.lses, fault::view);
+        // SAFETY: the contract is the caller's, and fewer states reach no further.
+        unsafe { CpuSource::merge(&device.cpu, &on_cpu(programs), args) }
+    }
+}
+
+fn reborrow<'a>(args: &'a mut AttendArgs<'_, [u8]>) -> AttendArgs<'a, [u8]> {
+    let output = |Operand { view, shape, strides }: &'a mut Operand<ViewMut<'_>>| Operand {
+        view: view.reborrow(),
+        shape: *shape,
+        strides: *strides,
+    };
+    let mut copy = AttendArgs::new([args.q, args.k, args.v], output(&mut args.out));
+    copy.lse = args.lse.as_mut().map(output);
+    (copy.scale, copy.v_scale, copy.softcap) = (args.scale, args.v_scale, args.softcap);
+    (copy.sinks, copy.alibi_slopes) = (args.sinks, args.alibi_slopes);
+    (copy.mask, copy.bias, copy.key_indices) = (args.mask, args.bias, args.key_indices);
+    (copy.k_scales, copy.v_scales) = (args.k_scales, args.v_scales);
+    copy
+}
