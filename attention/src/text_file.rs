@@ -6,7 +6,7 @@ use crate::{Error, Result};
 
 /// The text of a file of at most `max_bytes`, with no byte order mark and with `\n` ending lines.
 ///
-/// It takes UTF-8, UTF-16 with a byte order mark, and failing those Latin-1.
+/// It takes UTF-8, and UTF-16 with a byte order mark. Any other byte becomes U+FFFD.
 pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
     let too_large =
         || Error::file(path, format!("the file is over the limit of {max_bytes} bytes"));
@@ -21,7 +21,7 @@ pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
         return Err(too_large());
     }
 
-    let text = decode(bytes);
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     if let Some(index) = text.find('\0') {
         let line = text[..index].matches('\n').count() + 1;
         let cause = "a zero byte, so this is not text: unpack an archive, or export a workbook";
@@ -30,18 +30,5 @@ pub fn read_text(path: &Path, max_bytes: u64) -> Result<String> {
     // Files that were joined end to end have a byte order mark in the middle too.
     let is_clean = !text.contains(['\r', '\u{feff}']);
     let clean = || text.replace('\u{feff}', "").replace("\r\n", "\n").replace('\r', "\n");
-    Ok(if is_clean { text } else { clean() })
-}
-
-fn decode(bytes: Vec<u8>) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units = char::decode_utf16(bytes.as_chunks().0.iter().copied().map(unit));
-        units.map(|decoded| decoded.unwrap_or(char::REPLACEMENT_CHARACTER)).collect()
-    };
-    match bytes[..] {
-        [0xff, 0xfe, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8(bytes)
-            .unwrap_or_else(|error| error.as_bytes().iter().copied().map(char::from).collect()),
-    }
+    Ok(if is_clean { text.into_owned() } else { clean() })
 }

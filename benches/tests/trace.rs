@@ -1,6 +1,6 @@
 //! A trace gives the clean file's requests however it was saved, or an error with line and cause.
 
-use heedful_benches::trace::{self, Request};
+use heedful_benches::trace::{self, Request, Trace};
 
 const AZURE: &str = "TIMESTAMP,ContextTokens,GeneratedTokens\n\
                      2024-01-01 09:00:00.1,4100,12\n\
@@ -129,4 +129,71 @@ fn a_bad_json_request_is_refused_on_its_own_line() {
     assert_refused(&after_one(r#"{"input": 1}"#), "line 3: no output length");
     assert_refused(&after_one(r#"{"input": null, "output": 2}"#), "line 3: input is \"null\"");
     assert_refused(&format!("[{}", after_one("")), "line 1: the list ends with no ]");
+}
+
+#[test]
+fn a_row_of_totals_is_refused_with_any_label_or_none() {
+    let (header, rows) = AZURE.split_once('\n').unwrap();
+    let sums = "this row's lengths are the sums of the";
+    for label in ["", "Gesamt", "Итого", "合計"] {
+        assert_refused(
+            &format!("{AZURE}{label},4135,12\n"),
+            &format!("line 4: {sums} 2 rows above"),
+        );
+        let on_top = format!("{header}\n{label},4135,12\n{rows}");
+        assert_refused(&on_top, &format!("line 2: {sums} 2 rows below"));
+    }
+    let beyond_any_request = "input,output\n9000000,1\n9000000,2\n7,3\n18000007,6";
+    assert_refused(beyond_any_request, &format!("line 5: {sums} 3 rows above"));
+}
+
+#[test]
+fn a_request_that_happens_to_be_the_sum_of_two_others_is_kept() {
+    let with_a_time = format!("{AZURE}2024-01-01 09:00:01.2,4135,12\n");
+    for table in
+        [&with_a_time, "input,output\n100,10\n200,20\n300,30", "id,isl,osl\na,1,1\nb,1,1\nc,2,2"]
+    {
+        assert_eq!(read(table).map(|requests| requests.len()), Ok(3), "{table}");
+    }
+}
+
+#[test]
+fn a_benchmarks_summary_is_refused_but_its_lists_of_lengths_are_read() {
+    let totals = r#""num_prompts": 2, "total_input_tokens": 4135, "total_output_tokens": 12"#;
+    let cause = "total_input_tokens and total_output_tokens are totals";
+    assert_refused(&format!("{{{totals}}}\n{{{totals}}}"), &format!("line 1: {cause}"));
+    assert_refused("total_input_tokens,total_output_tokens\n4135,12", &format!("line 2: {cause}"));
+    assert_clean("total_input_tokens,total_output_tokens\n4100,12\n35,0");
+
+    assert_clean(format!(r#"{{{totals}, "input_lens": [4100, 35], "output_lens": [12, 0]}}"#));
+    assert_clean(r#"{"prompt_tokens": [4100, 35], "completion_tokens": [12, 0]}"#);
+    let uneven = r#"{"input_lens": [1, 2], "output_lens": [3]}"#;
+    assert_refused(uneven, "line 1: input_lens has 2 entries, but output_lens has 1");
+    assert_refused(&uneven.replace('3', "3, -4"), "line 1: output_lens[1] is \"-4\"");
+    let token_ids = "{\"prompt_tokens\": [7, 8], \"output_tokens\": [9, 9]}\n".repeat(2);
+    assert_refused(&token_ids, "line 1: prompt_tokens is \"[7, 8]\"");
+}
+
+#[test]
+fn lengths_may_be_nested_or_dotted_and_stand_beside_pythons_nan() {
+    assert_clean("gen_ai.usage.input_tokens,gen_ai.usage.output_tokens\n4100,12\n35,0\n");
+    assert_clean(
+        r#"{"prompt": "Hi", "ttft": NaN, "id": 98765432109876543210, "usage": {"prompt_tokens": 4100, "completion_tokens": 12,
+            "total_tokens": 4112, "prompt_tokens_details": {"cached_tokens": 64}}}
+           {"input_len": 35, "output_len": 0, "limits": {"output_len": 99}, "rate": -Infinity}"#,
+    );
+    assert_refused(r#"{"input": NaN, "output": 1}"#, "line 1: input is \"NaN\"");
+}
+
+#[test]
+fn the_ids_of_a_prompts_blocks_are_kept_from_json_and_from_a_table() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    for content in [
+        "{\"input\": 600, \"output\": 1, \"hash_ids\": [4, 5]}\n{\"input\": 9, \"output\": 1}",
+        "input,output,hash_ids\n600,1,\"[4, 5]\"\n9,1,",
+    ] {
+        std::fs::write(&file, content).unwrap();
+        assert_eq!(Trace::read(&file).unwrap().block_ids, [vec![4, 5], vec![]]);
+    }
+    assert_refused("input,output,hash_ids\n1,1,x", "line 2: hash_ids is \"x\", but must be a list");
 }

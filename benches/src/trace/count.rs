@@ -41,7 +41,8 @@ fn is_grouped(text: &str, mark: char) -> bool {
         && rest.split(mark).all(|group| group.len() == 3 && is_digits(group))
 }
 
-fn spelt_value(text: &str) -> Option<f64> {
+/// The number that `text` spells, of any size.
+pub(super) fn spelt_value(text: &str) -> Option<f64> {
     let ungrouped = |text: &str| {
         let mut marks = GROUP_MARKS.into_iter().chain([',', '.']);
         marks.find(|&mark| is_grouped(text, mark)).map(|mark| text.replace(mark, ""))

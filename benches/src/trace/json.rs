@@ -1,8 +1,12 @@
-//! Traces that hold one JSON object for each request: a line each, or in one list.
+//! Traces of JSON objects, a line each or in one list. An object is a request, or holds a list of
+//! prompt lengths and a list of output lengths.
 
-use serde_json::{Deserializer, Map, Value};
+use jiter::{Jiter, JiterError};
 
-use super::{Fault, Request, count, names};
+use super::{Fault, Request, Trace, count, names, parse_block_ids, summary};
+
+/// The text of an object's values at any depth, under dotted names such as `usage.prompt_tokens`.
+type Fields<'a> = Vec<(String, &'a str)>;
 
 /// The second line counts too, so that a stray first one is blamed, and not a missing header.
 pub(super) fn recognises(text: &str) -> bool {
@@ -13,40 +17,115 @@ pub(super) fn recognises(text: &str) -> bool {
         || text.lines().nth(1).is_some_and(|line| line.starts_with("{\""))
 }
 
-pub(super) fn parse(text: &str) -> Result<Vec<Request>, Fault> {
+pub(super) fn parse(text: &str) -> Result<Trace, Fault> {
+    let skip_gap = |text| str::trim_start_matches(text, |c: char| c.is_whitespace() || c == ',');
     let mut rest = text.trim();
     let byte_of = |rest: &str| text.trim_end().len() - rest.len();
     let is_list = rest.starts_with('[');
-    rest = &rest[usize::from(is_list)..];
+    let ending = if is_list { "]" } else { "" };
+    rest = skip_gap(&rest[usize::from(is_list)..]);
 
-    let mut requests = Vec::new();
-    loop {
-        rest = rest.trim_start_matches(|c: char| c.is_whitespace() || c == ',');
+    let (mut trace, mut is_first) = (Trace::default(), true);
+    while rest != ending {
         let here = Fault::at(byte_of(rest));
-        if rest == if is_list { "]" } else { "" } {
-            return Ok(requests);
+        if rest.is_empty() {
+            return Err(here("the list ends with no ]".into()));
         }
-        let mut objects = Deserializer::from_str(rest).into_iter();
-        let object = objects.next().ok_or_else(|| here("the list ends with no ]".into()))?;
-        let object = object.map_err(|error| here(syntax_cause(&error)))?;
-        requests.push(request(&object).map_err(here)?);
-        rest = &rest[objects.byte_offset()..];
+        let (fields, len) = first_object(rest).map_err(|error| here(syntax_cause(error)))?;
+        rest = skip_gap(&rest[len..]);
+        add(&mut trace, &fields, is_first && rest == ending).map_err(here)?;
+        is_first = false;
     }
+    Ok(trace)
+}
+
+/// The fields of the object that `text` starts with, and the object's length.
+fn first_object(text: &str) -> Result<(Fields<'_>, usize), JiterError> {
+    // This bounds the depth, before `flatten` recurses.
+    let object = value_text(&mut parser(text), text)?;
+    let mut fields = Fields::new();
+    flatten("", object, &mut fields).map(|()| (fields, object.len()))
+}
+
+fn flatten<'a>(prefix: &str, object: &'a str, fields: &mut Fields<'a>) -> Result<(), JiterError> {
+    let mut parser = parser(object);
+    let named = |key: &str| format!("{prefix}{key}");
+    let mut next = parser.next_object()?.map(named);
+    while let Some(name) = next {
+        match value_text(&mut parser, object)? {
+            inner if inner.starts_with('{') => flatten(&(name + "."), inner, fields)?,
+            value => fields.push((name, value)),
+        }
+        next = parser.next_key()?.map(named);
+    }
+    Ok(())
+}
+
+/// The text of each entry, if `value` is a list that starts with a number.
+fn list_of_numbers(value: &str) -> Option<Vec<&str>> {
+    let (mut parser, mut entries) = (parser(value), Vec::new());
+    let mut next = Some(parser.next_array().ok()?.filter(|first| first.is_num())?);
+    while next.is_some() {
+        entries.push(value_text(&mut parser, value).ok()?);
+        next = parser.array_step().ok()?;
+    }
+    Some(entries)
+}
+
+/// A parser that also takes Python's `NaN` and `Infinity`.
+fn parser(text: &str) -> Jiter<'_> {
+    Jiter::new(text.as_bytes()).with_allow_inf_nan()
+}
+
+/// Passes over the next value of `text`, which `parser` reads.
+fn value_text<'a>(parser: &mut Jiter<'_>, text: &'a str) -> Result<&'a str, JiterError> {
+    let (kind, start) = (parser.peek()?, parser.current_index());
+    parser.known_skip(kind).map(|()| &text[start..parser.current_index()])
 }
 
 /// The parser's message without its position, which counts from the object and not the file.
-fn syntax_cause(error: &serde_json::Error) -> String {
-    let message = error.to_string();
-    let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
-    format!("this is not a JSON object: {cause}")
+fn syntax_cause(error: JiterError) -> String {
+    format!("this is not a JSON object: {}", error.error_type)
 }
 
-fn request(object: &Map<String, Value>) -> Result<Request, String> {
-    let keys: Vec<&str> = object.keys().map(String::as_str).collect();
-    let names = names::locate(&keys)?.map(|index| keys[index]);
-    let [prompt, output] = names.map(|name| match &object[name] {
-        Value::String(text) => count::parse(name, text, false),
-        other => count::parse(name, &other.to_string(), false),
+/// Adds the requests of one object, which `is_alone` if it is the whole file.
+fn add(trace: &mut Trace, fields: &Fields<'_>, is_alone: bool) -> Result<(), String> {
+    let (list_names, lists): (Vec<_>, Vec<_>) = (fields.iter())
+        .filter(|(name, _)| is_alone || names::says_lengths(name))
+        .filter_map(|(name, value)| Some((name.as_str(), list_of_numbers(value)?)))
+        .unzip();
+    if names::lengths_named(&list_names) == 2 {
+        let found = names::locate(&list_names)?;
+        return add_lists(trace, found.map(|i| list_names[i]), found.map(|i| &lists[i][..]));
+    }
+
+    let keys = Vec::from_iter(fields.iter().map(|(name, _)| name.as_str()));
+    let found = names::locate(&keys)?;
+    let names = found.map(|index| keys[index]);
+    let numbers = fields.iter().map(|(name, value)| (name.as_str(), value.parse().ok()));
+    summary::refuse_totals(names, numbers, is_alone)?;
+    let ids = fields.iter().find(|(name, _)| names::is_block_ids(name));
+    let ids = ids.map(|(name, list)| parse_block_ids(name, list)).transpose()?;
+    trace.push(request(names, found.map(|index| fields[index].1))?, ids.unwrap_or_default());
+    Ok(())
+}
+
+fn add_lists(trace: &mut Trace, names: [&str; 2], lists: [&[&str]; 2]) -> Result<(), String> {
+    let [prompts, outputs] = lists.map(<[_]>::len);
+    if prompts != outputs {
+        return Err(format!("{} has {prompts} entries, but {} has {outputs}", names[0], names[1]));
+    }
+    for index in 0..prompts {
+        let [prompt, output] = names.map(|name| format!("{name}[{index}]"));
+        trace.push(request([&prompt, &output], lists.map(|list| list[index]))?, Vec::new());
+    }
+    Ok(())
+}
+
+fn request(names: [&str; 2], lengths: [&str; 2]) -> Result<Request, String> {
+    let [prompt, output] = [0, 1].map(|i| match parser(lengths[i]).next_str() {
+        Ok(text) => count::parse(names[i], text, false),
+        Err(_) => count::parse(names[i], lengths[i], false),
     });
     Request::checked([prompt?, output?], names)
 }

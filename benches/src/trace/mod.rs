@@ -5,6 +5,7 @@
 mod count;
 mod json;
 mod names;
+mod summary;
 mod table;
 
 use std::path::Path;
@@ -39,21 +40,55 @@ impl Request {
     }
 }
 
-/// Reads a trace's requests, of which there is at least one. The content decides the format.
-///
-/// This takes Azure's and BurstGPT's CSV, Mooncake's JSON Lines, and any table or JSON list whose
-/// lengths have their usual names, also after a spreadsheet has saved it.
-pub fn read(path: impl AsRef<Path>) -> Result<Vec<Request>> {
-    let path = path.as_ref();
-    let text = read_text(path, MAX_TRACE_BYTES)?;
-    let requests = if json::recognises(&text) { json::parse(&text) } else { table::parse(&text) };
-    match requests {
-        Ok(requests) if requests.is_empty() => Err(Error::file(path, "the trace has no requests")),
-        Ok(requests) => Ok(requests),
-        Err(Fault { byte, cause }) => {
-            let line = text.bytes().take(byte).filter(|&byte| byte == b'\n').count() + 1;
-            Err(Error::file(path, format!("line {line}: {cause}")))
+/// A trace's requests, with what it says of the prefixes that they share.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Trace {
+    /// The requests, in order of arrival.
+    pub requests: Vec<Request>,
+    /// For each request, Mooncake's `hash_ids`: an id for each block of its prompt, or none.
+    /// Prompts whose ids begin alike begin with the same tokens.
+    pub block_ids: Vec<Vec<u64>>,
+}
+
+impl Trace {
+    /// Reads a trace of at least one request. The content decides the format.
+    ///
+    /// This takes Azure's and BurstGPT's CSV, Mooncake's JSON Lines, and any table or JSON list
+    /// whose lengths have their usual names, also after a spreadsheet has saved it. Anything that
+    /// is not a request, such as a row of totals, is an error that gives its line.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let text = read_text(path, MAX_TRACE_BYTES)?;
+        match if json::recognises(&text) { json::parse(&text) } else { table::parse(&text) } {
+            Ok(trace) if trace.requests.is_empty() => {
+                Err(Error::file(path, "the trace has no requests"))
+            }
+            Ok(trace) => Ok(trace),
+            Err(Fault { byte, cause }) => {
+                let line = text.bytes().take(byte).filter(|&byte| byte == b'\n').count() + 1;
+                Err(Error::file(path, format!("line {line}: {cause}")))
+            }
         }
+    }
+
+    fn push(&mut self, request: Request, block_ids: Vec<u64>) {
+        self.requests.push(request);
+        self.block_ids.push(block_ids);
+    }
+}
+
+/// Reads just the requests of a [`Trace`].
+pub fn read(path: impl AsRef<Path>) -> Result<Vec<Request>> {
+    Ok(Trace::read(path)?.requests)
+}
+
+/// The ids in a JSON list. Hashes may be signed, and only their equality matters.
+fn parse_block_ids(name: &str, list: &str) -> Result<Vec<u64>, String> {
+    let list = if list.trim().is_empty() { "null" } else { list };
+    match serde_json::from_str::<Option<Vec<i128>>>(list) {
+        Ok(ids) => Ok(ids.into_iter().flatten().map(|id| id as u64).collect()),
+        Err(_) => Err(format!("{name} is {}, but must be a list of whole numbers", quoted(list))),
     }
 }
 

@@ -2,9 +2,20 @@
 
 use super::quoted;
 
-const PREFIXES: &[&str] = &["numberof", "num", "total", "n", ""];
+const PREFIXES: &[&str] = &["numberof", "num", "total", "usage", "n", ""];
 const UNITS: &[&str] =
     &["tokens", "token", "toks", "lengths", "length", "lens", "len", "count", "size"];
+
+/// What serving benchmarks call the number of requests in a run.
+const REQUEST_COUNTS: &[&str] = &[
+    "completed",
+    "numprompts",
+    "numrequests",
+    "requestcount",
+    "requests",
+    "successfulrequests",
+    "totalrequests",
+];
 
 /// One of a request's two lengths.
 struct Length {
@@ -29,6 +40,7 @@ const LENGTHS: [Length; 2] = [
             "gen",
             "response",
             "completion",
+            "candidates",
             "decode",
             "osl",
         ],
@@ -60,17 +72,52 @@ pub(super) fn locate(names: &[&str]) -> Result<[usize; 2], String> {
     Ok([prompt?, output?])
 }
 
+/// Whether both names say that they are totals, as `total_input_tokens` does.
+pub(super) fn are_totals(names: [&str; 2]) -> bool {
+    names.iter().all(|name| letters(last_part(name)).starts_with("total"))
+}
+
+pub(super) fn counts_requests(name: &str) -> bool {
+    REQUEST_COUNTS.contains(&letters(last_part(name)).as_str())
+}
+
+/// Whether a list of this name holds lengths for certain. `prompt_tokens` may be token ids.
+pub(super) fn says_lengths(name: &str) -> bool {
+    ["len", "lens", "length", "lengths"].iter().any(|unit| letters(name).ends_with(unit))
+}
+
+/// Whether this is Mooncake's list of the ids of a prompt's blocks.
+pub(super) fn is_block_ids(name: &str) -> bool {
+    letters(name) == "hashids"
+}
+
+/// A name without its case and punctuation.
+fn letters(name: &str) -> String {
+    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+}
+
+/// `input_tokens`, of `gen_ai.usage.input_tokens`.
+fn last_part(name: &str) -> &str {
+    name.rsplit_once('.').map_or(name, |(_, last)| last)
+}
+
 impl Length {
-    /// The names that fit. A bare `prompt` may hold text, so `prompt_tokens` goes before it.
+    /// The names that fit. A bare `prompt` may hold text, so `prompt_tokens` goes before it, and a
+    /// whole name goes before the end of a dotted one.
     fn candidates(&self, names: &[&str]) -> Vec<usize> {
-        let fits: Vec<_> = names.iter().map(|name| self.fit(name)).collect();
+        let best_fit = |name: &&str| {
+            let ends = name.match_indices('.').map(|(dot, _)| (&name[dot..], false));
+            ends.chain([(*name, true)])
+                .filter_map(|(end, whole)| Some((self.fit(end)?, whole)))
+                .max()
+        };
+        let fits: Vec<_> = names.iter().map(best_fit).collect();
         let best = fits.iter().copied().max().flatten();
         (0..names.len()).filter(|&index| best.is_some() && fits[index] == best).collect()
     }
 
     fn fit(&self, name: &str) -> Option<Fit> {
-        let letters = name.chars().filter(|c| c.is_alphanumeric());
-        let name: String = letters.flat_map(char::to_lowercase).collect();
+        let name = letters(name);
         let mut rest = name.as_str();
         let mut units = Vec::new();
         while let Some(&unit) = UNITS.iter().find(|&unit| rest.ends_with(unit)) {

@@ -2,17 +2,17 @@
 
 use csv::StringRecord;
 
-use super::{Fault, Request, count, names, quoted};
+use super::{
+    Fault, Request, Trace, count, names, parse_block_ids, quoted,
+    summary::{self, Sums},
+};
 
 const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// How far down the header is looked for.
 const MAX_TITLE_LINES: usize = 100;
-/// What a spreadsheet's user writes beside a sum, which would pass for one huge request.
-const SUMMARY_LABELS: &[&str] =
-    &["total", "totals", "grand total", "subtotal", "sum", "average", "mean", "median"];
 
-pub(super) fn parse(text: &str) -> Result<Vec<Request>, Fault> {
-    let Some(header) = Header::find(text)? else { return Ok(Vec::new()) };
+pub(super) fn parse(text: &str) -> Result<Trace, Fault> {
+    let Some(header) = Header::find(text)? else { return Ok(Trace::default()) };
     if let Some((byte, _)) = lines(&text[..header.byte]).find(|(_, line)| header.is_row(line)) {
         return Err(Fault {
             byte,
@@ -20,22 +20,17 @@ pub(super) fn parse(text: &str) -> Result<Vec<Request>, Fault> {
         });
     }
 
-    let body = &text[header.byte..];
-    let (mut reader, mut row) = (reader(body, header.delimiter), StringRecord::new());
-    let mut requests = Vec::new();
-    loop {
-        // The reader skips empty lines, and the row starts after them.
-        let rest = &body[reader.position().byte() as usize..];
-        let here = Fault::at(text.len() - rest.trim_start_matches('\n').len());
-        if !reader.read_record(&mut row).map_err(|error| here(error.to_string()))? {
-            return Ok(requests);
-        }
-        // Files that were joined end to end repeat their header.
-        let is_blank = row.iter().all(|cell| cell.trim().is_empty());
-        if !is_blank && !header.is_repeated_by(&row) {
-            requests.push(header.request(&row).map_err(here)?);
-        }
+    let (mut trace, mut sums) = (Trace::default(), Sums::new(header.columns));
+    let mut rows = header.rows(text).peekable();
+    while let Some((byte, row)) = rows.next() {
+        let (here, is_last) = (Fault::at(byte), rows.peek().is_none());
+        let row = row.map_err(|error| here(error.to_string()))?;
+        sums.add(byte, &row, is_last)?;
+        let request = header.request(&row, is_last && trace.requests.is_empty()).map_err(&here)?;
+        let ids = header.block_ids.map(|i| parse_block_ids(header.names[i].trim(), &row[i]));
+        trace.push(request, ids.transpose().map_err(here)?.unwrap_or_default());
     }
+    Ok(trace)
 }
 
 struct Header {
@@ -44,6 +39,7 @@ struct Header {
     names: StringRecord,
     /// The columns of the prompt's length and of the output's.
     columns: [usize; 2],
+    block_ids: Option<usize>,
     /// The columns up to the last that has a name.
     width: usize,
 }
@@ -68,7 +64,23 @@ impl Header {
         }
         let Some(((_, width), byte, delimiter, names)) = best else { return Ok(None) };
         let columns = names::locate(&trimmed(&names)).map_err(Fault::at(byte))?;
-        Ok(Some(Self { byte, delimiter, names, columns, width }))
+        let block_ids = names.iter().position(names::is_block_ids);
+        Ok(Some(Self { byte, delimiter, names, columns, block_ids, width }))
+    }
+
+    /// The rows that hold something, each with the byte at which it starts.
+    fn rows(&self, text: &str) -> impl Iterator<Item = (usize, csv::Result<StringRecord>)> {
+        let body = &text[self.byte..];
+        let mut records = reader(body, self.delimiter).into_records();
+        let all = std::iter::from_fn(move || {
+            // The reader skips empty lines, and the row starts after them.
+            let rest = &body[records.reader().position().byte() as usize..];
+            Some((text.len() - rest.trim_start_matches('\n').len(), records.next()?))
+        });
+        // Files that were joined end to end repeat their header.
+        all.filter(|(_, row)| {
+            !row.as_ref().is_ok_and(|row| width(row) == 0 || self.is_repeated_by(row))
+        })
     }
 
     fn is_repeated_by(&self, row: &StringRecord) -> bool {
@@ -79,21 +91,17 @@ impl Header {
         self.lengths(&split(line, self.delimiter)).is_ok()
     }
 
-    fn request(&self, row: &StringRecord) -> Result<Request, String> {
+    /// The request in a row, which `is_alone` if the table has no other.
+    fn request(&self, row: &StringRecord, is_alone: bool) -> Result<Request, String> {
         let mut swallowed = row.iter().flat_map(|cell| cell.lines().skip(1));
         if swallowed.any(|line| self.is_row(line)) {
             return Err(
                 "a quote opens here, and takes in the rows below: close or remove it".into()
             );
         }
-        let label = row.iter().map(str::trim).find(|cell| !cell.is_empty()).unwrap_or_default();
-        if SUMMARY_LABELS.iter().any(|word| word.eq_ignore_ascii_case(label.trim_end_matches(':')))
-        {
-            return Err(format!(
-                "{} marks a summary and not a request: remove the row",
-                quoted(label)
-            ));
-        }
+        let names = self.columns.map(|column| self.names[column].trim());
+        let numbers = row.iter().map(|cell| count::spelt_value(cell.trim()));
+        summary::refuse_totals(names, self.names.iter().zip(numbers), is_alone)?;
         self.lengths(row)
     }
 

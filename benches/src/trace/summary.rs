@@ -1,0 +1,110 @@
+//! Tells sums from requests. A sum would pass for one huge request, and decide a whole replay.
+
+use csv::StringRecord;
+
+use super::{Fault, count::spelt_value, names, quoted};
+
+/// Labels that mark a summary whatever its numbers are.
+const LABELS: &[&str] =
+    &["total", "totals", "grand total", "subtotal", "sum", "average", "mean", "median"];
+/// With nothing else to go by, the sum of fewer rows than this is likelier to be a request.
+const ROWS_BEYOND_CHANCE: usize = 3;
+
+/// Refuses a benchmark's summary: lengths that are called totals, beside a count of several
+/// requests or in a record that `is_alone` in its file.
+pub(super) fn refuse_totals<'a>(
+    [prompt, output]: [&str; 2],
+    mut numbers: impl Iterator<Item = (&'a str, Option<f64>)>,
+    is_alone: bool,
+) -> Result<(), String> {
+    if !names::are_totals([prompt, output]) {
+        return Ok(());
+    }
+    let requests =
+        numbers.find_map(|(name, number)| number.filter(|_| names::counts_requests(name)));
+    match requests.map_or(is_alone, |requests| requests > 1.0) {
+        false => Ok(()),
+        true => Err(format!(
+            "{prompt} and {output} are totals, so this is a summary of a run and not a request: \
+             save each request's lengths, as `vllm bench serve --save-detailed` does"
+        )),
+    }
+}
+
+/// Finds a table's row of totals by its arithmetic, so that its label may be in any language.
+pub(super) struct Sums {
+    /// The columns of the two lengths.
+    columns: [usize; 2],
+    /// The lengths of the rows so far, summed, and how many of those rows had any.
+    lengths: [f64; 2],
+    rows: usize,
+    /// The first row, where some people keep their totals, and the byte at which it starts.
+    first: Option<(usize, StringRecord)>,
+    previous: StringRecord,
+}
+
+impl Sums {
+    pub fn new(columns: [usize; 2]) -> Self {
+        Self { columns, lengths: [0.0; 2], rows: 0, first: None, previous: StringRecord::new() }
+    }
+
+    /// Takes the next row. Fails if it sums up those above, or if the first sums up all the rest.
+    pub fn add(&mut self, byte: usize, row: &StringRecord, is_last: bool) -> Result<(), Fault> {
+        let label = row.iter().map(str::trim).find(|cell| !cell.is_empty()).unwrap_or_default();
+        if LABELS.iter().any(|word| word.eq_ignore_ascii_case(label.trim_end_matches(':'))) {
+            let cause =
+                format!("{} marks a summary and not a request: remove the row", quoted(label));
+            return Err(Fault { byte, cause });
+        }
+        let refuse = |byte, others: usize, side: &str| {
+            let cause = format!(
+                "this row's lengths are the sums of the {others} rows {side}, so it is a row of \
+                 totals and not a request: remove it"
+            );
+            Err(Fault { byte, cause })
+        };
+        let own = self.lengths_of(row);
+        if own == self.lengths && self.is_no_chance(row, &self.previous, self.rows, is_last) {
+            return refuse(byte, self.rows, "above");
+        }
+        self.lengths = [0, 1].map(|i| self.lengths[i] + own[i]);
+        self.rows += usize::from(own != [0.0; 2]);
+        self.previous.clone_from(row);
+        self.first.get_or_insert_with(|| (byte, row.clone()));
+
+        let others = self.rows.saturating_sub(1);
+        match self.first.as_ref().filter(|_| is_last) {
+            Some((byte, first))
+                if self.lengths_of(first).map(|length| 2.0 * length) == self.lengths
+                    && self.is_no_chance(first, row, others, true) =>
+            {
+                refuse(*byte, others, "below")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A cell that is no number equals nothing. It is refused when the row is read.
+    fn lengths_of(&self, row: &StringRecord) -> [f64; 2] {
+        self.columns
+            .map(|i| row.get(i).and_then(|cell| spelt_value(cell.trim())).unwrap_or(f64::NAN))
+    }
+
+    /// Whether a row that equals the sum of `others` rows is more than a request that happens to.
+    fn is_no_chance(
+        &self,
+        row: &StringRecord,
+        request: &StringRecord,
+        others: usize,
+        is_at_an_end: bool,
+    ) -> bool {
+        // A word or a blank stands where a request has its time or id, which are of like length.
+        let is_label = |(cell, usual): (&str, &str)| {
+            !cell.contains(char::is_numeric)
+                && cell.trim().chars().count() != usual.trim().chars().count()
+        };
+        let is_labelled = row.iter().zip(request).any(is_label);
+        others >= 2 && is_labelled
+            || others >= ROWS_BEYOND_CHANCE && is_at_an_end && !self.lengths.contains(&0.0)
+    }
+}
