@@ -30,7 +30,16 @@ pub fn group_as(layout: Layout, prompts: &[Prompt], buckets: &BucketSet) -> Resu
 struct Search<'a> {
     /// Each prompt with its index in the caller's list, the shortest first.
     sorted: Vec<(usize, Prompt)>,
+    /// `before[i]` sums up the first `i` of those.
+    before: Vec<Sums>,
     buckets: &'a BucketSet,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Sums {
+    tokens: u64,
+    keys: u64,
+    pairs: u128,
 }
 
 /// A way to run the sorted prompts from `start` up to some end.
@@ -55,7 +64,15 @@ impl<'a> Search<'a> {
         }
         let mut sorted = Vec::from_iter(prompts.iter().copied().enumerate());
         sorted.sort_by_key(|(_, prompt)| (prompt.tokens, prompt.context));
-        Ok(Self { sorted, buckets })
+        let mut before = vec![Sums::default()];
+        for (_, prompt) in &sorted {
+            let mut sums = before[before.len() - 1];
+            sums.tokens += prompt.tokens as u64;
+            sums.keys += prompt.seq_len() as u64;
+            sums.pairs += prompt.tokens as u128 * prompt.seq_len() as u128;
+            before.push(sums);
+        }
+        Ok(Self { sorted, before, buckets })
     }
 
     fn cheapest(&self, layouts: &[Layout]) -> Vec<Group> {
@@ -79,28 +96,44 @@ impl<'a> Search<'a> {
         groups
     }
 
-    /// Each group that stops at `end` and has a bucket, from the smallest.
+    /// For each bucket that is the cheapest for some group that stops at `end`, the largest such
+    /// group. A smaller one would leave more prompts to the groups before it, and save nothing.
     fn choices(&self, end: usize, layout: Layout) -> impl Iterator<Item = Choice> {
         let (limits, costs) = (self.buckets.limits(), self.buckets.costs());
-        let (mut shape, mut pairs) = (Bucket::default(), 0u64);
+        let fits =
+            move |bucket: &Bucket, shape| limits.covers(&shape) && holds(bucket, &shape, layout);
         // A bucket that is too small for a group is too small for every larger one.
-        let mut buckets = self.buckets.buckets();
-        self.sorted[..end].iter().enumerate().rev().map_while(move |(start, (_, prompt))| {
-            shape.seqs += 1;
-            shape.tokens += prompt.tokens;
-            shape.query_len = shape.query_len.max(prompt.tokens);
-            shape.keys = shape.keys.saturating_add(prompt.seq_len());
-            pairs += prompt.tokens as u64 * prompt.seq_len() as u64;
-            buckets =
-                &buckets[buckets.iter().position(|bucket| holds(bucket, &shape, layout))?..];
-            let (bucket, cost) = (buckets[0], costs.cost(&buckets[0], pairs));
-            limits.covers(&shape).then_some(Choice { start, layout, bucket, cost })
+        let (mut buckets, mut start) = (self.buckets.buckets().iter(), end);
+        std::iter::from_fn(move || {
+            let one_more = self.shape(start.checked_sub(1)?, end);
+            let bucket = *buckets.find(|bucket| fits(bucket, one_more))?;
+            start = first_where(start - 1, |start| fits(&bucket, self.shape(start, end)));
+            let pairs = self.before[end].pairs - self.before[start].pairs;
+            Some(Choice { start, layout, bucket, cost: costs.cost(&bucket, pairs as u64) })
         })
+    }
+
+    /// The shape of the sorted prompts from `start` up to `end`, of which there is at least one.
+    fn shape(&self, start: usize, end: usize) -> Bucket {
+        let (from, to) = (self.before[start], self.before[end]);
+        let [tokens, keys] = [to.tokens - from.tokens, to.keys - from.keys]
+            .map(|sum| usize::try_from(sum).unwrap_or(usize::MAX));
+        Bucket::new(end - start, tokens, self.sorted[end - 1].1.tokens, keys)
     }
 
     fn group(&self, Choice { start, layout, bucket, cost }: Choice, end: usize) -> Group {
         Group::new(self.sorted[start..end].to_vec(), layout, bucket, cost)
     }
+}
+
+/// The least number for which `holds`, given that it holds from there up to `known`.
+fn first_where(known: usize, holds: impl Fn(usize) -> bool) -> usize {
+    let (mut low, mut high) = (0, known);
+    while low < high {
+        let middle = low.midpoint(high);
+        (low, high) = if holds(middle) { (low, middle) } else { (middle + 1, high) };
+    }
+    high
 }
 
 /// A bucket is a tensor of rows that each have `query_len` tokens.

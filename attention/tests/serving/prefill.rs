@@ -111,4 +111,24 @@ proptest! {
             prop_assert!(group.bucket().covers(&shape) && set.limits().covers(&shape));
         }
     }
+
+    #[test]
+    fn no_other_way_to_cut_the_sorted_prompts_is_cheaper(
+        mut lengths in vec(1usize..1200, 1..12),
+        (per_pair, per_launch, dense) in (0.0..0.002, 0.0..500.0, any::<bool>()),
+    ) {
+        let costs = CostModel::new(1.0, per_pair, per_launch).unwrap();
+        let set = buckets(if dense { costs.dense() } else { costs });
+        lengths.sort_unstable();
+        let prompts = Vec::from_iter(lengths.into_iter().map(Prompt::new));
+        let mut least = vec![0.0];
+        for end in 1..=prompts.len() {
+            let cuts = (0..end).flat_map(|start| [(start, Layout::Merged), (start, Layout::Padded)]);
+            let totals = cuts.map(|(start, layout)| {
+                least[start] + total(&group_as(layout, &prompts[start..end], &set).unwrap())
+            });
+            least.push(totals.fold(f64::INFINITY, f64::min));
+        }
+        prop_assert!(total(&group(&prompts, &set).unwrap()) <= least[prompts.len()] * (1.0 + 1e-12));
+    }
 }
