@@ -16,17 +16,23 @@ use super::{
     Options, Report,
     layers::{Allotment, Layers},
     pass::{self, Pass},
-    schedule::{Chunk, Step},
+    schedule::{Chunk, Step, shape},
 };
 
 /// About this many steps, evenly spread, are spot-checked. So is the first use of each bucket.
 const CHECKED_STEPS: usize = 16;
+/// A dry run plans the same decodes again once their keys have grown by one part in this many.
+/// Planning reads every page table, so to do it at each token would cost an output's square.
+const REPLANNED_GROWTH: usize = 64;
 
 pub struct Engine<'a, D: Backend> {
     device: &'a D,
     kinds: Vec<KindOfLayer<D>>,
     prefill: Option<Layout>,
     unchecked: Vec<Bucket>,
+    is_dry: bool,
+    /// In a dry run, the shape of the last step that was planned, if that had only decodes.
+    planned_decodes: Option<Bucket>,
     rng: fastrand::Rng,
 }
 
@@ -72,16 +78,38 @@ impl<'a, D: Backend> Engine<'a, D> {
             });
         }
         let (device, rng) = (runtime.device(), fastrand::Rng::with_seed(0));
-        Ok(Self { device, kinds, prefill: options.prefill, unchecked: buckets, rng })
+        let (prefill, is_dry) = (options.prefill, options.dry_run);
+        Ok(Self { device, kinds, prefill, unchecked: buckets, is_dry, planned_decodes: None, rng })
     }
 
     pub fn serve(&mut self, step: &Step, report: &mut Report) -> Result<()> {
+        let chunks = || step.decodes.iter().chain(&step.prompts);
+        let start = Instant::now();
+        self.kinds.iter_mut().try_for_each(|kind| kind.take_pages(chunks()))?;
+        let untimed = self.needs_a_plan(step).then(|| self.run(step, report)).transpose()?;
+        self.kinds.iter_mut().for_each(|kind| kind.free_pages(chunks()));
+        let time = untimed.map(|untimed| start.elapsed().saturating_sub(untimed));
+        report.step_times.extend(time.or(report.step_times.last().copied()));
+        Ok(())
+    }
+
+    fn needs_a_plan(&mut self, step: &Step) -> bool {
+        let decodes = (self.is_dry && step.prompts.is_empty()).then(|| shape(&step.decodes));
+        let is_alike = |(new, old): (Bucket, Bucket)| {
+            new.seqs == old.seqs && new.keys.abs_diff(old.keys) <= old.keys / REPLANNED_GROWTH
+        };
+        let is_new = !decodes.zip(self.planned_decodes).is_some_and(is_alike);
+        if is_new {
+            self.planned_decodes = decodes;
+        }
+        is_new
+    }
+
+    /// Runs the step's passes, and gives the time that went on making and checking tensors.
+    fn run(&mut self, step: &Step, report: &mut Report) -> Result<Duration> {
         let index = report.step_times.len();
         let is_checked = index.is_multiple_of(report.steps.div_ceil(CHECKED_STEPS));
-        let chunks = || step.decodes.iter().chain(&step.prompts);
-        let (start, mut untimed) = (Instant::now(), Duration::ZERO);
-
-        self.kinds.iter_mut().try_for_each(|kind| kind.take_pages(chunks()))?;
+        let mut untimed = Duration::ZERO;
         for pass in pass::split(step, &report.bucket_set, self.prefill)? {
             untimed += timed(|| self.fill(&pass))?;
             self.kinds.iter_mut().try_for_each(|kind| kind.run(&pass))?;
@@ -92,9 +120,7 @@ impl<'a, D: Backend> Engine<'a, D> {
                 untimed += timed(|| self.spot_check(&pass, report))?;
             }
         }
-        self.kinds.iter_mut().for_each(|kind| kind.free_pages(chunks()));
-        report.step_times.push(start.elapsed().saturating_sub(untimed));
-        Ok(())
+        Ok(untimed)
     }
 
     pub fn peak_pages(&self) -> Vec<usize> {

@@ -23,32 +23,31 @@ pub fn allot(
 ) -> Result<Vec<Allotment>> {
     let capacities = || report.buckets_used.keys().map(|bucket| bucket.tokens);
     let tokens = capacities().max().unwrap_or(0);
-    let allotment = |kind| Allotment { tokens, caches: 0, pages: pages(kind, demand) };
+    let allotment = |kind| Allotment { tokens, sets: 0, pages: pages(kind, demand) };
     let mut allotments: Vec<_> = model.kinds().iter().map(allotment).collect();
 
     let entries = capacities().chain([demand.pages]).map(|count| count as u128).sum::<u128>();
-    let (mut passes, mut caches) = (0, 0);
-    for (kind, allotment) in model.kinds().iter().zip(&allotments) {
-        passes += PLAN_BYTES_PER_ENTRY * entries;
-        if !options.dry_run {
-            let token_bytes: usize = rows(&kind.spec).iter().map(|row| row.bytes()).sum();
-            passes += token_bytes as u128 * tokens as u128;
-            caches += u128::from(page_bytes(&kind.spec)) * allotment.pages as u128;
-        }
+    let plans = PLAN_BYTES_PER_ENTRY * entries * allotments.len() as u128;
+    let (mut tensors, mut caches) = (0, 0);
+    for (kind, allotment) in model.kinds().iter().zip(&allotments).filter(|_| !options.dry_run) {
+        let token_bytes: usize = rows(&kind.spec).iter().map(|row| row.bytes()).sum();
+        tensors += token_bytes as u128 * tokens as u128;
+        caches += u128::from(page_bytes(&kind.spec)) * allotment.pages as u128;
     }
     let limit = u128::from(options.max_memory);
-    if passes + caches > limit {
-        let [limit, caches, passes] = [limit, caches, passes].map(|bytes| bytes.div_ceil(1 << 20));
+    if plans + tensors + caches > limit {
+        let [limit, caches, passes] =
+            [limit, caches, plans + tensors].map(|bytes| bytes.div_ceil(1 << 20));
         return Err(Error::Invalid(format!(
             "max_memory is {limit} MiB, but one cache for each kind of layer takes {caches} MiB, \
              and passes of up to {tokens} tokens take {passes} MiB: raise it, or replay fewer \
              requests or with a smaller budget"
         )));
     }
-    // A dry run and an encoder have no caches at all.
-    let affordable = (limit - passes).checked_div(caches).unwrap_or(0);
+    // A dry run has no tensors at all.
+    let affordable = (limit - plans).checked_div(tensors + caches).unwrap_or(0);
     for &kind in model.kind_of_each_layer() {
-        allotments[kind].caches += usize::from((allotments[kind].caches as u128) < affordable);
+        allotments[kind].sets += usize::from((allotments[kind].sets as u128) < affordable);
     }
     Ok(allotments)
 }

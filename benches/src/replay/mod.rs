@@ -103,6 +103,6 @@ pub fn run<D: Backend>(
     report.disk_hits = device.disk_hits() - disk_hits_before;
     report.compiles_after_warm_up = runtime.compiles_after_warm_up() - late_before;
     report.peak_pages = engine.peak_pages();
-    report.caches = memory.iter().map(|kind| kind.caches).sum();
+    report.caches = page_size.map_or(0, |_| memory.iter().map(|kind| kind.sets).sum());
     Ok(report)
 }

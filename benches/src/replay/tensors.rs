@@ -1,4 +1,4 @@
-//! Generated Q, K and V. A token's values follow from its request and position alone, so a
+//! Generated Q, K and V. A token's values follow from its layer, request and position alone, so a
 //! sequence can be made again for the reference without keeping a copy of the cache.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -39,9 +39,9 @@ impl Noise {
         Ok(Self { strip: HostTensor::random(row.dtype, &[ROWS + row.heads * row.dim], seed)?, row })
     }
 
-    fn token(&self, request: usize, position: usize) -> &[u8] {
+    pub fn token(&self, layer: usize, request: usize, position: usize) -> &[u8] {
         let mut hasher = DefaultHasher::new();
-        (request, position).hash(&mut hasher);
+        (layer, request, position).hash(&mut hasher);
         let start = hasher.finish() as usize % ROWS * self.row.dtype.size();
         &self.strip.bytes()[start..][..self.row.bytes()]
     }
@@ -49,6 +49,7 @@ impl Noise {
     /// `[positions, heads, dim]` for some of a request's tokens and heads, rounded to `dtype`.
     pub fn gather(
         &self,
+        layer: usize,
         request: usize,
         positions: std::ops::Range<usize>,
         heads: std::ops::Range<usize>,
@@ -56,7 +57,7 @@ impl Noise {
     ) -> Result<HostTensor> {
         let head_bytes = self.row.dim * self.row.dtype.size();
         let (shape, mut bytes) = ([positions.len(), heads.len(), self.row.dim], Vec::new());
-        for token in positions.map(|position| self.token(request, position)) {
+        for token in positions.map(|position| self.token(layer, request, position)) {
             bytes.extend_from_slice(&token[heads.start * head_bytes..heads.end * head_bytes]);
         }
         if dtype != self.row.dtype {
@@ -77,14 +78,21 @@ impl<D: Backend> Activations<D> {
         Ok(Self { buffer: device.alloc(tokens * row.bytes())?, row })
     }
 
-    /// Writes the pass's real tokens. Padding keeps whatever an earlier pass left there.
-    pub fn fill(&mut self, device: &D, noise: &Noise, pass: &Pass<'_>) -> Result<()> {
+    /// Writes `token(request, position)` for each of the pass's real tokens.
+    ///
+    /// Padding keeps whatever an earlier pass left there.
+    pub fn fill<'n>(
+        &mut self,
+        device: &D,
+        pass: &Pass<'_>,
+        token: impl Fn(usize, usize) -> &'n [u8],
+    ) -> Result<()> {
         let chunks: Vec<_> = pass.chunks().collect();
         for run in chunks.chunk_by(|(chunk, first), (_, next)| first + chunk.tokens == *next) {
             let mut bytes = Vec::new();
             for (chunk, _) in run {
                 for position in chunk.context..chunk.context + chunk.tokens {
-                    bytes.extend_from_slice(noise.token(chunk.request, position));
+                    bytes.extend_from_slice(token(chunk.request, position));
                 }
             }
             let start = run[0].1 * self.row.bytes();
