@@ -28,7 +28,7 @@ mod warm_up;
 
 pub use append::{AppendPlan, AppendTensors};
 #[doc(hidden)]
-pub use atomic_file::write_atomically;
+pub use atomic_file::{check_writable, write_atomically};
 pub use attention::Attention;
 pub use batch::{Batch, Padding, Sequence};
 pub use error::{Error, Result};

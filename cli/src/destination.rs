@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use heedful::Error;
+use heedful::{Error, check_writable};
 
 use crate::failure::Outcome;
 
@@ -25,7 +25,20 @@ pub fn check(output: Option<&Path>, inputs: &[&Option<PathBuf>]) -> Outcome {
     } else if output.canonicalize().is_ok_and(is_input) {
         "it is also an input, which would be lost: write to another file"
     } else {
-        return Ok(());
+        return Ok(check_writable(output)?);
     };
     Err(Error::file(output, fault).into())
+}
+
+/// Refuses a `folder` that could not be made, or that files could not be written in.
+pub fn check_folder(folder: &Path) -> Outcome {
+    let nearest = folder.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+    let fault = if !nearest.is_dir() {
+        format!("{} is not a folder", nearest.display())
+    } else if check_writable(&nearest.join("heedful")).is_err() {
+        format!("nothing can be written in {}", nearest.display())
+    } else {
+        return Ok(());
+    };
+    Err(Error::file(folder, fault).into())
 }

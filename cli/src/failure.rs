@@ -2,7 +2,7 @@
 
 use heedful::{Error, hal::DeviceError};
 
-pub const EXIT_CODES: &str = "Exit codes: 0 fine; 1 a result is wrong; 2 bad input or usage; \
+pub const EXIT_CODES: &str = "Exit codes: 0 fine; 1 a result is wrong; 2 bad input, output or usage; \
                               3 device missing or feature unsupported.";
 
 pub type Outcome<T = ()> = Result<T, Failure>;
@@ -14,7 +14,7 @@ pub enum Status {
     Unavailable = 3,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Failure {
     pub status: Status,
     pub message: String,

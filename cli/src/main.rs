@@ -8,7 +8,7 @@ mod device;
 mod failure;
 mod output;
 
-use std::{io::Write, num::NonZeroUsize, path::PathBuf, process::ExitCode};
+use std::{num::NonZeroUsize, path::PathBuf, process::ExitCode};
 
 use clap::Parser;
 use commands::Command;
@@ -52,19 +52,25 @@ fn at_least_one(text: &str) -> Result<NonZeroUsize, &'static str> {
 }
 
 fn main() -> ExitCode {
-    let Cli { command, options } = Cli::parse();
     tracing_subscriber::fmt()
         .with_max_level(tracing_subscriber::filter::LevelFilter::WARN)
         .with_writer(std::io::stderr)
+        // It would report a failure of stderr on stderr, and panic.
+        .log_internal_errors(false)
         .with_target(false)
         .without_time()
         .init();
-    match command.run(&options) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(failure) => {
-            // If stderr is closed, the exit code is all that can be reported.
-            let _ = writeln!(std::io::stderr(), "error: {}", failure.message);
-            ExitCode::from(failure.status as u8)
+    let outcome = match Cli::try_parse() {
+        Ok(Cli { command, options }) => command.run(&options),
+        Err(usage) if usage.use_stderr() => usage.exit(),
+        Err(help) => {
+            output::record(help.print());
+            Ok(())
         }
-    }
+    };
+    let mut failures =
+        Vec::from_iter([outcome, output::check()].into_iter().filter_map(Result::err));
+    failures.dedup();
+    failures.iter().for_each(|failure| output::note(format_args!("error: {}", failure.message)));
+    failures.first().map_or(ExitCode::SUCCESS, |failure| ExitCode::from(failure.status as u8))
 }

@@ -1,18 +1,42 @@
 //! Tables and progress bars for people, and JSON lines for programs.
 
-use std::{fmt::Display, io::Write};
+use std::{
+    fmt::Display,
+    io::{self, ErrorKind, Write},
+    sync::OnceLock,
+};
 
 use comfy_table::{Attribute, Cell, CellAlignment, Color, Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// Prints a line on stdout. A reader that has gone away, as `head` does, is no error.
+use crate::failure::{Failure, Outcome, Status};
+
+/// Why stdout first refused something.
+static LOST: OnceLock<String> = OnceLock::new();
+
+/// Prints a line on stdout. If that fails, so does [`check`].
 pub fn line(text: impl Display) {
-    let _ = writeln!(std::io::stdout(), "{text}");
+    record(writeln!(io::stdout(), "{text}"));
 }
 
-/// Prints a line on stderr, where it does not disturb `--json`.
+/// Notes how a write to stdout went. A reader that has gone away, as `head` does, is no error.
+pub fn record(written: io::Result<()>) {
+    match written.and_then(|()| io::stdout().flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => drop(LOST.set(error.to_string())),
+        _ => {}
+    }
+}
+
+/// Fails if anything that was printed on stdout has been lost.
+pub fn check() -> Outcome {
+    let lost = |why| Failure::new(Status::BadInput, format!("stdout cannot be written: {why}"));
+    LOST.get().map_or(Ok(()), |why| Err(lost(why)))
+}
+
+/// Prints a line on stderr, where it does not disturb `--json`. If that fails, nowhere is left
+/// to say so.
 pub fn note(text: impl Display) {
-    let _ = writeln!(std::io::stderr(), "{text}");
+    let _ = writeln!(io::stderr(), "{text}");
 }
 
 /// Prints one JSON object on a line of stdout.

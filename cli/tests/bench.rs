@@ -159,3 +159,12 @@ fn a_tuning_is_used_on_its_own_device_and_set_aside_on_another() {
     assert_eq!(code, Some(0));
     assert!(stderr.contains("set aside") && stderr.contains("an abacus"), "{stderr}");
 }
+
+#[test]
+fn a_baseline_from_0_1_still_matches_its_workloads() {
+    let folder = Folder::new();
+    folder.write("w.json", include_str!("released/workloads-0.1.json"));
+    folder.write("before.json", include_str!("released/baseline-0.1.jsonl"));
+    let lines = folder.json(&format!("{QUICK} --baseline before.json"));
+    assert_eq!([&lines[0]["baseline_ms"], &lines[1]["baseline_ms"]], [0.377186, 0.1310285]);
+}

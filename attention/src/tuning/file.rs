@@ -68,8 +68,9 @@ struct StoredType(DType);
 impl Tuning {
     /// Reads a file that [`save`](Self::save) wrote.
     ///
-    /// One from another format, library version, device or driver is set aside: the result holds no
-    /// tiles, and a warning goes to `tracing`. A missing or damaged file is an error.
+    /// A file from another version of the library keeps every tile that the device still offers.
+    /// One from another format, device or driver is set aside: the result holds no tiles, and a
+    /// warning goes to `tracing`. A missing or damaged file is an error.
     pub fn load<D: Backend>(path: impl AsRef<Path>, device: &D) -> Result<Self> {
         let path = path.as_ref();
         let text = read_text(path, MAX_FILE_BYTES)?;
@@ -131,7 +132,6 @@ impl File {
 
     fn difference_from(&self, here: &Self) -> Option<String> {
         let fields = [
-            ("library_version", &self.library_version, &here.library_version),
             ("backend", &self.backend, &here.backend),
             ("device", &self.device, &here.device),
             ("driver", &self.driver, &here.driver),
@@ -196,7 +196,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::Cpu;
+    use crate::{Cpu, Device, SimdLevel};
 
     fn spec() -> Spec {
         let spec = Spec::new(8, 2, 64, DType::BF16).with_kv_dtype(DType::F8E4M3);
@@ -225,8 +225,33 @@ mod tests {
     }
 
     #[test]
-    fn a_file_from_another_version_or_device_is_set_aside() {
-        for field in ["library_version", "backend", "device", "driver"] {
+    fn a_file_from_another_version_of_the_library_keeps_its_tiles() {
+        let (saved, loaded) = reload(|file| file["library_version"] = json!("0.0.1"));
+        assert_eq!(loaded, Ok(saved));
+    }
+
+    #[test]
+    fn a_file_from_0_1_opens_whole() {
+        let cpu = Cpu::builder().simd(SimdLevel::Portable).build().unwrap();
+        let mut file: Value =
+            serde_json::from_str(include_str!("../../tests/released/tuning-0.1.json")).unwrap();
+        file["device"] = json!(cpu.info().name);
+        let path = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&path, file.to_string()).unwrap();
+
+        let mut tiles = Tiles::default();
+        (tiles.prefill, tiles.decode) = (Some(Tile::new(512, 144)), Some(Tile::new(128, 512)));
+        let all = Spec::new(4, 1, 32, DType::F16).with_v_head_dim(16).with_kv_dtype(DType::F8E4M3);
+        let all = all.paged(16).with_softcap().with_sinks().with_alibi().with_mask().with_bias();
+        let mut expected = Tuning::default();
+        expected.set(all, tiles);
+        expected.set(Spec::new(4, 2, 16, DType::F32), tiles);
+        assert_eq!(Tuning::load(&path, &cpu), Ok(expected));
+    }
+
+    #[test]
+    fn a_file_from_another_format_or_device_is_set_aside() {
+        for field in ["backend", "device", "driver"] {
             assert_eq!(reload(|file| file[field] = json!("other")).1, Ok(Tiles::default()));
         }
         let newer = |file: &mut Value| *file = json!({"format_version": 2, "entries": "anything"});

@@ -87,3 +87,12 @@ fn a_saved_set_loads_back_equal_unless_its_version_is_another() {
         assert_refused(BucketSet::load(&path), cause);
     }
 }
+
+#[test]
+fn a_set_from_0_1_opens_whole() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/buckets-0.1.json");
+    let set = BucketSet::load(path).unwrap();
+    assert_eq!((set.limits(), set.buckets().len()), (Bucket::new(3, 128, 128, 190), 12));
+    assert_eq!(set.costs(), CostModel::new(1.0, 1.0 / 1536.0, 64.0).unwrap().dense());
+    assert_eq!(set.buckets()[..2], [Bucket::new(1, 1, 1, 8), Bucket::new(1, 1, 1, 31)]);
+}

@@ -106,6 +106,7 @@ impl Task for Bench {
                 Ok(one) => {
                     if options.json {
                         bar.suspend(|| output::json(&report.to_json(&one, options)));
+                        output::check()?;
                     }
                     measurements.push(one);
                 }

@@ -178,9 +178,6 @@ impl Task for Replay {
             bar.set_position(done as u64);
         };
         let report = replay::run(runtime, &self.model, &self.requests, &self.settings, show)?;
-        if let Some(path) = &self.save_buckets {
-            report.bucket_set.save(path)?;
-        }
         if options.json {
             output::json(&to_json(&report));
         } else {
@@ -189,7 +186,7 @@ impl Task for Replay {
             let device = &runtime.device().info().name;
             output::table(&[title, device], 2, self.rows(&report).into_iter().map(row));
         }
-        Ok(())
+        Ok(self.save_buckets.map_or(Ok(()), |path| report.bucket_set.save(path))?)
     }
 }
 

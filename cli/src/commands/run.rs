@@ -47,6 +47,7 @@ struct OutDir<'a> {
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
+    args.out_dir.as_deref().map_or(Ok(()), crate::destination::check_folder)?;
     device::dispatch(args, options)
 }
 

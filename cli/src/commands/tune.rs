@@ -83,7 +83,6 @@ impl Task for Tune {
             choices.extend(tune(runtime, spec, &mut tuning)?.into_iter().map(|one| (spec, one)));
         }
         drop(bar);
-        tuning.save(&self.out, runtime.device())?;
 
         let info = runtime.device().info();
         if options.json {
@@ -96,6 +95,7 @@ impl Task for Tune {
             let header = ["layer", "role", "candidates", "default", "chosen", "speedup"];
             output::table(&header, 2, choices.iter().map(|(spec, choice)| to_row(spec, choice)));
         }
+        tuning.save(&self.out, runtime.device())?;
         output::note(format!("stored; use it with --tuning {}", self.out.display()));
         Ok(())
     }
