@@ -4,10 +4,10 @@ use std::path::Path;
 
 use heedful_hal::DeviceInfo;
 use heedful_kernels::{Tile, Tiles};
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Serialize};
 
-use super::Tuning;
-use crate::{Backend, DType, Error, Result, Spec, limits::check_spec, read_text, write_atomically};
+use super::{Tuning, stored_spec::StoredSpec};
+use crate::{Backend, Error, Result, Spec, limits::check_spec, read_text, write_atomically};
 
 const FORMAT_VERSION: u64 = 1;
 const MAX_FILE_BYTES: u64 = 16 << 20;
@@ -40,30 +40,10 @@ struct Entry {
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct StoredSpec {
-    q_heads: usize,
-    kv_heads: usize,
-    head_dim: usize,
-    v_head_dim: usize,
-    dtype: StoredType,
-    k_dtype: StoredType,
-    v_dtype: StoredType,
-    page_size: Option<usize>,
-    softcap: bool,
-    sinks: bool,
-    alibi: bool,
-    mask: bool,
-    bias: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
 struct StoredTile {
     rows: usize,
     keys: usize,
 }
-
-struct StoredType(DType);
 
 impl Tuning {
     /// Reads a file that [`save`](Self::save) wrote.
@@ -94,9 +74,9 @@ impl Tuning {
 
         let mut tuning = Self::default();
         for (index, entry) in file.entries.into_iter().enumerate() {
-            let (spec, tiles) = entry.into_parts();
-            check_spec(&spec)
-                .map_err(|why| Error::file(path, format!("entries[{index}]: {why}")))?;
+            let bad_entry = |why| Error::file(path, format!("entries[{index}]: {why}"));
+            let (spec, tiles) = (entry.spec.to_spec().map_err(bad_entry)?, entry.tiles());
+            check_spec(&spec).map_err(|why| bad_entry(why.to_string()))?;
             tuning.set(spec, tiles);
             if tuning.tiles(device, &spec) != tiles {
                 let path = path.display();
@@ -144,48 +124,15 @@ impl File {
 impl Entry {
     fn new(spec: Spec, tiles: Tiles) -> Self {
         let stored = |Tile { rows, keys, .. }| StoredTile { rows, keys };
-        let spec = StoredSpec {
-            q_heads: spec.q_heads,
-            kv_heads: spec.kv_heads,
-            head_dim: spec.head_dim,
-            v_head_dim: spec.v_head_dim,
-            dtype: StoredType(spec.dtype),
-            k_dtype: StoredType(spec.k_dtype),
-            v_dtype: StoredType(spec.v_dtype),
-            page_size: spec.page_size,
-            softcap: spec.softcap,
-            sinks: spec.sinks,
-            alibi: spec.alibi,
-            mask: spec.mask,
-            bias: spec.bias,
-        };
+        let spec = StoredSpec::from(spec);
         Self { spec, prefill: tiles.prefill.map(stored), decode: tiles.decode.map(stored) }
     }
 
-    fn into_parts(self) -> (Spec, Tiles) {
-        let stored = self.spec;
-        let mut spec = Spec::new(stored.q_heads, stored.kv_heads, stored.head_dim, stored.dtype.0);
-        (spec.v_head_dim, spec.page_size) = (stored.v_head_dim, stored.page_size);
-        (spec.k_dtype, spec.v_dtype) = (stored.k_dtype.0, stored.v_dtype.0);
-        (spec.softcap, spec.sinks, spec.alibi) = (stored.softcap, stored.sinks, stored.alibi);
-        (spec.mask, spec.bias) = (stored.mask, stored.bias);
-
+    fn tiles(self) -> Tiles {
         let tile = |StoredTile { rows, keys }| Tile::new(rows, keys);
         let mut tiles = Tiles::default();
         (tiles.prefill, tiles.decode) = (self.prefill.map(tile), self.decode.map(tile));
-        (spec, tiles)
-    }
-}
-
-impl Serialize for StoredType {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(self.0.name())
-    }
-}
-
-impl<'de> Deserialize<'de> for StoredType {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map(Self).map_err(de::Error::custom)
+        tiles
     }
 }
 
@@ -196,7 +143,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::{Cpu, Device, SimdLevel};
+    use crate::{Cpu, DType, Device, SimdLevel};
 
     fn spec() -> Spec {
         let spec = Spec::new(8, 2, 64, DType::BF16).with_kv_dtype(DType::F8E4M3);

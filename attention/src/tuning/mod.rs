@@ -11,6 +11,7 @@
 //! ```
 
 mod file;
+mod stored_spec;
 
 use std::collections::BTreeMap;
 
