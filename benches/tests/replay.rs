@@ -1,12 +1,16 @@
-//! A replay's spot checks, against a device that is slightly wrong.
+//! A replay's spot checks against a device that is slightly wrong, and its cache of prefixes.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use heedful::{
-    Cpu, Device, Error, Runtime,
+    Cpu, DType, Device, Error, Mask, Runtime, Spec,
     hal::{DeviceError, DeviceInfo, Launch, View, ViewMut},
+    model::{Layer, Model},
 };
-use heedful_benches::replay::{self, Options};
+use heedful_benches::{
+    replay::{self, Options},
+    trace::Request,
+};
 
 /// The CPU, except that it loses one launch in every `period`.
 struct Forgetful {
@@ -75,4 +79,34 @@ fn a_device_that_loses_launches_fails_the_spot_checks() {
     };
     assert!(serve(usize::MAX).unwrap().spot_checks > 0);
     assert!(matches!(serve(7), Err(Error::SelfCheck(_))));
+}
+
+/// The spot checks make each key afresh, so they fail if a request resumes from a wrong page.
+#[test]
+fn cached_prefixes_stay_right_and_within_the_cache_whatever_is_evicted() {
+    let layer = |mask| Layer::new(Spec::new(2, 1, 8, DType::F32), mask);
+    let model = Model::new([Mask::causal(), Mask::sliding_window(5)].map(layer)).unwrap();
+    let (runtime, mut rng) = (Runtime::cpu().unwrap(), fastrand::Rng::with_seed(0));
+    for (block_tokens, page_size) in [(8, 4), (6, 4), (3, 8), (8, 1)] {
+        let requests =
+            Vec::from_iter((0..40).map(|_| Request::new(rng.usize(..40), rng.usize(..4))));
+        let mut options = Options::default();
+        let ids = |request: &Request| {
+            (0..request.prompt_tokens / block_tokens).map(|_| rng.u64(..2)).collect()
+        };
+        options.block_ids = requests.iter().map(ids).collect();
+        (options.block_tokens, options.page_size) = (block_tokens, page_size);
+        (options.max_batch_tokens, options.self_check) = (19, false);
+
+        let cached = [48, 96, 4000].map(|keys| {
+            options.pages = Some(keys / page_size);
+            let report = replay::run(&runtime, &model, &requests, &options, |_| ()).unwrap();
+            assert!(report.peak_pages.iter().all(|&pages| pages <= keys / page_size));
+            let prompt_tokens: u64 =
+                requests.iter().map(|request| request.prompt_tokens as u64).sum();
+            assert_eq!(report.prompt_tokens, prompt_tokens);
+            report.cached_prompt_tokens
+        });
+        assert!(cached[0] < cached[2] && cached.is_sorted(), "{cached:?}");
+    }
 }

@@ -1,6 +1,6 @@
 //! `heedful bench`, `heedful tune` and `--tuning`, as a user calls them.
 
-use std::{fs, process::Command};
+use std::{collections::HashMap, fs, process::Command};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -130,6 +130,15 @@ fn bad_input_is_refused_by_name_before_anything_is_timed() {
         ("bench w.json --baseline w.json", "w.json: missing field `median_ms`"),
         ("bench w.json --seconds nan", "--seconds"),
         ("bench w.json --ceilings 100", "--ceilings"),
+        ("bench w.json --csv --json", "give one"),
+        ("bench w.json --keys 4", "cannot be used with"),
+        ("bench w.json --fail-if-slower", "--baseline"),
+        ("bench --keys 4,0", "at least 1"),
+        ("bench --keys 4 --new-tokens 5", "more new tokens than keys"),
+        ("bench --batch-size 99999999999", "the batch size is 99999999999"),
+        ("bench --head-dim 40 --kv-dtype q4_0", "head_dim is 40"),
+        ("bench --kv-dtype q5_1", "q8_0 or q4_0"),
+        ("bench --latent", "--latent is for models with latent attention"),
         ("bench w.json --tuning w.json", "w.json"),
         ("tune --model absent.json", "absent.json"),
         ("tune --out absent/tuning.json", "absent/tuning.json"),
@@ -167,4 +176,98 @@ fn a_baseline_from_0_1_still_matches_its_workloads() {
     folder.write("before.json", include_str!("released/baseline-0.1.jsonl"));
     let lines = folder.json(&format!("{QUICK} --baseline before.json"));
     assert_eq!([&lines[0]["baseline_ms"], &lines[1]["baseline_ms"]], [0.377186, 0.1310285]);
+}
+
+#[test]
+fn a_regression_fails_the_command_only_if_asked_and_only_for_the_same_workload() {
+    let folder = Folder::new();
+    let mut saved = folder.json(&format!("{QUICK} --only prompt")).remove(0);
+    (saved["median_ms"], saved["spread"]) = (json!(1e-9), json!(0));
+    folder.write("before.json", &saved);
+    let command = format!("{QUICK} --only prompt --baseline before.json");
+    assert_eq!(folder.json(&command)[0]["verdict"], "slower");
+    let gate = format!("{command} --fail-if-slower");
+    let Finished { code, stdout, stderr } = folder.heedful(&gate);
+    assert!(
+        code == Some(1) && stdout.contains("slower") && stderr.contains("\"prompt\" is slower")
+    );
+
+    let assert_passes_but = |warning: &str| {
+        let Finished { code, stderr, .. } = folder.heedful(&gate);
+        assert!(code == Some(0) && stderr.contains(warning), "{stderr}");
+    };
+    saved["spread"] = json!(1e30);
+    folder.write("before.json", &saved);
+    assert_passes_but("prompt: too noisy to judge");
+    folder
+        .write("w.json", folder.read("w.json").replace("\"causal\"", "\"softcap\":30,\"causal\""));
+    assert_passes_but("prompt: the baseline has no run of this workload");
+}
+
+#[test]
+fn a_compute_share_over_100_percent_is_doubted() {
+    let Finished { stderr, .. } =
+        Folder::new().heedful("bench w.json --seconds 0 --ceilings 0.001,1e9");
+    assert!(stderr.contains("% of the f32 compute ceiling"), "{stderr}");
+}
+
+#[test]
+fn a_workload_is_timed_with_the_one_that_it_is_beside() {
+    let folder = Folder::new();
+    let paired = "\"beside\":\"prompt\",\"at_least\":1e9,\"layers\"";
+    folder.write(
+        "w.json",
+        folder.read("w.json").replace("\"layers\"", paired).replace("a <step>", "step"),
+    );
+    let lines = folder.json(&format!("{QUICK} --only step"));
+    let [first, second] = lines.as_slice() else { panic!("{lines:?}") };
+    assert_eq!([&first["ratio"], &second["beside"]], [&Value::Null, &json!("prompt")]);
+    assert!(second["ratio"].as_f64().unwrap() > 0.0 && first["samples"] == second["samples"]);
+    assert!(folder.heedful(QUICK).stdout.contains("x, missed"));
+}
+
+#[test]
+fn a_sweep_times_every_kind_of_layer_at_every_point() {
+    let folder = Folder::new();
+    let config = json!({
+        "model_type": "gemma2", "num_hidden_layers": 4, "sliding_window": 32, "head_dim": 16,
+        "num_attention_heads": 2, "num_key_value_heads": 1,
+    });
+    folder.write("config.json", config);
+    let sweep =
+        "bench --model config.json --new-tokens 1,16 --keys 8,64,128 --seconds 0 --no-ceilings";
+    let table = folder.heedful(&format!("{sweep} --csv --plot sweep.svg")).stdout;
+    let columns = ["kind", "new_tokens", "keys", "head_dim", "softcap", "layers", "median_ms"];
+    let mut rows = Vec::new();
+    for row in csv::Reader::from_reader(table.as_bytes()).deserialize::<HashMap<String, String>>() {
+        let row = row.unwrap();
+        let [shape @ .., ms] = columns.map(|name| row[name].as_str());
+        assert!(ms.parse::<f64>().unwrap() > 0.0);
+        rows.push(shape.join(" "));
+    }
+    let points = ["1 8", "1 64", "1 128", "16 64", "16 128"];
+    let expected =
+        ["window 32", "full"].map(|kind| points.map(|at| format!("{kind} {at} 16 50.0 2")));
+    assert_eq!(rows, expected.concat());
+    let svg = folder.read("sweep.svg");
+    assert!(svg.contains("keys in a sequence") && svg.contains("window 32, batch 1, 16 new"));
+}
+
+#[test]
+fn a_name_in_a_csv_stays_text_in_a_spreadsheet() {
+    let folder = Folder::new();
+    folder.write(
+        "w.json",
+        folder.read("w.json").replace("prompt", "=1+1;=2").replace("a <step>", "1-2"),
+    );
+    let table = folder.heedful(&format!("{QUICK} --csv")).stdout;
+    let names = Vec::from_iter(table.lines().map(|line| line.split(',').next().unwrap()));
+    assert_eq!(names, ["name", "\"'=1+1;=2\"", "'1-2"]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn huge_pages_can_be_turned_off() {
+    let lines = Folder::new().json(&format!("{QUICK} --no-huge-pages"));
+    assert_eq!(lines[0]["huge_pages"], false);
 }

@@ -178,6 +178,9 @@ fn bad_input_exits_with_2_and_says_what_is_wrong() {
         ("buckets --file absurd.txt", "absurd.txt: line 1"),
         ("replay --max-batch-tokens 0", "max_batch_tokens is 0"),
         ("replay --requests 1000000000000", "a generated trace has at most"),
+        ("buckets --ladder linear:1,1,8 --max-seqs 4", "cannot be used with"),
+        ("buckets --fit trace.csv --count 2 --max-total-tokens 99", "needs 306 tokens"),
+        ("replay --kv-dtype q3", "q8_0 or q4_0"),
         ("replay --layers 0", "layers is 0"),
         ("replay trace.csv --pages 5", "pages is 5, but request 1 of the trace needs 20"),
         ("replay trace.csv --max-input-tokens 299", "request 1 of the trace needs 300"),
@@ -206,4 +209,65 @@ fn an_output_never_replaces_an_input() {
         assert!(String::from_utf8_lossy(&stderr).contains("it is also an input"), "{line}");
     }
     assert_eq!(contents(), before);
+}
+
+#[test]
+fn a_fitted_set_pads_as_it_says_and_covers_the_stated_limits() {
+    let folder = Folder::new();
+    let limits = "--max-batch-tokens 200 --max-seqs 16 --max-total-tokens 1000";
+    let fit = folder.json(&format!(
+        "buckets --fit trace.csv --count 3 --step 8 {limits} --out set.json --plot a.svg"
+    ));
+    // The steps have 200, 198 and 104 tokens of prompts.
+    assert_eq!(fit["values"], json!([104, 200]));
+    assert_eq!(fit["limits"], json!({"seqs": 16, "tokens": 200, "query_len": 200, "keys": 16_000}));
+    let paddings =
+        fit["padding_by_compiles"].as_array().unwrap().iter().map(|it| number(&it["padding"]));
+    assert_eq!(Vec::from_iter(paddings), [98.0 / 502.0, 2.0 / 502.0]);
+
+    let replay = format!("replay trace.csv --buckets set.json --dry-run {limits}");
+    let report = folder.json(&replay);
+    assert_eq!([&report["padding"], &report["buckets"]], [&fit["padding"], &fit["buckets"]]);
+    folder.write_trace(&[(900, 100); 40]);
+    assert_eq!(folder.json(&replay)["compiles_after_warmup"], 0);
+}
+
+#[test]
+fn prompts_that_begin_alike_are_computed_once_and_their_keys_read_once() {
+    let folder = Folder::new();
+    let line = |ids: [u8; 3]| json!({"input_length": 80, "output_length": 4, "hash_ids": ids});
+    let requests = [[1, 2, 3], [1, 2, 4], [1, 5, 6], [7, 2, 3]].map(|ids| line(ids).to_string());
+    folder.write("trace.jsonl", requests.join("\n"));
+    let report = folder.json("replay trace.jsonl --hash-block 32");
+    assert_eq!([&report["prompt_tokens"], &report["cached_prompt_tokens"]], [320, 64 + 32]);
+    // The last three wait a step for the first one's blocks, so they decode with it twice, and
+    // once without it. Each has 81, 82 and 83 keys.
+    let shared = 2 * (64 + 64 + 32) + (32 + 32);
+    assert_eq!(report["keys_read_once"], f64::from(shared) / (4.0 * 246.0));
+
+    let report = folder.json("replay trace.jsonl --no-prefix-cache");
+    assert_eq!(
+        [number(&report["cached_prompt_tokens"]), number(&report["keys_read_once"])],
+        [0.0; 2]
+    );
+    let Output { status, stderr, .. } = folder.run("replay trace.jsonl");
+    assert!(status.success() && String::from_utf8_lossy(&stderr).contains("prefix caching is off"));
+}
+
+#[test]
+fn quantized_latent_and_sparse_models_are_served_and_checked() {
+    let folder = Folder::new();
+    folder.write_config(json!({
+        "model_type": "deepseek_v32", "kv_lora_rank": 32, "qk_rope_head_dim": 32, "index_topk": 24,
+        "qk_nope_head_dim": 32, "v_head_dim": 32, "num_key_value_heads": 4,
+    }));
+    for flags in [
+        "--kv-dtype q8_0/q4_0",
+        "--kv-dtype i8 --dtype bf16",
+        "--model config.json",
+        "--model config.json --latent --kv-dtype q8_0",
+    ] {
+        let report = folder.json(&format!("replay trace.csv --layers 2 {flags}"));
+        assert!(number(&report["spot_checks"]) > 0.0, "{flags}");
+    }
 }

@@ -16,7 +16,8 @@ use super::{
     Options, Report,
     layers::{Allotment, Layers},
     pass::{self, Pass},
-    schedule::{Chunk, Step, shape},
+    prefixes::{Link, Prefixes},
+    schedule::{Step, shape},
 };
 
 /// About this many steps, evenly spread, are spot-checked. So is the first use of each bucket.
@@ -27,7 +28,7 @@ const REPLANNED_GROWTH: usize = 64;
 
 pub struct Engine<'a, D: Backend> {
     device: &'a D,
-    kinds: Vec<KindOfLayer<D>>,
+    kinds: Vec<KindOfLayer<'a, D>>,
     prefill: Option<Layout>,
     unchecked: Vec<Bucket>,
     is_dry: bool,
@@ -37,13 +38,13 @@ pub struct Engine<'a, D: Backend> {
 }
 
 /// What the layers of one kind share. All of it is made before the first step.
-struct KindOfLayer<D: Backend> {
+struct KindOfLayer<'a, D: Backend> {
     mask: Mask,
     plans: HashMap<Bucket, Plan<D>>,
     /// `None` for an encoder.
     paging: Option<Paging<D>>,
     /// `None` in a dry run.
-    layers: Option<Layers<D>>,
+    layers: Option<Layers<'a, D>>,
 }
 
 struct Paging<D: Backend> {
@@ -56,6 +57,7 @@ impl<'a, D: Backend> Engine<'a, D> {
     pub fn new(
         runtime: &'a Runtime<D>,
         model: &Model,
+        prefixes: &'a Prefixes,
         memory: &[Allotment],
         report: &Report,
         options: &Options,
@@ -73,7 +75,7 @@ impl<'a, D: Backend> Engine<'a, D> {
                 plans: buckets.iter().map(plan).collect::<Result<_>>()?,
                 paging: kind.spec.page_size.map(paging).transpose()?,
                 layers: (!options.dry_run)
-                    .then(|| Layers::new(&attention, layers, memory))
+                    .then(|| Layers::new(&attention, layers, prefixes, memory))
                     .transpose()?,
             });
         }
@@ -83,11 +85,10 @@ impl<'a, D: Backend> Engine<'a, D> {
     }
 
     pub fn serve(&mut self, step: &Step, report: &mut Report) -> Result<()> {
-        let chunks = || step.decodes.iter().chain(&step.prompts);
         let start = Instant::now();
-        self.kinds.iter_mut().try_for_each(|kind| kind.take_pages(chunks()))?;
+        self.kinds.iter_mut().try_for_each(|kind| kind.take_pages(step))?;
         let untimed = self.needs_a_plan(step).then(|| self.run(step, report)).transpose()?;
-        self.kinds.iter_mut().for_each(|kind| kind.free_pages(chunks()));
+        self.kinds.iter_mut().try_for_each(|kind| kind.free_pages(step))?;
         let time = untimed.map(|untimed| start.elapsed().saturating_sub(untimed));
         report.step_times.extend(time.or(report.step_times.last().copied()));
         Ok(())
@@ -151,9 +152,14 @@ impl<'a, D: Backend> Engine<'a, D> {
     }
 }
 
-impl<D: Backend> KindOfLayer<D> {
-    fn take_pages<'c>(&mut self, mut chunks: impl Iterator<Item = &'c Chunk>) -> Result<()> {
+impl<D: Backend> KindOfLayer<'_, D> {
+    fn take_pages(&mut self, step: &Step) -> Result<()> {
         let Some(Paging { allocator, .. }) = &mut self.paging else { return Ok(()) };
+        step.prefixes.evicted.iter().for_each(|&block| allocator.free(sequence_of_block(block)));
+        for &Link { block, request, .. } in &step.prefixes.resumed {
+            allocator.fork(sequence_of_block(block), request as u64)?;
+        }
+        let mut chunks = step.decodes.iter().chain(&step.prompts);
         chunks.try_for_each(|chunk| allocator.append(chunk.request as u64, chunk.tokens).map(drop))
     }
 
@@ -174,15 +180,20 @@ impl<D: Backend> KindOfLayer<D> {
         self.layers.as_mut().map_or(Ok(()), |layers| layers.run(plan, append, group.shape()))
     }
 
-    fn free_pages<'c>(&mut self, chunks: impl Iterator<Item = &'c Chunk>) {
-        let Some(Paging { allocator, .. }) = &mut self.paging else { return };
-        for chunk in chunks {
+    fn free_pages(&mut self, step: &Step) -> Result<()> {
+        let Some(Paging { allocator, .. }) = &mut self.paging else { return Ok(()) };
+        for &Link { block, request, keys } in &step.prefixes.stored {
+            allocator.fork(request as u64, sequence_of_block(block))?;
+            allocator.truncate(sequence_of_block(block), keys)?;
+        }
+        for chunk in step.decodes.iter().chain(&step.prompts) {
             if chunk.is_last {
                 allocator.free(chunk.request as u64);
             } else {
                 allocator.free_hidden(chunk.request as u64, self.mask);
             }
         }
+        Ok(())
     }
 }
 
@@ -198,6 +209,11 @@ impl<D: Backend> Paging<D> {
         let appends = buckets.iter().map(append).collect::<Result<_>>()?;
         Ok(Self { page_size, allocator: PageAllocator::new(pages, page_size)?, appends })
     }
+}
+
+/// A cached block is a sequence that ends with it. It ends on a page, so none is ever copied.
+fn sequence_of_block(block: usize) -> u64 {
+    !(block as u64)
 }
 
 fn timed(work: impl FnOnce() -> Result<()>) -> Result<Duration> {

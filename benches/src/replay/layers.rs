@@ -1,29 +1,36 @@
 //! The tensors and caches that the layers of one kind run on, and the check of their output.
 
 use heedful::{
-    AppendPlan, Attention, Backend, DType, DeviceTensor, Inputs, KvCache, KvLayout, Plan, Result,
-    Spec, model::Layer,
+    AppendPlan, Attention, Backend, DType, DeviceTensor, Inputs, KvCache, KvFormat, KvLayout, Plan,
+    Result, Spec, model::Layer,
 };
 use heedful_conformance::{Case, CaseSequence, Comparison, HostTensor, compare_out};
 
 use super::{
     pass::Pass,
-    tensors::{Activations, Noise, Row},
+    prefixes::Prefixes,
+    tensors::{Activations, Noise, Row, Token},
 };
+use crate::{KvTypes, key_lists, kv_types::KvType};
 
 /// All the layers of one kind.
 ///
 /// Each has its own tensors with its own values, so that a device which keeps anything from one
 /// layer for the next fails the check. If memory is short, they take turns with fewer sets.
-pub struct Layers<D: Backend> {
+pub struct Layers<'a, D: Backend> {
     layers: Vec<Layer>,
+    prefixes: &'a Prefixes,
     noise: [Noise; 3],
     sets: Vec<TensorSet<D>>,
     alibi_slopes: Option<PerHead<D>>,
 }
 
 struct TensorSet<D: Backend> {
-    qkv: [Activations<D>; 3],
+    q: Activations<D>,
+    k: Activations<D>,
+    /// `None` if V is a part of K.
+    v: Option<Activations<D>>,
+    key_indices: Option<Activations<D>>,
     out: Activations<D>,
     cache: Option<KvCache<D>>,
     sinks: Option<PerHead<D>>,
@@ -45,26 +52,43 @@ pub struct Allotment {
     pub pages: usize,
 }
 
-/// What a token has in Q, new K, new V and the output.
-pub fn rows(spec: &Spec) -> [Row; 4] {
-    let Spec { q_heads, kv_heads, head_dim, v_head_dim, dtype, .. } = *spec;
+/// What a token has in Q, new K, new V, its key lists and the output.
+pub fn rows(layer: &Layer) -> [Row; 5] {
+    let spec = layer.spec;
+    let Spec { q_heads, kv_heads, head_dim, v_head_dim, dtype, .. } = spec;
     // An append rounds K and V to the cache's types. With no cache, they come in those.
     let [k_dtype, v_dtype] = spec.page_size.map_or([spec.k_dtype, spec.v_dtype], |_| [dtype; 2]);
+    let lists = if layer.list_for_each_kv_head { kv_heads } else { 1 };
     [
         Row { dtype, heads: q_heads, dim: head_dim },
         Row { dtype: k_dtype, heads: kv_heads, dim: head_dim },
-        Row { dtype: v_dtype, heads: kv_heads, dim: v_head_dim },
+        Row { dtype: v_dtype, heads: if layer.latent { 0 } else { kv_heads }, dim: v_head_dim },
+        Row { dtype: DType::I32, heads: lists, dim: spec.key_lists.map_or(0, |size| size.entries) },
         Row { dtype, heads: q_heads, dim: v_head_dim },
     ]
 }
 
-impl<D: Backend> Layers<D> {
+/// The entries of a token's key list, if the layer has lists.
+fn key_list(layer: &Layer, token: Token, list: usize) -> Option<Vec<usize>> {
+    let start = layer.mask.visible_positions(token.position as i64).start.max(0) as usize;
+    let seed = token.seed().wrapping_add(list as u64);
+    Some(key_lists::choose(layer.spec.key_lists?, start..token.position + 1, seed))
+}
+
+impl<'a, D: Backend> Layers<'a, D> {
     /// `layers` is not empty, and all of them have the spec of `attention`.
-    pub fn new(attention: &Attention<D>, layers: Vec<Layer>, memory: Allotment) -> Result<Self> {
+    pub fn new(
+        attention: &Attention<D>,
+        layers: Vec<Layer>,
+        prefixes: &'a Prefixes,
+        memory: Allotment,
+    ) -> Result<Self> {
         let (spec, device) = (attention.spec(), attention.runtime().device());
-        let [q, k, v, out] = rows(&spec);
+        let ([q, k, v, lists, out], types) = (rows(&layers[0]), KvTypes::of(&spec));
         let activations = |row| Activations::new(device, row, memory.tokens);
-        let cache = |_| KvCache::new(attention, memory.pages, KvLayout::default());
+        let if_any = |row: Row| (row.bytes() > 0).then(|| activations(row)).transpose();
+        let new_cache = if layers[0].latent { KvCache::latent } else { KvCache::new };
+        let cache = |_| new_cache(attention, memory.pages, KvLayout::default());
         let per_head = |values: Vec<f32>| {
             let tensor = DeviceTensor::from_f32(device, DType::F32, &[spec.q_heads], &values);
             tensor.map(|tensor| PerHead { values, tensor })
@@ -73,28 +97,52 @@ impl<D: Backend> Layers<D> {
             |seed| per_head(HostTensor::random(DType::F32, &[spec.q_heads], seed)?.to_f32());
         let set = |index: usize| -> Result<_> {
             Ok(TensorSet {
-                qkv: [activations(q)?, activations(k)?, activations(v)?],
+                q: activations(q)?,
+                k: activations(k)?,
+                v: if_any(v)?,
+                key_indices: if_any(lists)?,
                 out: activations(out)?,
                 cache: spec.page_size.map(cache).transpose()?,
                 sinks: spec.sinks.then(|| sinks(3 + index as u64)).transpose()?,
             })
         };
         Ok(Self {
-            noise: [Noise::new(q, 0)?, Noise::new(k, 1)?, Noise::new(v, 2)?],
+            noise: [
+                Noise::new(q, 0)?,
+                Noise::for_cache(k, types.k, 1)?,
+                Noise::for_cache(v, types.v, 2)?,
+            ],
             sets: (0..memory.sets).map(set).collect::<Result<_>>()?,
             alibi_slopes: layers[0].alibi_slopes().map(per_head).transpose()?,
             layers,
+            prefixes,
         })
     }
 
-    /// Makes the pass's Q, K and V, as the model's projections would.
+    /// Makes the pass's Q, K, V and key lists, as the model's projections and indexer would.
     pub fn fill(&mut self, device: &D, pass: &Pass<'_>) -> Result<()> {
-        for (index, set) in self.sets.iter_mut().enumerate() {
-            for (tensor, noise) in set.qkv.iter_mut().zip(&self.noise) {
-                tensor.fill(device, pass, |request, position| {
-                    noise.token(index, request, position)
+        let (kind, prefixes) = (&self.layers[0], self.prefixes);
+        for (layer, TensorSet { q, k, v, key_indices, .. }) in self.sets.iter_mut().enumerate() {
+            let token = |request, position| Token {
+                layer,
+                origin: prefixes.origin(request, position),
+                position,
+            };
+            for (tensor, noise) in
+                [Some(q), Some(k), v.as_mut()].into_iter().flatten().zip(&self.noise)
+            {
+                tensor.fill(device, pass, |request, position, bytes| {
+                    bytes.extend_from_slice(noise.row(token(request, position)));
                 })?;
             }
+            let Some((tensor, size)) = key_indices.as_mut().zip(kind.spec.key_lists) else {
+                continue;
+            };
+            tensor.fill(device, pass, |request, position, bytes| {
+                let lists =
+                    (0..rows(kind)[3].heads).map(|i| key_list(kind, token(request, position), i));
+                lists.flatten().for_each(|entries| key_lists::encode(size, &entries, bytes));
+            })?;
         }
         Ok(())
     }
@@ -107,15 +155,22 @@ impl<D: Backend> Layers<D> {
         shape: [usize; 2],
     ) -> Result<()> {
         for (layer, turn) in self.layers.iter().zip((0..self.sets.len()).cycle()) {
-            let TensorSet { qkv: [q, k, v], out, cache, sinks } = &mut self.sets[turn];
-            let (q, k, v) = (q.view(shape)?, k.view(shape)?, v.view(shape)?);
-            let mut inputs = match cache.as_mut().zip(append) {
-                Some((cache, append)) => {
-                    cache.append(append, k, v)?;
+            let TensorSet { q, k, v, key_indices, out, cache, sinks } = &mut self.sets[turn];
+            let (q, k) = (q.view(shape)?, k.view(shape)?);
+            let mut inputs = match (cache.as_mut().zip(append), v) {
+                (Some((cache, append)), v) => {
+                    match v {
+                        Some(v) => cache.append(append, k, v.view(shape)?)?,
+                        None => cache.append_latent(append, k)?,
+                    }
                     cache.inputs(q)?
                 }
-                None => Inputs::new(q, k, v),
+                (None, Some(v)) => Inputs::new(q, k, v.view(shape)?),
+                (None, None) => Inputs::new(q, k, k.narrow(3, 0..layer.spec.v_head_dim)?),
             };
+            if let Some(lists) = key_indices {
+                inputs = inputs.key_indices(lists.view(shape)?);
+            }
             if let Some(softcap) = layer.softcap {
                 inputs = inputs.softcap(softcap);
             }
@@ -148,15 +203,29 @@ impl<D: Backend> Layers<D> {
         let (position, seq_len) = (chunk.context + token, chunk.context + chunk.tokens);
         let heads = kv_head * spec.group_size()..(kv_head + 1) * spec.group_size();
 
-        let [q, k, v] = &self.noise;
-        let stored = |noise: &Noise, dtype| {
-            noise.gather(turn, chunk.request, 0..seq_len, kv_head..kv_head + 1, dtype)
+        let at = |position| Token {
+            layer: turn,
+            origin: self.prefixes.origin(chunk.request, position),
+            position,
         };
-        let q = q.gather(turn, chunk.request, position..position + 1, heads.clone(), spec.dtype)?;
+        let stored = |noise: &Noise, dim, KvType { dtype, format }| {
+            let dtype = if format == KvFormat::Elements { dtype } else { spec.dtype };
+            noise.gather((0..seq_len).map(at), kv_head..kv_head + 1, dim, dtype)
+        };
+        let ([q, k, v], types) = (&self.noise, KvTypes::of(&spec));
+        let q = q.gather([at(position)].into_iter(), heads.clone(), spec.head_dim, spec.dtype)?;
+        let v = stored(if set.v.is_some() { v } else { k }, spec.v_head_dim, types.v)?;
         let mut sequence = CaseSequence::new(1, seq_len);
         sequence.q_offset = Some(position as i64);
-        let mut case =
-            Case::new([q, stored(k, spec.k_dtype)?, stored(v, spec.v_dtype)?], vec![sequence]);
+        let mut case = Case::new([q, stored(k, spec.head_dim, types.k)?, v], vec![sequence]);
+
+        let list =
+            key_list(&self.layers[0], at(position), kv_head % rows(&self.layers[0])[3].heads);
+        if let Some((mut entries, size)) = list.zip(spec.key_lists) {
+            entries.sort_unstable();
+            let is_listed = |key| entries.binary_search(&(key / size.index_block)).is_ok().into();
+            case.mask_tensor = Some(HostTensor::from_fn(DType::Bool, &[1, 1, seq_len], is_listed)?);
+        }
         let of_group = |per_head: &PerHead<D>| {
             HostTensor::from_f32(DType::F32, &[heads.len()], &per_head.values[heads.clone()])
         };
@@ -190,10 +259,11 @@ mod tests {
         let buckets = BucketSet::builder(Bucket::new(1, 5, 5, 5)).build().unwrap();
         let pass = pass::split(&step, &buckets, None).unwrap().remove(0);
 
+        let prefixes = Prefixes::default();
         let passes = |fault: fn(&mut TensorSet<heedful::Cpu>, &mut TensorSet<heedful::Cpu>)| {
             let two = vec![Layer::new(spec, Mask::full()); 2];
             let memory = Allotment { tokens: 5, sets: 2, pages: 0 };
-            let mut layers = Layers::new(&attention, two, memory).unwrap();
+            let mut layers = Layers::new(&attention, two, &prefixes, memory).unwrap();
             layers.fill(device, &pass).unwrap();
             let [first, second] = &mut layers.sets[..] else { panic!("two sets") };
             fault(first, second);
@@ -203,7 +273,7 @@ mod tests {
             (0..8).all(|_| layers.spot_check(device, &pass, &mut rng).unwrap().passed())
         };
         assert!(passes(|_, _| ()));
-        assert!(!passes(|a, b| std::mem::swap(&mut a.qkv[1], &mut b.qkv[1])));
+        assert!(!passes(|a, b| std::mem::swap(&mut a.k, &mut b.k)));
         assert!(!passes(|a, b| {
             let [a, b] = [a, b].map(|set| &mut set.sinks.as_mut().unwrap().tensor);
             std::mem::swap(a, b);

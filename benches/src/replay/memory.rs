@@ -8,7 +8,7 @@ use heedful::{
 use super::{
     Options, Report,
     layers::{Allotment, rows},
-    schedule::{Demand, page_bytes},
+    schedule::{Demand, first_layer, page_bytes},
 };
 
 /// About what planning keeps for each token of a bucket, and for each page in use.
@@ -30,9 +30,9 @@ pub fn allot(
     let plans = PLAN_BYTES_PER_ENTRY * entries * allotments.len() as u128;
     let (mut tensors, mut caches) = (0, 0);
     for (kind, allotment) in model.kinds().iter().zip(&allotments).filter(|_| !options.dry_run) {
-        let token_bytes: usize = rows(&kind.spec).iter().map(|row| row.bytes()).sum();
+        let token_bytes: usize = rows(first_layer(model, kind)).iter().map(|row| row.bytes()).sum();
         tensors += token_bytes as u128 * tokens as u128;
-        caches += u128::from(page_bytes(&kind.spec)) * allotment.pages as u128;
+        caches += u128::from(page_bytes(model, kind)) * allotment.pages as u128;
     }
     let limit = u128::from(options.max_memory);
     if plans + tensors + caches > limit {
@@ -62,5 +62,5 @@ fn pages(kind: &Kind, demand: &Demand) -> usize {
     // the division drops a remainder.
     let each = (reach / page_size).saturating_add(3);
     let new = demand.prefill.tokens.div_ceil(page_size);
-    demand.pages.min(each.saturating_mul(demand.requests).saturating_add(new))
+    demand.pages.min(each.saturating_mul(demand.requests).saturating_add(new + demand.prefix_pages))
 }

@@ -18,25 +18,28 @@
 mod buckets;
 mod builtin;
 mod engine;
+mod fit;
 mod layers;
 mod memory;
 mod options;
 mod pass;
 mod plot;
+mod prefixes;
 mod report;
 mod schedule;
 mod tensors;
 
-use heedful::{Backend, LateCompile, Result, Runtime, WarmUp, model::Model};
+use heedful::{Backend, Error, KvFormat, LateCompile, Result, Runtime, WarmUp, model::Model};
 
 pub use self::{
     builtin::{builtin_model, builtin_trace},
+    fit::{Fit, Traffic},
     options::{Buckets, Options},
     plot::plot_ladder,
     report::Report,
 };
 use self::{engine::Engine, schedule::Schedule};
-use crate::trace::Request;
+use crate::{KvTypes, trace::Request};
 
 /// How far a replay has come.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -53,7 +56,7 @@ pub struct Progress {
 /// Checks the model against the device, warms up, and serves `requests` in order.
 ///
 /// Whatever cannot work is refused before the first step. An output that differs from the
-/// reference is an [`Error::SelfCheck`](heedful::Error::SelfCheck). Afterwards `runtime` is warm,
+/// reference is an [`Error::SelfCheck`]. Afterwards `runtime` is warm,
 /// and logs a warning for each new program.
 pub fn run<D: Backend>(
     runtime: &Runtime<D>,
@@ -62,12 +65,7 @@ pub fn run<D: Backend>(
     options: &Options,
     mut on_progress: impl FnMut(Progress),
 ) -> Result<Report> {
-    options.check()?;
-    let page_size = (!model.is_encoder()).then_some(options.page_size);
-    let model = model.map_specs(|mut spec| {
-        spec.page_size = page_size;
-        spec
-    })?;
+    let model = served(model, options)?;
     let schedule = Schedule::new(&model, requests, options)?;
     model.check(runtime, schedule.token_limits())?;
 
@@ -76,6 +74,7 @@ pub fn run<D: Backend>(
     let mut report = Report::new(requests.len(), buckets);
     for step in schedule.steps() {
         report.count_step(&step, &pass::split(&step, &report.bucket_set, options.prefill)?);
+        report.shared_decode_keys += schedule.prefixes().shared_keys(&step.decodes);
     }
     let memory = memory::allot(&model, &demand, &report, options)?;
 
@@ -91,7 +90,7 @@ pub fn run<D: Backend>(
     let warm_up = warm_up.self_check(options.self_check && !options.dry_run);
     runtime.warm_up(model.kinds().iter().map(|kind| kind.spec), &report.bucket_set, warm_up)?;
 
-    let mut engine = Engine::new(runtime, &model, &memory, &report, options)?;
+    let mut engine = Engine::new(runtime, &model, schedule.prefixes(), &memory, &report, options)?;
     for (step, done) in schedule.steps().zip(1..) {
         engine.serve(&step, &mut report)?;
         on_progress(Progress { warming_up: false, done, total: report.steps });
@@ -103,6 +102,22 @@ pub fn run<D: Backend>(
     report.disk_hits = device.disk_hits() - disk_hits_before;
     report.compiles_after_warm_up = runtime.compiles_after_warm_up() - late_before;
     report.peak_pages = engine.peak_pages();
-    report.caches = page_size.map_or(0, |_| memory.iter().map(|kind| kind.sets).sum());
+    report.caches = if model.is_encoder() { 0 } else { memory.iter().map(|kind| kind.sets).sum() };
     Ok(report)
+}
+
+/// The model with a cache in the options' pages, unless it is an encoder.
+fn served(model: &Model, options: &Options) -> Result<Model> {
+    options.check()?;
+    let mut types = model.kinds().iter().map(|kind| KvTypes::of(&kind.spec));
+    let quantized = types.find(|types| [types.k.format, types.v.format] != [KvFormat::Elements; 2]);
+    if let Some(types) = quantized.filter(|_| model.is_encoder()) {
+        let message = format!("kv_dtype is {types}, but an encoder has no cache to quantize");
+        return Err(Error::Invalid(message));
+    }
+    let page_size = (!model.is_encoder()).then_some(options.page_size);
+    model.map_specs(|mut spec| {
+        spec.page_size = page_size;
+        spec
+    })
 }

@@ -25,6 +25,10 @@ pub struct Options {
     pub pages: Option<usize>,
     /// The bytes that caches and tensors may take in all: 4 GiB. Like layers share caches to fit.
     pub max_memory: u64,
+    /// Each request's [`block_ids`](crate::trace::Trace::block_ids), which turn on prefix caching.
+    pub block_ids: Vec<Vec<u64>>,
+    /// The tokens that one of those ids stands for: 512, as in Mooncake's traces.
+    pub block_tokens: usize,
     /// The one layout for all of a step's prompts. The default groups them and chooses by cost.
     pub prefill: Option<Layout>,
     /// Where the buckets come from.
@@ -62,6 +66,8 @@ impl Default for Options {
             page_size: 16,
             pages: None,
             max_memory: 4 << 30,
+            block_ids: Vec::new(),
+            block_tokens: 512,
             prefill: None,
             buckets: Buckets::default(),
             dense: false,
@@ -77,6 +83,7 @@ impl Options {
             ("max_batch_tokens", self.max_batch_tokens, MAX_TOKENS),
             ("max_seqs", self.max_seqs, MAX_SEQS),
             ("page_size", self.page_size, MAX_KEYS),
+            ("block_tokens", self.block_tokens, MAX_KEYS),
             ("pages", self.pages.unwrap_or(1), MAX_PAGES),
         ] {
             if !(1..=max).contains(&value) {

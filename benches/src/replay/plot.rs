@@ -2,12 +2,19 @@
 
 use std::path::Path;
 
-use heedful::{Error, Result, bucket::Ladder, write_atomically};
-use plotters::prelude::*;
+use heedful::{Result, bucket::Ladder, write_atomically};
+use plotters::{
+    prelude::*,
+    style::text_anchor::{HPos, Pos, VPos},
+};
+
+use crate::picture::{self, Area, BLUE, Drawn, ORANGE, font};
 
 const BINS: usize = 200;
-const BARS: RGBColor = RGBColor(70, 120, 180);
-const RUNGS: RGBColor = RGBColor(210, 90, 40);
+/// The rungs' values stand above the chart, in rows, so that close ones do not collide.
+const LABEL_ROWS: usize = 4;
+const LABEL_HEIGHT: i32 = 15;
+const DIGIT_WIDTH: i32 = 8;
 
 /// Writes an SVG file with a bar for each range of `lengths`, and a line at each ladder value.
 pub fn plot_ladder(path: &Path, ladder: &Ladder, lengths: &[usize]) -> Result<()> {
@@ -17,39 +24,59 @@ pub fn plot_ladder(path: &Path, ladder: &Ladder, lengths: &[usize]) -> Result<()
         0 => format!("{buckets} buckets"),
         _ => format!("{buckets} buckets pad {prompts} prompts by {:.1}%", 100.0 * padding),
     };
-    let mut svg = String::new();
-    draw(&mut svg, &title, ladder.values(), lengths).map_err(|error| Error::file(path, error))?;
-    write_atomically(path, svg.as_bytes())
+    write(path, [&title, "prompt length in tokens", "prompts"], ladder, lengths)
 }
 
-fn draw(
-    svg: &mut String,
-    title: &str,
-    rungs: &[usize],
+/// Like [`plot_ladder`], with a title and the names of both axes. The ladder covers the lengths.
+pub(super) fn write(
+    path: &Path,
+    [title, x_name, y_name]: [&str; 3],
+    ladder: &Ladder,
     lengths: &[usize],
-) -> Result<(), Box<dyn std::error::Error>> {
-    // The ladder covers the lengths, and the last bin is left empty as a margin.
-    let bin_width = rungs.last().map_or(1, |top| top / (BINS - 1) + 1);
-    let mut counts = [0; BINS];
-    lengths.iter().for_each(|length| counts[length / bin_width] += 1);
+) -> Result<()> {
+    let chart = |area: &Area<'_>| draw(area, [x_name, y_name], ladder.values(), lengths);
+    write_atomically(path, picture::page(title, (900, 480), chart)?.as_bytes())
+}
+
+fn draw(area: &Area<'_>, [x_name, y_name]: [&str; 2], rungs: &[usize], lengths: &[usize]) -> Drawn {
+    // A bin ends on its last length, as a bucket does. The last is left empty, as a margin.
+    let bin_width = rungs.last().map_or(1, |top| top.div_ceil(BINS - 1).next_power_of_two());
+    let bins = rungs.last().map_or(1, |top| top.div_ceil(bin_width) + 1);
+    let mut counts = vec![0; bins];
+    lengths.iter().for_each(|length| counts[length.saturating_sub(1) / bin_width] += 1);
     let height = counts.iter().max().map_or(1, |most| most + most / 20 + 1);
 
-    let area = SVGBackend::with_string(svg, (900, 420)).into_drawing_area();
-    area.fill(&WHITE)?;
-    let mut chart = ChartBuilder::on(&area)
-        .caption(title, ("sans-serif", 22))
+    let mut chart = ChartBuilder::on(area)
         .margin(20)
+        .margin_right(40)
+        .margin_top(LABEL_ROWS as i32 * LABEL_HEIGHT + 8)
         .x_label_area_size(45)
         .y_label_area_size(60)
-        .build_cartesian_2d(0..BINS * bin_width, 0usize..height)?;
+        .build_cartesian_2d(0..bins * bin_width, 0usize..height)?;
     let mut mesh = chart.configure_mesh();
-    mesh.disable_mesh().label_style(("sans-serif", 15));
-    mesh.x_desc("prompt length in tokens, with a line at each bucket").y_desc("prompts").draw()?;
+    mesh.disable_mesh().label_style(font(15));
+    mesh.x_desc(format!("{x_name}, with a line at each bucket")).y_desc(y_name).draw()?;
 
     let bar = |(bin, count): (usize, usize)| {
-        Rectangle::new([(bin * bin_width, 0), ((bin + 1) * bin_width, count)], BARS.filled())
+        Rectangle::new([(bin * bin_width, 0), ((bin + 1) * bin_width, count)], BLUE.filled())
     };
     chart.draw_series(counts.into_iter().enumerate().filter(|&(_, count)| count > 0).map(bar))?;
-    chart.draw_series(rungs.iter().map(|&x| PathElement::new([(x, 0), (x, height)], RUNGS)))?;
-    Ok(area.present()?)
+    chart.draw_series(rungs.iter().map(|&x| PathElement::new([(x, 0), (x, height)], ORANGE)))?;
+
+    // A label hangs to the right of its line, so from the right, each needs a row above any label
+    // that it would reach. A rung that finds no row goes without.
+    let style = font(14).color(&ORANGE).pos(Pos::new(HPos::Left, VPos::Bottom));
+    let mut leftmost = [i32::MAX; LABEL_ROWS];
+    for &rung in rungs.iter().rev() {
+        let (x, label) = (chart.backend_coord(&(rung, height)).0, rung.to_string());
+        let end = x + DIGIT_WIDTH * label.len() as i32 + 4;
+        let row = leftmost.iter().rposition(|&start| start < end).map_or(0, |row| row + 1);
+        let Some(start) = leftmost.get_mut(row) else { continue };
+        *start = x;
+        let bottom = -(row as i32) * LABEL_HEIGHT;
+        let stem = PathElement::new([(0, 0), (0, bottom - LABEL_HEIGHT + 2)], ORANGE);
+        let label = Text::new(label, (3, bottom - 2), style.clone());
+        chart.draw_series([EmptyElement::at((rung, height)) + stem + label])?;
+    }
+    Ok(())
 }

@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 use heedful::{Bucket, bucket::BucketSet, prefill::Layout};
 
-use super::{pass::Pass, schedule::Step};
+use super::{
+    pass::Pass,
+    schedule::{Step, shape},
+};
 
 /// The results of a replay.
 #[derive(Debug, Clone, PartialEq)]
@@ -16,6 +19,12 @@ pub struct Report {
     pub steps: usize,
     /// Real prompt tokens, each counted once.
     pub prompt_tokens: u64,
+    /// Those of the prompt tokens that were found in the cache, and so were not computed.
+    pub cached_prompt_tokens: u64,
+    /// The keys of each decode's sequence, summed.
+    pub decode_keys: u64,
+    /// Those of them on a page that another decode of the same step has too.
+    pub shared_decode_keys: u64,
     /// Tokens that went through decode. A request's first output token comes from its prefill.
     pub decode_tokens: u64,
     /// Tokens in the buckets of prefill, padding included.
@@ -58,6 +67,9 @@ impl Report {
             requests,
             steps: 0,
             prompt_tokens: 0,
+            cached_prompt_tokens: 0,
+            decode_keys: 0,
+            shared_decode_keys: 0,
             decode_tokens: 0,
             padded_prompt_tokens: 0,
             merged_groups: 0,
@@ -80,7 +92,11 @@ impl Report {
 
     pub(super) fn count_step(&mut self, step: &Step, passes: &[Pass<'_>]) {
         self.steps += 1;
-        self.prompt_tokens += step.prompts.iter().map(|chunk| chunk.tokens as u64).sum::<u64>();
+        let cached: u64 = step.prefixes.resumed.iter().map(|link| link.keys as u64).sum();
+        self.cached_prompt_tokens += cached;
+        self.decode_keys += shape(&step.decodes).keys as u64;
+        self.prompt_tokens +=
+            cached + step.prompts.iter().map(|chunk| chunk.tokens as u64).sum::<u64>();
         self.decode_tokens += step.decodes.len() as u64;
         // Summing a step apart keeps rounding from ever putting a cheaper grouping's total higher.
         let mut prefill_cost = 0.0;
@@ -103,7 +119,13 @@ impl Report {
 
     /// Prefill's extra tokens over its real ones.
     pub fn padding(&self) -> f64 {
-        (self.padded_prompt_tokens - self.prompt_tokens) as f64 / self.prompt_tokens.max(1) as f64
+        let computed = self.prompt_tokens - self.cached_prompt_tokens;
+        (self.padded_prompt_tokens - computed) as f64 / computed.max(1) as f64
+    }
+
+    /// The share of the decodes' keys that several of them have, and so are read once for all.
+    pub fn keys_read_once(&self) -> f64 {
+        self.shared_decode_keys as f64 / self.decode_keys.max(1) as f64
     }
 
     /// The cost model's total.

@@ -2,16 +2,17 @@
 //!
 //! It depends on neither the buckets nor the layout of prefill, so those are compared on equal steps.
 
-use std::iter::{Enumerate, Peekable};
-
 use heedful::{
-    Bucket, Error, Result, Spec,
+    Bucket, Error, Result,
     limits::MAX_PAGES,
-    model::{Model, TokenLimits},
+    model::{Kind, Layer, Model, TokenLimits},
 };
 
-use super::Options;
-use crate::trace::Request;
+use super::{
+    Options,
+    prefixes::{Changes, PrefixCache, Prefixes},
+};
+use crate::{kv_types::key_bytes, trace::Request};
 
 /// The size of a layer's cache, unless a request needs more or the user says otherwise.
 const DEFAULT_CACHE_BYTES: usize = 256 << 20;
@@ -30,8 +31,11 @@ pub struct Chunk {
 pub struct Step {
     pub decodes: Vec<Chunk>,
     pub prompts: Vec<Chunk>,
-    /// The pages that the step's requests will hold once each is at its full length.
+    pub prefixes: Changes,
+    /// The pages that the step's requests will hold alone, once each is at its full length.
     reserved_pages: usize,
+    /// The pages of cached prefixes, in use or not.
+    prefix_pages: usize,
 }
 
 /// The most that any step asks for, axis by axis.
@@ -46,11 +50,14 @@ pub struct Demand {
     /// Requests in one step.
     pub requests: usize,
     pub pages: usize,
+    /// Those of the pages that hold cached prefixes.
+    pub prefix_pages: usize,
 }
 
 /// A trace that has been checked against its limits.
 pub struct Schedule {
     jobs: Vec<Job>,
+    prefixes: Prefixes,
     limits: TokenLimits,
     budget: usize,
     max_seqs: usize,
@@ -87,10 +94,15 @@ impl Schedule {
         let jobs: Vec<_> = requests.iter().map(job).collect();
         let longest = limit("pages", "pages", options.pages, jobs.iter().map(|job| job.pages))?;
         // The number of layers plays no part, so that it changes neither steps nor programs.
-        let widest = model.kinds().iter().map(|kind| page_bytes(&kind.spec)).max().unwrap_or(0);
+        let widest = model.kinds().iter().map(|kind| page_bytes(model, kind)).max().unwrap_or(0);
         let affordable = (DEFAULT_CACHE_BYTES as u64 / widest.max(1)) as usize;
         Ok(Self {
             jobs,
+            prefixes: if has_cache {
+                Prefixes::new(requests, options)?
+            } else {
+                Prefixes::default()
+            },
             limits,
             budget: options.max_batch_tokens,
             max_seqs: options.max_seqs,
@@ -103,9 +115,23 @@ impl Schedule {
         self.limits
     }
 
+    /// The pages of a layer's cache.
+    pub fn pages(&self) -> usize {
+        self.pages
+    }
+
+    pub fn prefixes(&self) -> &Prefixes {
+        &self.prefixes
+    }
+
     pub fn steps(&self) -> Steps<'_> {
-        let waiting = self.jobs.iter().enumerate().peekable();
-        Steps { schedule: self, waiting, running: Vec::new() }
+        let cache = PrefixCache::new(&self.prefixes);
+        Steps { schedule: self, next_request: 0, running: Vec::new(), cache }
+    }
+
+    /// The pages that a request shares with no other.
+    fn own_pages(&self, request: usize) -> usize {
+        self.jobs[request].pages - self.prefixes.pages_of(request)
     }
 
     pub fn demand(&self) -> Demand {
@@ -117,7 +143,8 @@ impl Schedule {
             most.prefill = envelope(most.prefill, prefill);
             most.prefill_context = most.prefill_context.max(prefill.keys - prefill.tokens);
             most.requests = most.requests.max(step.decodes.len() + step.prompts.len());
-            most.pages = most.pages.max(step.reserved_pages);
+            most.pages = most.pages.max(step.reserved_pages + step.prefix_pages);
+            most.prefix_pages = most.prefix_pages.max(step.prefix_pages);
         }
         most
     }
@@ -139,10 +166,14 @@ fn limit(
     }
 }
 
-/// The size of one page of K and V.
-pub fn page_bytes(spec: &Spec) -> u64 {
-    let per_head = spec.head_dim * spec.k_dtype.size() + spec.v_head_dim * spec.v_dtype.size();
-    spec.page_size.unwrap_or(0) as u64 * (spec.kv_heads * per_head) as u64
+pub fn first_layer<'a>(model: &'a Model, kind: &Kind) -> &'a Layer {
+    model.layers().iter().find(|layer| layer.kind() == *kind).expect("a kind has a layer")
+}
+
+/// The size of one page of K and V, in the model's layers of one kind.
+pub fn page_bytes(model: &Model, kind: &Kind) -> u64 {
+    let key_bytes = key_bytes(&kind.spec, first_layer(model, kind).latent);
+    kind.spec.page_size.unwrap_or(0) as u64 * key_bytes as u64
 }
 
 pub fn shape(chunks: &[Chunk]) -> Bucket {
@@ -163,9 +194,10 @@ pub fn envelope(a: Bucket, b: Bucket) -> Bucket {
 
 pub struct Steps<'a> {
     schedule: &'a Schedule,
-    waiting: Peekable<Enumerate<std::slice::Iter<'a, Job>>>,
+    next_request: usize,
     /// Each request that has been admitted and is not finished, with its tokens so far.
     running: Vec<(usize, usize)>,
+    cache: PrefixCache<'a>,
 }
 
 impl Steps<'_> {
@@ -178,23 +210,28 @@ impl Steps<'_> {
             left => (&mut step.prompts, left.min(*budget)),
         };
         chunks.push(Chunk { request, context, tokens, is_last: context + tokens == job.tokens });
-        step.reserved_pages += job.pages;
+        step.reserved_pages += self.schedule.own_pages(request);
         *budget = budget.saturating_sub(tokens);
     }
 
-    /// The next request in order, if the step has room for it.
+    /// The next request in order, if the step has room for it, and the keys of it that are cached.
     ///
     /// Its pages are reserved in full, so no request is ever preempted.
-    fn admit(&mut self, step: &Step, budget: usize) -> Option<usize> {
-        while self.waiting.next_if(|(_, job)| job.tokens == 0).is_some() {}
+    fn admit(&mut self, step: &mut Step, budget: usize) -> Option<(usize, usize)> {
         let (schedule, seqs) = (self.schedule, step.decodes.len() + step.prompts.len());
-        let has_room = |(_, job): &(usize, &Job)| {
-            let least = if schedule.whole_prompts && seqs > 0 { job.prompt } else { 1 };
-            least <= budget
-                && seqs < schedule.max_seqs
-                && step.reserved_pages + job.pages <= schedule.pages
-        };
-        self.waiting.next_if(has_room).map(|(request, _)| request)
+        while schedule.jobs.get(self.next_request)?.tokens == 0 {
+            self.next_request += 1;
+        }
+        let request = self.next_request;
+        let least =
+            if schedule.whole_prompts && seqs > 0 { schedule.jobs[request].prompt } else { 1 };
+        if least > budget || seqs >= schedule.max_seqs {
+            return None;
+        }
+        let room = schedule.pages.checked_sub(step.reserved_pages + schedule.own_pages(request))?;
+        let cached = self.cache.acquire(request, room, &mut step.prefixes)?;
+        self.next_request += 1;
+        Some((request, cached))
     }
 }
 
@@ -208,8 +245,13 @@ impl Iterator for Steps<'_> {
         for &running in &self.running {
             self.advance(running, &mut step, &mut budget);
         }
-        while let Some(request) = self.admit(&step, budget) {
-            self.advance((request, 0), &mut step, &mut budget);
+        while let Some(admitted) = self.admit(&mut step, budget) {
+            self.advance(admitted, &mut step, &mut budget);
+        }
+        step.prefix_pages = self.cache.pages();
+        step.prompts.iter().for_each(|chunk| self.cache.store(chunk, &mut step.prefixes));
+        for chunk in step.decodes.iter().chain(&step.prompts).filter(|chunk| chunk.is_last) {
+            self.cache.release(chunk.request);
         }
         let unfinished = step.decodes.iter().chain(&step.prompts).filter(|chunk| !chunk.is_last);
         self.running.clear();

@@ -10,6 +10,8 @@ use super::{FORMAT_VERSION, MAX_FILE_BYTES, Measurement};
 /// Two runs of one binary differ by this much even when each is steady, since their memory lies
 /// elsewhere and the clock speed drifts.
 const LEAST_NOISE: f64 = 0.05;
+/// A regression of this size matters to anyone, so noise that could hide one is worth a warning.
+const MOST_USEFUL_NOISE: f64 = 0.25;
 
 /// The JSON lines of one or more earlier runs.
 #[derive(Debug, Clone)]
@@ -22,6 +24,8 @@ pub struct Baseline {
 struct Saved {
     format_version: Option<u32>,
     name: String,
+    /// Release 0.1 saved none.
+    fingerprint: Option<String>,
     median_ms: f64,
     spread: Option<f64>,
     operations: Option<u64>,
@@ -41,6 +45,20 @@ pub struct Change {
     pub noise: f64,
     /// What the difference amounts to.
     pub verdict: Verdict,
+    /// Whether the saved runs say just what their workload was. Those of release 0.1 give only its
+    /// name and amount of work, which a softcap or the number of layers does not change.
+    pub is_same_for_certain: bool,
+}
+
+impl Change {
+    /// Whether no difference was found, but the noise could hide one of a quarter.
+    pub fn is_too_noisy(&self) -> bool {
+        match self.verdict {
+            Verdict::Faster | Verdict::Slower => false,
+            Verdict::Noise => self.noise > MOST_USEFUL_NOISE,
+            Verdict::Unknown => true,
+        }
+    }
 }
 
 /// What a difference from the baseline amounts to.
@@ -104,13 +122,14 @@ impl Baseline {
         self.saved.iter().filter_map(|saved| saved.machine.as_deref()).find(|&name| name != machine)
     }
 
-    /// Compares with the saved runs of the same name and amount of work, if there are any.
+    /// Compares with the saved runs of the same name and workload, if there are any.
     ///
     /// The noise is the spread within the new run, plus the larger of the spread within a saved
     /// run and the gap between the saved runs.
     pub fn compare(&self, new: &Measurement) -> Option<Change> {
         let same_work = |saved: &&Saved| {
             saved.name == new.name
+                && saved.fingerprint.as_ref().is_none_or(|saved| *saved == new.fingerprint)
                 && saved.operations.is_none_or(|operations| operations == new.operations)
                 && saved.bytes.is_none_or(|bytes| bytes == new.bytes)
         };
@@ -129,7 +148,8 @@ impl Baseline {
             Some(_) if speedup.recip() > 1.0 + noise => Verdict::Slower,
             Some(_) => Verdict::Noise,
         };
-        Some(Change { baseline_ms, speedup, noise, verdict })
+        let is_same_for_certain = runs.iter().all(|run| run.fingerprint.is_some());
+        Some(Change { baseline_ms, speedup, noise, verdict, is_same_for_certain })
     }
 }
 
@@ -138,10 +158,20 @@ mod tests {
     use super::{Verdict::*, *};
     use crate::speed::Timing;
 
+    fn change(saved: &str, median_ms: f64, spread: Option<f64>) -> Option<Change> {
+        Baseline::parse(saved).unwrap().compare(&Measurement {
+            name: "w".into(),
+            fingerprint: "f".into(),
+            operations: 8,
+            bytes: 4,
+            timing: Timing { median_ms, spread, samples: 9 },
+            accuracy: Default::default(),
+            ratio: None,
+        })
+    }
+
     fn verdict(saved: &str, median_ms: f64, spread: Option<f64>) -> Option<Verdict> {
-        let (timing, accuracy) = (Timing { median_ms, spread, samples: 9 }, Default::default());
-        let new = Measurement { name: "w".into(), operations: 8, bytes: 4, timing, accuracy };
-        Baseline::parse(saved).unwrap().compare(&new).map(|change| change.verdict)
+        change(saved, median_ms, spread).map(|change| change.verdict)
     }
 
     const STEADY: &str = r#"{"name": "w", "median_ms": 10, "spread": 0.01}"#;
@@ -160,12 +190,18 @@ mod tests {
         let two = format!("{STEADY}\n{}", STEADY.replace("10", "13"));
         assert_eq!(verdict(&two, 14.0, Some(0.01)), Some(Noise));
         assert_eq!(verdict(&two, 16.0, Some(0.01)), Some(Slower));
+        let is_too_noisy = |saved, ms| change(saved, ms, Some(0.01)).unwrap().is_too_noisy();
+        assert!(
+            is_too_noisy(&two, 14.0) && !is_too_noisy(&two, 16.0) && !is_too_noisy(STEADY, 10.0)
+        );
     }
 
     #[test]
     fn other_work_under_the_same_name_is_not_compared() {
-        let other = r#"{"name": "w", "median_ms": 10, "operations": 9}"#;
-        assert_eq!(verdict(other, 1.0, Some(0.0)), None);
+        for field in [r#""operations": 9"#, r#""fingerprint": "g""#] {
+            let other = format!(r#"{{"name": "w", "median_ms": 10, {field}}}"#);
+            assert_eq!(verdict(&other, 1.0, Some(0.0)), None);
+        }
     }
 
     #[test]

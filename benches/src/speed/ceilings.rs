@@ -11,6 +11,7 @@ use std::{
 use heedful::{
     Cpu, Device, Result,
     backend::cpu_ceilings::{fma_chains, read_all},
+    dynamic::AnyDevice,
 };
 
 use super::host_memory;
@@ -38,7 +39,9 @@ impl Ceilings {
     /// Other devices give `None`: we could probe them only with our own attention kernels, and a
     /// kernel compared with itself would always look good.
     pub fn measure<D: Device>(device: &D) -> Result<Option<Self>> {
-        (device as &dyn Any).downcast_ref().map(Self::of_cpu).transpose()
+        let device = device as &dyn Any;
+        let wrapped = || device.downcast_ref::<AnyDevice>()?.downcast_ref();
+        device.downcast_ref().or_else(wrapped).map(Self::of_cpu).transpose()
     }
 
     fn of_cpu(cpu: &Cpu) -> Result<Self> {

@@ -1,11 +1,14 @@
-//! Checking and then timing one workload.
+//! Checking and then timing workloads.
 
 use std::time::Duration;
 
 use heedful::{Backend, Result, Runtime};
 use heedful_conformance::Comparison;
 
-use super::{Ceilings, Step, Timing, Workload, timing::time};
+use super::{
+    Ceilings, Ratio, Step, Timing, Workload,
+    timing::{take_turns, time},
+};
 
 /// The version of the JSON lines that `heedful bench` prints, and [`Baseline`](super::Baseline)
 /// reads.
@@ -17,6 +20,8 @@ pub const FORMAT_VERSION: u32 = 1;
 pub struct Measurement {
     /// The workload's name.
     pub name: String,
+    /// The workload's [`fingerprint`](Workload::fingerprint).
+    pub fingerprint: String,
     /// The useful operations of one layer.
     pub operations: u64,
     /// The bytes that one layer must touch.
@@ -25,6 +30,8 @@ pub struct Measurement {
     pub timing: Timing,
     /// How near the sampled rows were to the reference.
     pub accuracy: Comparison,
+    /// Its speed over that of the first workload, if they were timed [in turns](measure_in_turns).
+    pub ratio: Option<Ratio>,
 }
 
 impl Measurement {
@@ -53,11 +60,46 @@ pub fn measure<D: Backend>(
     workload: &Workload,
     budget: Duration,
 ) -> Result<Measurement> {
-    let mut step = Step::new(runtime, workload)?;
-    let warm_up = time(|| step.run())?;
-    let accuracy = step.verify()?;
-    let mut timing = Timing::of(|| step.run(), warm_up, budget)?;
-    timing.median_ms /= workload.layers as f64;
-    let (operations, bytes) = (workload.operations(), workload.bytes());
-    Ok(Measurement { name: workload.name.clone(), operations, bytes, timing, accuracy })
+    measure_in_turns(runtime, &[workload], budget).remove(0)
+}
+
+/// Like [`measure`], for workloads whose speeds are to be compared: their steps alternate.
+///
+/// All of them are in memory at once. One that fails leaves the others to be timed.
+pub fn measure_in_turns<D: Backend>(
+    runtime: &Runtime<D>,
+    workloads: &[&Workload],
+    budget: Duration,
+) -> Vec<Result<Measurement>> {
+    let (mut steps, mut warm_ups) = (Vec::new(), Vec::new());
+    let prepare = |workload: &&Workload| -> Result<_> {
+        let mut step = Step::new(runtime, workload)?;
+        let warm_up = time(|| step.run())?;
+        let accuracy = step.verify()?;
+        steps.push(step);
+        warm_ups.push(warm_up);
+        Ok((steps.len() - 1, accuracy))
+    };
+    let prepared = Vec::from_iter(workloads.iter().map(prepare));
+    let samples = take_turns(|turn| steps[turn].run(), &warm_ups, budget);
+
+    let layer_ms = |turn: usize| -> Result<Vec<f64>> {
+        let (times, layers) =
+            (&samples.as_ref().map_err(Clone::clone)?[turn], steps[turn].workload.layers);
+        Ok(times.iter().map(|time| 1e3 * time.as_secs_f64() / layers as f64).collect())
+    };
+    let finish = |(workload, ready): (&&Workload, &Result<_>)| {
+        let (turn, accuracy) = ready.clone()?;
+        let (own, has_ratio) = (layer_ms(turn)?, turn > 0 && prepared[0].is_ok());
+        Ok(Measurement {
+            name: workload.name.clone(),
+            fingerprint: workload.fingerprint(),
+            operations: workload.operations(),
+            bytes: workload.bytes(),
+            timing: Timing::of(&own),
+            accuracy,
+            ratio: if has_ratio { Some(Ratio::of(&own, &layer_ms(0)?)) } else { None },
+        })
+    };
+    workloads.iter().zip(&prepared).map(finish).collect()
 }

@@ -6,22 +6,29 @@
 mod baseline;
 mod ceilings;
 mod check;
+mod describe;
+mod file_values;
+mod host_data;
 mod host_memory;
 mod measure;
 mod noise;
 mod roofline;
 mod step;
+mod sweep;
 mod timing;
 mod tuner;
+mod visible;
 mod workload;
 mod workload_file;
 
 pub use baseline::{Baseline, Change, Verdict};
 pub use ceilings::Ceilings;
-pub use measure::{FORMAT_VERSION, Measurement, measure};
+pub use host_memory::{asks_for_huge_pages, disable_huge_pages};
+pub use measure::{FORMAT_VERSION, Measurement, measure, measure_in_turns};
 pub use roofline::roofline_svg;
 pub use step::Step;
-pub use timing::Timing;
+pub use sweep::{Point, Sweep, sweep_svg};
+pub use timing::{Ratio, Timing};
 pub use tuner::{Choice, tune};
 pub use workload::Workload;
 

@@ -3,21 +3,81 @@
 //! A tensor repeats one random cycle, from a phase of its own. The cycle's length is prime, so a
 //! row comes again only after that many rows, and any element is known without a download.
 
-use heedful::{DType, Device, DeviceTensor, Result};
-use heedful_conformance::HostTensor;
+use heedful::{DType, Device, DeviceTensor, KvFormat, Result};
 
-const CYCLE: usize = 65_521;
+use crate::kv_types::KvType;
 
-/// One cycle of random elements.
+const CYCLE_ELEMENTS: usize = 65_521;
+const CYCLE_BLOCKS: usize = 4093;
+/// The standard deviation of elements that have scales, which fills the range of an i8.
+const SCALED_SPREAD: f32 = 40.0;
+
+/// One cycle of random elements, or of blocks.
 pub(super) struct Noise {
     dtype: DType,
     encoded: Vec<u8>,
+    /// What `encoded` stands for.
+    values: Vec<f32>,
+    /// How many elements or blocks there are.
+    units: usize,
+}
+
+/// K or V, in any of its formats.
+pub(super) struct KvNoise {
+    stored: KvType,
+    dim: usize,
+    elements: Noise,
+    scales: Option<Noise>,
+}
+
+/// K or V on a device.
+pub(super) struct KvTensor<D: Device> {
+    pub elements: DeviceTensor<D>,
+    pub scales: Option<DeviceTensor<D>>,
+}
+
+impl KvNoise {
+    /// Heads of `dim` values that are close to standard normal.
+    pub fn new(stored: KvType, dim: usize, seed: u64) -> Self {
+        let spread = stored.scales().map_or(1.0, |_| SCALED_SPREAD);
+        let elements = Noise::blocks(stored.format, seed)
+            .unwrap_or_else(|| Noise::new(stored.dtype, seed, |rng| spread * normal(rng)));
+        let scales = |_| Noise::new(DType::F32, !seed, |rng| (0.5 + rng.f32()) / spread);
+        Self { stored, dim, elements, scales: stored.scales().map(scales) }
+    }
+
+    /// The tensor of one layer, with these axes before that of a head.
+    pub fn tensor<D: Device>(
+        &self,
+        device: &D,
+        layer: usize,
+        [rows, keys, heads]: [usize; 3],
+    ) -> Result<KvTensor<D>> {
+        let tensor = |noise: &Noise, len| noise.tensor(device, layer, &[rows, keys, heads, len]);
+        let scales = self.scales.as_ref().zip(self.stored.scales());
+        Ok(KvTensor {
+            elements: tensor(&self.elements, self.stored.format.stored_len(self.dim))?,
+            scales: scales.map(|(noise, groups)| tensor(noise, groups)).transpose()?,
+        })
+    }
+
+    /// Adds to `values` the first `len` of the `head`th head of that layer's tensor.
+    pub fn read_head(&self, layer: usize, head: usize, len: usize, values: &mut Vec<f32>) {
+        let start = values.len();
+        self.elements.read(layer, head * self.dim, len, values);
+        if let Some((scales, groups)) = self.scales.as_ref().zip(self.stored.scales()) {
+            for (index, group) in values[start..].chunks_mut(self.dim / groups).enumerate() {
+                let scale = scales.value(layer, head * groups + index);
+                group.iter_mut().for_each(|value| *value *= scale);
+            }
+        }
+    }
 }
 
 impl Noise {
     /// Values that are close to standard normal.
     pub fn normal(dtype: DType, seed: u64) -> Self {
-        Self::new(dtype, seed, |rng| (rng.f32() + rng.f32() + rng.f32() - 1.5) * 2.0)
+        Self::new(dtype, seed, normal)
     }
 
     /// A mask that shows seven keys in eight.
@@ -25,10 +85,18 @@ impl Noise {
         Self::new(DType::Bool, seed, |rng| f32::from(rng.u8(..8) > 0))
     }
 
-    fn new(dtype: DType, seed: u64, draw: fn(&mut fastrand::Rng) -> f32) -> Self {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let encoded = dtype.encode_all(&(0..CYCLE).map(|_| draw(&mut rng)).collect::<Vec<_>>());
-        Self { dtype, encoded }
+    fn new(dtype: DType, seed: u64, draw: impl Fn(&mut fastrand::Rng) -> f32) -> Self {
+        let encoded = dtype.encode_all(&draws(CYCLE_ELEMENTS, seed, draw));
+        Self { dtype, values: dtype.decode_all(&encoded), encoded, units: CYCLE_ELEMENTS }
+    }
+
+    /// Blocks of normal values, if `format` has blocks.
+    fn blocks(format: KvFormat, seed: u64) -> Option<Self> {
+        format.block_bytes()?;
+        let encoded =
+            format.encode_blocks(&draws(CYCLE_BLOCKS * KvFormat::BLOCK_LEN, seed, normal))?;
+        let values = format.decode_blocks(&encoded)?;
+        Some(Self { dtype: DType::U8, encoded, values, units: CYCLE_BLOCKS })
     }
 
     /// The tensor of one layer.
@@ -40,7 +108,7 @@ impl Noise {
     ) -> Result<DeviceTensor<D>> {
         let mut tensor = DeviceTensor::zeros(device, self.dtype, shape)?;
         let mut cycle = self.encoded.clone();
-        cycle.rotate_left(phase(layer) * self.dtype.size());
+        cycle.rotate_left(self.phase(layer, self.encoded.len()));
         let bytes = tensor.bytes_mut().byte_len();
         // A GPU takes a few large, word-aligned writes much faster than many small ones.
         let block = cycle.repeat(bytes.div_ceil(cycle.len()).clamp(1, 16));
@@ -51,29 +119,34 @@ impl Noise {
         Ok(tensor)
     }
 
-    /// Some runs of `len` elements of that layer's tensor, as a tensor of shape `[runs, 1, len]`.
-    pub fn gather(
-        &self,
-        layer: usize,
-        starts: impl ExactSizeIterator<Item = usize>,
-        len: usize,
-    ) -> Result<HostTensor> {
-        let (shape, size) = ([starts.len(), 1, len], self.dtype.size());
-        let mut bytes = Vec::with_capacity(starts.len() * len * size);
-        for start in starts {
-            let (mut from, mut left) = ((phase(layer) + start) % CYCLE * size, len * size);
-            while left > 0 {
-                let piece = left.min(self.encoded.len() - from);
-                bytes.extend_from_slice(&self.encoded[from..from + piece]);
-                (from, left) = (0, left - piece);
-            }
+    /// The value at a flat index of that layer's tensor.
+    pub fn value(&self, layer: usize, index: usize) -> f32 {
+        self.values[(self.phase(layer, self.values.len()) + index) % self.values.len()]
+    }
+
+    /// Adds to `values` the `len` from index `start` of that layer's tensor.
+    pub fn read(&self, layer: usize, start: usize, mut len: usize, values: &mut Vec<f32>) {
+        let mut from = (self.phase(layer, self.values.len()) + start) % self.values.len();
+        while len > 0 {
+            let piece = len.min(self.values.len() - from);
+            values.extend_from_slice(&self.values[from..from + piece]);
+            (from, len) = (0, len - piece);
         }
-        HostTensor::from_bytes(self.dtype, &shape, bytes)
+    }
+
+    /// Where a layer's tensor starts, in a cycle that is `len` bytes or values long.
+    fn phase(&self, layer: usize, len: usize) -> usize {
+        layer * 7919 % self.units * (len / self.units)
     }
 }
 
-fn phase(layer: usize) -> usize {
-    layer * 7919 % CYCLE
+fn normal(rng: &mut fastrand::Rng) -> f32 {
+    (rng.f32() + rng.f32() + rng.f32() - 1.5) * 2.0
+}
+
+fn draws(count: usize, seed: u64, draw: impl Fn(&mut fastrand::Rng) -> f32) -> Vec<f32> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..count).map(|_| draw(&mut rng)).collect()
 }
 
 #[cfg(test)]
@@ -81,10 +154,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn elements_are_known_without_a_download() {
-        let (cpu, noise) = (heedful::Cpu::new().unwrap(), Noise::normal(DType::F8E4M3, 1));
-        let len = 17 * CYCLE + 5;
-        let downloaded = noise.tensor(&cpu, 3, &[len]).unwrap().to_bytes(&cpu).unwrap();
-        assert!(&downloaded[9..] == noise.gather(3, 9..10, len - 9).unwrap().bytes());
+    fn values_are_known_without_a_download() {
+        let (cpu, noise) =
+            (heedful::Cpu::new().unwrap(), Noise::blocks(KvFormat::Q4_0, 1).unwrap());
+        let blocks = 17 * CYCLE_BLOCKS + 5;
+        let bytes = noise.tensor(&cpu, 3, &[blocks * 18]).unwrap().to_bytes(&cpu).unwrap();
+        let mut known = Vec::new();
+        noise.read(3, 9, blocks * 32 - 9, &mut known);
+        assert!(KvFormat::Q4_0.decode_blocks(&bytes).unwrap()[9..] == known);
     }
 }

@@ -1,25 +1,20 @@
 //! The roofline picture: each workload's speed against its operations a byte, under the ceilings.
 
-use std::ops::Range;
-
-use heedful::{Error, Result};
+use heedful::Result;
 use plotters::{
     prelude::*,
     style::text_anchor::{HPos, Pos, VPos},
 };
 
 use super::{Ceilings, Measurement};
+use crate::picture::{self, Area, BLUE, Drawn, GRID, ORANGE, font, span, ticks};
 
-const SIZE: (u32, u32) = (960, 580);
-const KEY_WIDTH: u32 = 250;
-const KEY_ROW_HEIGHT: u32 = 22;
-const INK: RGBColor = RGBColor(40, 44, 52);
-const GRID: RGBColor = RGBColor(228, 230, 234);
-const POINT: RGBColor = RGBColor(31, 104, 186);
-const ROOF: RGBColor = RGBColor(200, 82, 26);
+/// The size of a point's number in pixels, with a margin.
+const LABEL_SIZE: (i32, i32) = (18, 15);
+/// How far numbers stand from their points, in pixels. Beyond the first, a line joins the two.
+const LABEL_DISTANCES: [f64; 6] = [14.0, 30.0, 46.0, 62.0, 78.0, 94.0];
 
-type Drawn = std::result::Result<(), DrawingAreaErrorKind<std::io::Error>>;
-type Area<'a> = DrawingArea<SVGBackend<'a>, plotters::coord::Shift>;
+type Pixel = (i32, i32);
 
 /// Draws the measurements as an SVG document, with a roof if the ceilings are known.
 ///
@@ -29,19 +24,11 @@ pub fn roofline_svg(
     measurements: &[Measurement],
     ceilings: Option<&Ceilings>,
 ) -> Result<String> {
-    let height = SIZE.1.max(KEY_ROW_HEIGHT * (measurements.len() as u32 + 5));
-    let mut svg = String::new();
-    let draw = |page: Area<'_>| -> Drawn {
-        page.fill(&WHITE)?;
-        let body = page.margin(12, 0, 0, 0).titled(title, font(20))?;
-        let (chart, key) = body.split_horizontally(SIZE.0 - KEY_WIDTH);
-        draw_chart(&chart, measurements, ceilings)?;
-        draw_key(&key, measurements, ceilings)?;
-        page.present()
-    };
-    draw(SVGBackend::with_string(&mut svg, (SIZE.0, height)).into_drawing_area())
-        .map_err(|error| Error::Invalid(format!("the roofline cannot be drawn: {error}")))?;
-    Ok(svg)
+    let longest = measurements.iter().map(|one| one.name.chars().count()).max().unwrap_or(0);
+    picture::with_key(title, [measurements.len(), longest + 6], |chart, key| {
+        draw_chart(chart, measurements, ceilings)?;
+        draw_key(key, measurements, ceilings)
+    })
 }
 
 fn draw_chart(area: &Area<'_>, measurements: &[Measurement], ceilings: Option<&Ceilings>) -> Drawn {
@@ -75,68 +62,70 @@ fn draw_chart(area: &Area<'_>, measurements: &[Measurement], ceilings: Option<&C
         .light_line_style(TRANSPARENT)
         .draw()?;
 
+    let mut taken: Vec<_> = points.iter().map(|(_, point)| chart.backend_coord(point)).collect();
     if let (Some(roof), Some(ridge)) = (ceilings, ridge) {
         let start = xs.start.max(ys.start / roof.gbytes_per_s);
         let line = [(start, start * roof.gbytes_per_s), ridge, (xs.end, roof.gflops)];
-        chart.draw_series(LineSeries::new(line, ROOF.stroke_width(2)))?;
-        let label = format!("ceilings: {:.0} GB/s, {:.0} GFLOP/s", roof.gbytes_per_s, roof.gflops);
-        let style = font(15).color(&ROOF).pos(Pos::new(HPos::Right, VPos::Bottom));
-        let corner = EmptyElement::at((xs.end, roof.gflops));
-        chart.draw_series([corner + Text::new(label, (-4, -14), style)])?;
+        chart.draw_series(LineSeries::new(line, ORANGE.stroke_width(2)))?;
+        for ends in line.map(|corner| chart.backend_coord(&corner)).windows(2) {
+            taken.extend(pixels_between(ends[0], ends[1]));
+        }
     }
-    let centred = font(14).color(&POINT).pos(Pos::new(HPos::Center, VPos::Center));
-    let mut taken: Vec<_> = points.iter().map(|(_, point)| chart.backend_coord(point)).collect();
+    let centred = font(14).color(&BLUE).pos(Pos::new(HPos::Center, VPos::Center));
     for &(number, point) in &points {
         let (x, y) = chart.backend_coord(&point);
-        let offset = free_offset((x, y), &taken);
+        let (offset, line_end) = free_offset((x, y), &taken);
         taken.push((x + offset.0, y + offset.1));
-        let dot = EmptyElement::at(point)
-            + Circle::new((0, 0), 5, WHITE.filled())
-            + Circle::new((0, 0), 4, POINT.filled());
-        chart.draw_series([dot + Text::new(usize::to_string(&number), offset, centred.clone())])?;
+        let line = PathElement::new([(0, 0), line_end], BLUE.mix(0.5));
+        let label = Text::new(usize::to_string(&number), offset, centred.clone());
+        chart.draw_series([EmptyElement::at(point) + line + label])?;
+    }
+    for &(_, point) in &points {
+        let dots = [Circle::new(point, 5, WHITE.filled()), Circle::new(point, 4, BLUE.filled())];
+        chart.draw_series(dots)?;
     }
     Ok(())
 }
 
-/// Where beside a point, in pixels, its number covers no other point or number.
-fn free_offset((x, y): (i32, i32), taken: &[(i32, i32)]) -> (i32, i32) {
-    const OFFSETS: [(i32, i32); 6] = [(0, -14), (0, 15), (16, 0), (-16, 0), (17, -14), (-17, 15)];
-    let is_free = |&(dx, dy): &(i32, i32)| {
-        taken.iter().all(|other| (other.0 - x - dx).abs() >= 16 || (other.1 - y - dy).abs() >= 13)
+/// The nearest place around a point where its number covers nothing, and the end of its line.
+fn free_offset((x, y): Pixel, taken: &[Pixel]) -> (Pixel, Pixel) {
+    let around = |distance: f64| {
+        [9, 3, 0, 6, 10, 4, 8, 2, 11, 5, 7, 1].map(|twelfth| {
+            let (sin, cos) = (f64::from(twelfth) * std::f64::consts::TAU / 12.0).sin_cos();
+            let at = |distance: f64| ((1.2 * cos * distance) as i32, (sin * distance) as i32);
+            (at(distance), at(distance - 9.0))
+        })
     };
-    OFFSETS.into_iter().find(is_free).unwrap_or(OFFSETS[0])
+    let is_free = |&((dx, dy), _): &(Pixel, Pixel)| {
+        let is_clear = |other: &Pixel| {
+            (other.0 - x - dx).abs() >= LABEL_SIZE.0 || (other.1 - y - dy).abs() >= LABEL_SIZE.1
+        };
+        taken.iter().filter(|&&other| other != (x, y)).all(is_clear)
+    };
+    let first = around(LABEL_DISTANCES[0])[0];
+    LABEL_DISTANCES.into_iter().flat_map(around).find(is_free).unwrap_or(first)
+}
+
+fn pixels_between(a: Pixel, b: Pixel) -> impl Iterator<Item = Pixel> {
+    let steps = (b.0 - a.0).abs().max((b.1 - a.1).abs()) / 8 + 1;
+    (0..=steps).map(move |i| (a.0 + (b.0 - a.0) * i / steps, a.1 + (b.1 - a.1) * i / steps))
 }
 
 fn draw_key(area: &Area<'_>, measurements: &[Measurement], ceilings: Option<&Ceilings>) -> Drawn {
     let right_aligned = font(15).pos(Pos::new(HPos::Right, VPos::Top));
-    let right = KEY_WIDTH as i32 - 16;
-    let heading = if ceilings.is_some() { "share of the roof" } else { "ceilings unknown" };
-    area.draw_text(heading, &right_aligned, (right, 16))?;
+    let right = area.dim_in_pixel().0 as i32 - 16;
+    let heading = ceilings.map_or("ceilings unknown".into(), |roof| {
+        format!("roof: {:.0} GB/s, {:.0} GFLOP/s", roof.gbytes_per_s, roof.gflops)
+    });
+    area.draw_text(&heading, &font(15).color(&ORANGE), (0, picture::key_row(0) - 6))?;
     for (number, one) in (1..).zip(measurements) {
-        let y = 20 + number * KEY_ROW_HEIGHT as i32;
-        area.draw_text(&number.to_string(), &right_aligned.color(&POINT), (18, y))?;
-        area.draw_text(&format!("{:.24}", one.name), &font(15), (26, y))?;
+        let y = picture::key_row(number);
+        area.draw_text(&number.to_string(), &right_aligned.color(&BLUE), (22, y))?;
+        area.draw_text(&picture::shortened(&one.name), &font(15), (30, y))?;
         if let Some(ceilings) = ceilings {
             let share = format!("{:.0}%", 100.0 * one.fraction_of_limit(ceilings));
             area.draw_text(&share, &right_aligned, (right, y))?;
         }
     }
     Ok(())
-}
-
-fn font(size: u32) -> TextStyle<'static> {
-    ("sans-serif", size).into_font().color(&INK)
-}
-
-/// A range that leaves room around `values` on a log scale.
-fn span(values: impl Iterator<Item = f64> + Clone) -> Range<f64> {
-    let [low, high] = [f64::min, f64::max].map(|pick| values.clone().reduce(pick).unwrap_or(1.0));
-    low / 2.0..high * 2.0
-}
-
-/// The numbers in `range` that start with 1, 2 or 5.
-fn ticks(range: &Range<f64>) -> Vec<f64> {
-    let decades = range.start.log10().floor() as i32..=range.end.log10().ceil() as i32;
-    let round = decades.flat_map(|decade| [1.0, 2.0, 5.0].map(|digit| digit * 10f64.powi(decade)));
-    round.filter(|tick| range.contains(tick)).collect()
 }

@@ -1,11 +1,16 @@
 //! A workload's tensors on a device, and one step over them.
 
 use heedful::{
-    Attention, Backend, Batch, DType, DeviceTensor, Error, Inputs, Result, Runtime, Sequence,
-    hal::DeviceKind,
+    Attention, Backend, Batch, DType, DeviceTensor, Error, Inputs, Mask, Outputs, Result, Runtime,
+    Tensor, hal::DeviceKind,
 };
 
-use super::{Workload, host_memory, noise::Noise};
+use super::{
+    Workload,
+    host_data::{HostData, SharedInputs},
+    host_memory,
+    noise::KvTensor,
+};
 
 /// A workload with random inputs in a device's memory. Each layer has tensors of its own, as in a
 /// model, so that a layer does not find its keys in the processor's cache.
@@ -14,38 +19,24 @@ pub struct Step<D: Backend> {
     pub(super) data: HostData,
     pub(super) attention: Attention<D>,
     batch: Batch,
+    by_hand: Option<PrefixByHand<D>>,
     layers: Vec<Layer<D>>,
-    features: Features<D>,
-}
-
-/// What the device's inputs are made from.
-pub(super) struct HostData {
-    pub q: Noise,
-    pub k: Noise,
-    pub v: Noise,
-    pub mask: Option<Noise>,
-    pub bias: Option<Noise>,
-    pub sinks: Option<Vec<f32>>,
-    pub alibi_slopes: Option<Vec<f32>>,
-    /// Every sequence's pages, one sequence after another. Empty without a cache.
-    pub pages: Vec<u32>,
+    shared: SharedInputs<D>,
 }
 
 struct Layer<D: Backend> {
     q: DeviceTensor<D>,
-    k: DeviceTensor<D>,
-    v: DeviceTensor<D>,
+    k: KvTensor<D>,
+    /// `None` if V is a part of K.
+    v: Option<KvTensor<D>>,
     out: DeviceTensor<D>,
 }
 
-/// The optional inputs, which all layers share.
-struct Features<D: Backend> {
-    scale: Option<f32>,
-    softcap: Option<f32>,
-    sinks: Option<DeviceTensor<D>>,
-    alibi_slopes: Option<DeviceTensor<D>>,
-    mask: Option<DeviceTensor<D>>,
-    bias: Option<DeviceTensor<D>>,
+/// A shared prefix with a plan of its own, and room for its result and that of the other keys.
+struct PrefixByHand<D: Backend> {
+    batch: Batch,
+    outs: DeviceTensor<D>,
+    lses: DeviceTensor<D>,
 }
 
 impl<D: Backend> Step<D> {
@@ -70,12 +61,16 @@ impl<D: Backend> Step<D> {
         Self::admit(runtime, workload)?;
         let (device, data) = (runtime.device(), HostData::new(workload));
         let attention = Attention::new(runtime, workload.spec)?;
-        let batch = batch(workload, &data.pages);
+        let batch = data.batch(workload, if workload.by_hand { workload.shared_prefix } else { 0 });
         attention.plan(&batch, workload.mask)?;
         let layers = (0..workload.layers).map(|layer| Layer::new(device, workload, &data, layer));
         Ok(Self {
             layers: layers.collect::<Result<_>>()?,
-            features: Features::new(device, workload, &data)?,
+            shared: SharedInputs::new(device, workload, &data)?,
+            by_hand: workload
+                .by_hand
+                .then(|| PrefixByHand::new(device, workload, &data))
+                .transpose()?,
             workload: workload.clone(),
             data,
             attention,
@@ -85,12 +80,28 @@ impl<D: Backend> Step<D> {
 
     /// Plans once, runs every layer, and waits for the device. This is what is timed.
     pub fn run(&mut self) -> Result<()> {
-        let mut plan = self.attention.plan(&self.batch, self.workload.mask)?;
-        for Layer { q, k, v, out } in &mut self.layers {
-            let inputs = self.features.add_to(Inputs::new(q.view(), k.view(), v.view()));
-            plan.run(inputs, out.view_mut())?;
+        let Self { workload, attention, shared, .. } = self;
+        let mut plan = attention.plan(&self.batch, workload.mask)?;
+        match &mut self.by_hand {
+            None => {
+                for Layer { q, k, v, out } in &mut self.layers {
+                    plan.run(shared.add_to(inputs(workload, q, k, v.as_ref())?), out.view_mut())?;
+                }
+            }
+            Some(PrefixByHand { batch, outs, lses }) => {
+                let mut plans = [attention.plan(batch, Mask::full())?, plan];
+                let merge = attention.plan_merge(workload.tokens())?;
+                for Layer { q, k, v, out } in &mut self.layers {
+                    let inputs = shared.add_to(inputs(workload, q, k, v.as_ref())?);
+                    for (state, plan) in plans.iter_mut().enumerate() {
+                        let outputs = Outputs::new(outs.view_mut().select(0, state)?);
+                        plan.run(inputs, outputs.lse(lses.view_mut().select(0, state)?))?;
+                    }
+                    merge.merge_states(outs.view(), lses.view(), out.view_mut())?;
+                }
+            }
         }
-        Ok(self.attention.runtime().device().sync()?)
+        Ok(attention.runtime().device().sync()?)
     }
 
     /// Zeroes the outputs, so that a check cannot pass on what an earlier run left.
@@ -113,86 +124,45 @@ impl<D: Backend> Step<D> {
     }
 }
 
-impl HostData {
-    fn new(workload: &Workload) -> Self {
-        let (spec, mut rng) = (workload.spec, fastrand::Rng::with_seed(0));
-        let mut pages: Vec<_> = (0..workload.table_len() as u32).collect();
-        rng.shuffle(&mut pages);
-        let heads = || 1..=spec.q_heads;
-        let slope = |head| (-8.0 * head as f32 / spec.q_heads as f32).exp2();
-        Self {
-            q: Noise::normal(spec.dtype, 1),
-            k: Noise::normal(spec.k_dtype, 2),
-            v: Noise::normal(spec.v_dtype, 3),
-            mask: spec.mask.then(|| Noise::mostly_true(4)),
-            bias: spec.bias.then(|| Noise::normal(DType::F32, 5)),
-            sinks: spec.sinks.then(|| heads().map(|_| 4.0 * rng.f32()).collect()),
-            alibi_slopes: spec.alibi.then(|| heads().map(slope).collect()),
-            pages,
-        }
-    }
-}
-
-fn batch(workload: &Workload, pages: &[u32]) -> Batch {
-    let (mut batch, mut pages) = (Batch::new(), pages.iter().copied());
-    for seq in &workload.seqs {
-        let own_pages = pages.by_ref().take(seq.keys.div_ceil(workload.page_size()));
-        batch.push_paged(Sequence::new(seq.tokens, seq.keys), own_pages);
-    }
-    batch
+fn inputs<'a, D: Backend>(
+    workload: &Workload,
+    q: &'a DeviceTensor<D>,
+    k: &'a KvTensor<D>,
+    v: Option<&'a KvTensor<D>>,
+) -> Result<Inputs<'a, D::Memory>> {
+    let (spec, v) = (workload.spec, v.unwrap_or(k));
+    let values = v.elements.view().narrow(3, 0..spec.v_format.stored_len(spec.v_head_dim))?;
+    let scales =
+        |of: &'a KvTensor<D>| -> Option<Tensor<'a, _>> { Some(of.scales.as_ref()?.view()) };
+    let inputs = Inputs::new(q.view(), k.elements.view(), values);
+    let inputs = scales(k).into_iter().fold(inputs, Inputs::k_scales);
+    Ok(scales(v).into_iter().fold(inputs, Inputs::v_scales))
 }
 
 impl<D: Backend> Layer<D> {
     fn new(device: &D, workload: &Workload, data: &HostData, layer: usize) -> Result<Self> {
         let (spec, tokens) = (workload.spec, workload.tokens());
-        let kv_shape = |dim| match spec.page_size {
-            Some(page_size) => [workload.pages(), page_size, spec.kv_heads, dim],
-            None => [1, workload.pages(), spec.kv_heads, dim],
+        let kv_shape = match spec.page_size {
+            Some(page_size) => [workload.pages(), page_size, spec.kv_heads],
+            None => [1, workload.pages(), spec.kv_heads],
         };
         Ok(Self {
             q: data.q.tensor(device, layer, &[tokens, spec.q_heads, spec.head_dim])?,
-            k: data.k.tensor(device, layer, &kv_shape(spec.head_dim))?,
-            v: data.v.tensor(device, layer, &kv_shape(spec.v_head_dim))?,
+            k: data.k.tensor(device, layer, kv_shape)?,
+            v: data.v.as_ref().map(|v| v.tensor(device, layer, kv_shape)).transpose()?,
             out: DeviceTensor::zeros(device, spec.dtype, &[tokens, spec.q_heads, spec.v_head_dim])?,
         })
     }
 }
 
-impl<D: Backend> Features<D> {
+impl<D: Backend> PrefixByHand<D> {
     fn new(device: &D, workload: &Workload, data: &HostData) -> Result<Self> {
-        let per_head =
-            |values: &Vec<f32>| DeviceTensor::from_f32(device, DType::F32, &[values.len()], values);
-        let per_pair =
-            |noise: &Noise| noise.tensor(device, 0, &[workload.tokens(), 1, workload.most_keys()]);
+        let (spec, tokens) = (workload.spec, workload.tokens());
+        let shape = [2, tokens, spec.q_heads, spec.v_head_dim];
         Ok(Self {
-            scale: workload.scale,
-            softcap: workload.spec.softcap.then_some(workload.softcap),
-            sinks: data.sinks.as_ref().map(per_head).transpose()?,
-            alibi_slopes: data.alibi_slopes.as_ref().map(per_head).transpose()?,
-            mask: data.mask.as_ref().map(per_pair).transpose()?,
-            bias: data.bias.as_ref().map(per_pair).transpose()?,
+            batch: data.prefix_batch(workload),
+            outs: DeviceTensor::zeros(device, spec.dtype, &shape)?,
+            lses: DeviceTensor::zeros(device, DType::F32, &shape[..3])?,
         })
-    }
-
-    fn add_to<'a>(&'a self, mut inputs: Inputs<'a, D::Memory>) -> Inputs<'a, D::Memory> {
-        if let Some(scale) = self.scale {
-            inputs = inputs.scale(scale);
-        }
-        if let Some(softcap) = self.softcap {
-            inputs = inputs.softcap(softcap);
-        }
-        if let Some(sinks) = &self.sinks {
-            inputs = inputs.sinks(sinks.view());
-        }
-        if let Some(slopes) = &self.alibi_slopes {
-            inputs = inputs.alibi_slopes(slopes.view());
-        }
-        if let Some(mask) = &self.mask {
-            inputs = inputs.mask(mask.view());
-        }
-        if let Some(bias) = &self.bias {
-            inputs = inputs.bias(bias.view());
-        }
-        inputs
     }
 }

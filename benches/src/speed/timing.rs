@@ -1,4 +1,4 @@
-//! Repeating a piece of work, and summing up how long it took.
+//! Repeating pieces of work in turn, and summing up how long it took.
 
 use std::time::{Duration, Instant};
 
@@ -23,41 +23,68 @@ pub struct Timing {
     pub samples: usize,
 }
 
-impl Timing {
-    /// Repeats `work` for about `budget`. `warm_up` is how long its first run took, which on a very
-    /// slow device has to serve as the only sample.
-    pub(super) fn of(
-        mut work: impl FnMut() -> Result<()>,
-        warm_up: Duration,
-        budget: Duration,
-    ) -> Result<Self> {
-        let (mut samples, mut spent) = (Vec::new(), Duration::ZERO);
-        if warm_up > PATIENCE.max(budget) {
-            return Ok(Self::summarise(vec![warm_up]));
-        }
-        while samples.len() < MAX_SAMPLES
-            && (spent < budget || samples.len() < MIN_SAMPLES && spent < PATIENCE)
-        {
-            let sample = time(&mut work)?;
-            samples.push(sample);
-            spent += sample;
-        }
-        Ok(Self::summarise(samples))
-    }
+/// The speed of one piece of work over that of another, with which it took turns.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub struct Ratio {
+    /// The median over the turns of the other's time over its own, so above 1 is faster.
+    pub median: f64,
+    /// The spread of those ratios, as in a [`Timing`].
+    pub spread: Option<f64>,
+}
 
-    fn summarise(mut samples: Vec<Duration>) -> Self {
-        samples.sort_unstable();
-        let percentile = |share: f64| {
-            let place = share * (samples.len() - 1) as f64;
-            let [low, high] =
-                [place.floor(), place.ceil()].map(|i| samples[i as usize].as_secs_f64());
-            1e3 * (low + (high - low) * place.fract())
-        };
-        let median_ms = percentile(0.5);
-        let spread = (percentile(0.9) - percentile(0.1)) / 2.0 / median_ms;
-        let spread = (samples.len() >= MIN_SAMPLES).then_some(spread);
-        Self { median_ms, spread, samples: samples.len() }
+/// Runs `work(0)`, `work(1)` and so on in turn, for about `budget` each, and gives each one's times.
+///
+/// `warm_ups` is how long their first runs took, which on a very slow device have to serve as the
+/// only samples.
+pub(super) fn take_turns(
+    mut work: impl FnMut(usize) -> Result<()>,
+    warm_ups: &[Duration],
+    budget: Duration,
+) -> Result<Vec<Vec<Duration>>> {
+    let [budget, patience] =
+        [budget, PATIENCE].map(|each| each.saturating_mul(warm_ups.len() as u32));
+    if warm_ups.iter().sum::<Duration>() > patience.max(budget) {
+        return Ok(warm_ups.iter().map(|&warm_up| vec![warm_up]).collect());
     }
+    let (mut samples, mut rounds, mut spent) =
+        (vec![Vec::new(); warm_ups.len()], 0, Duration::ZERO);
+    while rounds < MAX_SAMPLES && (spent < budget || rounds < MIN_SAMPLES && spent < patience) {
+        for (index, samples) in samples.iter_mut().enumerate() {
+            samples.push(time(|| work(index))?);
+            spent += samples[rounds];
+        }
+        rounds += 1;
+    }
+    Ok(samples)
+}
+
+impl Timing {
+    pub(super) fn of(milliseconds: &[f64]) -> Self {
+        let (median_ms, spread) = median_and_spread(milliseconds.to_vec());
+        Self { median_ms, spread, samples: milliseconds.len() }
+    }
+}
+
+impl Ratio {
+    /// Compares turn with turn, so that a change in the machine's load falls on both alike.
+    pub(super) fn of(own: &[f64], other: &[f64]) -> Self {
+        let ratios = own.iter().zip(other).map(|(own, other)| other / own);
+        let (median, spread) = median_and_spread(ratios.collect());
+        Self { median, spread }
+    }
+}
+
+fn median_and_spread(mut samples: Vec<f64>) -> (f64, Option<f64>) {
+    samples.sort_by(f64::total_cmp);
+    let percentile = |share: f64| {
+        let place = share * (samples.len() - 1) as f64;
+        let [low, high] = [place.floor(), place.ceil()].map(|i| samples[i as usize]);
+        low + (high - low) * place.fract()
+    };
+    let median = percentile(0.5);
+    let spread = (percentile(0.9) - percentile(0.1)) / 2.0 / median;
+    (median, (samples.len() >= MIN_SAMPLES).then_some(spread))
 }
 
 /// How long one run of `work` takes.
@@ -73,15 +100,33 @@ mod tests {
 
     #[test]
     fn one_stall_moves_neither_the_median_nor_the_spread() {
-        let samples = [9, 10, 10, 10, 10, 10, 10, 10, 11, 12, 900].map(Duration::from_millis);
-        let timing = Timing::summarise(samples.into());
+        let samples = [9, 10, 10, 10, 10, 10, 10, 10, 11, 12, 900].map(f64::from);
+        let timing = Timing::of(&samples);
         assert!((timing.median_ms - 10.0).abs() < 1e-9);
         assert!((timing.spread.unwrap() - 0.1).abs() < 1e-9);
     }
 
     #[test]
+    fn a_load_that_falls_on_both_does_not_move_their_ratio() {
+        let ratio = Ratio::of(&[1.0, 4.0, 9.0], &[2.0, 8.0, 18.0]);
+        assert_eq!(ratio, Ratio { median: 2.0, spread: Some(0.0) });
+    }
+
+    #[test]
+    fn pieces_of_work_alternate() {
+        let mut order = Vec::new();
+        let work = |index| {
+            order.push(index);
+            Ok(())
+        };
+        take_turns(work, &[Duration::ZERO; 2], Duration::ZERO).unwrap();
+        assert_eq!(order, [0, 1, 0, 1, 0, 1]);
+    }
+
+    #[test]
     fn a_very_slow_device_runs_only_once() {
-        let timing = Timing::of(|| unreachable!(), Duration::from_secs(60), Duration::from_secs(1));
-        assert_eq!(timing, Ok(Timing { median_ms: 60e3, spread: None, samples: 1 }));
+        let slow = Duration::from_secs(60);
+        let samples = take_turns(|_| unreachable!(), &[slow], Duration::from_secs(1));
+        assert_eq!(samples, Ok(vec![vec![slow]]));
     }
 }

@@ -1,12 +1,15 @@
-//! The shape of one serving step, and the work that it takes.
+//! The shape of one serving step, and the limits on it.
 
 use std::ops::Range;
 
 use heedful::{
-    Error, Mask, Result, Spec,
+    Batch, Bucket, Error, KeyRanges, Mask, Result, Sequence, Spec,
     limits::{MAX_KEYS, MAX_SEQS, MAX_TOKENS, check_spec},
     model::MAX_LAYERS,
 };
+
+use super::visible::{Keys, of_each_token};
+use crate::{KvTypes, kv_types::key_bytes};
 
 /// More than any one device holds.
 const MAX_TENSOR_BYTES: u128 = 1 << 39;
@@ -15,6 +18,8 @@ const TABLE_BYTES_PER_PAGE: u128 = 32;
 const MAX_PAGES: u128 = 1 << 28;
 /// Several times a causal prompt of 128k tokens on 64 heads, which takes a CPU many minutes.
 const MAX_SCORES: u128 = 2_000_000_000_000;
+/// The ranges of a spec that has key ranges and says no more: first keys, and a window.
+const PLAUSIBLE_RANGES: (usize, usize) = (4, 1024);
 
 /// The layers and sequences of one step, checked and of a size that can be timed.
 #[derive(Debug, Clone, PartialEq)]
@@ -26,6 +31,22 @@ pub struct Workload {
     pub(super) softcap: f32,
     pub(super) layers: usize,
     pub(super) seqs: Vec<Lengths>,
+    /// Whether V is the first `v_head_dim` elements of K.
+    pub(super) latent: bool,
+    /// Each token's key ranges.
+    pub(super) key_ranges: Option<Vec<Keys>>,
+    /// A token's key lists: 1, or one for each KV head.
+    pub(super) lists_per_token: usize,
+    /// The size of the blocks on the mask tensor's diagonal, unless the mask is random.
+    pub(super) mask_block: Option<usize>,
+    /// Likewise for the bias.
+    pub(super) bias_block: Option<usize>,
+    /// The keys at the start of every sequence that are on the same pages.
+    pub(super) shared_prefix: usize,
+    /// Whether the shared prefix has a plan of its own, and the results are merged.
+    pub(super) by_hand: bool,
+    pub(super) beside: Option<String>,
+    pub(super) at_least: Option<f64>,
 }
 
 /// One sequence. Its last new token stands at the position of its last key.
@@ -33,6 +54,14 @@ pub struct Workload {
 pub(super) struct Lengths {
     pub tokens: usize,
     pub keys: usize,
+}
+
+/// A sequence, and where it starts among the step's tokens and in the joined block tables.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Placed {
+    pub lengths: Lengths,
+    pub first_token: usize,
+    pub first_entry: usize,
 }
 
 impl Lengths {
@@ -46,10 +75,8 @@ impl Lengths {
         index(positions.start)..index(positions.end)
     }
 
-    /// How many keys at least one token sees.
-    fn keys_read(&self, mask: &Mask) -> usize {
-        let Some(last) = self.tokens.checked_sub(1) else { return 0 };
-        self.visible_keys(mask, last).end - self.visible_keys(mask, 0).start
+    pub fn sequence(&self) -> Sequence {
+        Sequence::new(self.tokens, self.keys)
     }
 }
 
@@ -64,28 +91,99 @@ impl Workload {
         layers: usize,
         seqs: &[[usize; 2]],
     ) -> Result<Self> {
+        Self::draft(name, spec, mask, layers, seqs)?.checked()
+    }
+
+    /// A workload whose other fields may be set before it is [`checked`](Self::checked).
+    pub(super) fn draft(
+        name: &str,
+        spec: Spec,
+        mask: Mask,
+        layers: usize,
+        seqs: &[[usize; 2]],
+    ) -> Result<Self> {
         check_spec(&spec)?;
         mask.check()?;
         within("layers", layers as u128, 1, MAX_LAYERS as u128)?;
         within("the length of seqs", seqs.len() as u128, 1, MAX_SEQS as u128)?;
         for (index, &[tokens, keys]) in seqs.iter().enumerate() {
-            within(
-                &format!("seqs[{index}][0], the new tokens,"),
-                tokens as u128,
-                0,
-                MAX_TOKENS as u128,
-            )?;
+            let field = format!("seqs[{index}][0], the new tokens,");
+            within(&field, tokens as u128, 0, MAX_TOKENS as u128)?;
             within(&format!("seqs[{index}][1], the keys,"), keys as u128, 0, MAX_KEYS as u128)?;
         }
-        let seqs = seqs.iter().map(|&[tokens, keys]| Lengths { tokens, keys }).collect();
-        let workload =
-            Self { name: name.into(), spec, mask, scale: None, softcap: 50.0, layers, seqs };
-        within("the sum of new tokens in seqs", workload.tokens() as u128, 1, MAX_TOKENS as u128)?;
-        within("the size of the tensors in bytes", workload.tensor_bytes(), 0, MAX_TENSOR_BYTES)?;
-        within("the number of pages", workload.table_len(), 0, MAX_PAGES)?;
-        let scores = workload.pairs() * (spec.q_heads * layers) as u128;
+        let tokens = seqs.iter().map(|&[tokens, _]| tokens as u128).sum();
+        within("the sum of new tokens in seqs", tokens, 1, MAX_TOKENS as u128)?;
+
+        let seqs = Vec::from_iter(seqs.iter().map(|&[tokens, keys]| Lengths { tokens, keys }));
+        let plausible_ranges = |most_per_query| {
+            let (batch, (first, window)) = (seqs.iter().map(Lengths::sequence), PLAUSIBLE_RANGES);
+            let first = if most_per_query > 1 { first } else { 0 };
+            KeyRanges::first_keys_and_window(&batch.collect(), first, window)
+                .map(|all| of_each_token(&all))
+        };
+        Ok(Self {
+            name: name.into(),
+            key_ranges: spec.key_ranges.map(plausible_ranges).transpose()?,
+            spec,
+            mask,
+            scale: None,
+            softcap: 50.0,
+            layers,
+            seqs,
+            latent: false,
+            lists_per_token: 1,
+            mask_block: None,
+            bias_block: None,
+            shared_prefix: 0,
+            by_hand: false,
+            beside: None,
+            at_least: None,
+        })
+    }
+
+    pub(super) fn checked(self) -> Result<Self> {
+        check_spec(&self.spec)?;
+        self.check_latent().and(self.check_shared_prefix()).map_err(Error::Invalid)?;
+        within("the size of the tensors in bytes", self.tensor_bytes(), 0, MAX_TENSOR_BYTES)?;
+        within("the number of pages", self.table_len(), 0, MAX_PAGES)?;
+        let scores = self.most_pairs() * (self.spec.q_heads * self.layers) as u128;
         within("the number of scores in a step", scores, 0, MAX_SCORES)?;
-        Ok(workload)
+        Ok(self)
+    }
+
+    fn check_latent(&self) -> Result<(), String> {
+        let (Spec { head_dim, v_head_dim, .. }, types) = (self.spec, KvTypes::of(&self.spec));
+        if self.latent && (v_head_dim > head_dim || types.k != types.v) {
+            return Err(format!(
+                "latent makes V a part of K, but V is {v_head_dim} of {} and K is {head_dim} of {}",
+                types.v, types.k
+            ));
+        }
+        Ok(())
+    }
+
+    fn check_shared_prefix(&self) -> Result<(), String> {
+        let (prefix, spec) = (self.shared_prefix, self.spec);
+        let context = self.seqs.iter().map(|seq| seq.keys.saturating_sub(seq.tokens)).min();
+        let by_position = ![Mask::causal(), Mask::full()].contains(&self.mask)
+            || (spec.alibi || spec.sinks || spec.mask || spec.bias)
+            || (spec.key_ranges.is_some() || spec.key_lists.is_some());
+        let rule = match (spec.page_size, context.unwrap_or(0)) {
+            _ if prefix == 0 && self.by_hand => "by_hand needs one".into(),
+            _ if prefix == 0 => return Ok(()),
+            (None, _) => "only a cache shares keys: give a page_size".into(),
+            (Some(size), _) if !prefix.is_multiple_of(size) => {
+                format!("must be a multiple of page_size, which is {size}")
+            }
+            (_, context) if prefix > context => {
+                format!("a sequence has only {context} keys before its new tokens")
+            }
+            _ if self.by_hand && by_position => {
+                "by_hand takes no window, chunk, sinks, alibi, mask, bias, ranges or lists".into()
+            }
+            _ => return Ok(()),
+        };
+        Err(format!("shared_prefix is {prefix}, but {rule}"))
     }
 
     /// The name that reports and `--only` use.
@@ -103,17 +201,29 @@ impl Workload {
         self.layers
     }
 
-    /// The useful floating-point operations of one layer: both products, over visible keys alone.
-    pub fn operations(&self) -> u64 {
-        let Spec { q_heads, head_dim, v_head_dim, .. } = self.spec;
-        self.pairs() as u64 * (2 * q_heads * (head_dim + v_head_dim)) as u64
+    /// The smallest bucket that would hold the step.
+    pub fn shape(&self) -> Bucket {
+        Batch::from_iter(self.seqs.iter().map(Lengths::sequence)).shape()
     }
 
-    /// The bytes that one layer must touch once: Q, the output, and whatever is visible.
-    pub fn bytes(&self) -> u64 {
-        let keys: usize = self.seqs.iter().map(|seq| seq.keys_read(&self.mask)).sum();
-        let per_pair = self.pairs() * self.bytes_per_pair();
-        (self.query_bytes() + keys as u128 * self.bytes_per_key() + per_pair) as u64
+    /// The name of the workload in the same file that this one's speed is compared with.
+    pub fn beside(&self) -> Option<&str> {
+        self.beside.as_deref()
+    }
+
+    /// The ratio of speeds that this one should reach, [`beside`](Self::beside) the other.
+    pub fn at_least(&self) -> Option<f64> {
+        self.at_least
+    }
+
+    pub(super) fn placed(&self) -> impl Iterator<Item = Placed> {
+        let (mut first_token, mut first_entry) = (0, 0);
+        self.seqs.iter().map(move |&lengths| {
+            let placed = Placed { lengths, first_token, first_entry };
+            first_token += lengths.tokens;
+            first_entry += lengths.keys.div_ceil(self.page_size());
+            placed
+        })
     }
 
     pub(super) fn tokens(&self) -> usize {
@@ -129,80 +239,41 @@ impl Workload {
         self.spec.page_size.unwrap_or(1)
     }
 
+    pub(super) fn shared_pages(&self) -> usize {
+        self.shared_prefix / self.page_size()
+    }
+
+    /// The pages of a layer, in which those that are shared count once.
     pub(super) fn pages(&self) -> usize {
+        self.table_entries() - (self.seqs.len() - 1) * self.shared_pages()
+    }
+
+    fn table_entries(&self) -> usize {
         self.seqs.iter().map(|seq| seq.keys.div_ceil(self.page_size())).sum()
     }
 
     /// The entries of the block table, of which there are none without a cache.
-    pub(super) fn table_len(&self) -> u128 {
-        self.spec.page_size.map_or(0, |_| self.pages() as u128)
+    fn table_len(&self) -> u128 {
+        self.spec.page_size.map_or(0, |_| self.table_entries() as u128)
     }
 
-    /// The memory of a step. Layers share one mask tensor and one bias.
-    pub(super) fn tensor_bytes(&self) -> u128 {
+    /// The memory of one layer's Q, K, V and output.
+    pub(super) fn layer_bytes(&self) -> u128 {
         let slots = self.pages() as u128 * self.page_size() as u128;
-        let layer = self.query_bytes() + slots * self.bytes_per_key();
+        self.query_bytes() + slots * key_bytes(&self.spec, self.latent) as u128
+    }
+
+    /// The memory of a step. Layers share one mask tensor, one bias and their key lists.
+    pub(super) fn tensor_bytes(&self) -> u128 {
         let per_pair = self.tokens() as u128 * self.most_keys() as u128 * self.bytes_per_pair();
-        self.layers as u128 * layer + per_pair + self.table_len() * TABLE_BYTES_PER_PAGE
-    }
-
-    fn pairs(&self) -> u128 {
-        let of_sequence = |seq: &Lengths| -> usize {
-            (0..seq.tokens).map(|token| seq.visible_keys(&self.mask, token).len()).sum()
-        };
-        self.seqs.iter().map(|seq| of_sequence(seq) as u128).sum()
-    }
-
-    fn query_bytes(&self) -> u128 {
-        let Spec { q_heads, head_dim, v_head_dim, dtype, .. } = self.spec;
-        self.tokens() as u128 * (q_heads * (head_dim + v_head_dim) * dtype.size()) as u128
-    }
-
-    fn bytes_per_key(&self) -> u128 {
-        let Spec { kv_heads, head_dim, v_head_dim, k_dtype, v_dtype, .. } = self.spec;
-        (kv_heads * (head_dim * k_dtype.size() + v_head_dim * v_dtype.size())) as u128
-    }
-
-    fn bytes_per_pair(&self) -> u128 {
-        u128::from(self.spec.mask) + 4 * u128::from(self.spec.bias)
+        let shared = per_pair + self.list_bytes() + self.table_len() * TABLE_BYTES_PER_PAGE;
+        self.layers as u128 * self.layer_bytes() + shared
     }
 }
 
-fn within(field: &str, value: u128, min: u128, max: u128) -> Result<()> {
+pub(super) fn within(field: &str, value: u128, min: u128, max: u128) -> Result<()> {
     if (min..=max).contains(&value) {
         return Ok(());
     }
     Err(Error::Invalid(format!("{field} is {value}, but must be from {min} to {max}")))
-}
-
-#[cfg(test)]
-mod tests {
-    use heedful::DType;
-
-    use super::*;
-
-    fn work(spec: Spec, mask: Mask, seqs: &[[usize; 2]]) -> (u64, u64) {
-        let workload = Workload::new("w", spec, mask, 3, seqs).unwrap();
-        (workload.operations(), workload.bytes())
-    }
-
-    #[test]
-    fn only_visible_keys_count_as_work() {
-        let spec = Spec::new(4, 2, 8, DType::F16).paged(16);
-        let (per_pair, per_token, per_key) = (4 * 4 * 8, 2 * 4 * 8 * 2, 2 * 2 * 8 * 2);
-        let expected = |pairs: u64, tokens: u64, keys: u64| {
-            (pairs * per_pair, tokens * per_token + keys * per_key)
-        };
-        assert_eq!(work(spec, Mask::causal(), &[[4, 4], [0, 9]]), expected(10, 4, 4));
-        assert_eq!(work(spec, Mask::full(), &[[2, 5]]), expected(10, 2, 5));
-        assert_eq!(work(spec, Mask::sliding_window(3), &[[2, 100]]), expected(6, 2, 4));
-        assert_eq!(work(spec, Mask::causal().with_chunk(4), &[[3, 10]]), expected(7, 3, 6));
-        assert_eq!(work(spec, Mask::causal(), &[[5, 2]]), expected(3, 5, 2));
-    }
-
-    #[test]
-    fn a_narrower_cache_and_value_head_shrink_the_work() {
-        let spec = Spec::new(1, 1, 8, DType::F32).with_v_head_dim(4).with_kv_dtype(DType::F8E4M3);
-        assert_eq!(work(spec, Mask::full(), &[[1, 10]]), (2 * 10 * 12, 12 * 4 + 10 * 12));
-    }
 }

@@ -1,4 +1,5 @@
-//! `heedful buckets`: makes or fits a ladder, or lists the buckets of a file.
+//! `heedful buckets`: makes or fits a ladder, fits a whole set to an engine's steps, or
+//! lists the buckets of a file.
 
 use std::path::{Path, PathBuf};
 
@@ -7,12 +8,25 @@ use heedful::{
     Bucket,
     bucket::{BucketSet, Ladder, read_gaudi_file},
 };
-use heedful_benches::{replay::plot_ladder, trace};
+use heedful_benches::{
+    replay::{Fit, Traffic, plot_ladder},
+    trace,
+};
 use serde_json::json;
 
-use crate::{Options, destination, failure::Outcome, output};
+use crate::{
+    Options, destination,
+    engine::{self, Engine},
+    failure::Outcome,
+    output,
+};
+
+const DECODE_COUNT: usize = 4;
+/// Other counts are tried up to this, or to twice the count that was asked for.
+const MOST_TRIED: usize = 16;
 
 #[derive(clap::Args)]
+#[command(mut_group("engine", |group| group.conflicts_with_all(["ladder", "file"])))]
 #[command(group(clap::ArgGroup::new("source").required(true).args(["ladder", "fit", "file"])))]
 pub struct Args {
     /// linear:MIN,STEP,MAX, exponential:MIN,STEP,MAX,LIMIT or
@@ -22,7 +36,8 @@ pub struct Args {
     /// Measure the padding of --ladder on this trace's prompts
     #[arg(long, conflicts_with_all = ["fit", "file"])]
     trace: Option<PathBuf>,
-    /// Find the ladder that pads this trace's prompts least
+    /// Find the ladder that pads this trace's prompts least or, with --out or any flag of the
+    /// engine, the bucket set that pads its steps least
     #[arg(long, value_name = "TRACE", requires = "count")]
     fit: Option<PathBuf>,
     /// How many values the fitted ladder has
@@ -31,6 +46,12 @@ pub struct Args {
     /// The fitted values are multiples of this
     #[arg(long, value_name = "N", default_value_t = 128, conflicts_with_all = ["ladder", "file"])]
     step: usize,
+    /// How many sizes of decode a fitted set has [default: 4]
+    #[arg(long, value_name = "K", conflicts_with_all = ["ladder", "file"])]
+    decode_count: Option<usize>,
+    /// Save the fitted set, for `heedful replay --buckets` and `BucketSet::load`
+    #[arg(long, value_name = "FILE.json", conflicts_with_all = ["ladder", "file"])]
+    out: Option<PathBuf>,
     /// Draw the prompts' lengths against the ladder
     #[arg(long, value_name = "FILE.svg", conflicts_with = "file")]
     plot: Option<PathBuf>,
@@ -40,10 +61,17 @@ pub struct Args {
     /// Keys in a block of a vllm-gaudi bucket file
     #[arg(long, value_name = "N", default_value_t = 128, conflicts_with_all = ["ladder", "fit"])]
     block_size: usize,
+    #[command(flatten)]
+    engine: engine::Args,
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
-    destination::check(args.plot.as_deref(), &[&args.fit, &args.trace])?;
+    let inputs = [&args.fit, &args.trace, &args.engine.model];
+    destination::check(args.plot.as_deref(), &inputs)?;
+    destination::check(args.out.as_deref(), &inputs)?;
+    if args.out.is_some() || args.decode_count.is_some() || args.engine != engine::Args::default() {
+        return fit_set(&args, options);
+    }
     if let Some(path) = &args.file {
         let buckets = match load_set(path)? {
             Some(set) => set.buckets().to_vec(),
@@ -73,18 +101,97 @@ pub fn run(args: Args, options: &Options) -> Outcome {
         (true, Some(padding)) => {
             output::json(&json!({ "values": ladder.values(), "padding": padding }));
         }
-        (false, None) => {
-            output::line(Vec::from_iter(ladder.values().iter().map(usize::to_string)).join(" "));
-        }
+        (false, None) => output::line(spaced(&ladder)),
         (false, Some(padding)) => print_fit(&ladder, &lengths, padding),
     }
     Ok(())
 }
 
+fn fit_set(args: &Args, options: &Options) -> Outcome {
+    if args.out.as_deref().is_some_and(|path| !is_json(path)) {
+        output::note("warning: `replay --buckets` takes a file for a set only if it ends in .json");
+    }
+    let Engine { model, requests, settings } = args.engine.read(args.fit.as_deref())?;
+    let (traffic, count) = (Traffic::new(&model, &requests, &settings)?, args.count.unwrap_or(0));
+    let fit_with = |count| traffic.fit(count, args.step, args.decode_count.unwrap_or(DECODE_COUNT));
+    let fit = fit_with(count)?;
+
+    let doubling = (0..).map(|power| 1 << power).take_while(|&k| k <= MOST_TRIED.max(2 * count));
+    let mut others =
+        Vec::from_iter(doubling.map_while(|count| fit_with(count).ok()).chain([fit.clone()]));
+    others.sort_by_key(|fit| fit.set.buckets().len());
+    others.dedup();
+    if options.json {
+        output::json(&set_to_json(&fit, &others));
+    } else {
+        print_set(&fit, &others);
+    }
+    args.out.as_ref().map_or(Ok(()), |path| fit.set.save(path))?;
+    Ok(args.plot.as_ref().map_or(Ok(()), |path| traffic.plot(path, &fit))?)
+}
+
+fn set_to_json(fit: &Fit, others: &[Fit]) -> serde_json::Value {
+    let point = |fit: &Fit| {
+        let (count, buckets) = (fit.prefill.values().len(), fit.set.buckets().len());
+        json!({ "count": count, "buckets": buckets, "padding": fit.padding })
+    };
+    json!({
+        "values": fit.prefill.values(),
+        "padding": fit.padding,
+        "decode_values": fit.decode.values(),
+        "decode_padding": fit.decode_padding,
+        "buckets": fit.set.buckets().len(),
+        "limits": bucket_to_json(&fit.set.limits()),
+        "padding_by_compiles": Vec::from_iter(others.iter().map(point)),
+    })
+}
+
+fn print_set(fit: &Fit, others: &[Fit]) {
+    let percent = |share: f64| format!("{:.1}%", 100.0 * share);
+    let Bucket { seqs, tokens, keys, .. } = fit.set.limits();
+    output::line(format_args!(
+        "prefill: {} tokens, padded by {}",
+        spaced(&fit.prefill),
+        percent(fit.padding)
+    ));
+    if !fit.decode.values().is_empty() {
+        let padding = percent(fit.decode_padding);
+        output::line(format_args!(
+            "decode: {} sequences, padded by {padding}",
+            spaced(&fit.decode)
+        ));
+    }
+    output::line(format_args!(
+        "limits: {seqs} sequences, {tokens} new tokens and {keys} keys in a step\n"
+    ));
+    let row = |other: &Fit| {
+        let [count, buckets] = [other.prefill.values().len(), other.set.buckets().len()];
+        let mark = if other == fit { "this set" } else { "" };
+        vec![
+            Cell::new(count),
+            Cell::new(buckets),
+            Cell::new(percent(other.padding)),
+            Cell::new(mark),
+        ]
+    };
+    output::table(
+        &["--count", "buckets to compile", "padding of prefill", ""],
+        0,
+        others.iter().map(row),
+    );
+}
+
+fn spaced(ladder: &Ladder) -> String {
+    Vec::from_iter(ladder.values().iter().map(usize::to_string)).join(" ")
+}
+
+fn is_json(path: &Path) -> bool {
+    path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"))
+}
+
 /// Loads a saved set if the name ends in `.json`. Any other bucket file is one of vllm-gaudi's.
 pub fn load_set(path: &Path) -> Outcome<Option<BucketSet>> {
-    let is_json = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
-    Ok(is_json.then(|| BucketSet::load(path)).transpose()?)
+    Ok(is_json(path).then(|| BucketSet::load(path)).transpose()?)
 }
 
 fn print_fit(ladder: &Ladder, lengths: &[usize], padding: f64) {
@@ -97,12 +204,20 @@ fn print_fit(ladder: &Ladder, lengths: &[usize], padding: f64) {
     output::line(format_args!("padding: {:.1}% of the real tokens", 100.0 * padding));
 }
 
+const AXES: [&str; 4] = ["seqs", "tokens", "query_len", "keys"];
+
+fn sizes(bucket: &Bucket) -> [usize; 4] {
+    [bucket.seqs, bucket.tokens, bucket.query_len, bucket.keys]
+}
+
+fn bucket_to_json(bucket: &Bucket) -> serde_json::Value {
+    AXES.into_iter().zip(sizes(bucket)).collect()
+}
+
 fn print_buckets(buckets: &[Bucket], options: &Options) {
-    const AXES: [&str; 4] = ["seqs", "tokens", "query_len", "keys"];
-    let sizes = buckets.iter().map(|b| [b.seqs, b.tokens, b.query_len, b.keys]);
     if options.json {
-        sizes.for_each(|sizes| output::json(&AXES.into_iter().zip(sizes).collect()));
+        buckets.iter().for_each(|bucket| output::json(&bucket_to_json(bucket)));
     } else {
-        output::table(&AXES, 0, sizes.map(|sizes| sizes.map(Cell::new).into()));
+        output::table(&AXES, 0, buckets.iter().map(|bucket| sizes(bucket).map(Cell::new).into()));
     }
 }

@@ -2,34 +2,27 @@
 
 use comfy_table::Cell;
 use heedful::{
-    Backend, Runtime,
+    Device,
     hal::{DeviceInfo, DeviceKind},
 };
 use serde_json::json;
 
 use crate::{
     Options,
-    device::{self, DeviceName, FAMILIES, Task},
+    device::{self, DeviceName},
     failure::{Outcome, Status},
     output,
 };
 
-struct Describe<'a>(&'a mut Option<DeviceInfo>);
-
-impl Task for Describe<'_> {
-    fn run<D: Backend>(self, runtime: &Runtime<D>, _: &Options) -> Outcome {
-        *self.0 = Some(runtime.device().info().clone());
-        Ok(())
-    }
-}
-
 pub fn run(options: &Options) -> Outcome {
     let mut found = Vec::new();
-    for family in FAMILIES {
-        for index in 0.. {
-            let (name, mut info) = (DeviceName { family, index }, None);
-            match device::dispatch_to(name, Describe(&mut info), options) {
-                Ok(()) => found.extend(info.map(|info| (name, Ok(info)))),
+    let port = options.port.as_ref().map(|port| port.name);
+    for family in device::families(port) {
+        // A port with one device may pay no heed to the index, and would be listed for ever.
+        for index in 0..if port == Some(family) { 1 } else { usize::MAX } {
+            let name = DeviceName { family, index };
+            match name.open(options).map(|device| device.info().clone()) {
+                Ok(info) => found.push((name, Ok(info))),
                 Err(failure) if failure.status == Status::BadInput => return Err(failure),
                 Err(failure) => {
                     found.extend((index == 0).then_some((name, Err(failure.message))));

@@ -6,7 +6,7 @@ mod devices;
 mod inspect;
 mod replay;
 mod run;
-pub mod tune;
+mod tune;
 mod verify;
 
 use crate::{Options, failure::Outcome};

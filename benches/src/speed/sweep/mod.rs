@@ -1,0 +1,201 @@
+//! Workloads for every kind of a model's layers, at every point of a grid of sizes.
+
+mod plot;
+
+use heedful::{
+    Error, Result,
+    limits::MAX_SEQS,
+    model::{Kind, Layer, Model},
+};
+pub use plot::sweep_svg;
+
+use super::{Workload, workload::within};
+use crate::KvTypes;
+
+/// A step gets layers until they pass any processor's cache, or its arithmetic hides the memory.
+const ENOUGH_BYTES: u128 = 256 << 20;
+const ENOUGH_SCORES: u128 = 20_000_000;
+const MAX_POINTS: usize = 4096;
+
+/// The sizes to time a model at. Start from the default, and set fields.
+///
+/// ```
+/// use heedful::model::Model;
+/// use heedful_benches::speed::Sweep;
+///
+/// let model = Model::from_json(r#"{"model_type": "gemma3_text"}"#)?;
+/// let mut sweep = Sweep::default();
+/// sweep.keys = vec![256, 1024, 4096];
+/// // Gemma 3 has two kinds of layer: with a window, and without.
+/// assert_eq!(sweep.points(&model)?.len(), 2 * 3);
+/// # Ok::<(), heedful::Error>(())
+/// ```
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Sweep {
+    /// Keys in each sequence, the new ones included. If empty, 1,024.
+    pub keys: Vec<usize>,
+    /// New tokens in each sequence, where `None` is as many as it has keys. If empty, that for an
+    /// encoder and 1 for a decoder.
+    pub new_tokens: Vec<Option<usize>>,
+    /// Sequences in a step. If empty, 1.
+    pub batch_sizes: Vec<usize>,
+    /// Head sizes of Q, K and V. If empty, the model's.
+    pub head_dims: Vec<usize>,
+    /// How K and V are stored. If empty, as the model has them.
+    pub kv_types: Vec<KvTypes>,
+}
+
+/// One kind of layer at one point of a [`Sweep`].
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Point {
+    /// A few words that tell the kind of layer from the model's others.
+    pub kind: String,
+    /// What to time.
+    pub workload: Workload,
+    sizes: Sizes,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+struct Sizes {
+    keys: usize,
+    new_tokens: Option<usize>,
+    batch_size: usize,
+    head_dim: Option<usize>,
+    kv_types: Option<KvTypes>,
+}
+
+impl Sweep {
+    /// Each kind of layer at each point, except those with more new tokens than keys.
+    ///
+    /// # Errors
+    ///
+    /// If a point is no valid workload, or if there are none or more than 4,096.
+    pub fn points(&self, model: &Model) -> Result<Vec<Point>> {
+        let (grid, mut points) = (self.grid(model)?, Vec::new());
+        for (index, kind) in model.kinds().iter().enumerate() {
+            let layers = model.layers().iter().zip(model.kind_of_each_layer());
+            let layers =
+                Vec::from_iter(layers.filter(|&(_, &of)| of == index).map(|(layer, _)| layer));
+            let kind = name_among(kind, model.kinds());
+            for &sizes in &grid {
+                let name = format!("{kind}, {}", sizes.words(None).join(", "));
+                let workload = sizes.workload(&name, layers[0], layers.len());
+                let workload = workload.map_err(|why| Error::Invalid(format!("{name}: {why}")))?;
+                points.push(Point { kind: kind.clone(), workload, sizes });
+            }
+        }
+        Ok(points)
+    }
+
+    fn grid(&self, model: &Model) -> Result<Vec<Sizes>> {
+        let new_tokens = (!model.is_encoder()).then_some(1);
+        let mut grid =
+            vec![Sizes { keys: 1024, new_tokens, batch_size: 1, head_dim: None, kv_types: None }];
+        cross(&mut grid, &self.kv_types, |sizes, types| sizes.kv_types = Some(types))?;
+        cross(&mut grid, &self.head_dims, |sizes, dim| sizes.head_dim = Some(dim))?;
+        cross(&mut grid, &self.batch_sizes, |sizes, seqs| sizes.batch_size = seqs)?;
+        cross(&mut grid, &self.new_tokens, |sizes, tokens| sizes.new_tokens = tokens)?;
+        cross(&mut grid, &self.keys, |sizes, keys| sizes.keys = keys)?;
+        grid.retain(|sizes| sizes.new_tokens.is_none_or(|tokens| tokens <= sizes.keys));
+        if grid.is_empty() {
+            let message =
+                "every point has more new tokens than keys, but keys include the new ones";
+            return Err(Error::Invalid(message.into()));
+        }
+        Ok(grid)
+    }
+}
+
+/// Replaces each point by one for each distinct value, if there are any.
+fn cross<T: Copy + PartialEq>(
+    grid: &mut Vec<Sizes>,
+    values: &[T],
+    set: fn(&mut Sizes, T),
+) -> Result<()> {
+    if grid.len().saturating_mul(values.len()) > MAX_POINTS {
+        return Err(Error::Invalid(format!("the sweep has more than {MAX_POINTS} points")));
+    }
+    if !values.is_empty() {
+        for mut sizes in std::mem::take(grid) {
+            for (_, &value) in values.iter().enumerate().filter(|(i, v)| !values[..*i].contains(v))
+            {
+                set(&mut sizes, value);
+                grid.push(sizes);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// What the kind's queries see, and its number if another kind's see the same.
+fn name_among(kind: &Kind, kinds: &[Kind]) -> String {
+    let name = |Kind { spec, mask, .. }: &Kind| match (spec.key_lists, mask.window_left, mask.chunk)
+    {
+        (Some(lists), ..) => format!("{} listed", lists.entries * lists.index_block),
+        (_, Some(left), _) => format!("window {}", left + 1 + mask.window_right.unwrap_or(0)),
+        (.., Some(chunk)) => format!("chunk {chunk}"),
+        _ => "full".into(),
+    };
+    let alike = Vec::from_iter(kinds.iter().filter(|other| name(other) == name(kind)));
+    match alike.iter().position(|&other| other == kind).filter(|_| alike.len() > 1) {
+        Some(index) => format!("{} #{}", name(kind), index + 1),
+        None => name(kind),
+    }
+}
+
+/// A size that can be swept, in the order that a plot prefers them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Axis {
+    Keys,
+    NewTokens,
+    BatchSize,
+    HeadDim,
+    KvTypes,
+}
+
+impl Axis {
+    const ALL: [Self; 5] =
+        [Self::Keys, Self::NewTokens, Self::BatchSize, Self::HeadDim, Self::KvTypes];
+}
+
+impl Sizes {
+    fn workload(&self, name: &str, layer: &Layer, most_layers: usize) -> Result<Workload> {
+        let mut spec = self.kv_types.map_or(layer.spec, |types| types.apply(layer.spec));
+        if let Some(dim) = self.head_dim {
+            (spec.head_dim, spec.v_head_dim) = (dim, dim);
+        }
+        within("the batch size", self.batch_size as u128, 1, MAX_SEQS as u128)?;
+        let seqs = vec![[self.new_tokens.unwrap_or(self.keys), self.keys]; self.batch_size];
+        let mut workload = Workload::draft(name, spec, layer.mask, 1, &seqs)?;
+        workload.scale = self.head_dim.is_none().then_some(layer.scale);
+        workload.softcap = layer.softcap.unwrap_or(workload.softcap);
+        workload.latent = layer.latent;
+        workload.lists_per_token = if layer.list_for_each_kv_head { spec.kv_heads } else { 1 };
+
+        let scores = workload.most_pairs() * spec.q_heads as u128;
+        let enough = (ENOUGH_BYTES.div_ceil(workload.layer_bytes()))
+            .min(ENOUGH_SCORES.div_ceil(scores.max(1)));
+        workload.layers = most_layers.min(enough as usize);
+        workload.checked()
+    }
+
+    /// Words for the size along `axis`, unless it is the model's own.
+    fn word(&self, axis: Axis) -> Option<String> {
+        match axis {
+            Axis::Keys => Some(format!("{} keys", self.keys)),
+            Axis::NewTokens => {
+                Some(self.new_tokens.map_or("all new".into(), |n| format!("{n} new")))
+            }
+            Axis::BatchSize => Some(format!("batch {}", self.batch_size)),
+            Axis::HeadDim => self.head_dim.map(|dim| format!("head {dim}")),
+            Axis::KvTypes => self.kv_types.map(|types| types.to_string()),
+        }
+    }
+
+    fn words(&self, except: Option<Axis>) -> Vec<String> {
+        let axes = Axis::ALL.into_iter().rev().filter(|&axis| Some(axis) != except);
+        axes.filter_map(|axis| self.word(axis)).collect()
+    }
+}

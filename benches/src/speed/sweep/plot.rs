@@ -1,0 +1,155 @@
+//! The picture of a sweep: time against the size that has the most values.
+
+use std::collections::HashSet;
+
+use heedful::Result;
+use plotters::prelude::*;
+
+use super::{Axis, Point};
+use crate::{
+    picture::{self, Area, BLUE, Drawn, GRID, INK, ORANGE, font, span, ticks},
+    speed::Measurement,
+};
+
+const COLOURS: [RGBColor; 8] = [
+    BLUE,
+    ORANGE,
+    RGBColor(0, 140, 100),
+    RGBColor(150, 70, 170),
+    RGBColor(205, 160, 0),
+    RGBColor(60, 175, 215),
+    RGBColor(225, 110, 160),
+    INK,
+];
+/// Labels on the x axis are at least this share of its length apart.
+const LABEL_GAP: f64 = 0.07;
+
+/// A kind of layer, with every size fixed but that on the x axis.
+struct Line {
+    name: String,
+    /// The place on the x axis, and the milliseconds.
+    points: Vec<(f64, f64)>,
+}
+
+/// Draws an SVG document with a line for each kind of layer and each value of the other sizes.
+///
+/// Measurements are matched to points by name. Both axes are logarithmic, so a line's slope is the
+/// power by which time grows.
+pub fn sweep_svg(title: &str, points: &[Point], measurements: &[Measurement]) -> Result<String> {
+    let values =
+        |axis| HashSet::<_>::from_iter(points.iter().map(|point| point.sizes.word(axis))).len();
+    // Types have no order, so they take the axis only if no number is swept.
+    let rank = |&axis: &Axis| (values(axis) > 1, axis != Axis::KvTypes, values(axis));
+    let axis = Axis::ALL.into_iter().rev().max_by_key(rank).unwrap_or(Axis::Keys);
+
+    let (mut labels, mut lines) = (Vec::new(), Vec::<Line>::new());
+    for point in points {
+        let Some(timed) = measurements.iter().find(|one| one.name == point.workload.name) else {
+            continue;
+        };
+        let name = format!("{}, {}", point.kind, point.sizes.words(Some(axis)).join(", "));
+        let place = (place(point, axis, &mut labels), timed.timing.median_ms);
+        match lines.iter_mut().find(|line| line.name == name) {
+            Some(line) => line.points.push(place),
+            None => lines.push(Line { name, points: vec![place] }),
+        }
+    }
+    lines.iter_mut().for_each(|line| line.points.sort_by(|a, b| a.0.total_cmp(&b.0)));
+    labels.sort_by(|a, b| a.0.total_cmp(&b.0));
+
+    let longest = lines.iter().map(|line| line.name.len()).max().unwrap_or(0);
+    picture::with_key(title, [lines.len(), longest], |chart, key| {
+        draw_chart(chart, axis, labels, &lines)?;
+        draw_key(key, &lines)
+    })
+}
+
+/// Where a point lies on the x axis. A new place is added to `labels`.
+fn place(point: &Point, axis: Axis, labels: &mut Vec<(f64, String)>) -> f64 {
+    let sizes = point.sizes;
+    let number = match axis {
+        Axis::Keys => Some(sizes.keys),
+        Axis::NewTokens => Some(sizes.new_tokens.unwrap_or(sizes.keys)),
+        Axis::BatchSize => Some(sizes.batch_size),
+        Axis::HeadDim => sizes.head_dim,
+        Axis::KvTypes => None,
+    };
+    let label = number.map(|number| number.to_string()).or(sizes.word(axis)).unwrap_or_default();
+    if let Some(&(place, _)) = labels.iter().find(|(_, known)| *known == label) {
+        return place;
+    }
+    let place = number.map_or((labels.len() as f64).exp2(), |number| number.max(1) as f64);
+    labels.push((place, label));
+    place
+}
+
+fn draw_chart(
+    area: &Area<'_>,
+    axis: Axis,
+    mut labels: Vec<(f64, String)>,
+    lines: &[Line],
+) -> Drawn {
+    let all = || lines.iter().flat_map(|line| &line.points);
+    let (xs, ys) = (span(all().map(|point| point.0)), span(all().map(|point| point.1)));
+    let xs = xs.start * 1.7..xs.end / 1.7;
+    labels.dedup_by(|next, last| (next.0 / last.0).log(xs.end / xs.start) < LABEL_GAP);
+    let label = |x: &f64| {
+        let nearest = labels.iter().min_by(|a, b| (a.0 - x).abs().total_cmp(&(b.0 - x).abs()));
+        nearest.map_or(String::new(), |(_, label)| label.clone())
+    };
+
+    let mut chart = ChartBuilder::on(area)
+        .margin(16)
+        .x_label_area_size(48)
+        .y_label_area_size(64)
+        .build_cartesian_2d(
+        xs.log_scale().with_key_points(labels.iter().map(|label| label.0).collect()),
+        ys.clone().log_scale().with_key_points(ticks(&ys)),
+    )?;
+    chart
+        .configure_mesh()
+        .x_desc(match axis {
+            Axis::Keys => "keys in a sequence",
+            Axis::NewTokens => "new tokens in a sequence",
+            Axis::BatchSize => "batch size",
+            Axis::HeadDim => "head size",
+            Axis::KvTypes => "type of K and V",
+        })
+        .y_desc("ms a layer")
+        .x_label_formatter(&label)
+        .y_label_formatter(&|value| format!("{}", *value as f32))
+        .label_style(font(14))
+        .axis_desc_style(font(16))
+        .bold_line_style(GRID)
+        .light_line_style(TRANSPARENT)
+        .draw()?;
+    for (index, line) in lines.iter().enumerate() {
+        let (stroke, marker) = style(index);
+        chart.draw_series(LineSeries::new(line.points.iter().copied(), stroke))?;
+        let mark = |&point| EmptyElement::at(point) + Polygon::new(marker.clone(), stroke.filled());
+        chart.draw_series(line.points.iter().map(mark))?;
+    }
+    Ok(())
+}
+
+fn draw_key(area: &Area<'_>, lines: &[Line]) -> Drawn {
+    for (index, line) in lines.iter().enumerate() {
+        let ((stroke, marker), y) = (style(index), picture::key_row(index));
+        let sample = PathElement::new([(-12, 0), (12, 0)], stroke);
+        area.draw(
+            &(EmptyElement::at((12, y + 5)) + sample + Polygon::new(marker, stroke.filled())),
+        )?;
+        area.draw_text(&picture::shortened(&line.name), &font(15), (32, y))?;
+    }
+    Ok(())
+}
+
+/// A line's stroke and the corners of its marker. No two of the first 24 have both the same.
+fn style(index: usize) -> (ShapeStyle, Vec<(i32, i32)>) {
+    let markers: [&[_]; 3] = [
+        &[(-4, -4), (4, -4), (4, 4), (-4, 4)],
+        &[(0, -6), (5, 4), (-5, 4)],
+        &[(0, -6), (6, 0), (0, 6), (-6, 0)],
+    ];
+    (COLOURS[index % COLOURS.len()].stroke_width(2), markers[index % markers.len()].to_vec())
+}

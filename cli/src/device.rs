@@ -1,0 +1,98 @@
+//! Opens the device that `--device` names: one of Heedful's own, or a port's.
+
+use std::fmt;
+
+use heedful::{
+    Backend, Cpu, Runtime,
+    dynamic::{self, AnyDevice, Family},
+    hal::{DeviceInfo, DeviceKind},
+    tuning::Tuning,
+};
+
+use crate::{Options, failure::Outcome};
+
+/// A device from outside Heedful.
+pub struct Port {
+    pub name: &'static str,
+    pub open: Box<dyn Fn(usize) -> heedful::Result<AnyDevice>>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct DeviceName {
+    pub family: &'static str,
+    pub index: usize,
+}
+
+/// Work that can be done on any device.
+pub trait Task {
+    fn run<D: Backend>(self, runtime: &Runtime<D>, options: &Options) -> Outcome;
+}
+
+/// Opens the device that `--device` names, and runs `task` on it.
+pub fn dispatch(task: impl Task, options: &Options) -> Outcome {
+    task.run(&open(options)?, options)
+}
+
+/// The runtime that the common options ask for.
+pub fn open(options: &Options) -> Outcome<Runtime<AnyDevice>> {
+    tuned(options.device.open(options)?, options)
+}
+
+/// A runtime on `device`, with the tiles of `--tuning`.
+pub fn tuned<D: Backend>(device: D, options: &Options) -> Outcome<Runtime<D>> {
+    let tuning = options.tuning.as_ref().map(|path| Tuning::load(path, &device)).transpose()?;
+    Ok(Runtime::new(device).with_tuning(tuning.unwrap_or_default()))
+}
+
+/// The names that `--device` takes.
+pub fn families(port: Option<&'static str>) -> impl Iterator<Item = &'static str> {
+    port.into_iter().chain(Family::ALL.iter().map(|family| family.name()))
+}
+
+/// What a timing depends on, in one line.
+pub fn describe(info: &DeviceInfo) -> String {
+    let threads = info.details.iter().find(|(name, _)| name == "threads");
+    match (info.kind, threads) {
+        (DeviceKind::Emulated, _) => format!("{}, emulated in software: not GPU speed", info.name),
+        (_, Some((_, one))) if one == "1" => format!("{}, {}, 1 thread", info.name, info.driver),
+        (_, Some((_, count))) => format!("{}, {}, {count} threads", info.name, info.driver),
+        (_, None) => format!("{}, {}", info.name, info.driver),
+    }
+}
+
+impl DeviceName {
+    pub fn parser(port: Option<&'static str>) -> impl Fn(&str) -> Result<Self, String> + Clone {
+        move |text| {
+            let (family, index) = text.split_once(':').unwrap_or((text, "0"));
+            let family = families(port).find(|known| known.eq_ignore_ascii_case(family));
+            let name = family.zip(index.parse().ok()).map(|(family, index)| Self { family, index });
+            name.ok_or_else(|| {
+                let port = port.map(|name| format!("{name}, ")).unwrap_or_default();
+                format!("must be {port}cpu, wgpu or cuda, with an optional index as in cuda:1")
+            })
+        }
+    }
+
+    pub fn open(self, options: &Options) -> Outcome<AnyDevice> {
+        if let Some(port) = options.port.as_ref().filter(|port| port.name == self.family) {
+            return Ok((port.open)(self.index)?);
+        }
+        let mut cpu = Cpu::builder();
+        if let Some(threads) = options.threads {
+            cpu = cpu.threads(threads.into());
+        }
+        if let Some(simd) = options.simd {
+            cpu = cpu.simd(simd);
+        }
+        Ok(self.to_string().parse::<dynamic::DeviceName>()?.open(cpu)?)
+    }
+}
+
+impl fmt::Display for DeviceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.index {
+            0 => write!(f, "{}", self.family),
+            index => write!(f, "{}:{index}", self.family),
+        }
+    }
+}
