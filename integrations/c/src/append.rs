@@ -1,0 +1,186 @@
+//! Writing to a paged cache: new keys and values by slot mapping, and copies of pages.
+
+use std::mem::MaybeUninit;
+
+use heedful::{
+    AppendPlan, AppendTensors, Result, copy_pages,
+    dynamic::{AnyDevice, AnyMemory},
+};
+
+use crate::{
+    attention::heedful_attention,
+    pointer::{Growable, array, create, given},
+    run::or_one,
+    runtime::{AnyRuntime, heedful_runtime},
+    status::{destroy, guard, heedful_status, require},
+    tensor::{Borrowed, heedful_tensor},
+};
+
+/// The `padding_page` of a cache that has none.
+pub const HEEDFUL_NO_PAGE: i32 = -1;
+
+/// One step's slot mapping, checked and on the device. It serves every layer.
+pub struct heedful_append_plan {
+    plan: AppendPlan<AnyDevice>,
+    runtime: AnyRuntime,
+}
+
+/// New keys, or new values, and the cache that they go to.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct heedful_append {
+    pub struct_size: usize,
+    /// `[tokens, kv_heads, dim]` in the spec's `dtype`.
+    pub new_tokens: *const heedful_tensor,
+    /// `[pages, page_size, kv_heads, dim]`, which is written in the spec's format.
+    pub cache: *const heedful_tensor,
+    /// With HEEDFUL_FORMAT_SCALED, `[pages, page_size, kv_heads, groups]` in f32. If that has a
+    /// scale for each token, it is computed and written. If tokens share scales, they are only read.
+    pub scales: *const heedful_tensor,
+    /// What everything is divided by first: attend with it as `k_scale` or `v_scale`. 0 means 1.
+    pub scale: f32,
+}
+
+// SAFETY: it is as the trait asks.
+unsafe impl Growable for heedful_append {}
+
+/// Prepares to store new token `i` at index `slot_mapping[i] % page_size` of page
+/// `slot_mapping[i] / page_size`. No slot may come twice.
+///
+/// A token is skipped if its slot is negative or in `padding_page`, which may be HEEDFUL_NO_PAGE.
+/// The plan can be refilled with up to `tokens` slots, rounded up to a power of two.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heedful_append_plan_create(
+    attention: Option<&heedful_attention>,
+    slot_mapping: *const i64,
+    tokens: usize,
+    padding_page: i32,
+    plan: Option<&mut MaybeUninit<*mut heedful_append_plan>>,
+) -> heedful_status {
+    create("plan", plan, || {
+        let attention = &given("attention", attention)?.0;
+        // SAFETY: the header's rules.
+        let slots = unsafe { array("slot_mapping", slot_mapping, tokens) }?;
+        require!(
+            padding_page >= HEEDFUL_NO_PAGE,
+            "padding_page is {padding_page}, but must be a page or HEEDFUL_NO_PAGE"
+        );
+        let plan = match usize::try_from(padding_page) {
+            Ok(page) => attention.plan_append_with_padding(slots, page),
+            Err(_) => attention.plan_append(slots),
+        };
+        Ok(heedful_append_plan { plan: plan?, runtime: attention.runtime().clone() })
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn heedful_append_plan_destroy(plan: Option<Box<heedful_append_plan>>) {
+    destroy(plan);
+}
+
+/// Replaces the slot mapping, keeping device addresses as they are.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heedful_append_plan_refill(
+    plan: Option<&mut heedful_append_plan>,
+    slot_mapping: *const i64,
+    tokens: usize,
+) -> heedful_status {
+    guard(|| {
+        // SAFETY: the header's rules.
+        let slots = unsafe { array("slot_mapping", slot_mapping, tokens) }?;
+        given("plan", plan)?.plan.refill(slots)
+    })
+}
+
+/// Stores one layer's new keys.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heedful_append_keys(
+    plan: Option<&heedful_append_plan>,
+    keys: *const heedful_append,
+) -> heedful_status {
+    guard(|| {
+        let heedful_append_plan { plan, runtime } = given("plan", plan)?;
+        // SAFETY: the header's rules.
+        let mut keys = unsafe { Append::borrow("keys", keys, runtime.device()) }?;
+        plan.write(keys.tensors()?, None)
+    })
+}
+
+/// Stores one layer's new values. Latent attention, whose V is a view of K, has no use for this.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heedful_append_values(
+    plan: Option<&heedful_append_plan>,
+    values: *const heedful_append,
+) -> heedful_status {
+    guard(|| {
+        let heedful_append_plan { plan, runtime } = given("plan", plan)?;
+        // SAFETY: the header's rules.
+        let mut values = unsafe { Append::borrow("values", values, runtime.device()) }?;
+        plan.write(None, values.tensors()?)
+    })
+}
+
+/// Copies pages within a cache or its scales, in order, as a sequence that forks needs.
+///
+/// The first axis of `cache` is its pages. `copies` is `[count][2]`: a source and its target.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heedful_copy_pages(
+    runtime: Option<&heedful_runtime>,
+    cache: *const heedful_tensor,
+    copies: *const usize,
+    count: usize,
+) -> heedful_status {
+    guard(|| {
+        let device = given("runtime", runtime)?.runtime.device();
+        // SAFETY: the header's rules. The cache is written, and is the call's only tensor.
+        unsafe {
+            let (copies, _) = array("copies", copies, count.saturating_mul(2))?.as_chunks();
+            let copies = Vec::from_iter(copies.iter().map(|&[from, to]| (from, to)));
+            copy_pages(device, Borrowed::new("cache", cache, device)?.tensor_mut()?, &copies)
+        }
+    })
+}
+
+/// A [`heedful_append`] whose tensors are apart.
+struct Append {
+    new: Borrowed,
+    cache: Borrowed,
+    scales: Option<Borrowed>,
+    scale: f32,
+}
+
+impl Append {
+    /// # Safety
+    ///
+    /// `append` is null or valid, and its tensors are the only ones in use.
+    unsafe fn borrow(
+        name: &str,
+        append: *const heedful_append,
+        device: &AnyDevice,
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        let append = unsafe {
+            let append = heedful_append::read(name, append)?;
+            Self {
+                new: Borrowed::new("new_tokens", append.new_tokens, device)?,
+                cache: Borrowed::new("cache", append.cache, device)?,
+                scales: Borrowed::optional("scales", append.scales, device)?,
+                scale: or_one(append.scale),
+            }
+        };
+        append.cache.check_apart(append.scales.iter().chain([&append.new]))?;
+        append.scales.iter().try_for_each(|scales| scales.check_apart([&append.new]))?;
+        Ok(append)
+    }
+
+    fn tensors(&mut self) -> Result<AppendTensors<'_, AnyMemory>> {
+        // SAFETY: the header says that these are written, and `borrow` found them apart.
+        unsafe {
+            let tensors = AppendTensors::new(self.new.tensor()?, self.cache.tensor_mut()?);
+            Ok(match &mut self.scales {
+                Some(scales) => tensors.scale(self.scale).scales(scales.tensor_mut()?),
+                None => tensors.scale(self.scale),
+            })
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! A kind of layer on a device.
+
+use std::mem::MaybeUninit;
+
+use heedful::{Attention, Result, Spec, dynamic::AnyDevice};
+
+use crate::{
+    dtype::{dtype, heedful_dtype, heedful_kv_format, kv_format},
+    pointer::{Growable, create, given},
+    runtime::heedful_runtime,
+    status::{destroy, heedful_status, require},
+};
+
+/// The heads, types and features of an attention layer. Layers that agree in these share plans.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct heedful_spec {
+    pub struct_size: usize,
+    /// Query heads: a whole multiple of `kv_heads`.
+    pub q_heads: usize,
+    pub kv_heads: usize,
+    /// The size of a head of Q and of K.
+    pub head_dim: usize,
+    /// The size of a head of V and of the output. The default is `head_dim`.
+    pub v_head_dim: usize,
+    /// The type of Q, of the output, and of new keys and values before they are appended.
+    pub dtype: heedful_dtype,
+    /// The type that K is stored in. The default is `dtype`, or HEEDFUL_U8 for blocks.
+    pub k_dtype: heedful_dtype,
+    /// Likewise for V.
+    pub v_dtype: heedful_dtype,
+    pub k_format: heedful_kv_format,
+    pub v_format: heedful_kv_format,
+    /// With HEEDFUL_FORMAT_SCALED, how many groups a head of K is cut into. The default is 1.
+    pub k_scale_groups: usize,
+    /// Likewise for V.
+    pub v_scale_groups: usize,
+    /// Keys in a page of the KV cache, or 0 if K and V are plain tensors.
+    pub page_size: usize,
+    /// The most key ranges that a query may have, or 0 if batches give none.
+    pub key_ranges: usize,
+    /// The most entries in a list of `key_indices`, or 0 if layers give none.
+    pub key_indices: usize,
+    /// The keys that one such entry stands for. The default is 1.
+    pub index_block: usize,
+    /// Each of these five says that every layer gives the input of that name.
+    pub softcap: bool,
+    pub sinks: bool,
+    pub alibi_slopes: bool,
+    pub mask: bool,
+    pub bias: bool,
+    /// Whether a row has the same bits however its prompt is cut into steps.
+    pub invariant: bool,
+}
+
+// SAFETY: it is as the trait asks.
+unsafe impl Growable for heedful_spec {}
+
+impl heedful_spec {
+    fn to_spec(self) -> Result<Spec> {
+        let q_dtype = dtype("spec", "dtype", self.dtype)?;
+        let mut spec = Spec::new(self.q_heads, self.kv_heads, self.head_dim, q_dtype)
+            .with_k_format(kv_format("k", self.k_format, self.k_scale_groups)?)
+            .with_v_format(kv_format("v", self.v_format, self.v_scale_groups)?);
+        if self.v_head_dim != 0 {
+            spec.v_head_dim = self.v_head_dim;
+        }
+        if self.k_dtype != 0 {
+            spec.k_dtype = dtype("spec", "k_dtype", self.k_dtype)?;
+        }
+        if self.v_dtype != 0 {
+            spec.v_dtype = dtype("spec", "v_dtype", self.v_dtype)?;
+        }
+        if self.key_indices != 0 {
+            spec = spec.with_key_lists(self.key_indices, self.index_block.max(1));
+        }
+        require!(
+            self.index_block == 0 || self.key_indices != 0,
+            "spec->index_block is {}, but key_indices is 0",
+            self.index_block
+        );
+        spec.page_size = (self.page_size != 0).then_some(self.page_size);
+        spec.key_ranges = (self.key_ranges != 0).then_some(self.key_ranges);
+        (spec.softcap, spec.sinks, spec.alibi) = (self.softcap, self.sinks, self.alibi_slopes);
+        (spec.mask, spec.bias, spec.invariant) = (self.mask, self.bias, self.invariant);
+        Ok(spec)
+    }
+}
+
+/// Attention of one spec on one device: the maker of plans.
+pub struct heedful_attention(pub(crate) Attention<AnyDevice>);
+
+/// Checks a spec, and says HEEDFUL_UNSUPPORTED if the device cannot run it. This is cheap: nothing
+/// is compiled until a plan is made.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heedful_attention_create(
+    runtime: Option<&heedful_runtime>,
+    spec: *const heedful_spec,
+    attention: Option<&mut MaybeUninit<*mut heedful_attention>>,
+) -> heedful_status {
+    create("attention", attention, || {
+        // SAFETY: the header's rules.
+        let spec = unsafe { heedful_spec::read("spec", spec) }?.to_spec()?;
+        Attention::new(&given("runtime", runtime)?.runtime, spec).map(heedful_attention)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn heedful_attention_destroy(attention: Option<Box<heedful_attention>>) {
+    destroy(attention);
+}

@@ -1,0 +1,110 @@
+//! Running a plan for one layer.
+
+use heedful::Inputs;
+
+use crate::{
+    batch::flagged,
+    plan::heedful_plan,
+    pointer::{Growable, given},
+    status::{guard, heedful_status},
+    tensor::{Borrowed, heedful_tensor, outputs},
+};
+
+/// What one layer attends over. Give just the optional inputs that its spec turns on.
+///
+/// Shapes that start with `tokens` or `keys` may have an axis of rows before that.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct heedful_inputs {
+    pub struct_size: usize,
+    /// `[tokens, q_heads, head_dim]`.
+    pub q: *const heedful_tensor,
+    /// `[keys, kv_heads, head_dim]`, or for a paged spec `[pages, page_size, kv_heads, head_dim]`.
+    pub k: *const heedful_tensor,
+    /// Like `k`, with `v_head_dim`.
+    pub v: *const heedful_tensor,
+    /// `[q_heads]` in f32: for each head, a logit that takes probability but has no value.
+    pub sinks: *const heedful_tensor,
+    /// `[q_heads]` in f32: each score loses its head's slope times the distance to the key.
+    pub alibi_slopes: *const heedful_tensor,
+    /// `[tokens, q_heads, keys]` in bool, where false hides a key. Outer axes of size 1 broadcast.
+    pub mask: *const heedful_tensor,
+    /// Like `mask`, in f32, and added to the scores.
+    pub bias: *const heedful_tensor,
+    /// `[tokens, kv_heads or 1, entries]` in i32: the keys, or blocks of keys, that each query sees.
+    pub key_indices: *const heedful_tensor,
+    /// Like `k`, in f32, with a last axis of groups. Outer axes of size 1 broadcast.
+    pub k_scales: *const heedful_tensor,
+    /// Likewise for V.
+    pub v_scales: *const heedful_tensor,
+    /// With `has_scale`, the factor on `q . k`.
+    pub scale: f32,
+    /// The factor that K is multiplied by as it is read. 0 means 1.
+    pub k_scale: f32,
+    /// Likewise for V.
+    pub v_scale: f32,
+    /// Unless it is 0, each score becomes `softcap * tanh(score / softcap)`.
+    pub softcap: f32,
+    /// Without this, the scale is `1 / sqrt(head_dim)`.
+    pub has_scale: bool,
+}
+
+// SAFETY: it is as the trait asks.
+unsafe impl Growable for heedful_inputs {}
+
+pub(crate) fn or_one(factor: f32) -> f32 {
+    if factor == 0.0 { 1.0 } else { factor }
+}
+
+/// Computes one layer's attention. On a GPU this only queues the work.
+///
+/// `out` is like Q, with `v_head_dim`. `lse` may be NULL; it is `[tokens, q_heads]` in f32, and gets
+/// the natural log of each row's softmax denominator.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heedful_plan_run(
+    plan: Option<&mut heedful_plan>,
+    inputs: *const heedful_inputs,
+    out: *const heedful_tensor,
+    lse: *const heedful_tensor,
+) -> heedful_status {
+    guard(|| {
+        let heedful_plan { plan, runtime } = given("plan", plan)?;
+        // SAFETY: the header's rules.
+        let layer = unsafe { heedful_inputs::read("inputs", inputs) }?;
+        // SAFETY: as above.
+        let borrow = |name, tensor| unsafe { Borrowed::new(name, tensor, runtime.device()) };
+        // SAFETY: as above.
+        let optional = |name, tensor| unsafe { Borrowed::optional(name, tensor, runtime.device()) };
+
+        let qkv @ [q, k, v] =
+            &[borrow("q", layer.q)?, borrow("k", layer.k)?, borrow("v", layer.v)?];
+        let options = [
+            (optional("sinks", layer.sinks)?, Inputs::sinks as fn(_, _) -> _),
+            (optional("alibi_slopes", layer.alibi_slopes)?, Inputs::alibi_slopes),
+            (optional("mask", layer.mask)?, Inputs::mask),
+            (optional("bias", layer.bias)?, Inputs::bias),
+            (optional("key_indices", layer.key_indices)?, Inputs::key_indices),
+            (optional("k_scales", layer.k_scales)?, Inputs::k_scales),
+            (optional("v_scales", layer.v_scales)?, Inputs::v_scales),
+        ];
+        let (mut out, mut lse) = (borrow("out", out)?, optional("lse", lse)?);
+        let read = qkv.iter().chain(options.iter().flat_map(|(tensor, _)| tensor));
+        // SAFETY: the header says that these two are written, and `read` is all the others.
+        let outputs = unsafe { outputs(&mut out, &mut lse, read) }?;
+
+        let mut inputs = Inputs::new(q.tensor()?, k.tensor()?, v.tensor()?)
+            .kv_scales(or_one(layer.k_scale), or_one(layer.v_scale));
+        for (tensor, add) in &options {
+            if let Some(tensor) = tensor {
+                inputs = add(inputs, tensor.tensor()?);
+            }
+        }
+        if let Some(scale) = flagged("scale", layer.has_scale, layer.scale)? {
+            inputs = inputs.scale(scale);
+        }
+        if layer.softcap != 0.0 {
+            inputs = inputs.softcap(layer.softcap);
+        }
+        plan.run(inputs, outputs)
+    })
+}
