@@ -17,7 +17,6 @@ const INPUTS: usize = 11;
 
 /// What every launch of one layer is given, beside its memory.
 pub struct Params<'a> {
-    pub spec: &'a Spec,
     pub batch: &'a CheckedBatch,
     pub schedule: &'a Schedule,
     /// Those of the inputs that have rows.
@@ -32,13 +31,12 @@ pub struct Params<'a> {
 
 impl<'a> Params<'a> {
     pub fn new(
-        spec: &'a Spec,
         batch: &'a CheckedBatch,
         schedule: &'a Schedule,
         args: &AttendArgs<'_, [u8]>,
     ) -> Self {
+        let spec = &schedule.blocking.spec;
         Self {
-            spec,
             batch,
             schedule,
             layouts: [
@@ -100,7 +98,8 @@ impl<'a> Call<'a> {
     pub unsafe fn unpack(block: &Block<'a>) -> Self {
         // SAFETY: the contract is the caller's.
         let params: &Params<'_> = unsafe { params_of(block) };
-        let (spec, bytes) = (params.spec, |input: usize| block.inputs[input].bytes());
+        let (spec, bytes) =
+            (&params.schedule.blocking.spec, |input: usize| block.inputs[input].bytes());
         let [q, k, v, k_scales, v_scales, mask, bias, key_indices] =
             std::array::from_fn(|i| Rows { bytes: bytes(i), layout: params.layouts[i] });
         let [sinks, slopes, bounds] = [3, 2, 1].map(|from_end| bytes(INPUTS - from_end));

@@ -1,4 +1,4 @@
-//! Prefetches the rows that prefill will read next, a few lines at a time between its arithmetic.
+//! Prefetches the rows that prefill will read next, one at a time between its arithmetic.
 //!
 //! Pages are scattered and one head's rows are far apart, so hardware prefetchers find little. A
 //! burst of prefetches would stall on the few misses that a core can have in flight.
@@ -7,52 +7,68 @@ use super::simd::prefetch;
 
 pub const LINE_BYTES: usize = 64;
 
-/// The most cache lines that a row of `bytes` can touch.
-pub fn most_lines(bytes: usize) -> usize {
-    bytes.div_ceil(LINE_BYTES) + 1
-}
+/// The pace is counted in this many parts of a row.
+const PARTS: usize = 256;
 
-/// Gathers the addresses of cache lines, and drops those that it has no room for.
+/// The addresses at which a row starts and ends.
+pub type Row = [usize; 2];
+
+/// Gathers rows, in the order that they will be needed.
 pub struct Queue<'a> {
-    lines: &'a mut [usize],
+    rows: &'a mut [Row],
     len: usize,
 }
 
 impl<'a> Queue<'a> {
-    pub fn new(lines: &'a mut [usize]) -> Self {
-        Self { lines, len: 0 }
-    }
-
     #[inline(always)]
-    pub fn push_row(&mut self, start: usize, bytes: usize) {
-        let count = (start % LINE_BYTES + bytes).div_ceil(LINE_BYTES);
-        let Some(lines) = self.lines.get_mut(self.len..self.len + count) else { return };
-        for (index, line) in lines.iter_mut().enumerate() {
-            *line = start + index * LINE_BYTES;
-        }
-        self.len += count;
+    pub fn new(rows: &'a mut [Row]) -> Self {
+        Self { rows, len: 0 }
     }
 
-    /// Spreads the lines over about `steps` steps.
+    /// Adds rows of `bytes` that start at these addresses.
+    #[inline(always)]
+    pub fn extend(&mut self, starts: impl ExactSizeIterator<Item = usize>, bytes: usize) {
+        let rows = &mut self.rows[self.len..][..starts.len()];
+        self.len += rows.len();
+        rows.iter_mut().zip(starts).for_each(|(row, start)| *row = [start, start + bytes]);
+    }
+
+    /// Spreads the rows over most of `steps` steps, so that the last has time to arrive.
+    #[inline(always)]
     pub fn paced(self, steps: usize) -> Lookahead<'a> {
-        Lookahead { lines: &self.lines[..self.len], per_step: self.len.div_ceil(steps.max(1)) }
+        let pace = self.len * PARTS / (steps - steps / 8 + 1) + 1;
+        Lookahead { rows: &self.rows[..self.len], pace, due: 0 }
     }
 }
 
-/// Lines that are waiting to be prefetched.
+/// Rows that are waiting to be prefetched.
 #[derive(Clone, Copy)]
 pub struct Lookahead<'a> {
-    lines: &'a [usize],
-    per_step: usize,
+    rows: &'a [Row],
+    pace: usize,
+    due: usize,
 }
 
 impl Lookahead<'_> {
     #[inline(always)]
     pub fn step(&mut self) {
-        if !self.lines.is_empty() {
-            let (now, later) = self.lines.split_at(self.per_step.min(self.lines.len()));
-            now.iter().copied().for_each(prefetch);
-            self.lines = later;
+        self.due += self.pace;
+        while self.due >= PARTS {
+            let Some(&row) = self.rows.split_off_first() else {
+                (self.pace, self.due) = (0, 0);
+                return;
+            };
+            prefetch_row(row);
+            self.due -= PARTS;
         }
+    }
+}
+
+#[inline(always)]
+pub fn prefetch_row([start, end]: Row) {
+    let mut line = start & !(LINE_BYTES - 1);
+    while line < end {
+        prefetch(line);
+        line += LINE_BYTES;
     }
 }

@@ -33,7 +33,7 @@ fn split_exp<S: Simd>(simd: S, x: S::Vector) -> [S::Vector; 3] {
 #[inline(always)]
 pub fn exp<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let cutoff = simd.splat(EXP_CUTOFF);
-    let [power, r, slope] = split_exp(simd, simd.max(cutoff, x));
+    let [power, r, slope] = split_exp(simd, if S::MASKS_LANES { x } else { simd.max(cutoff, x) });
     let value = simd.mul(power, simd.mul_add(slope, r, simd.splat(1.0)));
     simd.select_less(x, cutoff, simd.zero(), value)
 }

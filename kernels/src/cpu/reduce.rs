@@ -52,7 +52,6 @@ unsafe fn run<S: Simd>(block: Block<'_>) {
             for split in 0..work.splits {
                 let leaf = results.leaf_of_partial::<S>(first_partials[0] + split);
                 let mut state = trees.begin(simd, 0, rows.len(), leaf);
-                state.maxima.fill(f32::MIN);
                 for (row, first) in first_partials.iter().enumerate() {
                     results.read_partial(first + split, &mut state, row);
                 }

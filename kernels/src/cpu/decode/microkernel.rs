@@ -1,16 +1,13 @@
-//! The two inner loops of decode.
-//!
-//! Both take four keys from end to end, widen each pair of vectors in registers, use it for `R`
-//! rows, and prefetch as many bytes as they read, so that memory is busy all the while.
-
-#![expect(clippy::needless_range_loop, reason = "each index steps through several register tiles")]
+//! Reads a group of keys for each head and each pass of rows, by a loop made for its format.
 
 use std::{array::from_fn, ops::Range};
 
+use super::quad::Quad;
 use crate::cpu::{
     format::{BLOCK_LEN, Format, Offsets, Stored},
+    leaf::LEAF_KEYS,
     lookahead::LINE_BYTES,
-    simd::{Simd, lanes_mut, prefetch},
+    simd::{Simd, lanes_mut},
 };
 
 /// Keys that are read for all heads before the next: the commonest page size.
@@ -19,14 +16,44 @@ pub const GROUP_KEYS: usize = 16;
 /// The most rows that a loop takes at once.
 pub const PASS_ROWS: usize = 4;
 
+/// The most passes over a group.
+pub const MAX_PASSES: usize = 4;
+
+/// For each number of passes, which quad of the next group each pass prefetches as it reads each of
+/// its own. They share the four evenly, so that memory is busy during all of them.
+const TURNS: [[[u8; 4]; MAX_PASSES]; MAX_PASSES] = {
+    let (mut turns, mut index) = ([[[0; 4]; MAX_PASSES]; MAX_PASSES], 0);
+    while index < MAX_PASSES * MAX_PASSES * 4 {
+        let (passes, pass, quad) = (index / 4 / MAX_PASSES + 1, index / 4 % MAX_PASSES, index % 4);
+        turns[passes - 1][pass][quad] = ((4 * pass + quad) / passes) as u8;
+        index += 1;
+    }
+    turns
+};
+
+/// The floats from one row of scores to the next. A spare cache line spreads a column over L1's sets.
+pub const SCORE_STRIDE: usize = LEAF_KEYS + LINE_BYTES / size_of::<f32>();
+
+/// The keys of a whole group, four by four.
+pub type Quads = [[Offsets; 4]; GROUP_KEYS / 4];
+
 /// Some heads of up to [`GROUP_KEYS`] slots of K or of V.
 pub struct Group<'a> {
     pub tensor: &'a Stored<'a>,
     pub heads: Range<usize>,
     pub first_slot: usize,
     pub quads: &'a [[Offsets; 4]],
-    /// A row to prefetch for each that is read: [`GROUP_KEYS`] of them for each head.
-    pub ahead: &'a [[usize; 4]],
+    /// The group that is read next, and so is prefetched now.
+    pub ahead: Ahead<'a>,
+}
+
+/// Where the rows of a group are.
+#[derive(Clone, Copy)]
+pub struct Ahead<'a> {
+    /// The address that the offsets of KV head 0 count from.
+    pub start: usize,
+    pub head_stride: usize,
+    pub quads: &'a Quads,
 }
 
 /// The rows that read a group, head after head.
@@ -36,12 +63,12 @@ pub struct Rows<'a, S: Simd> {
     pub stride: usize,
     /// For K the scores to write, and for V the weights.
     pub scores: &'a mut [S::Vector],
-    pub score_stride: usize,
     /// How many times `R` rows each head has.
     pub passes: usize,
 }
 
-pub type Microkernel<S> = fn(S, &Group<'_>, Rows<'_, S>);
+/// An instance of [`read`].
+pub type Microkernel<S> = unsafe fn(S, &Group<'_>, Rows<'_, S>);
 
 /// The loop for K or for V in format `F`, with `rows` in each pass.
 pub fn select<S: Simd, F: Format, const VALUES: bool>(rows: usize) -> Microkernel<S> {
@@ -53,65 +80,61 @@ pub fn select<S: Simd, F: Format, const VALUES: bool>(rows: usize) -> Microkerne
     }
 }
 
-/// One head of four keys, whose rows and scales are readable.
-struct Quad<'a> {
-    rows: [*const u8; 4],
-    scales: [*const u8; 4],
-    scale_of_block: &'a [u8],
-    ahead: [usize; 4],
-}
-
-fn read<S: Simd, F: Format, const R: usize, const VALUES: bool>(
+/// # Safety
+///
+/// Each of the group's heads of each of its keys lies within its tensor, as do their scales.
+unsafe fn read<S: Simd, F: Format, const R: usize, const VALUES: bool>(
     simd: S,
     group: &Group<'_>,
     rows: Rows<'_, S>,
 ) {
-    let Rows { vectors, stride, scores, score_stride, passes } = rows;
+    let Rows { vectors, stride, scores, passes } = rows;
     let (&Group { tensor, first_slot, quads, ahead, .. }, heads) = (group, group.heads.clone());
-    let (scores, score_stride) = (lanes_mut(scores), score_stride * S::LANES);
+    let scores = lanes_mut(scores);
     let scale_of_block = &tensor.scale_of_block[..tensor.dim / BLOCK_LEN];
 
-    // The furthest row of each tensor is checked here, once for the whole group.
     let last_row = heads.len() * passes * R - 1;
-    let highest = |part: usize| quads.as_flattened().iter().fold(0, |max, key| key[part].max(max));
-    let [row, _] = tensor.row([highest(0), highest(1)], heads.end - 1);
-    assert!(scale_of_block.len() * F::BLOCK_BYTES <= row.len());
+    assert!(scale_of_block.len() * F::BLOCK_BYTES <= tensor.rows.layout.row_bytes);
     assert!(last_row * stride + tensor.dim / S::LANES <= vectors.len());
-    assert!(last_row * score_stride + first_slot + 4 * quads.len() <= scores.len());
+    assert!(last_row * SCORE_STRIDE + first_slot + 4 * quads.len() <= scores.len());
 
     let (vectors, scores) = (vectors.as_mut_ptr(), scores.as_mut_ptr());
     let (data, scales) = (tensor.rows, tensor.scales);
     simd.enter(
         #[inline(always)]
         move || {
-            for (index, (head, ahead)) in heads.zip(ahead.chunks_exact(GROUP_KEYS / 4)).enumerate()
-            {
+            for (index, head) in heads.enumerate() {
                 let data = data.bytes.as_ptr().wrapping_add(data.layout.offset([0, 0, head]));
                 let scales = scales.bytes.as_ptr().wrapping_add(scales.layout.offset([0, 0, head]));
-                for (place, (keys, &ahead)) in quads.iter().zip(ahead).enumerate() {
-                    let quad = Quad {
-                        rows: from_fn(|key| data.wrapping_add(keys[key][0])),
-                        scales: from_fn(|key| scales.wrapping_add(keys[key][1])),
-                        scale_of_block,
-                        ahead,
-                    };
-                    for row in (index * passes..(index + 1) * passes).map(|pass| pass * R) {
-                        // SAFETY: the checks above cover these `R` rows, and the quad's.
+                let start = ahead.start + head * ahead.head_stride;
+                for pass in 0..passes {
+                    let (row, turns) = ((index * passes + pass) * R, TURNS[passes - 1][pass]);
+                    let vectors = from_fn(|r| vectors.wrapping_add((row + r) * stride));
+                    let scores = scores.wrapping_add(row * SCORE_STRIDE + first_slot);
+                    for (place, keys) in quads.iter().enumerate() {
+                        let next = &ahead.quads[usize::from(turns[place % 4]) % 4];
+                        let quad = Quad {
+                            rows: from_fn(|key| data.wrapping_add(keys[key][0])),
+                            scales: from_fn(|key| scales.wrapping_add(keys[key][1])),
+                            scale_of_block,
+                            ahead: from_fn(|key| start + next[key][0]),
+                        };
+                        let scores =
+                            from_fn(|r| scores.wrapping_add(r * SCORE_STRIDE + 4 * place).cast());
+                        // SAFETY: the checks above cover these `R` rows, and the caller the quad's.
                         unsafe {
-                            let vectors = from_fn(|r| vectors.add((row + r) * stride));
-                            let slot = first_slot + 4 * place;
-                            let scores =
-                                from_fn(|r| scores.add((row + r) * score_stride + slot).cast());
-                            // Four keys at once if the registers allow, or else two and two.
-                            match (VALUES, 4 * R + 12 <= S::REGISTERS) {
-                                (false, true) => quad.score::<S, F, R, 4>(simd, vectors, scores),
-                                (false, false) => quad.score::<S, F, R, 2>(simd, vectors, scores),
-                                (true, true) => {
+                            // As many keys at once as share an operand, if the registers allow.
+                            match (VALUES, R == 1, 4 * (R + 3) <= S::REGISTERS) {
+                                (false, true, _) => quad.score::<S, F, R, 1>(simd, vectors, scores),
+                                (false, _, true) => quad.score::<S, F, R, 4>(simd, vectors, scores),
+                                (false, ..) => quad.score::<S, F, R, 2>(simd, vectors, scores),
+                                (true, true, _) => {
+                                    quad.add_to_one_row::<S, F>(simd, vectors[0], scores[0])
+                                }
+                                (true, _, true) => {
                                     quad.add_values::<S, F, R, 4>(simd, vectors, scores)
                                 }
-                                (true, false) => {
-                                    quad.add_values::<S, F, R, 2>(simd, vectors, scores)
-                                }
+                                (true, ..) => quad.add_values::<S, F, R, 2>(simd, vectors, scores),
                             }
                         }
                     }
@@ -119,123 +142,4 @@ fn read<S: Simd, F: Format, const R: usize, const VALUES: bool>(
             }
         },
     );
-}
-
-impl Quad<'_> {
-    /// Writes `q . k`. Each lane is a chain of its own, in the order of the dimensions.
-    ///
-    /// # Safety
-    ///
-    /// Each of `q` is a whole row, and each of `scores` is writable.
-    #[inline(always)]
-    unsafe fn score<S: Simd, F: Format, const R: usize, const N: usize>(
-        &self,
-        simd: S,
-        q: [*mut S::Vector; R],
-        scores: [*mut [f32; 4]; R],
-    ) {
-        let mut sums = [[simd.zero(); 4]; R];
-        macro_rules! keys_from {
-            ($first:literal) => {
-                self.each_pair::<S, F, N>(
-                    simd,
-                    $first,
-                    #[inline(always)]
-                    |vector, keys| {
-                        for half in 0..2 {
-                            for r in 0..R {
-                                // SAFETY: the caller vouches for the row.
-                                let q = unsafe { q[r].add(vector + half).read() };
-                                for n in 0..N {
-                                    let sum = &mut sums[r][($first + n) % 4];
-                                    *sum = simd.mul_add(q, keys[n][half], *sum);
-                                }
-                            }
-                        }
-                    },
-                )
-            };
-        }
-        keys_from!(0);
-        if N == 2 {
-            keys_from!(2);
-        }
-        for r in 0..R {
-            // SAFETY: the caller vouches for the place.
-            unsafe { scores[r].write(simd.sum4(sums[r])) };
-        }
-    }
-
-    /// Adds `weight * v`, key after key. The weights stay in registers, and the sums pass through L1.
-    ///
-    /// # Safety
-    ///
-    /// Each of `sums` is a whole row, and each of `weights` is readable.
-    #[inline(always)]
-    unsafe fn add_values<S: Simd, F: Format, const R: usize, const N: usize>(
-        &self,
-        simd: S,
-        sums: [*mut S::Vector; R],
-        weights: [*mut [f32; 4]; R],
-    ) {
-        for first in (0..4 / N).map(|part| part * N) {
-            let mut splats = [[simd.zero(); N]; R];
-            for r in 0..R {
-                for n in 0..N {
-                    // SAFETY: the caller vouches for the weights.
-                    splats[r][n] = simd.splat(unsafe { (*weights[r])[first + n] });
-                }
-            }
-            self.each_pair::<S, F, N>(
-                simd,
-                first,
-                #[inline(always)]
-                |vector, values| {
-                    for r in 0..R {
-                        // SAFETY: the caller vouches for the row.
-                        let sums = unsafe { &mut *sums[r].add(vector).cast::<[S::Vector; 2]>() };
-                        for half in 0..2 {
-                            let mut sum = sums[half];
-                            for n in 0..N {
-                                sum = simd.mul_add(splats[r][n], values[n][half], sum);
-                            }
-                            sums[half] = sum;
-                        }
-                    }
-                },
-            );
-        }
-    }
-
-    /// Gives `visit` each pair of vectors of `N` keys from `first`, after the index of its first.
-    #[inline(always)]
-    fn each_pair<S: Simd, F: Format, const N: usize>(
-        &self,
-        simd: S,
-        first: usize,
-        mut visit: impl FnMut(usize, [[S::Vector; 2]; N]),
-    ) {
-        let pairs = BLOCK_LEN / (2 * S::LANES);
-        for (block, &scale) in self.scale_of_block.iter().enumerate() {
-            let start = block * F::BLOCK_BYTES;
-            let mut scales = [simd.zero(); N];
-            for n in 0..N {
-                for line in 0..F::BLOCK_BYTES.div_ceil(LINE_BYTES) {
-                    prefetch(self.ahead[first + n].wrapping_add(start + line * LINE_BYTES));
-                }
-                let scale = self.scales[first + n].wrapping_add(scale.into());
-                // SAFETY: the quad's rows and scales are readable.
-                scales[n] = unsafe { F::scale(simd, self.rows[first + n].add(start), scale) };
-            }
-            for pair in 0..pairs {
-                let mut vectors = [[simd.zero(); 2]; N];
-                for n in 0..N {
-                    // SAFETY: the quad's rows are readable.
-                    vectors[n] =
-                        unsafe { F::pair(simd, self.rows[first + n].add(start), pair, scales[n]) };
-                }
-                visit(2 * (block * pairs + pair), vectors);
-            }
-        }
-    }
 }

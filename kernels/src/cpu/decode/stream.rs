@@ -2,14 +2,16 @@
 
 use std::{array::from_fn, ops::Range};
 
-use super::microkernel::{GROUP_KEYS, Group, Microkernel, Rows, select};
+use super::microkernel::{
+    Ahead, GROUP_KEYS, Group, Microkernel, Quads, Rows, SCORE_STRIDE, select,
+};
 use crate::{
     DType, KvFormat,
     cpu::{
         element::F32,
         format::{Offsets, Pairs, Stored, padded_vectors, with_format},
         leaf::{LEAF_KEYS, Slots, span},
-        lookahead::LINE_BYTES,
+        lookahead::{LINE_BYTES, prefetch_row},
         rows::{self, RowLayout},
         simd::{Simd, prefetch},
         workspace::Workspace,
@@ -33,8 +35,8 @@ impl<'a> Side<'a> {
         })
     }
 
-    fn keys(self, group: usize) -> &'a [Offsets; GROUP_KEYS] {
-        &self.table.as_chunks().0[group]
+    fn quads(self, group: usize) -> &'a Quads {
+        &self.table.as_chunks().0.as_chunks().0[group]
     }
 }
 
@@ -48,8 +50,11 @@ pub enum Reader<S: Simd> {
 }
 
 impl<S: Simd> Reader<S> {
-    pub fn new<const VALUES: bool>(tensor: &Stored<'_>, pass_rows: usize) -> Self {
+    pub fn new<const VALUES: bool>(tensor: &Stored<'_>, pass_rows: usize, passes: usize) -> Self {
+        // Each pass would dequantize again.
+        let is_cheaper_once = passes > 2 && tensor.dtype.size() == 1;
         if S::READS_IN_REGISTERS
+            && !is_cheaper_once
             && let Some(direct) = with_format!(tensor, F => select::<S, F, VALUES>(pass_rows))
         {
             return Self::InRegisters(direct);
@@ -60,20 +65,16 @@ impl<S: Simd> Reader<S> {
 
 pub struct Stream<'a, S: Simd> {
     heads: Range<usize>,
-    /// The address of each row of the group that follows the one being read.
-    ahead: &'a mut [[usize; GROUP_KEYS]],
     /// One head of one group.
     widened: &'a mut [[S::Vector; 2]],
 }
 
 impl<'a, S: Simd> Stream<'a, S> {
     pub fn new(workspace: &mut Workspace<'a>, heads: Range<usize>, dim: usize) -> Self {
-        let widened = workspace.take(GROUP_KEYS * padded_vectors::<S>(dim) / 2);
-        Self { ahead: workspace.take(heads.len()), heads, widened }
+        Self { heads, widened: workspace.take(GROUP_KEYS * padded_vectors::<S>(dim) / 2) }
     }
 
     /// Reads `side` for `rows`. Its last group prefetches the first of `then`.
-    #[inline(always)]
     pub fn read(
         &mut self,
         simd: S,
@@ -82,111 +83,88 @@ impl<'a, S: Simd> Stream<'a, S> {
         then: Option<Side<'_>>,
         rows: Rows<'_, S>,
     ) {
-        let Rows { vectors, stride, scores, score_stride, passes } = rows;
+        let Rows { vectors, stride, scores, passes } = rows;
         let mut groups = side.groups().peekable();
         while let Some((group, quads)) = groups.next() {
             let following = groups.peek().map(|(next, _)| (side, *next));
             let following = following.or_else(|| Some((then?, then?.groups().next()?.0)));
             let (next_side, next_group) = following.unwrap_or((side, group));
-            self.look_ahead(next_side.tensor, next_side.keys(next_group));
-
             let group = Group {
                 tensor: side.tensor,
                 heads: self.heads.clone(),
                 first_slot: group * GROUP_KEYS + 4 * quads.start,
-                quads: &side.keys(group).as_chunks().0[quads],
-                ahead: self.ahead.as_flattened().as_chunks().0,
+                quads: &side.quads(group)[quads],
+                ahead: self.look_ahead(next_side.tensor, next_side.quads(next_group)),
             };
-            let rows = Rows { vectors, stride, scores, score_stride, passes };
+            let rows = Rows { vectors, stride, scores, passes };
             match reader {
-                Reader::InRegisters(microkernel) => microkernel(simd, &group, rows),
-                Reader::Widened(microkernel) => {
-                    read_widened(simd, microkernel, &group, rows, self.widened)
-                }
+                // SAFETY: the keys are those of a leaf's table, which has been checked.
+                Reader::InRegisters(microkernel) => unsafe { microkernel(simd, &group, rows) },
+                Reader::Widened(microkernel) => self.read_widened(simd, microkernel, &group, rows),
             }
         }
     }
 
-    /// Lists the rows of `keys` in the order that memory has them, and prefetches their scales.
+    /// Prefetches the scales of `quads`, which are few, and says where their rows are.
     #[inline(always)]
-    fn look_ahead(&mut self, tensor: &Stored<'_>, keys: &[Offsets; GROUP_KEYS]) {
-        let first = |rows: rows::Rows<'_>| {
-            rows.bytes.as_ptr().addr() + rows.layout.offset([0, 0, self.heads.start])
-        };
-        let (start, [_, key_stride, head_stride]) =
-            (first(tensor.rows), tensor.rows.layout.byte_strides);
-        if head_stride < key_stride && self.heads.len() > 1 {
-            for (key, rows) in
-                keys.iter().zip(self.ahead.as_flattened_mut().chunks_exact_mut(self.heads.len()))
-            {
-                let mut row = start + key[0];
-                for to in rows {
-                    (*to, row) = (row, row + head_stride);
-                }
-            }
-        } else {
-            for (head, rows) in self.ahead.iter_mut().enumerate() {
-                *rows = from_fn(|key| start + head * head_stride + keys[key][0]);
+    fn look_ahead<'q>(&self, tensor: &Stored<'_>, quads: &'q Quads) -> Ahead<'q> {
+        let Stored { rows, scales, .. } = tensor;
+        if !scales.bytes.is_empty() {
+            let (start, stride) = (scales.bytes.as_ptr().addr(), scales.layout.byte_strides[2]);
+            for head in self.heads.clone().step_by((LINE_BYTES / stride.max(1)).max(1)) {
+                quads
+                    .as_flattened()
+                    .iter()
+                    .for_each(|key| prefetch(start + head * stride + key[1]));
             }
         }
-        if !tensor.scales.bytes.is_empty() {
-            let (start, stride) = (first(tensor.scales), tensor.scales.layout.byte_strides[2]);
-            for head in (0..self.heads.len()).step_by((LINE_BYTES / stride.max(1)).max(1)) {
-                keys.iter().for_each(|key| prefetch(start + head * stride + key[1]));
-            }
-        }
+        Ahead { start: rows.bytes.as_ptr().addr(), head_stride: rows.layout.byte_strides[2], quads }
     }
-}
 
-fn read_widened<S: Simd>(
-    simd: S,
-    microkernel: Microkernel<S>,
-    group: &Group<'_>,
-    rows: Rows<'_, S>,
-    widened: &mut [[S::Vector; 2]],
-) {
-    let (tensor, keys) = (*group.tensor, group.quads.as_flattened());
-    let row_len = padded_vectors::<S>(tensor.dim) / 2;
-    let row_bytes = row_len * size_of::<[S::Vector; 2]>();
-    let offsets: [Offsets; GROUP_KEYS] = from_fn(|key| [key * row_bytes, 0]);
-    let head_scores = rows.scores.len() / group.heads.len();
-    let head_len = head_scores / rows.score_stride * rows.stride;
-    let ahead = group.ahead.as_flattened().chunks_exact(GROUP_KEYS);
-    for (index, (head, ahead)) in group.heads.clone().zip(ahead).enumerate() {
-        let to = Pairs { pairs: widened, key_stride: row_len, pair_stride: 1 };
-        simd.enter(
-            #[inline(always)]
-            move || {
-                tensor.widen(simd, keys, head, to, |key| {
-                    let row = ahead[key]..ahead[key] + tensor.rows.layout.row_bytes;
-                    row.step_by(LINE_BYTES).for_each(prefetch);
-                });
-            },
-        );
-        let bytes = bytemuck::cast_slice(widened.as_flattened());
-        let plain = |bytes, row_bytes| rows::Rows {
-            bytes,
+    fn read_widened(
+        &mut self,
+        simd: S,
+        microkernel: Microkernel<S>,
+        group: &Group<'_>,
+        rows: Rows<'_, S>,
+    ) {
+        let (&Group { tensor, ahead, .. }, keys) = (group, group.quads.as_flattened());
+        let row_len = padded_vectors::<S>(tensor.dim) / 2;
+        let row_bytes = row_len * size_of::<[S::Vector; 2]>();
+        let quads: Quads = from_fn(|quad| from_fn(|key| [(4 * quad + key) * row_bytes, 0]));
+        let plain = |row_bytes| rows::Rows {
+            bytes: &[],
             layout: RowLayout { row_bytes, byte_strides: [0; 3] },
         };
         let dim = row_bytes / size_of::<f32>();
-        let group = Group {
-            tensor: &Stored::new(
-                plain(bytes, row_bytes),
-                plain(&[], 0),
-                DType::F32,
-                KvFormat::Elements,
-                dim,
-            ),
-            heads: 0..1,
-            first_slot: group.first_slot,
-            quads: &offsets.as_chunks().0[..group.quads.len()],
-            ahead: &[[bytes.as_ptr().addr(); 4]; GROUP_KEYS / 4],
-        };
-        let vectors = &mut rows.vectors[index * head_len..];
-        microkernel(
-            simd,
-            &group,
-            Rows { vectors, scores: &mut rows.scores[index * head_scores..], ..rows },
-        );
+        let form = Stored::new(plain(row_bytes), plain(0), DType::F32, KvFormat::Elements, dim);
+        let head_rows = rows.scores.len() * S::LANES / SCORE_STRIDE / group.heads.len();
+
+        for (index, head) in group.heads.clone().enumerate() {
+            let to = Pairs { pairs: self.widened, key_stride: row_len, pair_stride: 1 };
+            simd.enter(
+                #[inline(always)]
+                move || {
+                    tensor.widen(simd, keys, head, to, |key| {
+                        let start = ahead.start
+                            + head * ahead.head_stride
+                            + ahead.quads.as_flattened()[key][0];
+                        prefetch_row([start, start + tensor.rows.layout.row_bytes]);
+                    });
+                },
+            );
+            let bytes = bytemuck::cast_slice(self.widened.as_flattened());
+            let group = Group {
+                tensor: &Stored { rows: rows::Rows { bytes, ..form.rows }, ..form },
+                heads: 0..1,
+                first_slot: group.first_slot,
+                quads: &quads[..group.quads.len()],
+                ahead: Ahead { start: bytes.as_ptr().addr(), head_stride: 0, quads: &quads },
+            };
+            let vectors = &mut rows.vectors[index * head_rows * rows.stride..];
+            let scores = &mut rows.scores[index * head_rows * SCORE_STRIDE / S::LANES..];
+            // SAFETY: the offsets are those of the rows that have just been widened.
+            unsafe { microkernel(simd, &group, Rows { vectors, scores, ..rows }) };
+        }
     }
 }

@@ -17,7 +17,9 @@ use crate::cpu::{
 const MAX_PANEL_ROWS: usize = 12;
 
 /// Steps that share their address arithmetic, which would otherwise take a quarter of the issue slots.
-pub const UNROLL: usize = 4;
+pub const fn unroll<S: Simd>() -> usize {
+    if S::LANES < 8 { S::LANES } else { 8 }
+}
 
 type Sums<S> = [[<S as Simd>::Vector; 2]; MAX_PANEL_ROWS];
 
@@ -36,7 +38,7 @@ pub struct Product<'a, S: Simd> {
     pub panel: &'a [S::Vector],
     /// The rows that are in use. A few more may be computed.
     pub rows: usize,
-    /// The steps, in units of [`UNROLL`]. By lanes, they are whole vectors from the first.
+    /// The steps, in units of [`unroll`]. By lanes, they are whole vectors from the first.
     pub steps: Range<usize>,
     pub order: Order,
 }
@@ -76,7 +78,7 @@ impl<S: Simd> Product<'_, S> {
         out: &mut [S::Vector],
         ahead: &mut Lookahead<'_>,
     ) {
-        let steps = self.steps.end * UNROLL;
+        let steps = self.steps.end * unroll::<S>();
         assert!(steps.div_ceil(S::LANES) * S::PANEL_ROWS <= self.panel.len());
         assert!(self.steps.start < self.steps.end && (!BY_LANES || steps.is_multiple_of(S::LANES)));
         simd.enter(
@@ -118,14 +120,17 @@ impl<S: Simd> Product<'_, S> {
         let (panel, vector_len) = (lanes(self.panel).as_ptr(), S::PANEL_ROWS * S::LANES);
         let mut sums: Sums<S> = [[simd.zero(); 2]; MAX_PANEL_ROWS];
         macro_rules! step {
-            ($scalars:expr, $step:expr) => {
+            ($scalars:expr, $step:expr, $is_first:literal) => {
                 // SAFETY: the caller vouches for the step, in the panel and in the strip.
                 unsafe {
                     let vectors = strip.add(2 * ($step)).cast::<[S::Vector; N]>().read();
                     for r in 0..rows {
                         let scalar = simd.splat(panel.add($scalars + r * S::LANES).read());
                         for n in 0..N {
-                            sums[r][n] = simd.mul_add(scalar, vectors[n], sums[r][n]);
+                            sums[r][n] = match $is_first {
+                                true => simd.mul(scalar, vectors[n]),
+                                false => simd.mul_add(scalar, vectors[n], sums[r][n]),
+                            };
                         }
                     }
                 }
@@ -133,17 +138,16 @@ impl<S: Simd> Product<'_, S> {
         }
         let mut lookahead = *ahead;
         if BY_LANES {
-            let chain_len = self.steps.end * UNROLL / S::LANES;
+            let chain_len = self.steps.end * unroll::<S>() / S::LANES;
             // Only levels that have been written are read.
             let mut waiting =
                 [std::mem::MaybeUninit::<Sums<S>>::uninit(); MAX_LANES.ilog2() as usize + 1];
             for chain in 0..S::LANES {
-                sums = [[simd.zero(); 2]; MAX_PANEL_ROWS];
-                for _ in 0..chain_len.div_ceil(UNROLL) {
-                    lookahead.step();
-                }
-                for link in 0..chain_len {
-                    step!(link * vector_len + summed_lane::<S>(chain), chain * chain_len + link);
+                lookahead.step();
+                let (lane, first) = (summed_lane::<S>(chain), chain * chain_len);
+                step!(lane, first, true);
+                for link in 1..chain_len {
+                    step!(link * vector_len + lane, first + link, false);
                 }
                 let joins = chain.trailing_ones() as usize;
                 for level in &waiting[..joins] {
@@ -162,13 +166,19 @@ impl<S: Simd> Product<'_, S> {
                 }
             }
         } else {
-            for first in self.steps.clone().map(|steps| steps * UNROLL) {
+            for first in self.steps.clone().map(|steps| steps * unroll::<S>()) {
                 lookahead.step();
                 let scalars = first / S::LANES * vector_len + first % S::LANES;
-                step!(scalars, first);
-                step!(scalars + 1, first + 1);
-                step!(scalars + 2, first + 2);
-                step!(scalars + 3, first + 3);
+                step!(scalars, first, false);
+                step!(scalars + 1, first + 1, false);
+                step!(scalars + 2, first + 2, false);
+                step!(scalars + 3, first + 3, false);
+                if unroll::<S>() == 8 {
+                    step!(scalars + 4, first + 4, false);
+                    step!(scalars + 5, first + 5, false);
+                    step!(scalars + 6, first + 6, false);
+                    step!(scalars + 7, first + 7, false);
+                }
             }
         }
         *ahead = lookahead;

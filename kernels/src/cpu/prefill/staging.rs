@@ -16,6 +16,9 @@ use crate::{
 /// A strip of V has a pair for each key, and one more so that strips fall in different sets of L1.
 const VALUE_STRIP_LEN: usize = LEAF_KEYS + 1;
 
+/// Widening this many keys takes about as long as the product takes between two prefetches.
+const KEYS_TO_A_STEP: usize = 4;
+
 pub struct Staging<'a, S: Simd> {
     /// K transposed: a strip for each two vectors of keys, with a pair for each dimension.
     keys: &'a mut [[S::Vector; 2]],
@@ -45,8 +48,12 @@ impl<'a, S: Simd> Staging<'a, S> {
         (self.values, VALUE_STRIP_LEN)
     }
 
-    /// Stages the vectors of slots from the first that is seen to the last. It takes a step of
-    /// `ahead` for each key of K and of V.
+    /// About how many steps of prefetching [`fill`](Self::fill) takes.
+    pub fn steps(leaf: &Leaf<'_>) -> usize {
+        2 * span(leaf.seen, KEYS_TO_A_STEP).len()
+    }
+
+    /// Stages the vectors of slots from the first that is seen to the last.
     pub fn fill(
         &mut self,
         simd: S,
@@ -112,11 +119,15 @@ fn widen<S: Simd>(
     to: Pairs<'_, S>,
     ahead: &mut Lookahead<'_>,
 ) {
-    let (tensor, mut lookahead) = (*tensor, *ahead);
+    let mut lookahead = *ahead;
     *ahead = simd.enter(
         #[inline(always)]
         move || {
-            tensor.widen(simd, keys, head, to, |_| lookahead.step());
+            tensor.widen(simd, keys, head, to, |key| {
+                if key % KEYS_TO_A_STEP == 0 {
+                    lookahead.step()
+                }
+            });
             lookahead
         },
     );

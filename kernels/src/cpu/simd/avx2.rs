@@ -11,6 +11,24 @@ pub struct Avx2(());
 
 vector_of!(__m256);
 
+/// Folds the lanes of each of four vectors, given the operation on each width of register.
+macro_rules! fold4 {
+    ($vectors:ident, $of_8:ident, $of_4:ident) => {{
+        let [Vector(a), Vector(b), Vector(c), Vector(d)] = $vectors;
+        // SAFETY: only methods of the token use this, and it proves that the CPU has the instructions.
+        unsafe {
+            let ab = $of_8(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+            let cd = $of_8(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+            let abcd =
+                $of_8(_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
+            bytemuck::cast($of_4(
+                _mm256_castps256_ps128(abcd),
+                _mm256_extractf128_ps::<1>(abcd),
+            ))
+        }
+    }};
+}
+
 impl Simd for Avx2 {
     type Vector = Vector;
     const LANES: usize = 8;
@@ -69,16 +87,6 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn max_lane(self, Vector(a): Vector) -> f32 {
-        // SAFETY: `self` proves that the CPU has the instructions.
-        unsafe {
-            let four = _mm_max_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a));
-            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
-            _mm_cvtss_f32(_mm_max_ps(two, _mm_movehdup_ps(two)))
-        }
-    }
-
-    #[inline(always)]
     fn differing_lanes(self, Vector(a): Vector, Vector(b): Vector) -> u32 {
         // SAFETY: `self` proves that the CPU has the instructions.
         unsafe { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_NEQ_UQ>(a, b)) }.cast_unsigned()
@@ -118,18 +126,13 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn sum4(self, [Vector(a), Vector(b), Vector(c), Vector(d)]: [Vector; 4]) -> [f32; 4] {
-        // SAFETY: `self` proves that the CPU has the instructions.
-        unsafe {
-            let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-            let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
-            let abcd =
-                _mm256_add_ps(_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
-            bytemuck::cast(_mm_add_ps(
-                _mm256_castps256_ps128(abcd),
-                _mm256_extractf128_ps::<1>(abcd),
-            ))
-        }
+    fn sum4(self, vectors: [Vector; 4]) -> [f32; 4] {
+        fold4!(vectors, _mm256_add_ps, _mm_add_ps)
+    }
+
+    #[inline(always)]
+    fn max4(self, vectors: [Vector; 4]) -> [f32; 4] {
+        fold4!(vectors, _mm256_max_ps, _mm_max_ps)
     }
 
     #[inline(always)]
@@ -188,17 +191,34 @@ impl Simd for Avx2 {
         Vector(unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))) })
     }
 
+    /// A shuffle puts each byte in bits 8 to 15 of the float 2¹⁵, so nothing is converted. Masking
+    /// then leaves 2¹⁵ + q for a low half, or with a bit of the exponent gone 2¹¹ + q for a high one.
     #[inline(always)]
-    unsafe fn load_nibbles(self, from: *const u8, high: bool) -> Vector {
-        // SAFETY: `self` proves the instructions, and the caller the 8 bytes.
-        unsafe {
-            let bytes = _mm256_cvtepu8_epi32(_mm_loadu_si64(from));
-            Vector(_mm256_cvtepi32_ps(if high {
-                _mm256_srli_epi32::<4>(bytes)
-            } else {
-                _mm256_and_si256(bytes, _mm256_set1_epi32(15))
-            }))
+    unsafe fn load_q4_pair(self, quants: *const u8, pair: usize, d: Vector) -> [Vector; 2] {
+        const EXPONENT: i32 = 0x4700_0000;
+        // Each half of the register keeps the two words that it needs, and the exponent in another.
+        const fn places(first: i32) -> [i32; 8] {
+            let (mut lanes, mut lane) = ([0; 8], 0);
+            while lane < 8 {
+                let exponent = if lane < 4 { 7 } else { 3 };
+                lanes[lane as usize] = exponent << 24 | 0x0080_0080 | (first + lane) << 8;
+                lane += 1;
+            }
+            lanes
         }
+        let (kept, base) = if pair == 0 { (0x4700_0f00, 32_768.0) } else { (0x4500_f000, 2_048.0) };
+        let mut values = [self.mul(d, self.splat(-8.0 - base)); 2];
+        for (value, places) in values.iter_mut().zip(const { [places(0), places(8)] }) {
+            // SAFETY: `self` proves the instructions, and the caller the 16 bytes.
+            let q = unsafe {
+                let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(quants.cast()));
+                let bytes = _mm256_blend_epi32::<0b0101_1010>(twice, _mm256_set1_epi32(EXPONENT));
+                let floats = _mm256_shuffle_epi8(bytes, bytemuck::cast(places));
+                _mm256_castsi256_ps(_mm256_and_si256(floats, _mm256_set1_epi32(kept)))
+            };
+            *value = self.mul_add(Vector(q), d, *value);
+        }
+        values
     }
 
     #[inline(always)]

@@ -11,10 +11,31 @@ pub struct Avx512(());
 
 vector_of!(__m512);
 
+/// Folds the lanes of each of four vectors, given the operation on each width of register.
+macro_rules! fold4 {
+    ($vectors:ident, $of_16:ident, $of_8:ident, $of_4:ident) => {{
+        let [Vector(a), Vector(b), Vector(c), Vector(d)] = $vectors;
+        // SAFETY: only methods of the token use this, and it proves that the CPU has the instructions.
+        unsafe {
+            let ab = $of_16(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
+            let cd = $of_16(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
+            let abcd =
+                $of_16(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
+            let half =
+                $of_8(_mm512_castps512_ps256(abcd), _mm512_extractf32x8_ps::<1>(abcd));
+            bytemuck::cast($of_4(
+                _mm256_castps256_ps128(half),
+                _mm256_extractf128_ps::<1>(half),
+            ))
+        }
+    }};
+}
+
 impl Simd for Avx512 {
     type Vector = Vector;
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
+    const MASKS_LANES: bool = true;
 
     fn detect() -> Option<Self> {
         SimdLevel::Avx512.is_available().then_some(Self(()))
@@ -69,12 +90,6 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn max_lane(self, Vector(a): Vector) -> f32 {
-        // SAFETY: `self` proves that the CPU has the instructions.
-        unsafe { _mm512_reduce_max_ps(a) }
-    }
-
-    #[inline(always)]
     fn differing_lanes(self, Vector(a): Vector, Vector(b): Vector) -> u32 {
         // SAFETY: `self` proves that the CPU has the instructions.
         unsafe { _mm512_cmp_ps_mask::<_CMP_NEQ_UQ>(a, b) }.into()
@@ -105,20 +120,13 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn sum4(self, [Vector(a), Vector(b), Vector(c), Vector(d)]: [Vector; 4]) -> [f32; 4] {
-        // SAFETY: `self` proves that the CPU has the instructions.
-        unsafe {
-            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a, b), _mm512_unpackhi_ps(a, b));
-            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c, d), _mm512_unpackhi_ps(c, d));
-            let abcd =
-                _mm512_add_ps(_mm512_shuffle_ps::<0x44>(ab, cd), _mm512_shuffle_ps::<0xee>(ab, cd));
-            let half =
-                _mm256_add_ps(_mm512_castps512_ps256(abcd), _mm512_extractf32x8_ps::<1>(abcd));
-            bytemuck::cast(_mm_add_ps(
-                _mm256_castps256_ps128(half),
-                _mm256_extractf128_ps::<1>(half),
-            ))
-        }
+    fn sum4(self, vectors: [Vector; 4]) -> [f32; 4] {
+        fold4!(vectors, _mm512_add_ps, _mm256_add_ps, _mm_add_ps)
+    }
+
+    #[inline(always)]
+    fn max4(self, vectors: [Vector; 4]) -> [f32; 4] {
+        fold4!(vectors, _mm512_max_ps, _mm256_max_ps, _mm_max_ps)
     }
 
     #[inline(always)]
@@ -152,19 +160,6 @@ impl Simd for Avx512 {
     unsafe fn load_i8(self, from: *const u8) -> Vector {
         // SAFETY: `self` proves the instructions, and the caller the 16 bytes.
         Vector(unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast()))) })
-    }
-
-    #[inline(always)]
-    unsafe fn load_nibbles(self, from: *const u8, high: bool) -> Vector {
-        // SAFETY: `self` proves the instructions, and the caller the 16 bytes.
-        unsafe {
-            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
-            Vector(_mm512_cvtepi32_ps(if high {
-                _mm512_srli_epi32::<4>(bytes)
-            } else {
-                _mm512_and_si512(bytes, _mm512_set1_epi32(15))
-            }))
-        }
     }
 
     /// One register holds all 16 values that the block can have, and a permute looks them up.

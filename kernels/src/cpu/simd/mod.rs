@@ -31,6 +31,9 @@ pub trait Simd: Copy + 'static {
     const REGISTERS: usize;
     /// Rows that prefill multiplies at once, by two vectors: their sums take 3/4 of the registers.
     const PANEL_ROWS: usize = Self::REGISTERS * 3 / 8;
+    /// Whether an operation can zero some lanes without computing them, and so at no cost even if
+    /// they would be subnormal.
+    const MASKS_LANES: bool = false;
     /// Whether decode has a loop for each format. Without, it widens every format first.
     const READS_IN_REGISTERS: bool = true;
 
@@ -65,8 +68,8 @@ pub trait Simd: Copy + 'static {
     fn shift_into_exponent(self, a: Self::Vector) -> Self::Vector;
     /// The sum of each vector's lanes, as a binary tree whose leaves are in [`summed_lane`] order.
     fn sum4(self, vectors: [Self::Vector; 4]) -> [f32; 4];
-    /// The largest lane. Where one is NaN, levels differ.
-    fn max_lane(self, a: Self::Vector) -> f32;
+    /// The largest of each vector's lanes. Where one is NaN, levels differ.
+    fn max4(self, vectors: [Self::Vector; 4]) -> [f32; 4];
     /// Transposes each square that is made of the same four lanes of the four vectors.
     fn transpose_quads(self, vectors: [Self::Vector; 4]) -> [Self::Vector; 4];
 
@@ -125,33 +128,17 @@ pub trait Simd: Copy + 'static {
     ///
     /// As for [`load_f16`](Self::load_f16).
     unsafe fn load_i8(self, from: *const u8) -> Self::Vector;
-    /// The low or the high four bits of `LANES` bytes.
-    ///
-    /// # Safety
-    ///
-    /// As for [`load_f16`](Self::load_f16).
-    unsafe fn load_nibbles(self, from: *const u8, high: bool) -> Self::Vector;
     /// The `pair`th two vectors of a `q4_0` block's values, `d * (q - 8)`, which are exact.
     ///
     /// # Safety
     ///
     /// The block's 16 bytes of `q` must be readable at `quants`, and it must have such a pair.
-    #[inline(always)]
     unsafe fn load_q4_pair(
         self,
         quants: *const u8,
         pair: usize,
         d: Self::Vector,
-    ) -> [Self::Vector; 2] {
-        let mut values = [self.mul(d, self.splat(-8.0)); 2];
-        for (half, value) in values.iter_mut().enumerate() {
-            let first = (2 * pair + half) * Self::LANES;
-            // SAFETY: the lanes divide 16, so the load ends within the block.
-            let q = unsafe { self.load_nibbles(quants.add(first % 16), first >= 16) };
-            *value = self.mul_add(q, d, *value);
-        }
-        values
-    }
+    ) -> [Self::Vector; 2];
     /// One f16 in every lane.
     fn splat_f16(self, bits: u16) -> Self::Vector;
     /// # Safety

@@ -82,9 +82,9 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn max_lane(self, Vector(a): Vector) -> f32 {
+    fn max4(self, [Vector(a), Vector(b), Vector(c), Vector(d)]: [Vector; 4]) -> [f32; 4] {
         // SAFETY: `self` proves that the CPU has the instructions.
-        unsafe { vmaxvq_f32(a) }
+        bytemuck::cast(Vector(unsafe { vpmaxq_f32(vpmaxq_f32(a, b), vpmaxq_f32(c, d)) }))
     }
 
     #[inline(always)]
@@ -158,12 +158,14 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    unsafe fn load_nibbles(self, from: *const u8, high: bool) -> Vector {
-        // SAFETY: `self` proves the instructions, and the caller the 4 bytes.
+    unsafe fn load_q4_pair(self, quants: *const u8, pair: usize, d: Vector) -> [Vector; 2] {
+        // SAFETY: `self` proves the instructions, and the caller the 16 bytes.
         unsafe {
-            let bytes = vcreate_u8(from.cast::<u32>().read_unaligned().into());
-            let nibbles = if high { vshr_n_u8::<4>(bytes) } else { vand_u8(bytes, vdup_n_u8(15)) };
-            Vector(vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(nibbles)))))
+            let bytes = vld1_u8(quants.add(pair % 2 * 8));
+            let q = if pair < 2 { vand_u8(bytes, vdup_n_u8(15)) } else { vshr_n_u8::<4>(bytes) };
+            let centred = vsubl_s8(vreinterpret_s8_u8(q), vdup_n_s8(8));
+            let (low, high) = (vmovl_s16(vget_low_s16(centred)), vmovl_high_s16(centred));
+            [self.mul(Vector(vcvtq_f32_s32(low)), d), self.mul(Vector(vcvtq_f32_s32(high)), d)]
         }
     }
 

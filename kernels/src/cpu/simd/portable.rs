@@ -88,8 +88,8 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    fn max_lane(self, [a, b, c, d]: Vector) -> f32 {
-        a.max(b).max(c.max(d))
+    fn max4(self, vectors: [Vector; 4]) -> [f32; 4] {
+        vectors.map(|[a, b, c, d]| a.max(c).max(b.max(d)))
     }
 
     #[inline(always)]
@@ -142,10 +142,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    unsafe fn load_nibbles(self, from: *const u8, high: bool) -> Vector {
-        // SAFETY: the caller vouches for the 4 bytes.
-        let bytes = unsafe { from.cast::<[u8; 4]>().read() };
-        bytes.map(|byte| f32::from(if high { byte >> 4 } else { byte & 15 }))
+    unsafe fn load_q4_pair(self, quants: *const u8, pair: usize, d: Vector) -> [Vector; 2] {
+        // SAFETY: the caller vouches for the 16 bytes.
+        let bytes = unsafe { quants.add(pair % 2 * 8).cast::<[[u8; 4]; 2]>().read() };
+        let centred = |byte: u8| f32::from(byte >> (pair / 2 * 4) & 15) - 8.0;
+        bytes.map(|four| self.mul(four.map(centred), d))
     }
 
     #[inline(always)]

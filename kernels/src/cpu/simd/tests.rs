@@ -38,7 +38,8 @@ fn each_bit_stands_for_its_own_lane_or_byte() {
                 let one_hot = simd.select_lanes(1 << lane, simd.splat(7.0), simd.zero());
                 assert_eq!(lanes(&[one_hot])[lane], 7.0, "{level}");
                 assert_eq!(simd.differing_lanes(one_hot, simd.zero()), 1 << lane, "{level}");
-                assert_eq!(simd.max_lane(one_hot), 7.0, "{level}");
+                let maxima = simd.max4([simd.zero(), one_hot, simd.zero(), one_hot]);
+                assert_eq!(maxima, [0.0, 7.0, 0.0, 7.0], "{level}");
             }
             for (place, value) in (0..64).flat_map(|place| [1, 0x80, 0xff].map(|x| (place, x))) {
                 let bytes = std::array::from_fn(|i| if i == place { value } else { 0 });
