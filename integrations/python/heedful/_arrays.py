@@ -15,56 +15,53 @@ class SupportsDLPack(Protocol):
 Array = TypeVar("Array", bound=SupportsDLPack)
 Indices: TypeAlias = Sequence[int] | SupportsDLPack
 Table: TypeAlias = Sequence[Indices] | SupportsDLPack
+Ranges: TypeAlias = Sequence[Sequence[Sequence[int]]] | SupportsDLPack
 # Inside the package, which uses only what the two libraries spell alike.
 AnyArray: TypeAlias = Any
 
+_HOOKS = ("__torch_function__", "__torch_dispatch__", "__array_ufunc__", "__array_function__")
 
-def library_of(name: str, array: object) -> ModuleType:
-    """The module `torch` or `numpy`."""
+
+def library_of(name: str, array: AnyArray) -> ModuleType:
+    """The module `torch` or `numpy`. Refuses an array whose memory does not tell its values."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
+        if array.is_nested or array.layout != torch.strided:
+            kind = "nested" if array.is_nested else array.layout
+            raise TypeError(f"{name} is a {kind} tensor, but must be a dense one")
+        if type(array) is not torch.Tensor and type(array) is not torch.nn.Parameter:
+            _check_subclass(name, type(array), torch.Tensor)
+        if not array.is_cpu:
+            raise ValueError(f"{name} is on {array.device}, but must be on the CPU")
         return torch
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(array, numpy.ndarray):
+        if type(array) is not numpy.ndarray:
+            _check_subclass(name, type(array), numpy.ndarray)
         return numpy
     kind = type(array).__name__
     raise TypeError(f"{name} is a {kind}, but must be a torch.Tensor or a numpy.ndarray")
 
 
+def _check_subclass(name: str, kind: type, base: type) -> None:
+    # PyTorch's tracers stand in for plain tensors with subclasses of their own.
+    if kind.__module__.startswith("torch._subclasses."):
+        return
+    for ancestor in kind.__mro__[: kind.__mro__.index(base)]:
+        has_hook = any(hook in vars(ancestor) for hook in _HOOKS)
+        if (has_hook and ancestor.__name__ != "Parameter") or ancestor.__name__ == "MaskedArray":
+            raise TypeError(
+                f"{name} is a {kind.__name__}, whose meaning Heedful does not know: "
+                f"convert it to a plain {base.__name__}"
+            )
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "__dlpack__")
+
+
 def is_torch(library: ModuleType) -> bool:
     return library.__name__ == "torch"
-
-
-def for_inference(name: str, array: AnyArray) -> AnyArray:
-    """The same memory, if DLPack tells the whole truth about it and no gradient is expected."""
-    library = library_of(name, array)
-    if not is_torch(library):
-        return array
-    if not array.is_cpu:
-        raise ValueError(f"{name} is on {array.device}, but must be on the CPU")
-    if array.requires_grad:
-        if library.is_grad_enabled():
-            raise RuntimeError(
-                f"{name} requires gradients, but Heedful is for inference and has no backward "
-                "pass: call it under torch.no_grad() or torch.inference_mode()"
-            )
-        array = array.detach()
-    # PyTorch may negate lazily, with a flag that DLPack drops.
-    return array.resolve_neg() if array.is_neg() else array
-
-
-def as_float32(name: str, array: AnyArray | None) -> AnyArray | None:
-    """Sinks, slopes and biases in the type that kernels read. Only other types are copied."""
-    if array is None:
-        return None
-    library, array = library_of(name, array), for_inference(name, array)
-    if array.dtype == library.float32:
-        return array
-    if not (array.is_floating_point() if is_torch(library) else array.dtype.kind == "f"):
-        raise TypeError(f"{name} is {array.dtype}, but must be a floating-point type")
-    # Axes that are broadcast stay so, or the copy could be far larger than the array.
-    stored = array[tuple(slice(None if stride else 1) for stride in strides(library, array))]
-    return library.broadcast_to(library.asarray(stored, dtype=library.float32), array.shape)
 
 
 def strides(library: ModuleType, array: AnyArray) -> tuple[int, ...]:
@@ -77,6 +74,10 @@ def empty(library: ModuleType, like: AnyArray, *shape: int) -> AnyArray:
     return like.new_empty(*shape) if is_torch(library) else library.empty(shape, like.dtype)
 
 
-def check_rank(name: str, array: AnyArray, *axes: str) -> None:
-    if array.ndim != len(axes):
+def check_array(name: str, array: AnyArray | None, *axes: str) -> None:
+    """Checks an array that may be absent, and that has these axes if any are named."""
+    if array is None:
+        return
+    library_of(name, array)
+    if axes and array.ndim != len(axes):
         raise ValueError(f"{name} has shape {list(array.shape)}, but must be [{', '.join(axes)}]")

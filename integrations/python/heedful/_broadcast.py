@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
-from ._arrays import AnyArray, as_float32, for_inference, is_torch, library_of
+from ._arrays import AnyArray, is_torch, library_of
 
 _MAX_HEADS = 1024
 
@@ -13,24 +13,39 @@ _MAX_HEADS = 1024
 class Rows(NamedTuple):
     """Arrays of shape `[batch, heads, tokens, dim]`, and the shape that the caller's result has."""
 
+    library: ModuleType
     q: AnyArray
     k: AnyArray
     v: AnyArray
-    mask: AnyArray | None
-    bias: AnyArray | None
     out_shape: tuple[int, ...]
 
+    def like_scores(self, name: str, mask: AnyArray) -> AnyArray:
+        """A mask or a bias, if there is one, as `[batch, heads, tokens, keys]`."""
+        if mask is None:
+            return None
+        library, scores = library_of(name, mask), (*self.out_shape[:-1], self.k.shape[2])
+        if _common_shape([mask.shape, scores]) != scores:
+            raise ValueError(
+                f"{name} has shape {list(mask.shape)}, but must broadcast to {list(scores)}"
+            )
+        return library.broadcast_to(mask, scores).reshape(*self.q.shape[:3], scores[-1])
 
-def as_rows(
-    query: AnyArray, key: AnyArray, value: AnyArray, attn_mask: AnyArray | None, enable_gqa: bool
-) -> Rows:
+
+def as_rows(q: AnyArray, k: AnyArray, v: AnyArray, enable_gqa: bool) -> Rows:
     """Checks the arguments of `scaled_dot_product_attention`, and gives each four axes."""
-    library = library_of("query", query)
-    q, k, v = (
-        for_inference("query", query),
-        for_inference("key", key),
-        for_inference("value", value),
-    )
+    library = library_of("query", q)
+    library_of("key", k)
+    library_of("value", v)
+    q, k, v = in_one_type(library, q, k, v)
+    out_shape = plain_out_shape(q.shape, k.shape, v.shape, enable_gqa)
+    if out_shape is None:
+        out_shape, q, k, v = _broadcast(library, q, k, v, enable_gqa)
+    return Rows(library, q, k, v, out_shape)
+
+
+def in_one_type(
+    library: ModuleType, q: AnyArray, k: AnyArray, v: AnyArray
+) -> tuple[AnyArray, AnyArray, AnyArray]:
     if is_torch(library) and library.is_autocast_enabled("cpu"):
         dtype = library.get_autocast_dtype("cpu")
         q, k, v = (x if x.dtype == library.float64 else x.to(dtype) for x in (q, k, v))
@@ -38,22 +53,10 @@ def as_rows(
         raise TypeError(
             f"query is {q.dtype}, key {k.dtype} and value {v.dtype}, but all must have one type"
         )
-
-    out_shape = _plain_out_shape(q.shape, k.shape, v.shape, enable_gqa)
-    if out_shape is None:
-        out_shape, q, k, v = _broadcast(library, q, k, v, enable_gqa)
-
-    mask = bias = None
-    if attn_mask is not None:
-        scores = (*out_shape[:-1], k.shape[2])
-        if library_of("attn_mask", attn_mask).bool == attn_mask.dtype:
-            mask = _like_scores(library, for_inference("attn_mask", attn_mask), scores, q)
-        else:
-            bias = _like_scores(library, as_float32("attn_mask", attn_mask), scores, q)
-    return Rows(q, k, v, mask, bias, out_shape)
+    return q, k, v
 
 
-def _plain_out_shape(
+def plain_out_shape(
     q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gqa: bool
 ) -> tuple[int, ...] | None:
     """Spots the usual call, which needs no views. Making them takes longer than a short decode."""
@@ -93,7 +96,8 @@ def _broadcast(
         raise _misfit(q, k, v, "their heads must broadcast unless enable_gqa is set")
 
     outer = (*batch, q_heads) if max(q.ndim, k.ndim, v.ndim) > 2 else ()
-    rows, kv_heads = math.prod(batch), math.lcm(k_heads, v_heads)
+    rows = math.prod(batch)
+    kv_heads = k_heads if k_heads == v_heads else math.lcm(int(k_heads), int(v_heads))
     if q_heads > _MAX_HEADS * kv_heads:
         kv_heads = q_heads
 
@@ -110,23 +114,14 @@ def _broadcast(
     return out_shape, spread(q, q_heads), spread(k, kv_heads), spread(v, kv_heads)
 
 
-def _like_scores(
-    library: ModuleType, mask: AnyArray, scores: tuple[int, ...], q: AnyArray
-) -> AnyArray:
-    if _common_shape([mask.shape, scores]) != scores:
-        raise ValueError(
-            f"attn_mask has shape {list(mask.shape)}, but must broadcast to {list(scores)}"
-        )
-    return library.broadcast_to(mask, scores).reshape(*q.shape[:3], scores[-1])
-
-
 def _common_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:
-    common = []
-    for axis in range(-max(map(len, shapes)), 0):
-        sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
-        if len(sizes) > 1:
-            return None
-        common.append(sizes.pop() if sizes else 1)
+    common = [1] * max(len(shape) for shape in shapes)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(common) - len(shape)):
+            if common[axis] == 1:
+                common[axis] = size
+            elif size != 1 and size != common[axis]:
+                return None
     return tuple(common)
 
 

@@ -1,11 +1,13 @@
 from collections.abc import Sequence
 from os import PathLike
-from typing import final
+from typing import TypeAlias, final
 
-from ._arrays import AnyArray, Indices, Table
-from ._call import Call, Placed, Rules
+from ._arrays import AnyArray, Indices
+from ._call import Call, Layout, Rules, Written
 
 VERSION: str
+
+_Bounds: TypeAlias = list[list[list[int]]]
 
 @final
 class Runtime:
@@ -14,30 +16,37 @@ class Runtime:
 @final
 class Plan:
     @staticmethod
-    def packed(
-        rules: Rules,
-        query_start_loc: Indices,
-        seq_lens: Indices,
-        block_table: Table | None,
-        q_offsets: Indices | None,
-        k_offsets: Indices | None,
+    def packed(rules: Rules, layout: Layout) -> Plan: ...
+    @staticmethod
+    def in_rows(
+        shape: tuple[int, int, int], causal_offset: int | None, key_ranges: bytes | None
     ) -> Plan: ...
     @staticmethod
-    def padded(rules: Rules, sequences: Sequence[Placed]) -> Plan: ...
+    def decode(bytes: bytes) -> Plan: ...
+    def encode(self) -> bytes: ...
+    @property
+    def sequences(self) -> int: ...
     @property
     def tokens(self) -> int: ...
+    @property
+    def keys(self) -> int: ...
     def run(self, runtime: Runtime, call: Call, out: AnyArray, lse: AnyArray | None) -> None: ...
     def save_case(
         self, path: str | PathLike[str], call: Call, expected_out: AnyArray | None
     ) -> None: ...
+    def ranges_from_spans(self, spans: Sequence[Sequence[Sequence[int]]]) -> _Bounds: ...
+    def ranges_causal_for(self, causal: Sequence[bool]) -> _Bounds: ...
+    def ranges_first_keys_and_window(self, first: int, window: int) -> _Bounds: ...
+    def ranges_from_parents(self, parents: Indices) -> _Bounds: ...
 
+def ranges_from_mask(mask: AnyArray, most_per_query: int) -> _Bounds | None: ...
+def contents(array: AnyArray, most: int = ...) -> bytes: ...
 def append(
     runtime: Runtime,
-    new: tuple[AnyArray, AnyArray],
-    caches: tuple[AnyArray, AnyArray],
-    scales: tuple[float, float],
+    sides: tuple[Written, Written],
     slot_mapping: Indices,
     heads_first: bool,
+    padding_page: int | None,
 ) -> None: ...
 def merge_states(
     runtime: Runtime, outs: AnyArray, lses: AnyArray, out: AnyArray, lse: AnyArray

@@ -2,32 +2,30 @@
 
 from __future__ import annotations
 
-import math
-import operator
 import sys
 from os import PathLike
-from typing import TYPE_CHECKING, Literal, TypedDict
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from . import _native
+from . import _direct, _encoding, _native
 from ._arrays import (
     AnyArray,
     Array,
     Indices,
+    Ranges,
     SupportsDLPack,
     Table,
-    as_float32,
-    check_rank,
-    empty,
-    for_inference,
+    check_array,
+    is_array,
     library_of,
 )
-from ._call import Call, Rules
-from ._threads import runtime_for
+from ._call import Call, Layout, Rules
+from ._checks import KvLayout, cache_axes, check_count, check_shape
+from ._memory import as_float32
+from ._tracing import for_operator, is_traced, needs_operator, operators
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-KvLayout = Literal["NHD", "HND"]
 
 
 class Options(TypedDict, total=False):
@@ -39,8 +37,14 @@ class Options(TypedDict, total=False):
     alibi_slopes: SupportsDLPack | None
     mask: SupportsDLPack | None
     bias: SupportsDLPack | None
+    key_indices: SupportsDLPack | None
+    index_block: int
     k_scale: float
     v_scale: float
+    k_format: str | None
+    v_format: str | None
+    k_scales: SupportsDLPack | None
+    v_scales: SupportsDLPack | None
 
 
 class Plan:
@@ -62,6 +66,9 @@ class Plan:
         window_left: It is at most this many positions before the query, as in FlashAttention.
         window_right: It is at most this many positions after the query.
         chunk: It is in the query's chunk of this many positions, as in Llama 4.
+        key_ranges: It lies in one of its query's half-open ranges, `[tokens, ranges, 2]`, which
+            count from the sequence's first key. `heedful.key_ranges` makes the common ones.
+        invariant: Gives a row the same bits however its prompt is cut into steps.
         kv_layout: Caches are `[pages, page_size, kv_heads, dim]` for "NHD", and
             `[pages, kv_heads, page_size, dim]` for "HND".
     """
@@ -77,29 +84,58 @@ class Plan:
         window_left: int | None = None,
         window_right: int | None = None,
         chunk: int | None = None,
+        key_ranges: Ranges | None = None,
+        invariant: bool = False,
         q_offsets: Indices | None = None,
         k_offsets: Indices | None = None,
         kv_layout: KvLayout = "NHD",
     ) -> None:
-        _check_count("sliding_window", sliding_window, least=1)
-        _check_count("window_left", window_left, least=0)
-        _check_count("window_right", window_right, least=0)
-        _check_count("chunk", chunk, least=1)
+        check_count("sliding_window", sliding_window, least=1)
+        check_count("window_left", window_left, least=0)
+        check_count("window_right", window_right, least=0)
+        check_count("chunk", chunk, least=1)
         if sliding_window is not None:
             if window_left is not None:
                 raise ValueError(
                     "sliding_window and window_left are both given, but only one may be"
                 )
             causal, window_left = True, sliding_window - 1
-        self._heads_first = _is_head_major(kv_layout)
-        if block_table is None and self._heads_first:
+        cache_axes(kv_layout)
+        if block_table is None and kv_layout == "HND":
             raise ValueError("kv_layout is 'HND', but there is no block_table, and so no cache")
-        self._kv_axes = ("keys", "kv_heads", "dim") if block_table is None else _AXES[kv_layout]
-        rules = Rules(causal, window_left, window_right, chunk)
-        self._native = _native.Plan.packed(
-            rules, query_start_loc, seq_lens, block_table, q_offsets, k_offsets
-        )
-        self._tokens = self._native.tokens
+        layout = Layout(query_start_loc, seq_lens, block_table, q_offsets, k_offsets, key_ranges)
+        for name, value in zip(Layout._fields, layout, strict=True):
+            if is_array(value):
+                check_array(name, value)
+
+        self._kv_layout = None if block_table is None else kv_layout
+        self._rules = Rules(causal, window_left, window_right, chunk, invariant)
+        self._has_key_ranges = key_ranges is not None
+        # The step in two forms, for direct calls and for operators. One is always there.
+        self._native: _native.Plan | None = None
+        self._encoded: AnyArray = None
+        torch = sys.modules.get("torch")
+        if torch is not None and _has_no_values(torch, layout):
+            arrays = _encoding.as_tensors(torch, layout)
+            self._encoded = operators(torch).plan(*arrays, *self._rules)
+        else:
+            self._hold(_native.Plan.packed(self._rules, layout))
+
+    def __repr__(self) -> str:
+        plan = self._plan()
+        fields = [f"sequences={plan.sequences}", f"tokens={plan.tokens}", f"keys={plan.keys}"]
+        rules = self._rules._asdict() | {"key_ranges": self._has_key_ranges}
+        fields += [f"{name}={x}" for name, x in rules.items() if x is not None and x is not False]
+        if self._kv_layout is not None:
+            fields += ["paged=True", f"kv_layout={self._kv_layout!r}"]
+        return f"Plan({', '.join(fields)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_native": self._plan().encode(), "_encoded": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._hold(_native.Plan.decode(state["_native"]))
 
     def run(
         self, q: Array, k: Array, v: Array, *, out: Array | None = None, **options: Unpack[Options]
@@ -109,7 +145,8 @@ class Plan:
         Args:
             q: `[tokens, q_heads, head_dim]` in float32, float16 or bfloat16. Tokens after the last
                 sequence give zeros.
-            k: The cache, or `[keys, kv_heads, head_dim]`. It may also be an 8-bit float.
+            k: The cache, or `[keys, kv_heads, head_dim]`. It may also be an 8-bit float, int8, or
+                uint8 with a `k_format`.
             v: Like `k`, with a head size of its own.
             out: Where to write the result, in place of a new array.
             scale: The factor on `q . k`. The default is `1 / sqrt(head_dim)`.
@@ -119,10 +156,17 @@ class Plan:
             mask: `[tokens, q_heads or 1, keys]` in bool, where false hides a key. Keys count from
                 each sequence's first.
             bias: Shaped like `mask`, and added to the scores.
+            key_indices: `[tokens, kv_heads or 1, entries]` in int32 or int64: each query sees only
+                the keys that it lists. An entry that is negative or past the end is skipped.
+            index_block: How many keys an entry of `key_indices` names. The default is 1.
             k_scale: The factor that K is multiplied by as it is read.
-            v_scale: The same for V.
+            k_format: What a uint8 `k` holds: ggml's blocks "q8_0" or "q4_0", or the 8-bit floats
+                "fp8_e4m3" or "fp8_e5m2".
+            k_scales: More factors for an 8-bit `k`, shaped like it but with a last axis of groups.
+                Any other axis may have size 1.
+            v_scale, v_format, v_scales: The same for V.
         """
-        result: Array = self._run(self._call(q, k, v, **options), out, None)
+        result: Array = self._run(self._call(q, k, v, **options), out, with_lse=False)[0]
         return result
 
     def run_with_lse(
@@ -132,9 +176,7 @@ class Plan:
 
         That is the natural log of each softmax denominator, `[tokens, q_heads]` in float32.
         """
-        call, library = self._call(q, k, v, **options), library_of("q", q)
-        lse = library.full(call.q.shape[:2], -math.inf, dtype=library.float32, device="cpu")
-        return self._run(call, out, lse), lse
+        return self._run(self._call(q, k, v, **options), out, with_lse=True)
 
     def save_case(
         self,
@@ -150,111 +192,95 @@ class Plan:
 
         With `expected`, the result that the call should have, `heedful run` checks it too.
         """
-        call = self._call(q, k, v, **options)
+        call = _direct.for_kernels(self._call(q, k, v, **options))
         if expected is not None:
-            expected = for_inference("expected", expected)
-            check_expected(expected, _out_shape(call))
-        # A case file has no padding, and does not broadcast along tokens.
-        tokens, library = call.q.shape[0], library_of("q", q)
+            check_array("expected", expected)
+            check_shape("expected", expected, _direct.out_shape(call))
+        # Running it refuses whatever `heedful run` would.
+        plan = self._plan()
+        _direct.attend(library_of("q", q), plan, call, None, None)
+        wanted = _first_rows(as_float32("expected", expected), plan.tokens)
+        plan.save_case(path, _unpadded(call, plan, self._kv_layout is not None), wanted)
 
-        def unpadded(array: AnyArray | None) -> AnyArray | None:
+    def _hold(self, plan: _native.Plan) -> None:
+        self._native = plan
+        # torch.compile cannot call the native module to get this later.
+        if (torch := sys.modules.get("torch")) is not None:
+            self._encoded = _encoding.to_input(torch, plan)
+
+    def _plan(self) -> _native.Plan:
+        if self._native is None:
+            self._native = _encoding.from_tensor(self._encoded)
+        return self._native
+
+    def _call(self, q: AnyArray, k: AnyArray, v: AnyArray, **options: Any) -> Call:
+        for name in options:
+            if name not in _OPTIONS:
+                raise TypeError(f"{name} is no option of a layer: they are {', '.join(_OPTIONS)}")
+        call = Call(q, k, v, self._kv_layout == "HND", **options)
+        kv_axes = cache_axes(self._kv_layout) if self._kv_layout else ("keys", "kv_heads", "dim")
+        for name, array, axes in (("q", q, _Q_AXES), ("k", k, kv_axes), ("v", v, kv_axes)):
             if array is None:
-                return None
-            return library.broadcast_to(array, (tokens, *array.shape[1:]))[: self._tokens]
+                raise TypeError(f"{name} is None, but must be a torch.Tensor or a numpy.ndarray")
+            check_array(name, array, *axes)
+        for name, value in options.items():
+            if name in _OPTION_AXES:
+                check_array(name, value, *_OPTION_AXES[name])
+            elif name in ("k_scales", "v_scales"):
+                check_array(name, value, *kv_axes[:-1], "groups")
+            elif name == "index_block":
+                check_count(name, value, least=1)
+        return call
 
-        call = call._replace(q=unpadded(call.q), mask=unpadded(call.mask), bias=unpadded(call.bias))
-        self._native.save_case(path, call, as_float32("expected", unpadded(expected)))
-
-    def _call(
-        self,
-        q: AnyArray,
-        k: AnyArray,
-        v: AnyArray,
-        *,
-        scale: float | None = None,
-        softcap: float | None = None,
-        sinks: AnyArray | None = None,
-        alibi_slopes: AnyArray | None = None,
-        mask: AnyArray | None = None,
-        bias: AnyArray | None = None,
-        k_scale: float = 1.0,
-        v_scale: float = 1.0,
-    ) -> Call:
-        q, k, v = for_inference("q", q), for_inference("k", k), for_inference("v", v)
-        check_rank("q", q, "tokens", "q_heads", "head_dim")
-        check_rank("k", k, *self._kv_axes)
-        check_rank("v", v, *self._kv_axes)
-        if mask is not None:
-            mask = for_inference("mask", mask)
-            check_rank("mask", mask, "tokens", "q_heads", "keys")
-        if bias is not None:
-            bias = as_float32("bias", bias)
-            check_rank("bias", bias, "tokens", "q_heads", "keys")
-        sinks, slopes = as_float32("sinks", sinks), as_float32("alibi_slopes", alibi_slopes)
-        return Call(
-            q, k, v, self._heads_first, scale, mask, bias, softcap, sinks, slopes, k_scale, v_scale
-        )
-
-    def _run(self, call: Call, out: AnyArray | None, lse: AnyArray | None) -> AnyArray:
+    def _run(self, call: Call, out: AnyArray, with_lse: bool) -> tuple[AnyArray, AnyArray]:
         library = library_of("q", call.q)
+        check_array("out", out, "tokens", "q_heads", "v_head_dim")
+        if not needs_operator(library, (*call, out)):
+            lse = _direct.empty_lse(library, *call.q.shape[:2]) if with_lse else None
+            return _direct.attend(library, self._plan(), call, out, lse), lse
+
+        if self._encoded is None:
+            self._hold(self._plan())
+        result, lse = operators(library).attend(self._encoded, *for_operator(library, call))
         if out is None:
-            out = target = empty(library, call.q, *_out_shape(call))
-        else:
-            target = for_inference("out", out)
-            check_rank("out", target, "tokens", "q_heads", "v_head_dim")
-        self._native.run(runtime_for(library), call, target, lse)
-        if target.shape[0] > self._tokens:
-            target[self._tokens :] = 0
-        return out
+            return result, lse
+        check_shape("out", out, tuple(result.shape))
+        target = library.as_tensor(out)
+        if target.dtype != result.dtype:
+            raise ValueError(f"out is {target.dtype}, but must be {result.dtype}")
+        target.copy_(result)
+        return out, lse
 
 
-def append(
-    k: Array,
-    v: Array,
-    k_cache: Array,
-    v_cache: Array,
-    slot_mapping: Indices,
-    *,
-    k_scale: float = 1.0,
-    v_scale: float = 1.0,
-    kv_layout: KvLayout = "NHD",
-) -> None:
-    """Writes new keys and values, `[tokens, kv_heads, dim]`, to a paged cache in place.
-
-    Token `i` goes to index `slot_mapping[i] % page_size` of page `slot_mapping[i] // page_size`,
-    and is skipped if its slot is negative. What is stored is `k / k_scale` and `v / v_scale`,
-    rounded to the cache's type; 8-bit floats saturate. Give `Plan.run` the same scales.
-    """
-    new = for_inference("k", k), for_inference("v", v)
-    caches = for_inference("k_cache", k_cache), for_inference("v_cache", v_cache)
-    runtime = runtime_for(library_of("k", k))
-    _native.append(
-        runtime, new, caches, (k_scale, v_scale), slot_mapping, _is_head_major(kv_layout)
-    )
-
-
-def check_expected(expected: AnyArray, shape: tuple[int, ...]) -> None:
-    if tuple(expected.shape) != shape:
-        raise ValueError(f"expected has shape {list(expected.shape)}, but must be {list(shape)}")
-
-
-_AXES: dict[str, tuple[str, ...]] = {
-    "NHD": ("pages", "page_size", "kv_heads", "dim"),
-    "HND": ("pages", "kv_heads", "page_size", "dim"),
+_OPTIONS = Call._fields[4:]
+_Q_AXES = ("tokens", "q_heads", "head_dim")
+_OPTION_AXES = {
+    "sinks": ("q_heads",),
+    "alibi_slopes": ("q_heads",),
+    "mask": ("tokens", "q_heads", "keys"),
+    "bias": ("tokens", "q_heads", "keys"),
+    "key_indices": ("tokens", "kv_heads", "entries"),
 }
 
 
-def _is_head_major(kv_layout: str) -> bool:
-    if kv_layout not in _AXES:
-        raise ValueError(f"kv_layout is {kv_layout!r}, but must be 'NHD' or 'HND'")
-    return kv_layout == "HND"
+def _has_no_values(torch: ModuleType, layout: Layout) -> bool:
+    """Whether the arrays must not be read now, since a traced program will be given others."""
+    return bool(torch.compiler.is_dynamo_compiling()) or (
+        is_traced(torch) and any(isinstance(value, torch.Tensor) for value in layout)
+    )
 
 
-def _out_shape(call: Call) -> tuple[int, int, int]:
-    tokens, q_heads, _ = call.q.shape
-    return tokens, q_heads, call.v.shape[-1]
+def _unpadded(call: Call, plan: _native.Plan, paged: bool) -> Call:
+    """A case file has no padding, and its masks do not broadcast along tokens."""
+    per_token = ("q", "mask", "bias", "key_indices")
+    per_key = () if paged else ("k", "v", "k_scales", "v_scales")
+    counts = dict.fromkeys(per_token, plan.tokens) | dict.fromkeys(per_key, plan.keys)
+    return call._replace(
+        **{name: _first_rows(getattr(call, name), n) for name, n in counts.items()}
+    )
 
 
-def _check_count(name: str, count: int | None, least: int) -> None:
-    if count is not None and not least <= operator.index(count) <= sys.maxsize:
-        raise ValueError(f"{name} is {count}, but must be None or from {least} to {sys.maxsize}")
+def _first_rows(array: AnyArray, count: int) -> AnyArray:
+    if array is None:
+        return None
+    return library_of("array", array).broadcast_to(array[:count], (count, *array.shape[1:]))

@@ -1,5 +1,6 @@
 """Which threads a call runs on."""
 
+import functools
 import operator
 import os
 from types import ModuleType
@@ -11,8 +12,7 @@ _MAX_THREADS = 1024
 
 _chosen_threads: int | None = None
 # A forked child has none of its parent's threads, and OpenMP would wait for them for ever.
-_forks = 0
-_runtimes: dict[tuple[int, int | None, bool], _native.Runtime] = {}
+_is_forked = False
 
 
 def set_num_threads(threads: int | None) -> None:
@@ -23,24 +23,29 @@ def set_num_threads(threads: int | None) -> None:
     global _chosen_threads
     if threads is not None and not 1 <= operator.index(threads) <= _MAX_THREADS:
         raise ValueError(f"threads is {threads}, but must be from 1 to {_MAX_THREADS}")
-    _chosen_threads = threads
+    if threads != _chosen_threads:
+        _chosen_threads = threads
+        # A pool's threads end as soon as no call is running on them.
+        _runtime.cache_clear()
 
 
 def runtime_for(library: ModuleType) -> _native.Runtime:
     """Calls on tensors borrow PyTorch's threads, rather than compete with them for the cores."""
     torch_threads = library.get_num_threads() if is_torch(library) else None
     threads = _chosen_threads or torch_threads
-    borrows = torch_threads is not None and threads == torch_threads and not _forks
-    key = (_forks, threads, borrows)
-    if key not in _runtimes:
-        _runtimes[key] = _native.Runtime(threads, library._C.__file__ if borrows else None)
-    return _runtimes[key]
+    borrows = torch_threads is not None and threads == torch_threads and not _is_forked
+    return _runtime(threads, library._C.__file__ if borrows else None)
 
 
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
+# One for NumPy and one for PyTorch, with room for Python threads that have counts of their own.
+_runtime = functools.lru_cache(maxsize=4)(_native.Runtime)
+
+
+def _forget_threads() -> None:
+    global _is_forked
+    _is_forked = True
+    _runtime.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_count_fork)
+    os.register_at_fork(after_in_child=_forget_threads)

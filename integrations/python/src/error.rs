@@ -1,5 +1,7 @@
 //! Heedful's errors as ordinary Python exceptions.
 
+use std::collections::TryReserveError;
+
 use heedful::{Error, hal::DeviceError};
 use pyo3::{
     PyErr,
@@ -27,6 +29,12 @@ impl From<Error> for Exception {
 impl From<DeviceError> for Exception {
     fn from(error: DeviceError) -> Self {
         Error::from(error).into()
+    }
+}
+
+impl From<TryReserveError> for Exception {
+    fn from(error: TryReserveError) -> Self {
+        Self(PyMemoryError::new_err(error.to_string()))
     }
 }
 

@@ -1,6 +1,9 @@
-//! Lengths, offsets and page tables, from lists or from arrays of integers.
+//! Lengths, offsets and slots, from lists or from arrays of integers.
+//!
+//! Sizes are known before anything is read, so that limits are checked before memory is taken.
 
 use dlpark::ffi::DLDataTypeCode;
+use heedful::hal::cpu::HostBuffer;
 use pyo3::{exceptions::PyTypeError, intern, prelude::*};
 
 use crate::{
@@ -8,57 +11,128 @@ use crate::{
     error::{Result, require},
 };
 
-/// One integer for each sequence or token.
-pub fn vector(name: &'static str, object: &Bound<'_, PyAny>) -> Result<Vec<i64>> {
-    if is_array(object)? {
-        return Ok(read::<1>(name, object)?.1);
-    }
-    object.extract().map_err(|error| not_integers(name, &error).into())
+/// The length of a list, or of an array's first axis.
+pub fn len(name: &str, object: &Bound<'_, PyAny>) -> Result<usize> {
+    Ok(object.len().map_err(|error| not_integers(name, &error))?)
 }
 
-/// A row of integers for each sequence. Lists may be ragged.
-pub fn rows(name: &'static str, object: &Bound<'_, PyAny>, count: usize) -> Result<Vec<Vec<i64>>> {
-    if is_array(object)? {
-        let ([rows, width], values) = read::<2>(name, object)?;
-        check_count(name, rows, count)?;
-        return Ok((0..rows).map(|row| values[row * width..][..width].to_vec()).collect());
-    }
-    let rows: Vec<Bound<'_, PyAny>> = object.extract().map_err(|e| not_integers(name, &e))?;
-    check_count(name, rows.len(), count)?;
-    rows.iter().map(|row| vector(name, row)).collect()
+/// Exactly `count` integers, one for each of `whose` entries.
+pub fn vector(
+    name: &'static str,
+    object: &Bound<'_, PyAny>,
+    count: usize,
+    whose: &str,
+) -> Result<Vec<i64>> {
+    check_len(name, object, count, whose)?;
+    let mut values = Vec::new();
+    extend(&mut values, name, object, count)?;
+    Ok(values)
 }
 
-pub fn check_count(name: &str, given: usize, sequences: usize) -> Result<()> {
-    require!(given == sequences, "{name} has {given} entries, but seq_lens has {sequences}");
+pub fn check_len(name: &str, object: &Bound<'_, PyAny>, count: usize, whose: &str) -> Result<()> {
+    let given = len(name, object)?;
+    require!(given == count, "{name} has {given} entries, but {whose} needs {count}");
     Ok(())
 }
 
-fn is_array(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+/// Adds the first `most` integers of a list or vector to `values`, or all if there are fewer.
+pub fn extend(
+    values: &mut Vec<i64>,
+    name: &'static str,
+    object: &Bound<'_, PyAny>,
+    most: usize,
+) -> Result<()> {
+    if is_array(object)? {
+        let array = Integers::borrow(name, object, 1, most)?;
+        return array.extend(values, array.row(0));
+    }
+    let count = len(name, object)?.min(most);
+    values.try_reserve(count)?;
+    for index in 0..count {
+        let value = object.get_item(index).and_then(|item| item.extract());
+        values.push(value.map_err(|error| not_integers(name, &error))?);
+    }
+    Ok(())
+}
+
+pub fn is_array(object: &Bound<'_, PyAny>) -> PyResult<bool> {
     object.hasattr(intern!(object.py(), "__dlpack__"))
 }
 
-fn not_integers(name: &str, error: &PyErr) -> PyErr {
+pub fn not_integers(name: &str, error: &PyErr) -> PyErr {
     PyTypeError::new_err(format!("{name} must be a list or an array of 64-bit integers ({error})"))
 }
 
-fn read<const RANK: usize>(
-    name: &'static str,
-    object: &Bound<'_, PyAny>,
-) -> Result<([usize; RANK], Vec<i64>)> {
-    fn widen<const N: usize>(bytes: &[u8], value: impl Fn([u8; N]) -> i64) -> Vec<i64> {
-        bytes.as_chunks().0.iter().copied().map(value).collect()
+#[derive(Clone, Copy)]
+enum Kind {
+    I32,
+    U32,
+    I64,
+}
+
+/// An array of integers, seen as rows along its last axis.
+pub struct Integers {
+    array: Foreign,
+    kind: Kind,
+    /// The array's shape, with the last axis cut to what is read.
+    pub shape: Vec<usize>,
+    /// In elements, for the array or for `copy`.
+    row_stride: usize,
+    copy: Option<HostBuffer>,
+}
+
+impl Integers {
+    /// Only the first `most` entries of each row are ever read.
+    pub fn borrow(
+        name: &'static str,
+        object: &Bound<'_, PyAny>,
+        rank: usize,
+        most: usize,
+    ) -> Result<Self> {
+        let array = Foreign::borrow(name, object)?;
+        let mut shape = array.shape.clone();
+        require!(shape.len() == rank, "{name} has shape {shape:?}, but must be {rank}-dimensional");
+        let kind = match (array.dtype.code, array.dtype.bits) {
+            (DLDataTypeCode::INT, 32) => Kind::I32,
+            (DLDataTypeCode::UINT, 32) => Kind::U32,
+            (DLDataTypeCode::INT, 64) => Kind::I64,
+            // An empty list makes an array of floats.
+            _ if shape.contains(&0) => Kind::I64,
+            _ => return Err(wrong_type(&array, "int32, uint32 or int64").into()),
+        };
+        let width = shape[rank - 1].min(most);
+        shape[rank - 1] = width;
+        let (row_stride, copy) = match array.kernel_strides().as_deref() {
+            _ if width == 0 => (0, None),
+            Some(&([stride] | [stride, _])) => (stride, None),
+            _ => (width, Some(array.gather(&shape)?)),
+        };
+        Ok(Self { array, kind, shape, row_stride, copy })
     }
-    let array = Foreign::borrow(name, object)?;
-    let shape = &array.shape;
-    require!(shape.len() == RANK, "{name} has shape {shape:?}, but must be {RANK}-dimensional");
-    let bytes = array.gather(shape)?;
-    let values = match (array.dtype.code, array.dtype.bits) {
-        (DLDataTypeCode::INT, 32) => widen(&bytes, |bytes| i32::from_ne_bytes(bytes).into()),
-        (DLDataTypeCode::UINT, 32) => widen(&bytes, |bytes| u32::from_ne_bytes(bytes).into()),
-        (DLDataTypeCode::INT, 64) => widen(&bytes, i64::from_ne_bytes),
-        // An empty list makes an array of floats.
-        _ if bytes.is_empty() => Vec::new(),
-        _ => return Err(wrong_type(&array, "int32, uint32 or int64").into()),
-    };
-    Ok((std::array::from_fn(|axis| shape[axis]), values))
+
+    /// The bytes of an entry.
+    pub fn size(&self) -> usize {
+        match self.kind {
+            Kind::I32 | Kind::U32 => 4,
+            Kind::I64 => 8,
+        }
+    }
+
+    pub fn row(&self, row: usize) -> &[u8] {
+        let bytes = self.copy.as_deref().unwrap_or_else(|| self.array.bytes());
+        let width = self.shape[self.shape.len() - 1];
+        &bytes[row * self.row_stride * self.size()..][..width * self.size()]
+    }
+
+    /// Adds the entries in `bytes`, which are part of a row, to `values`.
+    pub fn extend(&self, values: &mut Vec<i64>, bytes: &[u8]) -> Result<()> {
+        values.try_reserve(bytes.len() / self.size())?;
+        let words = bytes.as_chunks().0.iter().copied();
+        match self.kind {
+            Kind::I32 => values.extend(words.map(i32::from_ne_bytes).map(i64::from)),
+            Kind::U32 => values.extend(words.map(u32::from_ne_bytes).map(i64::from)),
+            Kind::I64 => values.extend(bytes.as_chunks().0.iter().copied().map(i64::from_ne_bytes)),
+        }
+        Ok(())
+    }
 }

@@ -5,17 +5,22 @@
 mod append;
 mod array;
 mod call;
+mod case_file;
 mod error;
 mod indices;
 mod merge;
 mod openmp;
 mod plan;
 mod runtime;
+mod step;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
-    use crate::{append::append, merge::merge_states, plan::Plan, runtime::Runtime};
+    use crate::{
+        append::append, array::contents, merge::merge_states, plan::Plan, runtime::Runtime,
+        step::key_ranges::ranges_from_mask,
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -25,7 +25,7 @@ pub fn merge_states(
     let (outs, lses) = (states[0].tensor()?, states[1].tensor()?);
     let [tokens, heads, dim] = last_axes("outs", outs.shape())?;
     py.detach(|| {
-        let attention = Attention::new(&runtime.0, Spec::new(heads, heads, dim, outs.dtype()))?;
+        let attention = Attention::new(runtime.cpu(), Spec::new(heads, heads, dim, outs.dtype()))?;
         Ok(attention.plan_merge(tokens)?.merge_states(outs, lses, outputs)?)
     })
 }

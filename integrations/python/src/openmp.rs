@@ -1,7 +1,8 @@
 //! Running on the OpenMP threads that PyTorch already has.
 //!
 //! Those threads spin for a while after each of PyTorch's operators. A pool of our own would fight
-//! them for the cores; borrowed, they start at once.
+//! them for the cores; borrowed, they start at once. Each calling thread has a team of its own,
+//! so one caller's launch never queues behind another's.
 
 use std::{
     any::Any,

@@ -23,3 +23,16 @@ def seeded_inference():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def no_dense_mask(monkeypatch):
+    from transformers import masking_utils
+
+    sdpa_mask = masking_utils.sdpa_mask
+
+    def guarded(**arguments):
+        assert arguments["config"]._attn_implementation == "eager", "a dense mask was built"
+        return sdpa_mask(**arguments)
+
+    monkeypatch.setattr(masking_utils, "sdpa_mask", guarded)

@@ -1,4 +1,4 @@
-"""The Python examples in docs/integrating.md run. Rust's are doctests of heedful-candle."""
+"""The Python examples in docs/python.md run."""
 
 import re
 import runpy
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-PAGE = (Path(__file__).parents[3] / "docs" / "integrating.md").read_text()
+PAGE = (Path(__file__).parents[3] / "docs" / "python.md").read_text()
 EXAMPLES = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 
 

@@ -1,45 +1,14 @@
-"""Plan, append, merge_states and case files, against attention written out in float64."""
+"""Plan, append and merge_states, against attention written out in float64."""
 
 import math
+import pickle
 
 import numpy as np
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file
+from batches import SEQ_LENS, SLOTS, STARTS, TABLE, caches, packed, reference
 
 import heedful
-
-STARTS, SEQ_LENS = [0, 6, 7, 7, 12], [6, 19, 3, 14]
-TABLE = [[9, 2, -1, -1, -1], [0, 11, 4, 7, 5], [1, -1, -1, -1, -1], [10, 3, 8, 6, -1]]
-SLOTS = [row[j // 4] * 4 + j % 4 for row, n in zip(TABLE, SEQ_LENS, strict=True) for j in range(n)]
-
-
-def packed():
-    return torch.randn(12, 4, 16), torch.randn(42, 2, 16), torch.randn(42, 2, 8)
-
-
-def reference(all_q, all_k, all_v, sees=lambda p, j: j <= p, adjust=lambda s, p, j: s, sinks=None):
-    outs, lses = [], []
-    parts = all_q.split(np.diff(STARTS).tolist()), all_k.split(SEQ_LENS), all_v.split(SEQ_LENS)
-    for q, k, v in zip(*parts, strict=True):
-        k, v = (x.double().repeat_interleave(2, 1) for x in (k, v))
-        p, j = torch.arange(len(k) - len(q), len(k))[:, None], torch.arange(len(k))
-        scores = adjust(torch.einsum("thd,jhd->htj", q.double(), k) / 4, p, j)
-        scores = scores.masked_fill(~sees(p, j), -math.inf)
-        lse = (
-            scores.logsumexp(-1)
-            if sinks is None
-            else scores.logsumexp(-1).logaddexp(sinks[:, None])
-        )
-        outs.append(torch.einsum("htj,jhd->thd", (scores - lse[..., None]).exp(), v))
-        lses.append(lse.T)
-    return torch.cat(outs).float(), torch.cat(lses).float()
-
-
-def caches(dtype=torch.float32, kv_layout="NHD"):
-    shape = (12, 4, 2) if kv_layout == "NHD" else (12, 2, 4)
-    return [torch.full((*shape, dim), math.nan).to(dtype) for dim in (16, 8)]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +65,19 @@ def test_append_skips_negative_slots_in_an_interleaved_cache():
     assert torch.equal(cache, expected)
 
 
+def test_append_skips_the_padding_page_and_refuses_other_repeats():
+    cache, (k, v) = torch.zeros(2, 3, 4, 2, 8), torch.randn(2, 4, 2, 8)
+    expected = cache.clone()
+    expected[0, 1, 2], expected[1, 1, 2] = k[1], v[1]
+    heedful.append(k, v, *cache, [0, 6, 0, 3], padding_page=0)
+    assert torch.equal(cache, expected)
+    for slots, page in [([0, 6, 0, 3], None), ([0, 6, 6, 3], 0)]:
+        with pytest.raises(ValueError, match="a slot holds one token"):
+            heedful.append(k, v, *cache, slots, padding_page=page)
+    with pytest.raises(ValueError, match="padding_page is -1"):
+        heedful.append(k, v, *cache, [0, 1, 2, 3], padding_page=-1)
+
+
 def test_a_refused_append_writes_nothing():
     (_, k, v), cache = packed(), caches()
     with pytest.raises(ValueError, match="41 new tokens"):
@@ -112,6 +94,48 @@ def test_the_cache_is_never_copied():
     cache = torch.randn(1, 1, 2, 64).expand(1 << 20, 1 << 10, 2, 64)
     out = heedful.Plan([0, 1], [3], [[999_999]]).run(torch.randn(1, 2, 64), cache, cache)
     torch.testing.assert_close(out, cache[0, :1])
+
+
+@pytest.mark.parametrize("page_size", [1, 4])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_plan_keeps_its_own_copy_of_a_row_that_ends_in_repeats(page_size, order):
+    q, cache = torch.randn(1, 2, 8), torch.randn(3, page_size, 2, 8)
+    table = np.ones((2, 2000), np.int32, order=order)
+    table[0, :2] = 2, 0
+    plan, keys = heedful.Plan([0, 1, 1], [300, 0], table), cache[table[0]].flatten(0, 1)[:300]
+    table[:] = 0
+    assert torch.equal(plan.run(q, cache, cache), heedful.Plan([0, 1], [300]).run(q, keys, keys))
+
+
+def test_the_unused_part_of_a_block_table_is_neither_read_nor_kept():
+    # Reading all of this would take minutes, and keeping it 2 TB.
+    table = np.broadcast_to(np.int32(0), (256, 1 << 31))
+    plan = heedful.Plan(range(257), [100] * 256, table)
+    assert len(pickle.dumps(plan)) < 16 * 256
+
+
+@pytest.mark.parametrize("many", [range(1 << 40), np.broadcast_to(np.int64(0), 1 << 40)])
+def test_sizes_are_checked_before_memory_is_taken(many):
+    for arguments, message in [
+        ({"seq_lens": many}, "1099511627776 sequences, but the limit is 1048576"),
+        ({"query_start_loc": many}, "query_start_loc has 1099511627776 entries"),
+        ({"k_offsets": many}, "k_offsets has 1099511627776 entries"),
+        ({"key_ranges": many}, "key_ranges has 1099511627776 entries"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            heedful.Plan(**{"query_start_loc": STARTS, "seq_lens": SEQ_LENS} | arguments)
+    with pytest.raises(ValueError, match="slot_mapping has 1099511627776"):
+        heedful.append(*packed()[1:], *caches(), many)
+
+
+def test_a_plan_describes_itself_and_survives_pickling():
+    (q, k, v), cache = packed(), caches(kv_layout="HND")
+    heedful.append(k, v, *cache, SLOTS, kv_layout="HND")
+    plan = heedful.Plan(STARTS, SEQ_LENS, TABLE, sliding_window=1, kv_layout="HND")
+    copy = pickle.loads(pickle.dumps(plan))
+    assert torch.equal(copy.run(q, *cache), plan.run(q, *cache))
+    fields = "sequences=4, tokens=12, keys=42, causal=True, window_left=0, paged=True"
+    assert repr(plan) == repr(copy) == f"Plan({fields}, kv_layout='HND')"
 
 
 def test_out_is_written_in_place_and_padding_gives_zeros():
@@ -171,40 +195,8 @@ def test_merged_states_equal_attention_to_all_the_keys(array):
         heedful.merge_states(outs, lses[1:])
 
 
-def replay(path):
-    """Runs a case file by the format's own rules, and gives the result and the expected one."""
-    with safe_open(path, "pt") as file:
-        t, meta = load_file(path), file.metadata()
-    plan = heedful.Plan(
-        t["query_start_loc"],
-        t["seq_lens"],
-        t.get("block_table"),
-        causal=meta.get("causal") == "true",
-        q_offsets=t.get("q_offsets"),
-        kv_layout=meta.get("kv_layout", "NHD"),
-    )
-    k, v = (t["k"], t["v"]) if "k" in t else (t["k_cache"], t["v_cache"])
-    options = {name: float(meta[name]) for name in ("scale", "softcap") if name in meta}
-    options |= {name: t[name] for name in ("mask", "bias", "sinks") if name in t}
-    return plan.run(t["q"], k, v, **options), t["expected_out"].float()
-
-
-@pytest.mark.parametrize("attn_mask", [None, torch.rand(5, 9) < 0.7, torch.randn(2, 4, 1, 9)])
-def test_a_saved_pytorch_call_replays(tmp_path, attn_mask):
-    call = torch.randn(2, 4, 5, 16), torch.randn(2, 2, 9, 16), torch.randn(2, 2, 9, 8), attn_mask
-    options = {"is_causal": attn_mask is None, "scale": 0.3, "enable_gqa": True}
-    expected = torch.nn.functional.scaled_dot_product_attention(*call, **options)
-    heedful.save_case(tmp_path / "case", *call, **options, expected=expected)
-    torch.testing.assert_close(*replay(tmp_path / "case"))
-
-
-def test_a_saved_paged_call_replays(tmp_path):
-    (q, k, v), cache = packed(), caches(kv_layout="HND")
-    heedful.append(k, v, *cache, SLOTS, kv_layout="HND")
-    plan = heedful.Plan(STARTS, SEQ_LENS, TABLE, causal=True, kv_layout="HND")
-    options = {"softcap": 2.0, "sinks": torch.randn(4), "bias": torch.randn(1, 4, 19)}
-    q = torch.cat([q, q[:2]])
-    plan.save_case(tmp_path / "case", q, *cache, expected=plan.run(q, *cache, **options), **options)
-    torch.testing.assert_close(*replay(tmp_path / "case"))
-    with pytest.raises(OSError, match="missing"):
-        plan.save_case(tmp_path / "missing" / "case", q, *cache)
+@pytest.mark.parametrize("mark", [-math.inf, math.inf])
+def test_either_infinity_marks_an_empty_state(mark):
+    out, lse = torch.randn(3, 2, 8), torch.randn(3, 2)
+    merged = heedful.merge_states([out * math.nan, out], [torch.full_like(lse, mark), lse])
+    torch.testing.assert_close(merged, (out, lse))

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 from heedful import scaled_dot_product_attention as sdpa
@@ -98,6 +99,7 @@ def test_any_strides_are_honoured():
     q, k, _ = torch.randn(3, 7, 3, 4, 16)[1:].permute(2, 0, 3, 1, 4)
     check(q, k, torch.randn(2, 4, 16, 7).mT, is_causal=True)
     check(q[..., ::2], k[:1, :1, :, :1].expand(2, 4, 7, 8), k[:, :, :1].expand(2, 4, 7, 16))
+    check(q, k, k, torch.randn(7, 7, 4).permute(2, 0, 1)[None])
 
 
 def test_the_result_lies_in_memory_like_the_query():
@@ -127,12 +129,49 @@ def test_autocast_chooses_the_type():
     assert torch.equal(out, sdpa(q.bfloat16(), k.bfloat16(), v.bfloat16()))
 
 
-def test_parameters_are_read_unless_a_gradient_is_expected():
+def test_parameters_and_subclasses_that_change_nothing_are_read():
+    class Tagged(torch.Tensor):
+        pass
+
     q, k, v = qkv(dtype=torch.bfloat16)
-    parameter = torch.nn.Parameter(k)
-    assert torch.equal(sdpa(q, parameter, v), sdpa(q, k, v))
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="key requires gradients"):
-        sdpa(q, parameter, v)
+    assert torch.equal(sdpa(q, torch.nn.Parameter(k), v.as_subclass(Tagged)), sdpa(q, k, v))
+
+
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+@pytest.mark.parametrize("tokens, keys", [(3, 10), (1, 10), (6, 6), (7, 4)])
+def test_causal_biases_become_offsets(tokens, keys):
+    tensors, visible = qkv(tokens, keys), torch.ones(tokens, keys, dtype=torch.bool)
+    for bias, diagonal in [(causal_upper_left, 0), (causal_lower_right, keys - tokens)]:
+        torch.testing.assert_close(
+            sdpa(*tensors, bias(tokens, keys)), torch_sdpa(*tensors, visible.tril(diagonal))
+        )
+
+
+def jagged(lengths, heads):
+    parts = [torch.randn(length, heads, 16) for length in lengths]
+    return torch.nested.nested_tensor(parts, layout=torch.jagged).transpose(1, 2)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_jagged_tensors_are_a_ragged_batch(is_causal):
+    q, k, v = jagged([3, 8, 1], 4), jagged([5, 8, 20], 2), jagged([5, 8, 20], 2)
+    out = sdpa(q, k, v, is_causal=is_causal, enable_gqa=True)
+    assert out.shape == q.shape
+    for ours, *tensors in zip(*(x.unbind() for x in (out, q, k, v)), strict=True):
+        torch.testing.assert_close(ours, torch_sdpa(*tensors, is_causal=is_causal, enable_gqa=True))
+    with pytest.raises(ValueError, match="differ in length"):
+        sdpa(q, k, jagged([8, 5, 20], 2), enable_gqa=True)
+    with pytest.raises(NotImplementedError, match="attn_mask"):
+        sdpa(q, q, q, torch.ones(1, 1, dtype=torch.bool))
+
+
+class Doubled(torch.Tensor):
+    """A subclass whose memory is not its meaning."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return 2 * result if func is torch_sdpa else result
 
 
 @pytest.mark.parametrize(
@@ -151,6 +190,13 @@ def test_parameters_are_read_unless_a_gradient_is_expected():
         ({"value": torch.zeros(2, 4, 9, 600)}, ValueError, "v_head_dim is 600"),
         ({"attn_mask": torch.zeros(5, 10)}, ValueError, r"must broadcast to \[2, 4, 5, 9\]"),
         ({"attn_mask": torch.zeros(5, 9).long()}, TypeError, "attn_mask is torch.int64"),
+        ({"attn_mask": causal_lower_right(5, 10)}, ValueError, "5 queries and 10 keys"),
+        ({"attn_mask": causal_upper_left(5, 9), "is_causal": True}, ValueError, "only one may"),
+        ({"attn_mask": torch.zeros(5, 9).to_sparse()}, TypeError, "attn_mask is a torch.sparse"),
+        ({"attn_mask": np.ma.zeros((5, 9))}, TypeError, "attn_mask is a MaskedArray"),
+        ({"key": torch.zeros(2, 4, 9, 16).as_subclass(Doubled)}, TypeError, "key is a Doubled"),
+        ({"key": jagged([9, 9], 4)}, TypeError, "key is a nested tensor"),
+        ({"query": jagged([5, 5], 4)}, TypeError, "key must be one with layout=torch.jagged"),
         ({"scale": math.nan}, ValueError, "scale is NaN"),
     ],
 )

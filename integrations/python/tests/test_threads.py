@@ -1,5 +1,6 @@
 """Threads and processes."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -31,6 +32,41 @@ def test_results_are_the_same_bits_on_any_threads(qkv):
         assert torch.equal(sdpa(*qkv), expected)
     with pytest.raises(ValueError, match="threads is 0"):
         heedful.set_num_threads(0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_a_pool_ends_when_another_is_chosen(qkv):
+    def helpers():
+        names = []
+        for path in Path("/proc/self/task").glob("*/comm"):
+            with contextlib.suppress(OSError):
+                names.append(path.read_text())
+        return sum(name.startswith("heedful-") for name in names)
+
+    arrays, plans = qkv[:, 0, :, :5].numpy(), []
+    for threads in (4, 5, 6, 7, 1):
+        heedful.set_num_threads(threads)
+        plans.append(heedful.Plan([0, 4], [4]))
+        plans[-1].run(*arrays)
+        sdpa(*arrays)
+    deadline = time.monotonic() + 60
+    while helpers() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert helpers() == 0
+
+
+@pytest.mark.parametrize("array", [torch.clone, torch.Tensor.numpy])
+def test_decodes_finish_while_another_thread_prefills(array):
+    prompt, cache = array(torch.randn(1, 4, 4096, 64)), array(torch.randn(1, 8, 1024, 64))
+    sdpa(cache[:, :, :1], cache, cache)
+    decodes = 0
+    with ThreadPoolExecutor(1) as pool:
+        prefill = pool.submit(sdpa, prompt, prompt, prompt)
+        while not prefill.done():
+            sdpa(cache[:, :, :1], cache, cache)
+            decodes += prefill.running()
+    # A decode that queued behind the prefill would end with it. It has 10,000 times their work.
+    assert decodes >= 10
 
 
 def test_python_threads_may_share_a_plan():
@@ -79,6 +115,18 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(qkv):
 
 def test_importing_the_package_imports_no_array_library():
     code = "import sys, heedful; assert not {'torch', 'numpy', 'transformers'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-I", "-c", code], check=True)
+
+
+def test_numpy_needs_no_pytorch():
+    code = """if True:
+        import pickle, sys
+        sys.modules["torch"] = None
+        import heedful, numpy
+        q = numpy.ones((2, 1, 8), numpy.float32)
+        plan = pickle.loads(pickle.dumps(heedful.Plan([0, 2], [2], causal=True)))
+        assert (plan.run(q, q, q) == heedful.scaled_dot_product_attention(q, q, q)).all()
+    """
     subprocess.run([sys.executable, "-I", "-c", code], check=True)
 
 

@@ -3,69 +3,10 @@
 import pytest
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer, masking_utils
+from tiny_models import DECODERS, EXPERTS, TINY, assert_close, both, decoder, padded
+from transformers import AutoConfig, AutoModel, AutoTokenizer, masking_utils
 
-import heedful
-
-heedful.transformers.register()
-
-# Large weights make attention sharp, so that one wrong key shows in the logits.
-TINY = {
-    "vocab_size": 99,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "initializer_range": 0.3,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-GROUPED = {"num_key_value_heads": 2, "head_dim": 16}
-EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
-DECODERS = {
-    "mistral": {"sliding_window": 5},
-    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
-    "llama4_text": EXPERTS
-    | {"attention_chunk_size": 5, "no_rope_layers": [1, 0], "intermediate_size_mlp": 48},
-    "gpt_oss": EXPERTS | {"sliding_window": 5},
-}
-
-
-def decoder(name):
-    config = AutoConfig.for_model(name, **TINY, **GROUPED, **DECODERS[name])
-    return AutoModelForCausalLM.from_config(config, attn_implementation="heedful").eval()
-
-
-def padded(lens=(13, 4, 10), side="left"):
-    real = torch.arange(max(lens)) < torch.tensor(lens)[:, None]
-    real = real.flip(1) if side == "left" else real
-    return {"input_ids": torch.randint(3, 99, real.shape) * real, "attention_mask": real.long()}
-
-
-def both(model, run):
-    """What `run` gives with Heedful, then with eager attention."""
-    results = []
-    for name in ("heedful", "eager"):
-        model.set_attn_implementation(name)
-        assert model.config._attn_implementation == name
-        results.append(run())
-    return results
-
-
-def assert_close(ours, eager):
-    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
-
-
-@pytest.fixture
-def no_dense_mask(monkeypatch):
-    sdpa_mask = masking_utils.sdpa_mask
-
-    def guarded(**arguments):
-        assert arguments["config"]._attn_implementation == "eager", "a dense mask was built"
-        return sdpa_mask(**arguments)
-
-    monkeypatch.setattr(masking_utils, "sdpa_mask", guarded)
+from heedful import _direct
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -158,10 +99,88 @@ def test_a_model_that_computes_with_the_mask_gets_eagers():
     assert_close(*both(model, run))
 
 
+@pytest.mark.parametrize("function", [lambda b, h, q, k: (q + k) % 2 == 0, None])
+def test_arithmetic_on_a_mask_with_an_overlay_gives_eagers(function):
+    model, (ids, real) = decoder("mistral"), padded().values()
+    arguments = model.config, model.model.embed_tokens(ids), real
+    create = masking_utils.create_bidirectional_mask
+    assert_close(*both(model, lambda: create(*arguments, and_mask_function=function) + 0))
+
+
+@pytest.mark.parametrize("window_cuts_spans", [False, True])
+@pytest.mark.parametrize("scattered", [False, True])
+def test_image_spans_match_eager(window_cuts_spans, scattered, request):
+    if not scattered:
+        request.getfixturevalue("no_dense_mask")
+    model, (ids, real) = decoder("mistral"), padded().values()
+    spans = torch.tensor([-1, 0, 0, 0, 0, 0, 0, 0, -1, 1, 1, -1, 0 if scattered else 2]).expand(
+        3, -1
+    )
+    arguments = model.config, model.model.embed_tokens(ids), real, None
+
+    def run():
+        if window_cuts_spans:
+            mask = masking_utils.create_causal_mask(
+                *arguments,
+                or_mask_function=masking_utils.blockwise_overlay(spans),
+                and_mask_function=masking_utils.sliding_window_overlay(5),
+            )
+        else:
+            create = masking_utils.create_sliding_window_causal_mask
+            mask = create(*arguments, block_sequence_ids=spans)
+        return model(ids, mask).logits[real.bool()], mask + 0
+
+    assert_close(*both(model, run))
+
+
+SPARSE = {
+    "minimax_m3_vl_text": EXPERTS
+    | {"index_n_heads": 2, "index_head_dim": 16, "index_block_size": 4, "index_topk_blocks": 2}
+    | {"layer_types": ["indexed_attention"] * 2, "rotary_dim": 8}
+    | {"dense_intermediate_size": 48, "shared_intermediate_size": 48},
+    "deepseek_v32": {"num_key_value_heads": 4, "head_dim": 8, "first_k_dense_replace": 2}
+    | {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+    | {"v_head_dim": 8, "index_n_heads": 8, "index_head_dim": 16, "index_topk": 5},
+}
+
+
+@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_chosen_keys_are_lists_and_padding_stays_hidden(name, cache, monkeypatch):
+    model, inputs, calls = decoder(name, **SPARSE[name]), padded((22, 7, 17)), []
+    attend = _direct.attend_rows
+    monkeypatch.setattr(_direct, "attend_rows", lambda *x: calls.append(x[1]) or attend(*x))
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    options |= {"do_sample": False, "cache_implementation": cache}
+    assert_close(*both(model, lambda: model.generate(**inputs, **options).logits))
+    assert calls and all(call.key_indices is not None for call in calls)
+
+
+def test_a_wrong_is_causal_in_a_model_for_eager_only_is_not_believed():
+    from transformers.models.bridgetower import modeling_bridgetower
+
+    config, states, results = transformers.BridgeTowerTextConfig(**TINY), torch.randn(2, 7, 32), []
+    layer = modeling_bridgetower.BridgeTowerBertCrossLayer(config).eval()
+    assert layer.attention.self.is_causal
+    for config._attn_implementation in ("heedful", "eager"):
+        results.append(layer(states, states)[0])
+    assert_close(*results)
+
+
+def test_an_unknown_keyword_is_refused_by_name():
+    model, inputs = decoder("mistral"), padded()
+    model(**inputs, token_type_ids=inputs["input_ids"], output_hidden_states=True, unused=None)
+    with pytest.raises(NotImplementedError, match="MistralAttention passes temperature"):
+        model(**inputs, temperature=2.0)
+
+
 def test_training_is_refused():
     model, inputs = decoder("mistral"), padded()
-    with torch.enable_grad(), pytest.raises(RuntimeError, match="torch.no_grad"):
-        model(**inputs)
+    with torch.enable_grad():
+        logits = model(**inputs).logits
+        with pytest.raises(RuntimeError, match="no backward pass"):
+            logits.sum().backward()
+    assert torch.equal(logits, model(**inputs).logits)
     model.model.layers[0].self_attn.attention_dropout = 0.1
     with pytest.raises(ValueError, match="dropout is 0.1"):
         model.train()(**inputs)

@@ -8,8 +8,10 @@ def register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     from ._attention import attention
-    from ._mask import StepMask
+    from ._mask import step_mask
+    from ._minimax import pass_padding_on
 
     AttentionInterface.register("heedful", attention)
     # Without a mask function, transformers would pass no mask at all.
-    AttentionMaskInterface.register("heedful", StepMask)
+    AttentionMaskInterface.register("heedful", step_mask)
+    pass_padding_on()

@@ -1,111 +1,117 @@
-"""What transformers gets for a mask: a plan, in the guise of a tensor."""
+"""What transformers gets for a mask: ranges of keys, in the guise of eager attention's tensor."""
 
-import functools
-import itertools
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from .. import _native
-from .._call import Placed
-from ._pattern import Pattern, recognise
+from .._call import RowsCall
+from .._tracing import operators
+from ._pattern import Grid, as_key_ranges, visible_keys
+
+
+def step_mask(**arguments: Any) -> torch.Tensor:
+    """Takes what transformers gives to every mask function."""
+    batch, tokens, keys = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
+    dtype, padding = arguments.get("dtype", torch.float32), arguments.get("attention_mask")
+    key_ranges = ranges = None
+    if keys > 0 and (padding is None or padding.shape[:-1] == (batch,)):
+        kv_offset, real = arguments.get("kv_offset", 0), None
+        if padding is not None:
+            # A static cache has more keys than the padding covers; those are not real either.
+            real = masking_utils.prepare_padding_mask(padding, keys, kv_offset)
+            real = real[:, kv_offset : kv_offset + keys].bool()
+        queries = (torch.arange(tokens) + arguments.get("q_offset", 0)).expand(batch, tokens)
+        grid = Grid(queries, kv_offset, keys, real)
+        function = arguments.get("mask_function", masking_utils.causal_mask_function)
+        ranges = visible_keys(function, grid)
+    if ranges is None:
+        never_none = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        attn_mask = masking_utils.sdpa_mask(**arguments | never_none)
+    else:
+        key_ranges, attn_mask = as_key_ranges(ranges, grid)
+
+    shape = (batch, 1, tokens, keys)
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        # These tracers cannot record a subclass. Export drops the values if nothing reads them.
+        mask = _eager_values(attn_mask, key_ranges, shape, dtype)
+        if not torch.compiler.is_dynamo_compiling():
+            mask.heedful_parts = attn_mask, key_ranges, mask._version
+        return mask
+    return StepMask(attn_mask, key_ranges, shape, dtype)
 
 
 class StepMask(torch.Tensor):
-    """One step's mask. Padding, windows and chunks are lengths and key ranges in its `plan`.
+    """One step's mask, with the shape and type of eager attention's but without its memory.
 
-    It has the shape and type of eager attention's `[batch, 1, tokens, keys]` mask, but no memory.
     A model that computes with the mask itself gets eager's values, which are only then built.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls: type["StepMask"], **arguments: Any) -> Any:
-        shape = (arguments["batch_size"], 1, arguments["q_length"], arguments["kv_length"])
-        dtype, device = arguments.get("dtype", torch.float32), arguments.get("device", "cpu")
+    def __new__(cls: Any, attn_mask: Any, key_ranges: Any, shape: Any, dtype: torch.dtype) -> Any:
+        device = (key_ranges if attn_mask is None else attn_mask).device
         return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
-    def __init__(self, **arguments: Any) -> None:
-        """Takes what transformers gives to every mask function."""
-        # A static cache counts in tensors, which it advances before the layers run.
-        offsets = {name: int(arguments.get(name, 0)) for name in ("q_offset", "kv_offset")}
-        never_none = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        self._arguments = arguments | offsets | never_none
+    def __init__(self, attn_mask: Any, key_ranges: Any, shape: Any, dtype: torch.dtype) -> None:
+        # A key is visible if both of these show it. One may be None.
+        self.attn_mask, self.key_ranges = attn_mask, key_ranges
         # Eager's mask, once the model has used it, and so may have changed it in place.
-        self.materialised: torch.Tensor | None = None
-        # None if only a dense mask can say which keys are visible.
-        self.plan: _native.Plan | None = None
-        # [batch, 1, 1, keys], if padding leaves gaps that lengths cannot express.
-        self.real_keys: torch.Tensor | None = None
+        self._values: torch.Tensor | None = None
 
-        pattern = recognise(arguments.get("mask_function", masking_utils.causal_mask_function))
-        padding = arguments.get("attention_mask")
-        if pattern is None or (padding is not None and padding.shape[:-1] != self.shape[:1]):
-            return
-        if pattern.sequence_ids is None:
-            self.plan = _native.Plan.padded(pattern.rules, self._padded_rows(pattern, padding))
-        elif padding is None and self.shape[2] == self.shape[3] and not any(offsets.values()):
-            self.plan = _native.Plan.padded(pattern.rules, _packed_rows(pattern))
-
-    @functools.cached_property
-    def visible(self) -> torch.Tensor:
-        """The dense mask, in bool."""
-        return masking_utils.sdpa_mask(**self._arguments)
-
-    def _padded_rows(self, pattern: Pattern, padding: torch.Tensor | None) -> list[Placed]:
-        batch, _, tokens, keys = self.shape
-        q_offset, kv_offset = self._arguments["q_offset"], self._arguments["kv_offset"]
-        starts, lens = [0] * batch, [keys] * batch
-        if padding is not None:
-            # A static cache has more keys than the padding covers; those are not real either.
-            real = masking_utils.prepare_padding_mask(padding, keys, kv_offset)
-            real = real[:, kv_offset : kv_offset + keys].bool()
-            seen = real.cumsum(-1)
-            first, count = (seen == 0).sum(-1), real.sum(-1)
-            before_last = (seen < count[:, None]).sum(-1)
-            if ((before_last + 1 - first == count) | (count == 0)).all():
-                starts, lens = first.tolist(), count.tolist()
-            else:
-                self.real_keys = real[:, None, None, :]
-        origins = _chunk_starts(pattern, batch)
-        # Padding tokens stay queries: eager gives them values, and cross attention has no others.
-        return [
-            Placed(row, 0, tokens, start, count, q_offset - origin, kv_offset + start - origin)
-            for row, (start, count, origin) in enumerate(zip(starts, lens, origins, strict=True))
-        ]
+    def parts(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """The `attn_mask` and `key_ranges` of a call."""
+        return (self.attn_mask, self.key_ranges) if self._values is None else (self._values, None)
 
     def _materialise(self) -> torch.Tensor:
-        if self.materialised is None:
-            self.materialised = masking_utils.eager_mask(**self._arguments).contiguous()
-        return self.materialised
+        if self._values is None:
+            parts = self.attn_mask, self.key_ranges
+            is_built = self.attn_mask is not None and self.attn_mask.is_floating_point()
+            self._values = parts[0] if is_built else _eager_values(*parts, self.shape, self.dtype)
+            # A compiler that is tracing this mask must keep finding the tensors that it began with.
+            if type(self._values) is torch.Tensor:
+                self.attn_mask, self.key_ranges = self._values, None
+        return self._values
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is operators(torch).attend_rows.default:
+            call = RowsCall(*args)
+            if isinstance(call.attn_mask, cls):
+                attn_mask, key_ranges = call.attn_mask.parts()
+                return func(*call._replace(attn_mask=attn_mask, key_ranges=key_ranges))
+        if func is torch.ops.aten.detach.default:
+            attn_mask, key_ranges = args[0].parts()
+            return cls(attn_mask, key_ranges, args[0].shape, args[0].dtype)
         args, kwargs = tree_map_only(cls, cls._materialise, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
+        names = [name for name in ("attn_mask", "key_ranges") if getattr(self, name) is not None]
+        return names, self.dtype
+
+    @staticmethod
+    def __tensor_unflatten__(inner: Any, dtype: torch.dtype, shape: Any, strides: Any) -> Any:
+        return StepMask(inner.get("attn_mask"), inner.get("key_ranges"), shape, dtype)
 
     def __repr__(self) -> str:
         return f"StepMask(shape={list(self.shape)})"
 
 
-def _chunk_starts(pattern: Pattern, batch: int) -> list[int]:
-    return [0] * batch if pattern.chunk_starts is None else list(pattern.chunk_starts.tolist())
+def exported_parts(mask: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None] | None:
+    """Like `StepMask.parts`, for a mask that was made while exporting and has not been changed."""
+    if torch.compiler.is_dynamo_compiling() or not hasattr(mask, "heedful_parts"):
+        return None
+    attn_mask, key_ranges, version = mask.heedful_parts
+    return (attn_mask, key_ranges) if mask._version == version else None
 
 
-def _packed_rows(pattern: Pattern) -> list[Placed]:
-    """A sequence for each run of tokens with one id."""
-    assert pattern.sequence_ids is not None
-    sequences, rows = [], pattern.sequence_ids.tolist()
-    for row, (ids, origin) in enumerate(zip(rows, _chunk_starts(pattern, len(rows)), strict=True)):
-        start = 0
-        for _, run in itertools.groupby(ids):
-            count = len(list(run))
-            first = start if pattern.position_ids is None else int(pattern.position_ids[row, start])
-            sequences.append(
-                Placed(row, start, count, start, count, first - origin, first - origin)
-            )
-            start += count
-    return sequences
+def _eager_values(attn_mask: Any, key_ranges: Any, shape: Any, dtype: torch.dtype) -> torch.Tensor:
+    visible = attn_mask
+    if key_ranges is not None:
+        keys = torch.arange(shape[3], device=key_ranges.device)
+        inside = (key_ranges[..., :1] <= keys) & (keys < key_ranges[..., 1:])
+        visible = inside.any(2)[:, None] if visible is None else inside.any(2)[:, None] & visible
+    return visible.new_zeros(shape, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)

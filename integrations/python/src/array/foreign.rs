@@ -110,22 +110,7 @@ impl Foreign {
     /// Copies the elements whose indices are below `shape`, in row-major order.
     pub fn gather(&self, shape: &[usize]) -> Result<HostBuffer> {
         let size = self.dtype.element_size();
-        let len = shape.iter().fold(size, |len, &axis| len.saturating_mul(axis));
-        let mut copy = HostBuffer::zeroed(len)?;
-        if len > 0 {
-            self.gather_axis(0, shape, -self.span.start, &mut copy);
-        }
-        Ok(copy)
-    }
-
-    fn gather_axis(&self, axis: usize, shape: &[usize], offset: isize, target: &mut [u8]) {
-        if axis == shape.len() || (axis + 1 == shape.len() && self.strides[axis] == 1) {
-            return target.copy_from_slice(&self.bytes()[offset as usize..][..target.len()]);
-        }
-        let step = self.strides[axis].wrapping_mul(self.dtype.element_size() as isize);
-        for (index, part) in (0..).zip(target.chunks_exact_mut(target.len() / shape[axis])) {
-            self.gather_axis(axis + 1, shape, offset + index * step, part);
-        }
+        super::gather::gather(self.bytes(), -self.span.start, size, shape, &self.strides)
     }
 }
 

@@ -1,15 +1,17 @@
 //! Python's arrays as Heedful's tensors.
 
 mod foreign;
+mod format;
+mod gather;
 
 use dlpark::ffi::{DLDataType, DLDataTypeCode};
 pub use foreign::Foreign;
+pub use format::Format;
 use heedful::{
     DType, Strided, Tensor, TensorMut,
     hal::{View, ViewMut, cpu::HostBuffer},
 };
-use heedful_conformance::HostTensor;
-use pyo3::{exceptions::PyTypeError, prelude::*};
+use pyo3::{exceptions::PyTypeError, prelude::*, types::PyBytes};
 
 use crate::error::{Result, require};
 
@@ -53,10 +55,13 @@ impl Input {
         &self.array
     }
 
-    /// A contiguous copy.
-    pub fn to_host_tensor(&self) -> Result<HostTensor> {
-        let shape = &self.array.shape;
-        Ok(HostTensor::from_bytes(self.dtype, shape, self.array.gather(shape)?.to_vec())?)
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Reads K or V as `format` says.
+    pub fn stored_as(self, format: Format) -> Result<Self> {
+        Ok(Self { dtype: format.dtype(self.array.name, self.dtype)?, ..self })
     }
 }
 
@@ -78,6 +83,11 @@ impl Output {
             array.strides
         );
         Ok(Self { dtype: dtype(&array)?, array, strides: strides.unwrap_or_default() })
+    }
+
+    /// Writes K or V as `format` says.
+    pub fn stored_as(self, format: Format) -> Result<Self> {
+        Ok(Self { dtype: format.dtype(self.array.name, self.dtype)?, ..self })
     }
 
     /// Refuses to share memory with any of the arrays that are in use beside it.
@@ -157,6 +167,15 @@ pub fn last_axes(name: &str, shape: &[usize]) -> Result<[usize; 3]> {
     Ok(shape.last_chunk().copied().unwrap_or_default())
 }
 
+/// The bytes of a contiguous array, or the first `most` of them, for Python to look a plan up by.
+#[pyfunction]
+#[pyo3(signature = (array, most = usize::MAX))]
+pub fn contents<'py>(array: &Bound<'py, PyAny>, most: usize) -> Result<Bound<'py, PyBytes>> {
+    let borrowed = Foreign::borrow("the plan", array)?;
+    let bytes = borrowed.bytes();
+    Ok(PyBytes::new(array.py(), &bytes[..most.min(bytes.len())]))
+}
+
 fn dtype(array: &Foreign) -> Result<DType> {
     let DLDataType { code, bits, lanes } = array.dtype;
     Ok(match (code, bits, lanes) {
@@ -166,6 +185,9 @@ fn dtype(array: &Foreign) -> Result<DType> {
         (DLDataTypeCode::FLOAT8_E4M3FN, 8, 1) => DType::F8E4M3,
         (DLDataTypeCode::FLOAT8_E5M2, 8, 1) => DType::F8E5M2,
         (DLDataTypeCode::BOOL, 8, 1) => DType::Bool,
+        (DLDataTypeCode::INT, 8, 1) => DType::I8,
+        (DLDataTypeCode::UINT, 8, 1) => DType::U8,
+        (DLDataTypeCode::INT, 32, 1) => DType::I32,
         _ => return Err(wrong_type(array, "float32, float16 or bfloat16").into()),
     })
 }

@@ -1,0 +1,32 @@
+"""Checks of arguments that several functions take."""
+
+import operator
+import sys
+from typing import Literal
+
+from ._arrays import AnyArray
+
+KvLayout = Literal["NHD", "HND"]
+
+
+def cache_axes(kv_layout: str) -> tuple[str, ...]:
+    if kv_layout == "NHD":
+        return "pages", "page_size", "kv_heads", "dim"
+    if kv_layout == "HND":
+        return "pages", "kv_heads", "page_size", "dim"
+    raise ValueError(f"kv_layout is {kv_layout!r}, but must be 'NHD' or 'HND'")
+
+
+def check_count(name: str, count: int | None, least: int) -> None:
+    if count is not None and not least <= operator.index(count) <= sys.maxsize:
+        raise ValueError(f"{name} is {count}, but must be from {least} to {sys.maxsize}")
+
+
+def check_no_dropout(name: str, probability: float) -> None:
+    if probability != 0:
+        raise ValueError(f"{name} is {probability}, but must be 0: Heedful is for inference")
+
+
+def check_shape(name: str, array: AnyArray, shape: tuple[int, ...]) -> None:
+    if tuple(array.shape) != shape:
+        raise ValueError(f"{name} has shape {list(array.shape)}, but must be {list(shape)}")

@@ -1,0 +1,107 @@
+"""A case file as keyword arguments, and the simpler forms that a function may need it in."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+
+Arguments = dict[str, Any]
+
+_PER_TOKEN = ("q", "mask", "bias", "key_ranges", "key_indices")
+_PER_KEY = ("k", "v", "k_scales", "v_scales")
+_PER_SEQUENCE = ("seq_lens", "block_table", "q_offsets", "k_offsets")
+_TENSORS = (*_PER_TOKEN, *_PER_KEY, *_PER_SEQUENCE, "query_start_loc", "sinks", "alibi_slopes")
+
+# What each argument is when a case does not set it.
+DEFAULTS: Arguments = dict.fromkeys(_TENSORS) | {
+    **dict.fromkeys(("window_left", "window_right", "chunk", "scale", "softcap")),
+    **dict.fromkeys(("k_format", "v_format")),
+    "causal": False,
+    "invariant": False,
+    "kv_layout": "NHD",
+    "index_block": 1,
+    "k_scale": 1.0,
+    "v_scale": 1.0,
+}
+
+_PARSERS: dict[str, Any] = {
+    **dict.fromkeys(("causal", "invariant"), lambda text: {"true": True, "false": False}[text]),
+    **dict.fromkeys(("window_left", "window_right"), lambda x: None if x == "-1" else int(x)),
+    **dict.fromkeys(("chunk", "index_block"), int),
+    **dict.fromkeys(("scale", "k_scale", "v_scale"), float),
+    **dict.fromkeys(("k_format", "v_format"), str),
+    "softcap": lambda text: float(text) or None,
+    "kv_layout": str.upper,
+}
+# These say how a file was made, or how the Rust suite runs it.
+_NOTES = ("format", "format_version", "staging", "check")
+
+
+class Case(NamedTuple):
+    # Only those that differ from their defaults.
+    arguments: Arguments
+    expected_out: torch.Tensor
+    expected_lse: torch.Tensor | None
+
+
+def read(path: Path) -> Case:
+    with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call, unused-ignore]
+        tensors = {name.removesuffix("_cache"): file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        metadata = file.metadata() or {}
+    for name in ("q", "k", "v", "query_start_loc", "seq_lens", "expected_out"):
+        if name not in tensors:
+            raise ValueError(f"it has no {name}")
+    expected = tensors.pop("expected_out"), tensors.pop("expected_lse", None)
+    for name in (*(tensors.keys() - _TENSORS), *(metadata.keys() - _PARSERS.keys() - set(_NOTES))):
+        raise ValueError(f"it has {name}, which is no part of a case")
+    if metadata.get("format_version", "1") != "1":
+        raise ValueError(f"format_version is {metadata['format_version']}, but must be 1")
+    options = {}
+    for name in metadata.keys() & _PARSERS.keys():
+        try:
+            options[name] = _PARSERS[name](metadata[name].lower())
+        except (KeyError, ValueError):
+            raise ValueError(f"{name} cannot be {metadata[name]!r}") from None
+    return Case(
+        tensors | {name: x for name, x in options.items() if x != DEFAULTS[name]}, *expected
+    )
+
+
+def unpaged(arguments: Arguments) -> Arguments:
+    """With each sequence's keys gathered from its pages."""
+    arguments = dict(arguments)
+    table, heads_first = arguments.pop("block_table"), arguments.pop("kv_layout", None)
+    caches = {name: arguments[name] for name in _PER_KEY if name in arguments}
+    caches = {name: x.transpose(1, 2) if heads_first else x for name, x in caches.items()}
+    pages, page_size = caches["k"].shape[:2]
+    lengths = arguments["seq_lens"].long()
+    owner = torch.repeat_interleave(lengths)
+    keys = torch.arange(len(owner)) - (lengths.cumsum(0) - lengths)[owner]
+    # The entries of pages that no query sees may hold anything.
+    page = table[owner, keys // page_size].long().clamp(0, max(pages - 1, 0))
+    for name, cache in caches.items():
+        cache = cache if len(cache) else cache.new_zeros(1, *cache.shape[1:])
+        arguments[name] = cache.expand(max(pages, 1), page_size, -1, -1)[page, keys % page_size]
+    return arguments
+
+
+def each_sequence(arguments: Arguments) -> Iterator[Arguments]:
+    """A call for each sequence that has new tokens."""
+    starts, lengths = arguments["query_start_loc"].tolist(), arguments["seq_lens"].tolist()
+    key_starts = [0, *itertools.accumulate(lengths)]
+    for seq, (start, end) in enumerate(itertools.pairwise(starts)):
+        parts = dict.fromkeys(_PER_TOKEN, slice(start, end))
+        parts |= dict.fromkeys(_PER_SEQUENCE, slice(seq, seq + 1))
+        if "block_table" not in arguments:
+            own = [
+                x for x in _PER_KEY if x in arguments and len(arguments[x]) == len(arguments["k"])
+            ]
+            parts |= dict.fromkeys(own, slice(key_starts[seq], key_starts[seq + 1]))
+        call = {name: x[parts[name]] if name in parts else x for name, x in arguments.items()}
+        for name in call.keys() & {"mask", "bias"}:
+            call[name] = call[name][..., : lengths[seq]]
+        if end > start:
+            yield call | {"query_start_loc": torch.tensor([0, end - start])}

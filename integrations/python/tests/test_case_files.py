@@ -1,0 +1,72 @@
+"""Saving calls as case files."""
+
+import pytest
+import torch
+from batches import SEQ_LENS, SLOTS, STARTS, TABLE, caches, packed
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+import heedful
+
+ARRAYS = ("mask", "bias", "sinks", "key_indices", "k_scales", "v_scales")
+
+
+def replay(path):
+    """Runs a case file by the format's own rules, and gives the result and the expected one."""
+    with safe_open(path, "pt") as file:
+        t, meta = load_file(path), file.metadata()
+    plan = heedful.Plan(
+        t["query_start_loc"],
+        t["seq_lens"],
+        t.get("block_table"),
+        causal=meta.get("causal") == "true",
+        q_offsets=t.get("q_offsets"),
+        key_ranges=t.get("key_ranges"),
+        invariant=meta.get("invariant") == "true",
+        kv_layout=meta.get("kv_layout", "NHD"),
+    )
+    k, v = (t["k"], t["v"]) if "k" in t else (t["k_cache"], t["v_cache"])
+    options = {name: float(meta[name]) for name in ("scale", "softcap") if name in meta}
+    options |= {name: t[name] for name in ARRAYS if name in t}
+    options |= {name: meta[name] for name in ("k_format", "v_format") if name in meta}
+    options["index_block"] = int(meta.get("index_block", 1))
+    return plan.run(t["q"], k, v, **options), t["expected_out"].float()
+
+
+@pytest.mark.parametrize("attn_mask", [None, torch.rand(5, 9) < 0.7, torch.randn(2, 4, 1, 9)])
+def test_a_saved_pytorch_call_replays(tmp_path, attn_mask):
+    call = torch.randn(2, 4, 5, 16), torch.randn(2, 2, 9, 16), torch.randn(2, 2, 9, 8), attn_mask
+    options = {"is_causal": attn_mask is None, "scale": 0.3, "enable_gqa": True}
+    expected = torch.nn.functional.scaled_dot_product_attention(*call, **options)
+    heedful.save_case(tmp_path / "case", *call, **options, expected=expected)
+    torch.testing.assert_close(*replay(tmp_path / "case"))
+
+
+def test_a_saved_paged_call_replays(tmp_path):
+    (q, k, v), cache = packed(), caches(kv_layout="HND")
+    heedful.append(k, v, *cache, SLOTS, kv_layout="HND")
+    plan = heedful.Plan(STARTS, SEQ_LENS, TABLE, causal=True, kv_layout="HND")
+    options = {"softcap": 2.0, "sinks": torch.randn(4), "bias": torch.randn(1, 4, 19)}
+    q = torch.cat([q, q[:2]])
+    plan.save_case(tmp_path / "case", q, *cache, expected=plan.run(q, *cache, **options), **options)
+    torch.testing.assert_close(*replay(tmp_path / "case"))
+    with pytest.raises(OSError, match="missing"):
+        plan.save_case(tmp_path / "missing" / "case", q, *cache)
+
+
+def test_a_saved_sparse_and_quantized_call_replays(tmp_path):
+    q, k = torch.randn(5, 4, 32), torch.randint(-127, 128, (12, 2, 32), dtype=torch.int8)
+    v = torch.randint(0, 48, (12, 2, 18), dtype=torch.uint8)
+    plan = heedful.Plan(
+        [0, 5], [10], key_ranges=[[[0, 2], [5, 9]], *[[[1, 10]]] * 4], invariant=True
+    )
+    options = {"k_scales": torch.rand(12, 2, 2) / 99, "v_format": "q4_0", "index_block": 2}
+    options["key_indices"] = torch.tensor([[[3, 0, -1]]]).expand(5, 1, 3)
+    plan.save_case(tmp_path / "case", q, k, v, expected=plan.run(q, k, v, **options), **options)
+    assert torch.equal(*replay(tmp_path / "case"))
+
+
+def test_a_call_that_cannot_run_is_not_saved(tmp_path):
+    with pytest.raises(ValueError, match="sinks has shape"):
+        heedful.Plan(STARTS, SEQ_LENS).save_case(tmp_path / "case", *packed(), sinks=torch.ones(3))
+    assert not list(tmp_path.iterdir())

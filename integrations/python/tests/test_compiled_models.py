@@ -1,0 +1,98 @@
+"""transformers models under torch.compile and torch.export."""
+
+import pytest
+import torch
+from tiny_models import assert_close, decoder, padded
+from torch._dynamo.testing import CompileCounterWithBackend
+from transformers import masking_utils
+
+from heedful import _direct
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """What reaches the kernels."""
+    calls, attend = [], _direct.attend_rows
+    monkeypatch.setattr(_direct, "attend_rows", lambda *x: calls.append(x[1]) or attend(*x))
+    return calls
+
+
+def check_are_ranges(calls):
+    assert calls
+    for call in calls:
+        assert call.key_ranges is not None and call.bias is None
+        assert call.attn_mask is None or call.attn_mask.shape[1:3] == (1, 1)
+
+
+def eager_logits(model, inputs):
+    model.set_attn_implementation("eager")
+    return model(**inputs).logits
+
+
+def compiled_generation(name, implementation, inputs, **changes):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    model, counter = decoder(name, **changes), CompileCounterWithBackend("aot_eager")
+    model.set_attn_implementation(implementation)
+    model.forward = torch.compile(model.forward, fullgraph=True, backend=counter)
+    options = {"max_new_tokens": 4, "do_sample": False, "cache_implementation": "static"}
+    return model.generate(**inputs, **options), counter.frame_count
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_a_static_cache_needs_no_more_graphs_than_with_sdpa(name, calls):
+    inputs = padded()
+    expected, most_graphs = compiled_generation(name, "sdpa", inputs)
+    tokens, graphs = compiled_generation(name, "heedful", inputs)
+    assert torch.equal(tokens, expected) and graphs <= most_graphs
+    check_are_ranges(calls)
+
+
+def test_more_layers_need_no_more_graphs():
+    counts = [
+        compiled_generation("llama", "heedful", padded(), num_hidden_layers=n)[1] for n in (1, 4)
+    ]
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_mask_that_is_made_in_the_graph_stays_ranges(packed, calls):
+    model, inputs = decoder("gemma2"), padded() | {"use_cache": False}
+    real = inputs["attention_mask"].bool()
+    if packed:
+        inputs |= {"attention_mask": None, "position_ids": (torch.arange(13) % 8).expand(3, -1)}
+    logits = torch.compile(model, fullgraph=True, backend="aot_eager")(**inputs).logits
+    assert_close(logits[real], eager_logits(model, inputs)[real])
+    check_are_ranges(calls)
+
+
+def test_a_mask_that_is_changed_in_the_graph_stays_changed():
+    model, (ids, real) = decoder("llama", num_hidden_layers=1), padded(side="right").values()
+
+    def run():
+        embeddings = model.model.embed_tokens(ids)
+        mask = masking_utils.create_causal_mask(model.config, embeddings, real, None)
+        mask[..., -1] = 0
+        return model(ids, mask).logits
+
+    logits = torch.compile(run, fullgraph=True, backend="aot_eager")()
+    model.set_attn_implementation("eager")
+    assert_close(logits, run())
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_model_is_right_on_other_padding(strict, calls):
+    model, traced = decoder("gemma2"), padded((13, 13, 13)) | {"use_cache": False}
+    program = torch.export.export(model, (), traced, strict=strict).module()
+    others = [padded((2, 13, 7), side) | {"use_cache": False} for side in ("left", "right")]
+    others[1]["attention_mask"][1, 4:6] = 0
+    for inputs in others:
+        real = inputs["attention_mask"].bool()
+        assert_close(program(**inputs).logits[real], eager_logits(model, inputs)[real])
+    if not strict:
+        check_are_ranges(calls)

@@ -1,0 +1,156 @@
+"""flash-attn's three functions, against their documented meaning written out in float64."""
+
+import math
+
+import pytest
+import torch
+
+from heedful.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+
+OPTIONS = [
+    {},
+    {"causal": True, "softmax_scale": 0.4},
+    {"window_size": (3, 1), "softcap": 1.5},
+    {"window_size": (-1, 2), "alibi_slopes": torch.tensor([0.5, 0.25, 0.1, 0.0])},
+    {"causal": True, "window_size": (4, -1), "alibi_slopes": torch.arange(12.0).view(3, 4) / 20},
+]
+
+
+def reference(
+    seq,
+    q,
+    k,
+    v,
+    softmax_scale=0.25,
+    causal=False,
+    window_size=(-1, -1),
+    softcap=0,
+    alibi_slopes=None,
+):
+    """One sequence's `out` and `softmax_lse`."""
+    k, v = (x.double().repeat_interleave(2, 1) for x in (k, v))
+    scores = torch.einsum("thd,jhd->htj", q.double(), k) * softmax_scale
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
+    if alibi_slopes is not None:
+        scores -= alibi_slopes.expand(3, 4)[seq, :, None, None] * ahead.abs()
+    left, right = (math.inf if side < 0 else side for side in window_size)
+    scores = scores.masked_fill((ahead < -left) | (ahead > (0 if causal else right)), -math.inf)
+    out = torch.einsum("htj,jhd->thd", scores.softmax(-1).nan_to_num(), v)
+    return out.float(), scores.logsumexp(-1).float().nan_to_num(neginf=math.inf)
+
+
+def stacked(sequences, options):
+    states = [reference(seq, *tensors, **options) for seq, tensors in enumerate(sequences)]
+    return tuple(torch.stack(parts) for parts in zip(*states, strict=True))
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("tokens, keys", [(4, 11), (9, 5), (2, 0)])
+def test_padded_batches(options, tokens, keys):
+    q, (k, v) = torch.randn(3, tokens, 4, 16), torch.randn(2, 3, 2, keys, 16).transpose(2, 3)
+    out, lse, _ = flash_attn_func(q, k, v, **options, return_attn_probs=True)
+    torch.testing.assert_close((out, lse), stacked(zip(q, k, v, strict=True), options))
+    assert torch.equal(flash_attn_func(q, k, v, **options), out)
+
+
+def as_pages(rows):
+    """`[3, 15, ..]` as shuffled pages of 5 keys, and their table."""
+    table = torch.tensor([[4, 0, 7], [2, 8, 1], [6, 3, 5]], dtype=torch.int32)
+    return rows.reshape(9, 5, *rows.shape[2:])[table.flatten().argsort()], table
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("paged", [False, True])
+def test_ragged_batches(options, paged):
+    q, rows, lengths = torch.randn(9, 4, 16), torch.randn(2, 3, 15, 2, 16), [7, 2, 15]
+    ks, vs = ([x[:n] for x, n in zip(side, lengths, strict=True)] for side in rows)
+    (k, table), (v, _) = map(as_pages, rows) if paged else [(torch.cat(x), None) for x in (ks, vs)]
+    bounds = torch.tensor([[0, 4, 8, 9], [0, 7, 9, 24]], dtype=torch.int32)
+    out, lse, _ = flash_attn_varlen_func(
+        q, k, v, *bounds, 4, 15, **options, return_attn_probs=True, block_table=table
+    )
+    sequences = enumerate(zip(q.split([4, 4, 1]), ks, vs, strict=True))
+    outs, lses = zip(*(reference(seq, *x, **options) for seq, x in sequences), strict=True)
+    torch.testing.assert_close((out, lse), (torch.cat(outs), torch.cat(lses, 1)))
+
+
+def rotated(x, angles, interleaved):
+    """By complex products, on the first 8 elements of each head."""
+    first, second = (slice(0, 8, 2), slice(1, 8, 2)) if interleaved else (slice(0, 4), slice(4, 8))
+    turned = torch.complex(x[..., first], x[..., second]) * (1j * angles[:, None]).exp()
+    x = x.clone()
+    x[..., first], x[..., second] = turned.real, turned.imag
+    return x
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("form", ["rows", "paged", "interleaved", "halves"])
+def test_new_keys_are_written_to_the_cache_and_seen(options, form):
+    q, (k, v) = torch.randn(3, 2, 4, 16), torch.randn(2, 3, 2, 2, 16)
+    rows, held, angles = torch.randn(2, 3, 15, 2, 16), [4, 13, 0], torch.rand(15, 4) * 6
+    arguments, caches = {"cache_seqlens": torch.tensor(held, dtype=torch.int32)}, rows.clone()
+    order, starts = [0, 1, 2], [0, 0, 0]
+    if form == "rows":
+        order, starts = [2, 0, 1], [1, 6, 0]
+        arguments |= {"cache_batch_idx": torch.tensor(order), "cache_leftpad": torch.tensor(starts)}
+    elif form == "paged":
+        caches, arguments["block_table"] = [as_pages(x)[0] for x in rows], as_pages(rows[0])[1]
+    else:
+        arguments |= {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
+        arguments["rotary_interleaved"] = form == "interleaved"
+    state = flash_attn_with_kvcache(
+        q, *caches, k, v, **arguments, **options, return_softmax_lse=True
+    )
+
+    sequences = []
+    for queries, keys, values, row, start, end in zip(q, k, v, order, starts, held, strict=True):
+        if "rotary_cos" in arguments:
+            keys = rotated(keys, angles[end : end + 2], form == "interleaved")
+            at = angles[end : end + (2 if options else 1)]
+            queries = rotated(queries, at, form == "interleaved")
+        rows[0, row, end : end + 2], rows[1, row, end : end + 2] = keys, values
+        sequences.append((queries, *rows[:, row, start : end + 2]))
+    torch.testing.assert_close(state, stacked(sequences, options))
+    expected = [as_pages(x)[0] for x in rows] if form == "paged" else rows
+    torch.testing.assert_close(caches, expected)
+
+
+def test_a_cache_is_whole_unless_a_length_is_given():
+    q, (k, v) = torch.randn(3, 1, 4, 16).half(), torch.randn(2, 3, 9, 2, 16).half()
+    assert torch.equal(flash_attn_with_kvcache(q, k, v), flash_attn_func(q, k, v))
+    shortened = flash_attn_with_kvcache(q, k, v, cache_seqlens=5)
+    assert torch.equal(shortened, flash_attn_func(q, k[:, :5], v[:, :5]))
+
+
+def test_the_functions_compile_whole():
+    def step(q, k, caches, held):
+        out = flash_attn_with_kvcache(q, *caches.unbind(), k, k, cache_seqlens=held, causal=True)
+        bounds = torch.arange(4) * 2
+        packed = (x.flatten(0, 1) for x in (out, k, k))
+        return flash_attn_func(out, k, k), flash_attn_varlen_func(*packed, bounds, bounds, 2, 2)
+
+    q, k, caches = torch.randn(3, 2, 4, 16), torch.randn(3, 2, 2, 16), torch.randn(2, 3, 9, 2, 16)
+    compiled, held = torch.compile(step, fullgraph=True, backend="aot_eager"), torch.arange(3)
+    torch.testing.assert_close(compiled(q, k, caches.clone(), held), step(q, k, caches, held))
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"cache_seqlens": 9}, "room for 0 to 9 keys"),
+        ({"cache_seqlens": None}, "need all of k, v and cache_seqlens"),
+        ({"cache_seqlens": torch.zeros(2).int()}, "cache_seqlens has shape"),
+        ({"alibi_slopes": torch.ones(2, 4)}, r"alibi_slopes has shape \[2, 4\]"),
+        ({"rotary_cos": torch.ones(9, 4)}, "rotary_sin"),
+        ({"q": torch.ones(3, 4, 16)}, "q has shape"),
+    ],
+)
+def test_bad_arguments_are_named_and_nothing_is_written(change, message):
+    caches, new = torch.zeros(2, 3, 9, 2, 16), torch.ones(3, 1, 2, 16)
+    arguments = {"q": torch.ones(3, 1, 4, 16), "k": new, "v": new, "cache_seqlens": 2} | change
+    with pytest.raises(ValueError, match=message):
+        flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **arguments)
+    assert not caches.any()
+    with pytest.raises(ValueError, match="dropout_p is 0.1"):
+        flash_attn_func(new, new, new, 0.1)
