@@ -42,7 +42,7 @@ pub fn with_key(
     [rows, letters]: [usize; 2],
     draw: impl FnOnce(&Area<'_>, &Area<'_>) -> Drawn,
 ) -> Result<String> {
-    let width = CHART_SIZE.0 + (50 + LETTER_WIDTH * letters.clamp(25, MAX_LETTERS + 6)) as u32;
+    let width = CHART_SIZE.0 + (50 + LETTER_WIDTH * letters.clamp(30, MAX_LETTERS + 6)) as u32;
     page(title, (width, CHART_SIZE.1.max(key_row(rows + 4) as u32)), |body| {
         let (chart, key) = body.split_horizontally(CHART_SIZE.0);
         draw(&chart, &key)

@@ -12,7 +12,7 @@ use crate::picture::{self, Area, BLUE, Drawn, ORANGE, font};
 
 const BINS: usize = 200;
 /// The rungs' values stand above the chart, in rows, so that close ones do not collide.
-const LABEL_ROWS: usize = 4;
+const LABEL_ROWS: usize = 8;
 const LABEL_HEIGHT: i32 = 15;
 const DIGIT_WIDTH: i32 = 8;
 
@@ -35,11 +35,11 @@ pub(super) fn write(
     lengths: &[usize],
 ) -> Result<()> {
     let chart = |area: &Area<'_>| draw(area, [x_name, y_name], ladder.values(), lengths);
-    write_atomically(path, picture::page(title, (900, 480), chart)?.as_bytes())
+    write_atomically(path, picture::page(title, (900, 540), chart)?.as_bytes())
 }
 
 fn draw(area: &Area<'_>, [x_name, y_name]: [&str; 2], rungs: &[usize], lengths: &[usize]) -> Drawn {
-    // A bin ends on its last length, as a bucket does. The last is left empty, as a margin.
+    // A bin ends on its last length, as a bucket does. One more is left empty, as a margin.
     let bin_width = rungs.last().map_or(1, |top| top.div_ceil(BINS - 1).next_power_of_two());
     let bins = rungs.last().map_or(1, |top| top.div_ceil(bin_width) + 1);
     let mut counts = vec![0; bins];

@@ -77,7 +77,7 @@ fn row_alone(workload: &Workload, data: &HostData, seq: Placed, row: Row) -> Res
     let of_keys = |noise: &KvNoise, dim| {
         let mut values = Vec::with_capacity(keys.len() * dim);
         for &key in &keys {
-            let head = data.slot(workload, seq, key) * spec.kv_heads + kv_head;
+            let head = data.head_of(workload, seq, key, kv_head);
             noise.read_head(row.layer, head, dim, &mut values);
         }
         HostTensor::from_f32(DType::F32, &[keys.len(), 1, dim], &values)
@@ -164,7 +164,8 @@ mod tests {
             json!({"key_ranges": {"spans": [[15, 25]]}, "key_lists": {"count": 9}}),
             json!({"key_lists": lists, "causal": true, "page_size": 3}),
             json!({"kv_dtype": "q8_0/q4_0", "page_size": 3}),
-            json!({"kv_dtype": "i8"}),
+            json!({"kv_dtype": "i8", "head_major": true}),
+            json!({"kv_dtype": "i8/q8_0", "head_major": true, "page_size": 3}),
             json!({"kv_dtype": "i8", "latent": true, "v_head_dim": 8}),
             json!({"kv_dtype": "q8_0", "latent": true, "head_dim": 64, "v_head_dim": 32}),
         ] {

@@ -29,6 +29,7 @@ impl Workload {
             ("kv_dtype", json!(KvTypes::of(spec).to_string())),
             ("latent", json!(self.latent)),
             ("page_size", json!(spec.page_size)),
+            ("head_major", json!(self.head_major)),
             ("layers", json!(self.layers)),
             ("causal", json!(mask.causal)),
             ("window_left", json!(mask.window_left)),

@@ -22,6 +22,8 @@ pub(super) struct HostData {
     pub alibi_slopes: Option<Vec<f32>>,
     /// Every sequence's pages, one sequence after another. Empty without a cache.
     tables: Vec<u32>,
+    /// The keys in a row of K and V.
+    row_keys: usize,
 }
 
 impl HostData {
@@ -40,13 +42,20 @@ impl HostData {
             sinks: spec.sinks.then(|| heads().map(|_| 4.0 * rng.f32()).collect()),
             alibi_slopes: spec.alibi.then(|| heads().map(slope).collect()),
             tables: tables.unwrap_or_default(),
+            row_keys: workload.kv_rows()[1],
         }
     }
 
-    /// Which of a layer's slots holds a sequence's key.
-    pub fn slot(&self, workload: &Workload, seq: Placed, key: usize) -> usize {
-        let (size, entry) = (workload.page_size(), seq.first_entry + key / workload.page_size());
-        workload.spec.page_size.map_or(entry, |_| self.tables[entry] as usize * size + key % size)
+    /// Which of the heads of a layer's K or V, in the order that they are stored, holds a key.
+    pub fn head_of(&self, workload: &Workload, seq: Placed, key: usize, kv_head: usize) -> usize {
+        let (row, index) = match workload.spec.page_size {
+            Some(size) => (self.tables[seq.first_entry + key / size] as usize, key % size),
+            None => (0, seq.first_entry + key),
+        };
+        match (workload.head_major, workload.spec.kv_heads) {
+            (true, heads) => (row * heads + kv_head) * self.row_keys + index,
+            (false, heads) => (row * self.row_keys + index) * heads + kv_head,
+        }
     }
 
     /// The sequences, each without its first `skipped` keys, which are whole pages.

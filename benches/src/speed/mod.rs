@@ -26,7 +26,7 @@ pub use ceilings::Ceilings;
 pub use host_memory::{asks_for_huge_pages, disable_huge_pages};
 pub use measure::{FORMAT_VERSION, Measurement, measure, measure_in_turns};
 pub use roofline::roofline_svg;
-pub use step::Step;
+pub use step::{Step, StepPlans};
 pub use sweep::{Point, Sweep, sweep_svg};
 pub use timing::{Ratio, Timing};
 pub use tuner::{Choice, tune};

@@ -51,9 +51,9 @@ impl KvNoise {
         &self,
         device: &D,
         layer: usize,
-        [rows, keys, heads]: [usize; 3],
+        [a, b, c]: [usize; 3],
     ) -> Result<KvTensor<D>> {
-        let tensor = |noise: &Noise, len| noise.tensor(device, layer, &[rows, keys, heads, len]);
+        let tensor = |noise: &Noise, len| noise.tensor(device, layer, &[a, b, c, len]);
         let scales = self.scales.as_ref().zip(self.stored.scales());
         Ok(KvTensor {
             elements: tensor(&self.elements, self.stored.format.stored_len(self.dim))?,

@@ -72,10 +72,12 @@ fn draw_chart(area: &Area<'_>, measurements: &[Measurement], ceilings: Option<&C
         }
     }
     let centred = font(14).color(&BLUE).pos(Pos::new(HPos::Center, VPos::Center));
+    let mut numbers = Vec::new();
     for &(number, point) in &points {
         let (x, y) = chart.backend_coord(&point);
-        let (offset, line_end) = free_offset((x, y), &taken);
-        taken.push((x + offset.0, y + offset.1));
+        let (offset, line_end) = free_offset((x, y), &taken, &numbers);
+        numbers.push((x + offset.0, y + offset.1));
+        taken.extend(pixels_between((x, y), (x + offset.0, y + offset.1)));
         let line = PathElement::new([(0, 0), line_end], BLUE.mix(0.5));
         let label = Text::new(usize::to_string(&number), offset, centred.clone());
         chart.draw_series([EmptyElement::at(point) + line + label])?;
@@ -87,8 +89,9 @@ fn draw_chart(area: &Area<'_>, measurements: &[Measurement], ceilings: Option<&C
     Ok(())
 }
 
-/// The nearest place around a point where its number covers nothing, and the end of its line.
-fn free_offset((x, y): Pixel, taken: &[Pixel]) -> (Pixel, Pixel) {
+/// The nearest place around a point where its number covers nothing that is `taken`, and the end of
+/// a line to it that crosses none of the other `numbers`.
+fn free_offset((x, y): Pixel, taken: &[Pixel], numbers: &[Pixel]) -> (Pixel, Pixel) {
     let around = |distance: f64| {
         [9, 3, 0, 6, 10, 4, 8, 2, 11, 5, 7, 1].map(|twelfth| {
             let (sin, cos) = (f64::from(twelfth) * std::f64::consts::TAU / 12.0).sin_cos();
@@ -97,10 +100,14 @@ fn free_offset((x, y): Pixel, taken: &[Pixel]) -> (Pixel, Pixel) {
         })
     };
     let is_free = |&((dx, dy), _): &(Pixel, Pixel)| {
-        let is_clear = |other: &Pixel| {
-            (other.0 - x - dx).abs() >= LABEL_SIZE.0 || (other.1 - y - dy).abs() >= LABEL_SIZE.1
+        let place = (x + dx, y + dy);
+        let are_apart = |a: Pixel, b: Pixel, share: i32| {
+            share * (a.0 - b.0).abs() >= LABEL_SIZE.0 || share * (a.1 - b.1).abs() >= LABEL_SIZE.1
         };
-        taken.iter().filter(|&&other| other != (x, y)).all(is_clear)
+        let misses =
+            |&number: &Pixel| pixels_between((x, y), place).all(|on| are_apart(on, number, 2));
+        taken.iter().all(|&other| other == (x, y) || are_apart(other, place, 1))
+            && numbers.iter().all(misses)
     };
     let first = around(LABEL_DISTANCES[0])[0];
     LABEL_DISTANCES.into_iter().flat_map(around).find(is_free).unwrap_or(first)
@@ -118,6 +125,9 @@ fn draw_key(area: &Area<'_>, measurements: &[Measurement], ceilings: Option<&Cei
         format!("roof: {:.0} GB/s, {:.0} GFLOP/s", roof.gbytes_per_s, roof.gflops)
     });
     area.draw_text(&heading, &font(15).color(&ORANGE), (0, picture::key_row(0) - 6))?;
+    if ceilings.is_some() {
+        area.draw_text("share", &right_aligned, (right, picture::key_row(0) - 6))?;
+    }
     for (number, one) in (1..).zip(measurements) {
         let y = picture::key_row(number);
         area.draw_text(&number.to_string(), &right_aligned.color(&BLUE), (22, y))?;

@@ -1,8 +1,8 @@
 //! A workload's tensors on a device, and one step over them.
 
 use heedful::{
-    Attention, Backend, Batch, DType, DeviceTensor, Error, Inputs, Mask, Outputs, Result, Runtime,
-    Tensor, hal::DeviceKind,
+    Attention, Backend, Batch, DType, DeviceTensor, Error, Inputs, KvLayout, Mask, MergePlan,
+    Outputs, Plan, Result, Runtime, hal::DeviceKind,
 };
 
 use super::{
@@ -22,6 +22,13 @@ pub struct Step<D: Backend> {
     by_hand: Option<PrefixByHand<D>>,
     layers: Vec<Layer<D>>,
     shared: SharedInputs<D>,
+}
+
+/// What [`Step::plan`] makes, and [`Step::run_layers`] takes.
+pub struct StepPlans<D: Backend> {
+    own: Plan<D>,
+    /// The plan of a shared prefix that is served by hand, and of the merge.
+    by_hand: Option<(Plan<D>, MergePlan<D>)>,
 }
 
 struct Layer<D: Backend> {
@@ -80,28 +87,41 @@ impl<D: Backend> Step<D> {
 
     /// Plans once, runs every layer, and waits for the device. This is what is timed.
     pub fn run(&mut self) -> Result<()> {
-        let Self { workload, attention, shared, .. } = self;
-        let mut plan = attention.plan(&self.batch, workload.mask)?;
-        match &mut self.by_hand {
-            None => {
-                for Layer { q, k, v, out } in &mut self.layers {
-                    plan.run(shared.add_to(inputs(workload, q, k, v.as_ref())?), out.view_mut())?;
-                }
+        let mut plans = self.plan()?;
+        self.run_layers(&mut plans)?;
+        Ok(self.attention.runtime().device().sync()?)
+    }
+
+    /// The first part of [`run`](Self::run).
+    pub fn plan(&self) -> Result<StepPlans<D>> {
+        let (attention, workload) = (&self.attention, &self.workload);
+        let by_hand = |prefix: &PrefixByHand<D>| -> Result<_> {
+            Ok((
+                attention.plan(&prefix.batch, Mask::full())?,
+                attention.plan_merge(workload.tokens())?,
+            ))
+        };
+        let by_hand = self.by_hand.as_ref().map(by_hand).transpose()?;
+        Ok(StepPlans { own: attention.plan(&self.batch, workload.mask)?, by_hand })
+    }
+
+    /// Queues every layer with this step's own `plans`. It neither allocates nor waits, so a CUDA
+    /// graph can capture it.
+    pub fn run_layers(&mut self, plans: &mut StepPlans<D>) -> Result<()> {
+        for Layer { q, k, v, out } in &mut self.layers {
+            let inputs = self.shared.add_to(inputs(&self.workload, q, k, v.as_ref())?);
+            let by_hand = self.by_hand.as_mut().zip(plans.by_hand.as_mut());
+            let Some((PrefixByHand { outs, lses, .. }, (prefix, merge))) = by_hand else {
+                plans.own.run(inputs, out.view_mut())?;
+                continue;
+            };
+            for (state, plan) in [prefix, &mut plans.own].into_iter().enumerate() {
+                let outputs = Outputs::new(outs.view_mut().select(0, state)?);
+                plan.run(inputs, outputs.lse(lses.view_mut().select(0, state)?))?;
             }
-            Some(PrefixByHand { batch, outs, lses }) => {
-                let mut plans = [attention.plan(batch, Mask::full())?, plan];
-                let merge = attention.plan_merge(workload.tokens())?;
-                for Layer { q, k, v, out } in &mut self.layers {
-                    let inputs = shared.add_to(inputs(workload, q, k, v.as_ref())?);
-                    for (state, plan) in plans.iter_mut().enumerate() {
-                        let outputs = Outputs::new(outs.view_mut().select(0, state)?);
-                        plan.run(inputs, outputs.lse(lses.view_mut().select(0, state)?))?;
-                    }
-                    merge.merge_states(outs.view(), lses.view(), out.view_mut())?;
-                }
-            }
+            merge.merge_states(outs.view(), lses.view(), out.view_mut())?;
         }
-        Ok(attention.runtime().device().sync()?)
+        Ok(())
     }
 
     /// Zeroes the outputs, so that a check cannot pass on what an earlier run left.
@@ -131,21 +151,20 @@ fn inputs<'a, D: Backend>(
     v: Option<&'a KvTensor<D>>,
 ) -> Result<Inputs<'a, D::Memory>> {
     let (spec, v) = (workload.spec, v.unwrap_or(k));
-    let values = v.elements.view().narrow(3, 0..spec.v_format.stored_len(spec.v_head_dim))?;
-    let scales =
-        |of: &'a KvTensor<D>| -> Option<Tensor<'a, _>> { Some(of.scales.as_ref()?.view()) };
-    let inputs = Inputs::new(q.view(), k.elements.view(), values);
-    let inputs = scales(k).into_iter().fold(inputs, Inputs::k_scales);
-    Ok(scales(v).into_iter().fold(inputs, Inputs::v_scales))
+    let layout = if workload.head_major { KvLayout::HeadMajor } else { KvLayout::TokenMajor };
+    let view = |tensor: &'a DeviceTensor<D>| layout.as_token_major(tensor.view());
+    let values = view(&v.elements)?.narrow(3, 0..spec.v_format.stored_len(spec.v_head_dim))?;
+    let scales = |of: &'a KvTensor<D>| of.scales.as_ref().map(view).transpose();
+    let inputs = Inputs::new(q.view(), view(&k.elements)?, values);
+    let inputs = scales(k)?.into_iter().fold(inputs, Inputs::k_scales);
+    Ok(scales(v)?.into_iter().fold(inputs, Inputs::v_scales))
 }
 
 impl<D: Backend> Layer<D> {
     fn new(device: &D, workload: &Workload, data: &HostData, layer: usize) -> Result<Self> {
         let (spec, tokens) = (workload.spec, workload.tokens());
-        let kv_shape = match spec.page_size {
-            Some(page_size) => [workload.pages(), page_size, spec.kv_heads],
-            None => [1, workload.pages(), spec.kv_heads],
-        };
+        let ([rows, keys], heads) = (workload.kv_rows(), spec.kv_heads);
+        let kv_shape = if workload.head_major { [rows, heads, keys] } else { [rows, keys, heads] };
         Ok(Self {
             q: data.q.tensor(device, layer, &[tokens, spec.q_heads, spec.head_dim])?,
             k: data.k.tensor(device, layer, kv_shape)?,

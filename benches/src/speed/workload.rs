@@ -31,6 +31,8 @@ pub struct Workload {
     pub(super) softcap: f32,
     pub(super) layers: usize,
     pub(super) seqs: Vec<Lengths>,
+    /// Whether K and V are stored head after head, in each page or in the whole tensor.
+    pub(super) head_major: bool,
     /// Whether V is the first `v_head_dim` elements of K.
     pub(super) latent: bool,
     /// Each token's key ranges.
@@ -130,6 +132,7 @@ impl Workload {
             softcap: 50.0,
             layers,
             seqs,
+            head_major: false,
             latent: false,
             lists_per_token: 1,
             mask_block: None,
@@ -246,6 +249,11 @@ impl Workload {
     /// The pages of a layer, in which those that are shared count once.
     pub(super) fn pages(&self) -> usize {
         self.table_entries() - (self.seqs.len() - 1) * self.shared_pages()
+    }
+
+    /// The rows of K and of V, and the keys in each.
+    pub(super) fn kv_rows(&self) -> [usize; 2] {
+        self.spec.page_size.map_or([1, self.pages()], |size| [self.pages(), size])
     }
 
     fn table_entries(&self) -> usize {

@@ -31,6 +31,7 @@ struct Fields {
     v_dtype: Value,
     latent: Value,
     page_size: Value,
+    head_major: Value,
     layers: Value,
     seqs: Value,
     causal: Value,
@@ -113,6 +114,7 @@ impl Fields {
             Workload::draft(name, spec, mask, layers, &self.lengths()?).map_err(in_words)?;
         workload.scale = optional("scale", &self.scale, POSITIVE)?;
         workload.softcap = softcap.unwrap_or(workload.softcap);
+        workload.head_major = is_on("head_major", &self.head_major)?;
         workload.latent = is_on("latent", &self.latent)?;
         workload.shared_prefix =
             optional("shared_prefix", &self.shared_prefix, COUNT)?.unwrap_or(0);
