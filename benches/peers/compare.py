@@ -13,7 +13,7 @@ from pathlib import Path
 
 from comparison import ComparisonError, chart, install, report
 from comparison.heedful import Heedful
-from comparison.peers import PEERS
+from comparison.peers import FUNCTION_VARIABLE, LIBRARIES
 from comparison.results import Results
 from comparison.workload import Workload
 
@@ -31,7 +31,8 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("files", nargs="*", type=Path, metavar="WORKLOADS.json", help="default: both that ship")
     add("--only", action="append", metavar="NAME", help="just this workload; may be repeated")
-    add("--peer", action="append", choices=PEERS, help="just this peer; may be repeated")
+    add("--peer", action="append", choices=LIBRARIES, help="just this peer; may be repeated")
+    add("--function", metavar="FILE.py:NAME", help="also time a function: see docs/python.md")
     add("--threads", type=positive, default=2, metavar="N", help="for every side (default: 2)")
     add("--rounds", type=positive, default=3, metavar="N", help="turns for each side (default: 3)")
     add("--seconds", type=float, default=0.4, metavar="S", help="length of a turn (default: 0.4)")
@@ -46,6 +47,8 @@ def parse_arguments() -> argparse.Namespace:
     for path in (args.save, args.plot):
         if path and (path.is_dir() or not path.parent.is_dir()):
             parser.error(f"{path} must be a file in a folder that exists")
+    if args.function and not Path(args.function.rpartition(":")[0]).is_file():
+        parser.error(f"--function is {args.function}, but must be a file, a colon and a name")
     return args
 
 
@@ -71,7 +74,10 @@ def measure(args: argparse.Namespace) -> Results:
     # Only now are the peers' packages there to import.
     from comparison.contest import Contest
 
-    peers = list(dict.fromkeys(args.peer or PEERS))
+    peers = list(dict.fromkeys(args.peer or LIBRARIES))
+    if args.function:
+        os.environ[FUNCTION_VARIABLE] = args.function
+        peers.append("function")
     heedful = Heedful(args.heedful or install.build_heedful(), args.threads)
     workloads = choose_workloads(heedful, args.files or install.WORKLOAD_FILES, args.only)
     if "candle" in peers:

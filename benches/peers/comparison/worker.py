@@ -71,7 +71,7 @@ class Worker:
 
     def _promising(self, problem: Problem) -> list[Form]:
         forms = self._peer.offered(problem.workload)
-        if len(forms) == 1:
+        if len(forms) <= 1:
             return forms
         trials = {}
         for form in forms:

@@ -67,7 +67,8 @@ def shrunk(config: PreTrainedConfig) -> PreTrainedConfig:
         elif name in ("initializer_range", "init_std") and isinstance(value, float):
             # Large weights make attention sharp, so that one wrong key shows.
             new[name] = 0.15
-    if (rope := new.get("rope_parameters")) and "mrope_section" in rope:
+    rope_keys = getattr(config, "ignore_keys_at_rope_validation", None) or ()
+    if (rope := new.get("rope_parameters")) and "mrope_section" in (*rope, *rope_keys):
         pairs = int(WIDTH // HEADS * rope.get("partial_rotary_factor", 1)) // 2
         sections = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
         new["rope_parameters"] = rope | {"mrope_section": sections}
@@ -89,6 +90,9 @@ def inputs_for(model: Any) -> dict[str, Any]:
     inputs: dict[str, Any] = {}
     if "input_ids" in taken:
         inputs["input_ids"] = torch.randint(3, 30, (2, TOKENS))
+        # Some models pool at the end token or at the highest, which must not be padding.
+        end = getattr(config.get_text_config(), "eos_token_id", None)
+        inputs["input_ids"][:, -2:] = torch.tensor([30, end if type(end) is int else 3])
         if "attention_mask" in taken:
             inputs["attention_mask"] = (torch.arange(TOKENS) >= torch.tensor([[0], [5]])).long()
     # Models that compare a text with an image need both. Others take images only as extra tokens.

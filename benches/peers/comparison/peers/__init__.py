@@ -14,7 +14,11 @@ PEERS = {
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
     "candle": "candle",
+    "function": "Your function",
 }
+LIBRARIES = [name for name in PEERS if name != "function"]
+FUNCTION_VARIABLE = "HEEDFUL_PEER_FUNCTION"
+"""Tells the process of the peer "function" which one, as FILE.py:NAME."""
 
 
 class Peer(Protocol):
