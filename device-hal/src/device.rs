@@ -111,6 +111,23 @@ pub struct Launch<'a, 'm, M: Memory + ?Sized> {
     pub params: &'a [u8],
     /// A hint: the work is too small to repay waking more host threads than this.
     pub useful_threads: usize,
+    /// A hint for a device that gives its driver several launches at a time.
+    pub handover: Handover,
+}
+
+/// How long a device may keep a launch from its driver. The order of work never changes.
+///
+/// A launch with an empty grid runs nothing, but its hint applies to the launches being kept.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Handover {
+    /// It should start now.
+    #[default]
+    Now,
+    /// Another launch follows at once.
+    WithNext,
+    /// It is short, and may wait until anything could observe it.
+    BeforeUse,
 }
 
 impl<'a, 'm, M: Memory + ?Sized> Launch<'a, 'm, M> {
@@ -122,7 +139,7 @@ impl<'a, 'm, M: Memory + ?Sized> Launch<'a, 'm, M> {
         params: &'a impl bytemuck::NoUninit,
     ) -> Self {
         let params = bytemuck::bytes_of(params);
-        Self { grid, inputs, outputs, params, useful_threads: usize::MAX }
+        Self { grid, inputs, outputs, params, useful_threads: usize::MAX, handover: Handover::Now }
     }
 }
 

@@ -14,6 +14,6 @@ mod memory;
 pub mod wgpu;
 
 pub use cache::{CacheStats, ProgramCache};
-pub use device::{Device, DeviceInfo, DeviceKind, Launch};
+pub use device::{Device, DeviceInfo, DeviceKind, Handover, Launch};
 pub use error::DeviceError;
 pub use memory::{Memory, View, ViewMut};

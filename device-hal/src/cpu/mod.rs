@@ -192,7 +192,7 @@ impl Device for Cpu {
         CpuProgram(source): &CpuProgram,
         launch: Launch<'_, '_, [u8]>,
     ) -> Result<(), DeviceError> {
-        let Launch { grid, inputs, outputs: views, params, useful_threads } = launch;
+        let Launch { grid, inputs, outputs: views, params, useful_threads, .. } = launch;
         let [width, height, depth] = grid.map(u64::from);
         let blocks = (width * height).saturating_mul(depth);
         if views.len() > MAX_OUTPUTS {

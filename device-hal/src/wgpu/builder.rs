@@ -8,8 +8,9 @@ use crate::DeviceError;
 const ENVIRONMENT_VARIABLE: &str = "HEEDFUL_WGPU";
 
 const NO_ADAPTER: &str = "wgpu found no adapter: install your GPU's Vulkan, Metal or DirectX 12 \
-    driver (on Debian or Ubuntu, libvulkan1 with mesa-vulkan-drivers or nvidia-driver). With no \
-    GPU, scripts/with-devices in Heedful's repository sets up a software driver";
+    driver (on Debian or Ubuntu, libvulkan1 with mesa-vulkan-drivers or nvidia-driver). DirectX 12 \
+    also needs DXC's dxcompiler.dll, beside the program or in PATH. With no GPU, \
+    scripts/with-devices in Heedful's repository sets up a software driver";
 
 /// Options for a [`Wgpu`].
 #[derive(Debug, Clone, Default)]
@@ -19,6 +20,7 @@ pub struct WgpuBuilder {
     baseline: bool,
     default_limits: bool,
     unchecked_driver: bool,
+    static_shapes: bool,
 }
 
 impl WgpuBuilder {
@@ -27,7 +29,7 @@ impl WgpuBuilder {
         Self { adapter: index, ..self }
     }
 
-    /// Uses no optional feature: no subgroups, no f16 and no immediates.
+    /// Uses no optional feature: no subgroups and no f16.
     pub fn baseline(self) -> Self {
         Self { baseline: true, ..self }
     }
@@ -40,6 +42,12 @@ impl WgpuBuilder {
     /// Accepts a driver that ends long loops early. Its results may be wrong, with no error.
     pub fn unchecked_driver(self) -> Self {
         Self { unchecked_driver: true, ..self }
+    }
+
+    /// Has kernels compile in their buckets' sizes, as on a device that needs static shapes.
+    /// By default all buckets share programs. The results are the same either way.
+    pub fn static_shapes(self, static_shapes: bool) -> Self {
+        Self { static_shapes, ..self }
     }
 
     /// Adds the options that `HEEDFUL_WGPU` lists between commas: `baseline`, `default-limits`
@@ -63,8 +71,7 @@ impl WgpuBuilder {
         let adapter = find_adapter(self.adapter)?;
         let mut descriptor = wgpu::DeviceDescriptor::default();
         if !self.baseline {
-            use wgpu::Features;
-            let useful = Features::SUBGROUP | Features::SHADER_F16 | Features::IMMEDIATES;
+            let useful = wgpu::Features::SUBGROUP | wgpu::Features::SHADER_F16;
             descriptor.required_features = adapter.features() & useful;
         }
         descriptor.required_limits = match self.default_limits {
@@ -75,7 +82,8 @@ impl WgpuBuilder {
             DeviceError::Failed(format!("{} did not open: {error}", adapter.get_info().name))
         })?;
         let faults = Faults::watching(&device);
-        let wgpu = Wgpu::start(device, queue, faults)?;
+        let mut wgpu = Wgpu::start(device, queue, faults)?;
+        wgpu.gpu.limits.static_shapes = self.static_shapes;
         if !self.unchecked_driver {
             driver_check::run(&wgpu)?;
         }
@@ -92,6 +100,8 @@ fn find_adapter(index: usize) -> Result<wgpu::Adapter, DeviceError> {
     descriptor.backends = wgpu::Backends::PRIMARY;
     // A debug build would otherwise load validation layers. `WGPU_VALIDATION=1` still does.
     descriptor.flags = wgpu::InstanceFlags::empty();
+    // wgpu would fall back to FXC, which takes minutes over a program of any size.
+    descriptor.backend_options.dx12.shader_compiler = wgpu::Dx12Compiler::default_dynamic_dxc();
     let instance = wgpu::Instance::new(descriptor.with_env());
     let mut adapters = block_on(instance.enumerate_adapters(wgpu::Backends::all()));
     adapters.sort_by_key(|adapter| match adapter.get_info().device_type {

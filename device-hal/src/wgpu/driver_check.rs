@@ -28,7 +28,7 @@ pub(super) fn run(device: &Wgpu) -> Result<(), DeviceError> {
         WgpuProgram::new(&device.gpu, &WgslSource::new("driver check", COUNT_TURNS, 0, 1))?;
     let mut result = device.alloc(size_of::<u32>())?;
     let outputs = &mut [ViewMut::new(&mut *result)];
-    device.launcher.launch(&device.gpu, &program, Launch::new([1; 3], &[], outputs, &TURNS))?;
+    device.queue_launch(&program, Launch::new([1; 3], &[], outputs, &TURNS))?;
     let mut turns = 0u32;
     device.read(View::new(&result), bytemuck::bytes_of_mut(&mut turns))?;
     if turns == TURNS {

@@ -1,7 +1,7 @@
 //! What WGSL programs may assume of a device.
 
-/// The most that a program takes as parameters: every Vulkan driver has this many immediate bytes.
-pub(super) const PARAMS_BYTES: usize = 128;
+/// The most that a program takes as parameters. Any device can bind a uniform at a multiple of it.
+pub(super) const PARAMS_BYTES: usize = 256;
 
 /// The size of a `vec4<u32>`. Bindings start at a multiple of it, and allocations end at one.
 pub(super) const VECTOR_BYTES: usize = 16;
@@ -24,9 +24,10 @@ pub struct WgpuLimits {
     pub bindings: usize,
     /// The size of one binding. It is at most 2 GiB, so a `u32` can count its bytes.
     pub binding_bytes: usize,
+    /// Whether the owner asked for [a program for each shape](super::WgpuBuilder::static_shapes).
+    pub static_shapes: bool,
     pub(super) binding_alignment: usize,
     pub(super) buffer_bytes: usize,
-    pub(super) immediates: bool,
 }
 
 impl WgpuLimits {
@@ -45,10 +46,9 @@ impl WgpuLimits {
             binding_bytes: aligned(
                 limits.max_storage_buffer_binding_size.min(limits.max_buffer_size),
             ),
+            static_shapes: false,
             binding_alignment: alignment,
             buffer_bytes: aligned(limits.max_buffer_size),
-            immediates: features.contains(wgpu::Features::IMMEDIATES)
-                && limits.max_immediate_size as usize >= PARAMS_BYTES,
         }
     }
 }

@@ -3,32 +3,42 @@
 //! Only [`v31`] names wgpu's own types, so that a later version of wgpu can stand beside it.
 
 mod builder;
+mod copy;
+mod dispatch;
 mod driver_check;
 mod faults;
 mod limits;
 mod memory;
 mod program;
+mod submit;
 mod transfer;
 pub mod v31;
 
 use std::fmt;
 
 pub use builder::WgpuBuilder;
+use dispatch::{Dispatch, Spares};
 use faults::Faults;
 pub use limits::WgpuLimits;
 pub use memory::{Binding, WgpuMemory};
-use program::Launcher;
 pub use program::{WgpuProgram, WgslSource};
+use submit::Submitter;
 
-use crate::{Device, DeviceError, DeviceInfo, DeviceKind, Launch, View, ViewMut};
+use crate::{Device, DeviceError, DeviceInfo, DeviceKind, Handover, Launch, View, ViewMut};
 
-/// A GPU behind wgpu. Each launch is one submission to its queue.
+/// A GPU behind wgpu.
+///
+/// Launches reach its queue in batches, as their [`Handover`] allows, or as one
+/// batch within [`in_one_submit`](Self::in_one_submit).
 pub struct Wgpu {
     info: DeviceInfo,
     gpu: Gpu,
-    launcher: Launcher,
+    spares: Spares,
+    submitter: Submitter,
     /// Writes part of a word, which a queue cannot.
     patch: WgpuProgram,
+    /// Copies bytes at any alignment, which a queue cannot either.
+    copy: WgpuProgram,
 }
 
 /// The handles that every part of the device works with.
@@ -37,6 +47,7 @@ struct Gpu {
     queue: wgpu::Queue,
     limits: WgpuLimits,
     faults: Faults,
+    params_layout: wgpu::BindGroupLayout,
 }
 
 impl Wgpu {
@@ -50,6 +61,41 @@ impl Wgpu {
         WgpuBuilder::default()
     }
 
+    /// Runs `work`, and then gives the queue all that this thread launched in it as one submit.
+    ///
+    /// Plan first: a copy to or from the host, a compile or a wait within `work` is an error, and
+    /// so is a second recording. [`v31::record`] mixes launches with your own commands instead.
+    ///
+    /// ```no_run
+    /// # use heedful_hal::{DeviceError, wgpu::Wgpu};
+    /// # fn run_layer(_: usize) -> Result<(), DeviceError> { Ok(()) }
+    /// let device = Wgpu::new()?;
+    /// device.in_one_submit(|| (0..32).try_for_each(run_layer))?;
+    /// # Ok::<(), DeviceError>(())
+    /// ```
+    pub fn in_one_submit<T, E: From<DeviceError>>(
+        &self,
+        work: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let (result, dispatches) = self.submitter.record(work)?;
+        self.submitter.push(&self.gpu, dispatches, Handover::Now)?;
+        result
+    }
+
+    /// How many batches of launches have been submitted to the queue.
+    pub fn submits(&self) -> u64 {
+        self.submitter.submits()
+    }
+
+    fn queue_launch(
+        &self,
+        program: &WgpuProgram,
+        launch: Launch<'_, '_, WgpuMemory>,
+    ) -> Result<(), DeviceError> {
+        let dispatch = Dispatch::new(&self.gpu, &self.spares, program, &launch)?;
+        self.submitter.push(&self.gpu, dispatch, launch.handover)
+    }
+
     fn start(
         device: wgpu::Device,
         queue: wgpu::Queue,
@@ -57,10 +103,12 @@ impl Wgpu {
     ) -> Result<Self, DeviceError> {
         let limits = WgpuLimits::of(&device);
         let info = describe(&device.adapter_info(), &limits);
-        let gpu = Gpu { device, queue, limits, faults };
-        let launcher = Launcher::new(&gpu)?;
+        let params_layout = program::bind_group_layout(&device, [wgpu::BufferBindingType::Uniform]);
+        let gpu = Gpu { device, queue, limits, faults, params_layout };
+        let (spares, submitter) = (Spares::new(&gpu)?, Submitter::new(&gpu)?);
         let patch = WgpuProgram::new(&gpu, &transfer::patch_source())?;
-        Ok(Self { info, gpu, launcher, patch })
+        let copy = WgpuProgram::new(&gpu, &copy::source())?;
+        Ok(Self { info, gpu, spares, submitter, patch, copy })
     }
 }
 
@@ -103,17 +151,30 @@ impl Device for Wgpu {
     }
 
     fn write(&self, target: ViewMut<'_, WgpuMemory>, data: &[u8]) -> Result<(), DeviceError> {
+        self.submitter.flush(&self.gpu, "a copy from the host")?;
         transfer::write(self, target, data)
     }
 
     fn read(&self, source: View<'_, WgpuMemory>, data: &mut [u8]) -> Result<(), DeviceError> {
+        self.submitter.flush(&self.gpu, "a copy to the host")?;
         transfer::read(&self.gpu, source, data)
     }
 
+    fn copy_within(
+        &self,
+        memory: ViewMut<'_, WgpuMemory>,
+        bytes: usize,
+        copies: &[(usize, usize)],
+    ) -> Result<(), DeviceError> {
+        copy::within(self, memory, bytes, copies)
+    }
+
     fn compile(&self, source: &WgslSource) -> Result<WgpuProgram, DeviceError> {
+        self.submitter.flush(&self.gpu, "a compile")?;
         let program = WgpuProgram::new(&self.gpu, source)?;
         // Some drivers put off their own compile until a program is first dispatched.
-        self.launcher.rehearse(&self.gpu, &program)?;
+        let rehearsal = Dispatch::on_zeros(&self.gpu, &self.spares, &program)?;
+        self.submitter.push(&self.gpu, rehearsal, Handover::WithNext)?;
         self.sync()?;
         Ok(program)
     }
@@ -123,12 +184,13 @@ impl Device for Wgpu {
         program: &WgpuProgram,
         launch: Launch<'_, '_, WgpuMemory>,
     ) -> Result<(), DeviceError> {
-        self.launcher.launch(&self.gpu, program, launch)
+        self.queue_launch(program, launch)
     }
 
     fn sync(&self) -> Result<(), DeviceError> {
+        self.submitter.flush(&self.gpu, "a wait")?;
         // Waiting on a lost device succeeds, but reading from one does not.
-        transfer::read(&self.gpu, self.launcher.spare_word(), &mut [0; 4])
+        transfer::read(&self.gpu, self.spares.word(), &mut [0; 4])
     }
 }
 

@@ -61,7 +61,7 @@ fn patch(device: &Wgpu, target: ViewMut<'_, WgpuMemory>, data: &[u8]) -> Result<
     bits[lead % WORD..][..data.len()].copy_from_slice(data);
     let params = [(lead / WORD) as u32, u32::from_le_bytes(mask), u32::from_le_bytes(bits)];
     let outputs = &mut [target];
-    device.launcher.launch(&device.gpu, &device.patch, Launch::new([1; 3], &[], outputs, &params))
+    device.queue_launch(&device.patch, Launch::new([1; 3], &[], outputs, &params))
 }
 
 pub(super) fn read(

@@ -14,15 +14,16 @@
 /// The version of wgpu that this module's types come from.
 pub use wgpu;
 
-use super::{Faults, Wgpu, WgpuMemory, driver_check};
+use super::{Faults, Wgpu, WgpuMemory, dispatch::Params, driver_check};
 use crate::DeviceError;
 
 /// Runs on the caller's device, with the features and limits that it was opened with.
 ///
-/// Launches are submitted to `queue` at once, so they are ordered with the caller's own work.
-/// The device's callbacks are left as they are, so a lost device shows at the next wait.
+/// Each call submits its work to `queue` before it returns, so that is ordered with the caller's
+/// own. The device's callbacks are left as they are, so a lost device shows at the next wait.
 pub fn adopt_device(device: wgpu::Device, queue: wgpu::Queue) -> Result<Wgpu, DeviceError> {
     let wgpu = Wgpu::start(device, queue, Faults::default())?;
+    wgpu.submitter.share_queue(&wgpu.gpu);
     driver_check::run(&wgpu)?;
     Ok(wgpu)
 }
@@ -37,8 +38,45 @@ pub fn adopt_buffers(
     WgpuMemory::adopt(buffers)
 }
 
+/// Runs `work`, and adds all that this thread launched in it to `encoder`. Nothing is submitted, so
+/// one submit can hold a whole step, with the caller's own passes between its layers.
+///
+/// A copy to or from the host, a compile or a wait within `work` is an error. Such a copy made
+/// later, as when a plan is refilled, overtakes `encoder` unless that has been submitted.
+///
+/// ```no_run
+/// # use heedful_hal::{DeviceError, wgpu::{Wgpu, v31::{self, wgpu}}};
+/// # fn project(_: &mut wgpu::CommandEncoder, _: usize) {}
+/// # fn attend(_: usize) -> Result<(), DeviceError> { Ok(()) }
+/// # let heedful = Wgpu::new()?;
+/// let (device, queue) = v31::handles(&heedful);
+/// let mut encoder = device.create_command_encoder(&Default::default());
+/// for layer in 0..32 {
+///     project(&mut encoder, layer);
+///     v31::record(&heedful, &mut encoder, || attend(layer))?;
+/// }
+/// queue.submit([encoder.finish()]);
+/// # Ok::<(), DeviceError>(())
+/// ```
+pub fn record<T, E: From<DeviceError>>(
+    device: &Wgpu,
+    encoder: &mut wgpu::CommandEncoder,
+    work: impl FnOnce() -> Result<T, E>,
+) -> Result<T, E> {
+    let (result, dispatches) = device.submitter.record(work)?;
+    if !dispatches.is_empty() {
+        let gpu = &device.gpu;
+        // When the encoder will run is unknown, so its parameters get memory of their own.
+        gpu.guard(0, || Params::new(gpu, dispatches.len()).encode(gpu, &dispatches, encoder))?;
+    }
+    result
+}
+
 /// The device and the queue that `device` runs on.
+///
+/// From now on each call submits its work before it returns, as on an adopted device.
 pub fn handles(device: &Wgpu) -> (&wgpu::Device, &wgpu::Queue) {
+    device.submitter.share_queue(&device.gpu);
     (&device.gpu.device, &device.gpu.queue)
 }
 
