@@ -1,40 +1,45 @@
 //! WGSL source. WGSL has no imports, so a kernel is a list of files, to be joined after a prelude
 //! of constants.
 
-const ADDRESS: &str = include_str!("../wgsl/address.wgsl");
-const ATTEND: &str = include_str!("../wgsl/attend.wgsl");
-const DECODE_BODY: &str = include_str!("../wgsl/decode.wgsl");
-const FORMATS: &str = include_str!("../wgsl/formats.wgsl");
-const LOAD: &str = include_str!("../wgsl/load.wgsl");
-const OUTPUT: &str = include_str!("../wgsl/output.wgsl");
-const RESULT: &str = include_str!("../wgsl/result.wgsl");
-const SOFTMAX: &str = include_str!("../wgsl/softmax.wgsl");
-const WORK: &str = include_str!("../wgsl/work.wgsl");
+macro_rules! files {
+    ($($name:literal),+) => {
+        &[$(include_str!(concat!("../wgsl/", $name, ".wgsl"))),+]
+    };
+}
+
+/// What prefill and decode share, and then the files named.
+macro_rules! attention {
+    ($($name:literal),+) => {
+        files!(
+            "address", "dtypes", "formats", "softmax", "work", "inputs", "load", "attend",
+            "visibility", "scores", $($name),+
+        )
+    };
+}
 
 /// Tiled flash attention.
-pub const PREFILL: &[&str] =
-    &[ADDRESS, FORMATS, SOFTMAX, WORK, LOAD, ATTEND, include_str!("../wgsl/prefill.wgsl")];
+pub const PREFILL: &[&str] = attention!("prefill");
 
 /// Split-key attention for one token, on a device with subgroups.
-pub const DECODE_WITH_SUBGROUPS: &[&str] = &decode(include_str!("../wgsl/subgroups.wgsl"));
+pub const DECODE_WITH_SUBGROUPS: &[&str] = attention!("decode", "subgroups");
 
 /// Split-key attention for one token, on any device.
-pub const DECODE: &[&str] = &decode(include_str!("../wgsl/baseline.wgsl"));
+pub const DECODE: &[&str] = attention!("decode", "baseline");
 
 /// Turns the states that attention leaves into its result.
 pub const REDUCE: &[&str] =
-    &[ADDRESS, FORMATS, SOFTMAX, WORK, OUTPUT, RESULT, include_str!("../wgsl/reduce.wgsl")];
+    files!("address", "dtypes", "softmax", "work", "output", "result", "join", "reduce");
 
 /// Joins partial results that the caller gives.
 pub const MERGE: &[&str] =
-    &[ADDRESS, FORMATS, SOFTMAX, OUTPUT, RESULT, include_str!("../wgsl/merge.wgsl")];
+    files!("address", "dtypes", "softmax", "output", "result", "join", "merge");
 
-/// Writes new keys or values to a paged cache.
-pub const APPEND: &[&str] = &[ADDRESS, FORMATS, OUTPUT, include_str!("../wgsl/append.wgsl")];
+/// Writes new keys or values to a paged cache of plain elements.
+pub const APPEND: &[&str] = files!("address", "dtypes", "exact", "output", "slots", "append");
 
-/// Copies part of a tensor that no one binding holds.
-pub const STAGE: &[&str] = &[ADDRESS, FORMATS, include_str!("../wgsl/stage.wgsl")];
+/// Writes new keys or values to a paged cache of blocks, or with scales.
+pub const QUANTIZE: &[&str] =
+    files!("address", "dtypes", "formats", "exact", "output", "slots", "quantize");
 
-const fn decode(threads: &'static str) -> [&'static str; 8] {
-    [ADDRESS, FORMATS, SOFTMAX, WORK, LOAD, ATTEND, threads, DECODE_BODY]
-}
+/// Copies part of a tensor that has no binding.
+pub const STAGE: &[&str] = files!("address", "dtypes", "work", "stage");

@@ -1,5 +1,7 @@
 // Where workgroups lie in a grid, and elements in a binding.
 
+const LANES_OF_QUAD = vec4(0u, 1u, 2u, 3u);
+
 // An axis holds only so many workgroups, so a long grid is folded into rows of GRID_WIDTH.
 fn unfold(group: vec3u) -> u32 {
     return group.y * GRID_WIDTH + group.x;

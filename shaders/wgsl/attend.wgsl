@@ -1,59 +1,49 @@
-// What the prefill and decode kernels share: their arguments, their rows and the score of a key.
+// What a workgroup of prefill or decode works on: its item, its rows and its keys.
 //
-// A workgroup takes one item of the work list and one KV head, and leaves a state for each row.
-
-struct Params {
-    q: vec4u,
-    k: vec4u,
-    v: vec4u,
-    mask: vec4u,
-    bias: vec4u,
-    // Words from the page tables to the launch's first item.
-    items_at: u32,
-    groups: u32,
-    first_kv_head: u32,
-    kv_heads: u32,
-    // Not zero if pages were copied to a stage, where they lie in order.
-    k_is_staged: u32,
-    v_is_staged: u32,
-    slopes_at: u32,
-    scale: f32,
-    softcap: f32,
-    inverse_softcap: f32,
-}
-
-@group(0) @binding(4) var<storage, read> mask: array<u32>;
-@group(0) @binding(5) var<storage, read> bias: array<u32>;
-@group(0) @binding(6) var<storage, read> slopes: array<f32>;
-@group(0) @binding(7) var<storage, read_write> states: array<vec4u>;
-
-// Page tables and items follow the room for as many tokens as one launch takes.
-const TABLES_AT = TOKEN_CAPACITY * TOKEN_WORDS;
+// It takes one item of the work list and one KV head, and leaves a state for each row.
 
 const K_OCTS = (K_DIM + 7u) / 8u;
 const K_QUADS = 2u * K_OCTS;
 const ROW_QUADS = (ROWS + 3u) / 4u;
 
-// Each row's highest rank so far, and whether its query has a NaN.
-var<workgroup> tops: array<atomic<u32>, 4u * ROW_QUADS>;
-var<workgroup> nan_queries: array<atomic<u32>, 4u * ROW_QUADS>;
-
 struct Task {
     item: Item,
     kv_head: u32,
+    // Without key lists these are the item's keys. With them, they are its token's.
+    keys: vec2u,
+    // The word where the token's list starts.
+    list_at: u32,
 }
 
-fn task_of(group: u32) -> Task {
-    let item = item_at(TABLES_AT + params.items_at + group / params.kv_heads * ITEM_WORDS);
-    return Task(item, params.first_kv_head + group % params.kv_heads);
+fn has_task(group: vec3u) -> bool {
+    return unfold(group) < params.groups;
 }
 
-// A barrier must follow, before any query is loaded.
-fn clear_rows(thread: u32) {
-    if thread < 4u * ROW_QUADS {
-        atomicStore(&tops[thread], HIDDEN);
-        atomicStore(&nan_queries[thread], 0u);
+fn task_of(group: vec3u) -> Task {
+    let index = params.first_group + unfold(group);
+    // With static shapes, the items follow room for a fixed number of tokens.
+    let items_at = select(params.items_at, TOKEN_CAPACITY * TOKEN_WORDS, TOKEN_CAPACITY != 0u);
+    let item = item_at(items_at + (params.first_item + index / params.kv_heads) * ITEM_WORDS);
+    let kv_head = params.first_kv_head + index % params.kv_heads;
+    var task = Task(item, kv_head, vec2(item.key_start, item.key_end), 0u);
+    if LISTED {
+        let token = token_at(item.first_token);
+        let list = Row(item.first_token, vec3(token.row, token.index, kv_head));
+        task.item.key_end = min(item.key_end, params.list_places);
+        task.keys = vec2(token.key_start, token.key_end);
+        task.list_at = row_address(LISTS, list) / 4u;
     }
+    return task;
+}
+
+// Tiles start at fixed positions, so a row meets the same ones whichever rows are beside it. The
+// first may thus start before key 0, where the index wraps.
+fn first_tile(task: Task) -> u32 {
+    return task.item.key_start - (task.item.origin + task.item.key_start) % KEYS;
+}
+
+fn has_tile(task: Task, first_key: u32) -> bool {
+    return bitcast<i32>(first_key) < i32(task.item.key_end);
 }
 
 struct Row {
@@ -64,156 +54,68 @@ struct Row {
 
 // Rows past the item's last repeat it, so that every address is valid. They are never stored.
 fn row_of(task: Task, row: u32) -> Row {
+    let member = task.item.first_head + min(row, task.item.rows - 1u);
+    let index = task.item.first_token + member / GROUP;
+    let token = token_at(index);
+    return Row(index, vec3(token.row, token.index, task.kv_head * GROUP + member % GROUP));
+}
+
+fn row_address(input: u32, row: Row) -> u32 {
+    let index = select(row.index, vec3(0u, row.token, row.index.z), is_staged(input));
+    return address_of(params.placements[input], index);
+}
+
+// The key at a place in the item, or NO_KEY. Without key lists, a place is a key's own index.
+fn key_at(task: Task, place: u32) -> u32 {
+    let is_in_item = place >= task.item.key_start && place < task.item.key_end;
+    var key = select(NO_KEY, place, is_in_item);
+    if LISTED && is_in_item {
+        let entry = word_of(LISTS, task.list_at + place / INDEX_BLOCK);
+        key = listed_key(entry, place, INDEX_BLOCK, task.keys);
+    }
+    return key;
+}
+
+// The first key stands in for a missing one, so that memory which no query sees is never read.
+fn or_first_key(task: Task, key: u32) -> u32 {
+    return select(key, task.keys.x, key == NO_KEY);
+}
+
+struct KeyHead {
+    head: Head,
+    // If not, it counts as zeros and is not read: it may hold NaN.
+    is_seen: bool,
+}
+
+fn head_at(task: Task, tensor: u32, scales: u32, place: u32) -> KeyHead {
     let item = task.item;
-    let member = item.first_member + min(row, item.rows - 1u);
-    let head = task.kv_head * GROUP + member % GROUP;
-    let token = member / GROUP;
-    return Row(item.first_token + token, vec3(item.query_row, item.query_index + token, head));
-}
-
-fn load_query(task: Task, row: u32, oct: u32) -> mat2x4f {
-    let loaded = load_oct(Q, Q_TYPE, K_DIM, address_of(params.q, row_of(task, row).index), oct);
-    if has_nan(Q_TYPE, loaded) {
-        atomicStore(&nan_queries[row], 1u);
-    }
-    return oct_values(Q_TYPE, loaded);
-}
-
-// Keys past the item's last repeat it, so memory that no query sees is never read.
-fn key_address(task: Task, placement: vec4u, is_staged: u32, wanted: u32) -> u32 {
-    let item = task.item;
-    let key = min(wanted, item.key_end - 1u);
-    if !PAGED {
-        return address_of(placement, vec3(item.key_row, item.key_index + key, task.kv_head));
-    }
-    let column = key / PAGE_SIZE;
-    let page = select(work[TABLES_AT + item.key_index + column], column, is_staged != 0u);
-    return address_of(placement, vec3(page, key % PAGE_SIZE, task.kv_head));
-}
-
-fn k_address(task: Task, key: u32) -> u32 {
-    return key_address(task, params.k, params.k_is_staged, key);
-}
-
-fn load_key(address: u32, oct: u32) -> mat2x4f {
-    return oct_values(K_TYPE, load_oct(K, K_TYPE, K_DIM, address, oct));
-}
-
-fn load_value(task: Task, key: u32, oct: u32) -> mat2x4f {
-    let address = key_address(task, params.v, params.v_is_staged, key);
-    return oct_values(V_TYPE, load_oct(V, V_TYPE, V_DIM, address, oct));
-}
-
-// sum + a * b, as one chain of multiply-adds.
-fn multiply_add(a: mat4x4f, b: vec4f, sum: vec4f) -> vec4f {
-    return fma(a[3], b.wwww, fma(a[2], b.zzzz, fma(a[1], b.yyyy, fma(a[0], b.xxxx, sum))));
-}
-
-// What scoring needs to know of four consecutive rows, one to a lane.
-struct RowQuad {
-    key_start: vec4u,
-    key_end: vec4u,
-    nearest_key: vec4u,
-    slope: vec4f,
-    mask_address: vec4u,
-    bias_address: vec4u,
-}
-
-fn row_quad_of(task: Task, quad: u32) -> RowQuad {
-    var rows: RowQuad;
-    for (var lane = 0u; lane < 4u; lane++) {
-        let row = row_of(task, 4u * quad + lane);
-        let token = token_at(row.token);
-        rows.key_start[lane] = token.key_start;
-        rows.key_end[lane] = min(token.key_end, task.item.key_end);
-        rows.nearest_key[lane] = token.nearest_key;
-        rows.mask_address[lane] = address_of(params.mask, row.index);
-        rows.bias_address[lane] = address_of(params.bias, row.index);
-        if ALIBI {
-            rows.slope[lane] = slopes[params.slopes_at / 4u + row.index.z];
-        }
-    }
-    return rows;
-}
-
-// softcap * tanh(scores / softcap). WGSL bounds only the absolute error of its own tanh, which a
-// large cap would multiply.
-fn capped(scores: vec4f) -> vec4f {
-    let x = min(abs(scores) * params.inverse_softcap, vec4(20.0));
-    let y = x * x;
-    let tail = 2.0 / 15.0 + y * (-17.0 / 315.0 + y * (62.0 / 2835.0));
-    let series = 1.0 + y * (-1.0 / 3.0 + y * tail);
-    let decay = exp(-2.0 * x);
-    let far = sign(scores) * params.softcap * ((1.0 - decay) / (1.0 + decay));
-    return select(far, scores * series, x < vec4(0.25));
-}
-
-// The ranks of one key in four rows, given its dot products with their queries.
-fn rank_key(task: Task, rows: RowQuad, key: u32, dots: vec4f) -> vec4u {
-    var visible = (vec4(key) >= rows.key_start) & (vec4(key) < rows.key_end);
-    var poisoned = is_nan(bitcast<vec4u>(dots));
-    var scores = dots * params.scale;
-    if SOFTCAP {
-        scores = capped(scores);
-    }
-    if ALIBI {
-        let distance = abs(vec4i(rows.nearest_key) - i32(key));
-        scores = fma(-rows.slope, vec4f(distance), scores);
-    }
-    let column = min(key, task.item.key_end - 1u);
-    if MASK {
-        let addresses = rows.mask_address + column;
-        let at = addresses / 4u;
-        let bytes = from_words(vec4(mask[at.x], mask[at.y], mask[at.z], mask[at.w]), addresses);
-        visible &= (bytes & vec4(0xffu)) != vec4(0u);
-    }
-    if BIAS {
-        let at = rows.bias_address / 4u + column;
-        let bits = vec4(bias[at.x], bias[at.y], bias[at.z], bias[at.w]);
-        visible &= bits != vec4(NEGATIVE_INFINITY);
-        poisoned |= !is_finite(bits);
-        scores += bitcast<vec4f>(select(vec4(0u), bits, is_finite(bits)));
-    }
-    let ranks = select(rank_of(bitcast<vec4u>(scores)), vec4(POISONED), poisoned);
-    return select(vec4(HIDDEN), ranks, visible);
-}
-
-// Few keys beat the tops that are already `known`, so the atomics are seldom reached.
-fn raise_tops(quad: u32, ranks: vec4u, known: vec4u) {
-    for (var lane = 0u; lane < 4u; lane++) {
-        if ranks[lane] > known[lane] {
-            atomicMax(&tops[4u * quad + lane], ranks[lane]);
-        }
-    }
-}
-
-// A barrier must lie between this and `raise_tops`, in both directions.
-fn read_tops(quad: u32) -> vec4u {
-    let at = 4u * quad;
-    return vec4(
-        atomicLoad(&tops[at]), atomicLoad(&tops[at + 1u]),
-        atomicLoad(&tops[at + 2u]), atomicLoad(&tops[at + 3u]),
+    let key = or_first_key(task, key_at(task, place));
+    let in_place = vec3(locate_key(item.key_row, item.key_index, PAGE_SIZE, key), task.kv_head);
+    let in_stage = vec3(select(vec2(0u, key), vec2(item.first_token, place), LISTED), task.kv_head);
+    let head = Head(
+        address_of(params.placements[tensor], select(in_place, in_stage, is_staged(tensor))),
+        address_of(params.placements[scales], select(in_place, in_stage, is_staged(scales))),
     );
+    return KeyHead(head, is_key_seen(task, place));
 }
 
-const NO_STATE = 0xffffffffu;
+fn key_head(task: Task, place: u32) -> KeyHead {
+    return head_at(task, K, K_SCALES, place);
+}
 
-// Where a row's state goes. It has none if it is padding, or sees no key of this split.
-fn state_of(task: Task, row_in_tile: u32) -> u32 {
-    let item = task.item;
-    let row = row_of(task, row_in_tile);
-    let token = token_at(row.token);
-    let first_key = max(token.key_start, item.key_start);
-    if row_in_tile >= item.rows || first_key >= min(token.key_end, item.key_end) {
-        return NO_STATE;
+fn load_key(key: KeyHead, oct: u32) -> mat2x4f {
+    var loaded: mat2x4f;
+    if key.is_seen {
+        loaded = load_head(K, K_SCALES, K_STORED, key.head, oct);
     }
-    let earlier_splits = (first_key - token.key_start + item.split_keys - 1u) / item.split_keys;
-    return state_index(token.first_slot + earlier_splits, row.index.z);
+    return loaded;
 }
 
-// The last quad of a row's state.
-fn state_summary(row: u32, sum: f32) -> vec4u {
-    let top = atomicLoad(&tops[row]);
-    let poisoned = top != HIDDEN && atomicLoad(&nan_queries[row]) != 0u;
-    return vec4(bitcast<u32>(sum), select(top, POISONED, poisoned), 0u, 0u);
+fn load_value(task: Task, place: u32, oct: u32) -> mat2x4f {
+    let value = head_at(task, V, V_SCALES, place);
+    var loaded: mat2x4f;
+    if value.is_seen {
+        loaded = load_head(V, V_SCALES, V_STORED, value.head, oct);
+    }
+    return loaded;
 }

@@ -1,11 +1,13 @@
-// Attention for one token's group of heads over one split of the keys, KEYS at a time.
+// Attention for one token's group of heads over one split of the keys, KEYS at a time. Tokens that
+// share a prefix fill the rest of the ROWS, so the same instructions serve them as a token alone.
 //
 // Decode is bound by memory, so K and V go straight from vector loads to registers, once for the
 // whole group, and only the queries and the weights are in workgroup memory. Four neighbouring
 // threads read four keys side by side, 32 elements at a time, and each then ranks one of them.
 // For V, the threads form SLICES that each read whole rows, and are added up at the end.
 //
-// Every barrier is under conditions that depend on the item alone, which the workgroup shares.
+// Every barrier is under conditions that the whole workgroup shares. The entry point is in
+// `subgroups.wgsl` or `baseline.wgsl`.
 
 const THREADS = KEYS;
 const SLICES = THREADS / V_OCTS;
@@ -30,8 +32,13 @@ fn sum_through_memory(thread: u32, part: vec4f) -> vec4f {
     return sum;
 }
 
+// Loops count to ROWS and ask this, so that they unroll and their arrays stay in registers.
+fn has_row(task: Task, row: u32) -> bool {
+    return row < GROUP || row < task.item.rows;
+}
+
 fn stage_queries(task: Task, thread: u32) {
-    for (var i = thread; i < ROWS * K_OCTS; i += THREADS) {
+    for (var i = thread; i < task.item.rows * K_OCTS; i += THREADS) {
         let loaded = load_query(task, i / K_OCTS, i % K_OCTS);
         queries[2u * i] = loaded[0];
         queries[2u * i + 1u] = loaded[1];
@@ -39,47 +46,67 @@ fn stage_queries(task: Task, thread: u32) {
 }
 
 // Every row's dot product with key `first_key + thread`.
-fn dot_keys(task: Task, invocation: Invocation, first_key: u32) -> array<vec4f, ROW_QUADS> {
-    let thread = thread_of(invocation);
+fn dot_keys(task: Task, thread: u32, shuffles: bool, first_key: u32) -> array<vec4f, ROW_QUADS> {
     let key = first_key + (thread & ~3u);
-    let addresses = vec4(
-        k_address(task, key), k_address(task, key + 1u),
-        k_address(task, key + 2u), k_address(task, key + 3u),
+    let heads = array(
+        key_head(task, key), key_head(task, key + 1u),
+        key_head(task, key + 2u), key_head(task, key + 3u),
     );
     var parts: array<vec4f, ROWS>;
     for (var oct = thread % 4u; oct < K_OCTS; oct += 4u) {
-        let a = load_key(addresses.x, oct);
-        let b = load_key(addresses.y, oct);
-        let c = load_key(addresses.z, oct);
-        let d = load_key(addresses.w, oct);
+        let a = load_key(heads[0], oct);
+        let b = load_key(heads[1], oct);
+        let c = load_key(heads[2], oct);
+        let d = load_key(heads[3], oct);
         let low = transpose(mat4x4(a[0], b[0], c[0], d[0]));
         let high = transpose(mat4x4(a[1], b[1], c[1], d[1]));
         for (var row = 0u; row < ROWS; row++) {
-            let at = row * K_QUADS + 2u * oct;
-            parts[row] = multiply_add(low, queries[at], parts[row]);
-            parts[row] = multiply_add(high, queries[at + 1u], parts[row]);
+            if has_row(task, row) {
+                let at = row * K_QUADS + 2u * oct;
+                parts[row] = multiply_add(low, queries[at], parts[row]);
+                parts[row] = multiply_add(high, queries[at + 1u], parts[row]);
+            }
         }
     }
     var dots: array<vec4f, ROW_QUADS>;
     for (var row = 0u; row < ROWS; row++) {
-        dots[row / 4u][row % 4u] = sum_over_neighbours(invocation, parts[row])[thread % 4u];
+        if has_row(task, row) {
+            let sum = sum_over_neighbours(thread, shuffles, parts[row])[thread % 4u];
+            // Some HLSL compilers cannot store to a lane that is chosen at run time.
+            dots[row / 4u] = select(dots[row / 4u], vec4(sum), LANES_OF_QUAD == vec4(row % 4u));
+        }
     }
     return dots;
 }
 
 fn add_values(task: Task, thread: u32, first_key: u32) {
+    var earlier = values;
+    if SUMS_BY_TILE {
+        values = array<mat2x4f, ROWS>();
+    }
+    var tile_sums: array<vec4f, ROW_QUADS>;
     let keys = select(0u, min(KEYS, task.item.key_end - first_key), thread < SLICES * V_OCTS);
     for (var key = thread / V_OCTS; key < keys; key += SLICES) {
         let value = load_value(task, first_key + key, thread % V_OCTS);
         var weight: array<vec4f, ROW_QUADS>;
         for (var quad = 0u; quad < ROW_QUADS; quad++) {
             weight[quad] = weights[key * ROW_QUADS + quad];
-            sums[quad] += weight[quad];
+            tile_sums[quad] += weight[quad];
         }
         for (var row = 0u; row < ROWS; row++) {
-            let factor = vec4(weight[row / 4u][row % 4u]);
-            values[row][0] = fma(factor, value[0], values[row][0]);
-            values[row][1] = fma(factor, value[1], values[row][1]);
+            if has_row(task, row) {
+                let factor = vec4(weight[row / 4u][row % 4u]);
+                values[row][0] = fma(factor, value[0], values[row][0]);
+                values[row][1] = fma(factor, value[1], values[row][1]);
+            }
+        }
+    }
+    for (var quad = 0u; quad < ROW_QUADS; quad++) {
+        sums[quad] += tile_sums[quad];
+    }
+    if SUMS_BY_TILE {
+        for (var row = 0u; row < ROWS; row++) {
+            values[row] += earlier[row];
         }
     }
 }
@@ -96,9 +123,8 @@ fn store_state(task: Task, thread: u32, row: u32, value: mat2x4f, sum: f32) {
     }
     workgroupBarrier(); // Every slice is there.
 
-    // The item is one token's, so each of its rows has a state.
     let state = state_of(task, row);
-    for (var quad = thread; quad < STATE_QUADS; quad += THREADS) {
+    for (var quad = thread; quad < STATE_QUADS && state != NO_STATE; quad += THREADS) {
         var total = vec4(0.0);
         for (var slice = 0u; slice < SLICES; slice++) {
             total += exchange[slice * STATE_QUADS + quad];
@@ -109,15 +135,15 @@ fn store_state(task: Task, thread: u32, row: u32, value: mat2x4f, sum: f32) {
     workgroupBarrier(); // Every slice has been read.
 }
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3u, invocation: Invocation) {
-    if unfold(group) >= params.groups {
+// `shuffles` says whether four neighbouring threads are in one subgroup.
+fn decode(group: vec3u, thread: u32, shuffles: bool) {
+    if !has_task(group) {
         return;
     }
-    let task = task_of(unfold(group));
-    let thread = thread_of(invocation);
+    let task = task_of(group);
     clear_rows(thread);
-    workgroupBarrier(); // The rows are clear.
+    clear_marks(thread);
+    workgroupBarrier(); // The rows and marks are clear.
     stage_queries(task, thread);
     var rows: array<RowQuad, ROW_QUADS>;
     for (var quad = 0u; quad < ROW_QUADS; quad++) {
@@ -126,12 +152,23 @@ fn main(@builtin(workgroup_id) group: vec3u, invocation: Invocation) {
     workgroupBarrier(); // The queries are whole.
 
     var top: array<vec4u, ROW_QUADS>;
-    for (var first_key = task.item.key_start; first_key < task.item.key_end; first_key += KEYS) {
-        var dots = dot_keys(task, invocation, first_key);
+    for (var first_key = first_tile(task); has_tile(task, first_key); first_key += KEYS) {
+        var sights: array<Sight, ROW_QUADS>;
+        for (var quad = 0u; quad < ROW_QUADS; quad++) {
+            if has_row(task, 4u * quad) {
+                sights[quad] = look_at(task, rows[quad], first_key, thread);
+            }
+        }
+        if !is_tile_seen(first_key) {
+            continue;
+        }
+        var dots = dot_keys(task, thread, shuffles, first_key);
         var ranks: array<vec4u, ROW_QUADS>;
         for (var quad = 0u; quad < ROW_QUADS; quad++) {
-            ranks[quad] = rank_key(task, rows[quad], first_key + thread, dots[quad]);
-            raise_tops(quad, contenders(ranks[quad]), top[quad]);
+            if has_row(task, 4u * quad) {
+                ranks[quad] = rank_key(rows[quad], sights[quad], dots[quad]);
+                raise_tops(quad, contenders(ranks[quad]), top[quad]);
+            }
         }
         workgroupBarrier(); // The tops include these keys, and the last weights have been read.
 
@@ -148,8 +185,13 @@ fn main(@builtin(workgroup_id) group: vec3u, invocation: Invocation) {
         }
         workgroupBarrier(); // The weights are whole, and the tops have been read.
         add_values(task, thread, first_key);
+        if SPARSE {
+            workgroupBarrier(); // The marks have been read.
+        }
     }
     for (var row = 0u; row < ROWS; row++) {
-        store_state(task, thread, row, values[row], sums[row / 4u][row % 4u]);
+        if has_row(task, row) {
+            store_state(task, thread, row, values[row], sums[row / 4u][row % 4u]);
+        }
     }
 }

@@ -1,24 +1,7 @@
-// Loads of Q, K and V, eight elements at a time.
+// Loads of Q, K and V, eight values at a time. Every format is read here, in `load_head`.
 //
 // Memory is always read in 16-byte vectors. An address that is not aligned takes two and shifts
 // them, so a tensor's layout changes how its bits arrive, but never the arithmetic.
-
-@group(0) @binding(1) var<storage, read> q: array<vec4u>;
-@group(0) @binding(2) var<storage, read> k: array<vec4u>;
-@group(0) @binding(3) var<storage, read> v: array<vec4u>;
-
-// A function cannot take a pointer to storage, so it takes one of these, which folds away.
-const Q = 0u;
-const K = 1u;
-const V = 2u;
-
-fn fetch(tensor: u32, index: u32) -> vec4u {
-    switch tensor {
-        case Q: { return q[index]; }
-        case K: { return k[index]; }
-        default: { return v[index]; }
-    }
-}
 
 // Up to 16 bytes from `address`. What follows the first `bytes` is unspecified.
 fn load_bytes(tensor: u32, address: u32, bytes: u32) -> vec4u {
@@ -43,8 +26,8 @@ struct Oct {
 }
 
 // The `oct`th oct of a row of `dim` elements, with zeros past the row's end.
-fn load_oct(tensor: u32, dtype: u32, dim: u32, row: u32, oct: u32) -> Oct {
-    let size = format_of(dtype).bytes;
+fn load_oct(tensor: u32, dtype: DType, dim: u32, row: u32, oct: u32) -> Oct {
+    let size = dtype.bytes;
     let count = select(min(dim - 8u * oct, 8u), 8u, dim % 8u == 0u);
     let address = row + 8u * oct * size;
     let words = load_bytes(tensor, address, min(count * size, 16u));
@@ -59,15 +42,15 @@ fn load_oct(tensor: u32, dtype: u32, dim: u32, row: u32, oct: u32) -> Oct {
         loaded.high = load_bytes(tensor, address + 16u, 4u * (count - 4u));
     }
     return Oct(
-        select(vec4(0u), loaded.low, vec4(0u, 1u, 2u, 3u) < vec4(count)),
-        select(vec4(0u), loaded.high, vec4(4u, 5u, 6u, 7u) < vec4(count)),
+        select(vec4(0u), loaded.low, LANES_OF_QUAD < vec4(count)),
+        select(vec4(0u), loaded.high, LANES_OF_QUAD + 4u < vec4(count)),
     );
 }
 
-fn quad_values(dtype: u32, bits: vec4u) -> vec4f {
-    if dtype == F16 || dtype == F8E5M2 {
+fn quad_values(dtype: DType, bits: vec4u) -> vec4f {
+    if dtype.id == F16.id || dtype.id == F8E5M2.id {
         // GPUs widen an f16 in one instruction, and an e5m2 is the high byte of one.
-        let halves = bits << vec4(select(8u, 0u, dtype == F16));
+        let halves = bits << vec4(select(8u, 0u, dtype.id == F16.id));
         return vec4(
             unpack2x16float(halves.x).x, unpack2x16float(halves.y).x,
             unpack2x16float(halves.z).x, unpack2x16float(halves.w).x,
@@ -76,12 +59,68 @@ fn quad_values(dtype: u32, bits: vec4u) -> vec4f {
     return bitcast<vec4f>(widen(dtype, bits));
 }
 
-fn oct_values(dtype: u32, oct: Oct) -> mat2x4f {
+fn oct_values(dtype: DType, oct: Oct) -> mat2x4f {
     return mat2x4(quad_values(dtype, oct.low), quad_values(dtype, oct.high));
 }
 
-fn has_nan(dtype: u32, oct: Oct) -> bool {
-    let format = format_of(dtype);
-    let magnitude = vec4(0x7fffffffu >> (32u - 8u * format.bytes));
-    return any(max(oct.low & magnitude, oct.high & magnitude) > vec4(format.special));
+fn has_nan(dtype: DType, oct: Oct) -> bool {
+    let magnitude = vec4(0x7fffffffu >> (32u - 8u * dtype.bytes));
+    return any(max(oct.low & magnitude, oct.high & magnitude) > vec4(dtype.special));
+}
+
+// Where one head of a key or a value is stored.
+struct Head {
+    elements: u32,
+    scales: u32,
+}
+
+fn load_scaled(tensor: u32, scales: u32, stored: Stored, head: Head, oct: u32) -> mat2x4f {
+    let loaded = load_oct(tensor, stored.dtype, stored.dim, head.elements, oct);
+    let elements = oct_values(stored.dtype, loaded);
+    let group_len = stored.dim / stored.groups;
+    let first = head.scales / 4u;
+    if stored.groups == 1u || group_len % 8u == 0u {
+        return elements * bitcast<f32>(word_of(scales, first + 8u * oct / group_len));
+    }
+    let last = vec4(stored.groups - 1u);
+    let low = words_of(scales, first + min((8u * oct + LANES_OF_QUAD) / group_len, last));
+    let high = words_of(scales, first + min((8u * oct + 4u + LANES_OF_QUAD) / group_len, last));
+    return mat2x4(elements[0] * bitcast<vec4f>(low), elements[1] * bitcast<vec4f>(high));
+}
+
+// The f16 that a block starts with.
+fn block_scale(tensor: u32, block: u32) -> f32 {
+    return unpack2x16float(load_bytes(tensor, block, 2u).x).x;
+}
+
+fn load_q8_0(tensor: u32, head: u32, oct: u32) -> mat2x4f {
+    let block = head + oct / 4u * Q8_0_BYTES;
+    let quants = load_oct(tensor, I8, BLOCK_LEN, block + 2u, oct % 4u);
+    return oct_values(I8, quants) * block_scale(tensor, block);
+}
+
+fn load_q4_0(tensor: u32, head: u32, oct: u32) -> mat2x4f {
+    let block = head + oct / 4u * Q4_0_BYTES;
+    let pairs = load_oct(tensor, U8, BLOCK_LEN / 2u, block + 2u, oct % 2u);
+    let shift = vec4(oct % 4u / 2u * 4u);
+    let low = vec4f((pairs.low >> shift) & vec4(15u));
+    let high = vec4f((pairs.high >> shift) & vec4(15u));
+    return mat2x4(low - 8.0, high - 8.0) * block_scale(tensor, block);
+}
+
+// The `oct`th eight values of a head, with zeros past its end.
+fn load_head(tensor: u32, scales: u32, stored: Stored, head: Head, oct: u32) -> mat2x4f {
+    let dtype = stored.dtype;
+    var loaded: mat2x4f;
+    switch stored.format {
+        case ELEMENTS: {
+            loaded = oct_values(dtype, load_oct(tensor, dtype, stored.dim, head.elements, oct));
+        }
+        case SCALED: { loaded = load_scaled(tensor, scales, stored, head, oct); }
+        case Q8_0: { loaded = load_q8_0(tensor, head.elements, oct); }
+        case Q4_0: { loaded = load_q4_0(tensor, head.elements, oct); }
+        // WGSL demands this arm. No format reaches it.
+        default: {}
+    }
+    return loaded;
 }

@@ -5,7 +5,7 @@ struct Params {
     outs: vec4u,
     lses: vec4u,
     output_end: u32,
-    row_words: u32,
+    row_threads: u32,
     threads: u32,
     writes_lse: u32,
     first_token: u32,
@@ -16,12 +16,14 @@ struct Params {
 @group(0) @binding(1) var<storage, read> lses: array<u32>;
 @group(0) @binding(2) var<storage, read_write> output: array<atomic<u32>>;
 
+// FlashAttention 2 marks an empty state with +inf, where others have -inf.
 fn rank_state(index: vec3u) -> u32 {
-    return rank_of(vec4(lses[address_of(params.lses, index) / 4u])).x;
+    let lse = lses[address_of(params.lses, index) / 4u];
+    return select(rank_of(vec4(lse)).x, HIDDEN, lse == INFINITY);
 }
 
 fn load_values(index: vec3u, columns: vec4u) -> vec4f {
-    let addresses = address_of(params.outs, index) + columns * format_of(Q_TYPE).bytes;
+    let addresses = address_of(params.outs, index) + columns * Q_TYPE.bytes;
     let at = addresses / 4u;
     let words = vec4(outs[at.x], outs[at.y], outs[at.z], outs[at.w]);
     return bitcast<vec4f>(widen(Q_TYPE, from_words(words, addresses)));
@@ -33,9 +35,9 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lo
     if thread >= params.threads {
         return;
     }
-    let row = thread / params.row_words;
+    let row = thread / params.row_threads;
     let token_and_head = vec2(params.first_token + row / Q_HEADS, row % Q_HEADS);
-    let word = result_word(vec3(0u, token_and_head), thread % params.row_words);
+    let word = result_word(vec3(0u, token_and_head), thread % params.row_threads);
     if !word.exists {
         return;
     }
@@ -44,17 +46,11 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lo
     for (var state = 0u; state < params.states; state++) {
         top = max(top, rank_state(vec3(state, token_and_head)));
     }
-    var values = vec4(0.0);
-    var sum = 0.0;
+    var join = start_join(top);
     for (var state = 0u; state < params.states; state++) {
         let index = vec3(state, token_and_head);
-        let rank = rank_state(index);
-        // A state that saw no key may hold anything.
-        if rank != HIDDEN {
-            let weight = weight_of(vec4(rank), vec4(top));
-            values = fma(weight, load_values(index, word.columns), values);
-            sum += weight.x;
-        }
+        add_state(&join, State(rank_state(index), load_values(index, word.columns), 1.0));
     }
-    store_result(word, top, values, sum);
+    let joined = end_join(join);
+    store_result(word, top, joined.values, joined.sum);
 }

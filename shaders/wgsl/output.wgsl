@@ -1,9 +1,9 @@
 // Writing rows of any type, at any alignment, to one window of a caller's tensor.
 //
-// Each thread owns one word of one row. A word at either end of a row may be shared with another
+// One thread makes each word of a row. A word at either end of a row may be shared with another
 // row, or with bytes that are not ours, so only there are atomic updates needed.
 //
-// The kernel declares `output`, and `params.output`, `params.output_end` and `params.row_words`.
+// The kernel declares `output`, and `params.output` and `params.output_end`.
 
 struct OutputWord {
     // False if the word is outside the row or the window.
@@ -16,11 +16,14 @@ struct OutputWord {
     shifts: vec4u,
 }
 
-// The `word`th word that the row at `index` touches. Its elements have `bytes` bytes.
-fn output_word(index: vec3u, word: u32, bytes: u32, columns: u32) -> OutputWord {
-    let row = wide_address_of(params.output, index);
+fn output_row(index: vec3u) -> vec2u {
+    return wide_address_of(params.output, index);
+}
+
+// The `word`th word that the row at address `row` touches. Its elements have `bytes` bytes.
+fn output_word(row: vec2u, word: u32, bytes: u32, columns: u32) -> OutputWord {
     let address = wide_add(vec2(row.x & ~3u, row.y), vec2(4u * word, 0u));
-    let offsets = vec4(0u, 1u, 2u, 3u) * bytes;
+    let offsets = LANES_OF_QUAD * bytes;
     // Bytes before the row wrap to columns far past its end.
     let wanted = (offsets + 4u * word - row.x % 4u) / bytes;
     let owned = (wanted < vec4(columns)) & (offsets < vec4(4u));

@@ -8,7 +8,7 @@
 // Heads may be too large for workgroup memory. So K comes DEPTH_OCTS of its head at a time, and V
 // comes V_KEYS of its keys at a time, in the same memory. Q is loaded once if it is RESIDENT.
 //
-// Every barrier is under conditions that depend on the item alone, which the workgroup shares.
+// Every barrier is under conditions that the whole workgroup shares.
 
 const LANES = KEYS / 4u;
 const THREADS = ROW_QUADS * LANES;
@@ -49,7 +49,7 @@ fn stage_keys(task: Task, thread: u32, first_key: u32, first_oct: u32) {
         let key = i / DEPTH_OCTS;
         let oct = i % DEPTH_OCTS;
         if first_oct + oct < K_OCTS {
-            let loaded = load_key(k_address(task, first_key + key), first_oct + oct);
+            let loaded = load_key(key_head(task, first_key + key), first_oct + oct);
             kv_tile[key * K_PITCH + 2u * oct] = KvQuad(loaded[0]);
             kv_tile[key * K_PITCH + 2u * oct + 1u] = KvQuad(loaded[1]);
         }
@@ -68,7 +68,7 @@ fn stage_values(task: Task, thread: u32, first_key: u32, keys: u32) {
 fn dot_tile(task: Task, thread: u32, first_key: u32) -> mat4x4f {
     var dots: mat4x4f;
     for (var first_oct = 0u; first_oct < K_OCTS; first_oct += DEPTH_OCTS) {
-        if !RESIDENT || first_key == task.item.key_start {
+        if !RESIDENT {
             stage_queries(task, thread, first_oct);
         }
         stage_keys(task, thread, first_key, first_oct);
@@ -105,6 +105,10 @@ fn rescale_values(factors: vec4f) {
 // reads all the weights of its rows anyway, so the sums need no reduction across threads.
 fn add_values(task: Task, thread: u32, first_key: u32) -> vec4f {
     let tile_keys = min(KEYS, task.item.key_end - first_key);
+    var earlier = values;
+    if SUMS_BY_TILE {
+        values = array<mat4x4f, V_COLUMNS>();
+    }
     var sums = vec4(0.0);
     for (var done = 0u; done < tile_keys; done += V_KEYS) {
         let keys = min(V_KEYS, tile_keys - done);
@@ -122,7 +126,12 @@ fn add_values(task: Task, thread: u32, first_key: u32) -> vec4f {
                 }
             }
         }
-        workgroupBarrier(); // The values, weights and tops have been read.
+        workgroupBarrier(); // The values, weights, tops and marks have been read.
+    }
+    if SUMS_BY_TILE {
+        for (var column = 0u; column < V_COLUMNS; column++) {
+            values[column] += earlier[column];
+        }
     }
     return sums;
 }
@@ -148,22 +157,36 @@ fn store_states(task: Task, thread: u32, sums: vec4f) {
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    if unfold(group) >= params.groups {
+    if !has_task(group) {
         return;
     }
-    let task = task_of(unfold(group));
+    let task = task_of(group);
     let quad = thread / LANES;
     let rows = row_quad_of(task, quad);
     clear_rows(thread);
-    workgroupBarrier(); // The rows are clear.
+    clear_marks(thread);
+    workgroupBarrier(); // The rows and marks are clear.
+    if RESIDENT {
+        for (var first_oct = 0u; first_oct < K_OCTS; first_oct += DEPTH_OCTS) {
+            stage_queries(task, thread, first_oct);
+        }
+        workgroupBarrier(); // The queries are whole.
+    }
 
     var top = vec4(HIDDEN);
     var sums = vec4(0.0);
-    for (var first_key = task.item.key_start; first_key < task.item.key_end; first_key += KEYS) {
+    for (var first_key = first_tile(task); has_tile(task, first_key); first_key += KEYS) {
+        var sights: array<Sight, 4>;
+        for (var j = 0u; j < 4u; j++) {
+            sights[j] = look_at(task, rows, first_key, j * LANES + thread % LANES);
+        }
+        if !is_tile_seen(first_key) {
+            continue;
+        }
         var dots = dot_tile(task, thread, first_key);
         var ranks: array<vec4u, 4>;
         for (var j = 0u; j < 4u; j++) {
-            ranks[j] = rank_key(task, rows, first_key + j * LANES + thread % LANES, dots[j]);
+            ranks[j] = rank_key(rows, sights[j], dots[j]);
         }
         raise_tops(quad, max(max(ranks[0], ranks[1]), max(ranks[2], ranks[3])), top);
         workgroupBarrier(); // The tops include this tile.

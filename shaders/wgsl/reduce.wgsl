@@ -5,7 +5,7 @@
 struct Params {
     output: WidePlacement,
     output_end: u32,
-    row_words: u32,
+    row_threads: u32,
     threads: u32,
     writes_lse: u32,
     sinks_at: u32,
@@ -21,33 +21,26 @@ struct Params {
 const SUM = 4u * V_QUADS;
 const TOP = SUM + 1u;
 
-struct Joined {
-    top: u32,
-    values: vec4f,
-    sum: f32,
-}
-
-fn join_splits(token: Token, head: u32, columns: vec4u) -> Joined {
-    var joined = Joined(HIDDEN, vec4(0.0), 0.0);
+fn join_splits(token: Token, head: u32, columns: vec4u) -> State {
+    var top = HIDDEN;
     for (var slot = 0u; slot < token.slots; slot++) {
-        joined.top = max(joined.top, states[4u * state_index(token.first_slot + slot, head) + TOP]);
+        top = max(top, states[4u * state_index(token.first_slot + slot, head) + TOP]);
     }
+    var join = start_join(top);
     for (var slot = 0u; slot < token.slots; slot++) {
         let state = 4u * state_index(token.first_slot + slot, head);
-        let weight = weight_of(vec4(states[state + TOP]), vec4(joined.top));
         let at = state + columns;
-        let values = vec4(states[at.x], states[at.y], states[at.z], states[at.w]);
-        joined.values = fma(weight, bitcast<vec4f>(values), joined.values);
-        joined.sum = fma(weight.x, bitcast<f32>(states[state + SUM]), joined.sum);
+        let values = bitcast<vec4f>(vec4(states[at.x], states[at.y], states[at.z], states[at.w]));
+        add_state(&join, State(states[state + TOP], values, bitcast<f32>(states[state + SUM])));
     }
-    return joined;
+    return end_join(join);
 }
 
-fn add_sink(keys: Joined, sink: u32) -> Joined {
+fn add_sink(keys: State, sink: u32) -> State {
     let top = max(keys.top, sink);
     let weights = weight_of(vec4(keys.top, sink, HIDDEN, HIDDEN), vec4(top));
     let values = select(keys.values * weights.x, vec4(0.0), keys.top == HIDDEN);
-    return Joined(top, values, fma(keys.sum, weights.x, weights.y));
+    return State(top, values, fma(keys.sum, weights.x, weights.y));
 }
 
 @compute @workgroup_size(THREADS)
@@ -56,10 +49,10 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lo
     if thread >= params.threads {
         return;
     }
-    let row = thread / params.row_words;
+    let row = thread / params.row_threads;
     let token = token_at(row / Q_HEADS);
     let head = row % Q_HEADS;
-    let word = result_word(vec3(token.row, token.index, head), thread % params.row_words);
+    let word = result_word(vec3(token.row, token.index, head), thread % params.row_threads);
     if !word.exists {
         return;
     }
@@ -67,7 +60,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) lo
     var joined = join_splits(token, head, word.columns);
     if ALIBI && is_score(vec4(joined.top)).x {
         // The scores left out the part of the distance that all of a row's keys share.
-        let shared_part = slopes[params.slopes_at / 4u + head] * token.gap;
+        let shared_part = slopes[params.slopes_at / 4u + head] * token.distance;
         joined.top = rank_of(bitcast<vec4u>(score_of(vec4(joined.top)) - shared_part)).x;
     }
     if SINKS {

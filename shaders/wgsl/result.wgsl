@@ -2,8 +2,8 @@
 
 fn result_word(index: vec3u, word: u32) -> OutputWord {
     let is_lse = params.writes_lse != 0u;
-    let bytes = select(format_of(Q_TYPE).bytes, 4u, is_lse);
-    return output_word(index, word, bytes, select(V_DIM, 1u, is_lse));
+    let bytes = select(Q_TYPE.bytes, 4u, is_lse);
+    return output_word(output_row(index), word, bytes, select(V_DIM, 1u, is_lse));
 }
 
 // The f32 bits of a row's output, given its weighted values and the sum of its weights.

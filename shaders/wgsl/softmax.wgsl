@@ -25,10 +25,12 @@ fn score_of(rank: vec4u) -> vec4f {
     return bitcast<vec4f>(select(vec4(0u), bits, is_score(rank)));
 }
 
-// exp(score - top), where no rank is above its top. It is zero unless both are scores.
+// exp(score - top), where no rank is above its top. It is zero unless both are scores, and exactly
+// one if they are equal, so that keys which a row does not see change none of its bits.
 fn weight_of(rank: vec4u, top: vec4u) -> vec4f {
     // The difference of two halves cannot overflow.
     let half_gap = 0.5 * score_of(rank) - 0.5 * score_of(top);
     let counts = is_score(rank) & is_score(top) & (half_gap > vec4(-43.0));
-    return select(vec4(0.0), exp(2.0 * clamp(half_gap, vec4(-43.0), vec4(0.0))), counts);
+    let weight = exp(2.0 * clamp(half_gap, vec4(-43.0), vec4(0.0)));
+    return select(vec4(0.0), select(weight, vec4(1.0), rank == top), counts);
 }

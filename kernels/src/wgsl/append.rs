@@ -1,17 +1,19 @@
-//! Queues a write of new keys or values to a paged cache.
+//! Queues a write of new keys or values to a paged cache, and of their scales if it has any.
 
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use heedful_hal::{DeviceError, wgpu::WgpuMemory};
+use heedful_hal::{DeviceError, View, wgpu::WgpuMemory};
 
 use super::{
     STAGE, WRITER, WgslDevice,
     input::{Input, Part, runs_that_fit},
-    launch::{Kernel, MAX_THREADS, Output, RowWords, WidePlacement},
+    launch::{Kernel, MAX_READS, Output, RowThreads, WidePlacement},
     scratch::Scratch,
+    source::groups,
+    stage::{By, Gather},
 };
-use crate::{AppendArgs, Compiled, Slot};
+use crate::{AppendArgs, AppendScales, Compiled, DType, Slot};
 
 const SLOT_WORDS: usize = size_of::<Slot>() / size_of::<u32>();
 
@@ -20,11 +22,16 @@ const SLOT_WORDS: usize = size_of::<Slot>() / size_of::<u32>();
 struct AppendParams {
     output: WidePlacement,
     source: [u32; 4],
-    words: RowWords,
+    given_scales: [u32; 4],
+    threads: RowThreads,
     slots_at: u32,
     first_token: u32,
     row_tokens: u32,
     scale: f32,
+    scales_are_given: u32,
+    scales_are_staged: u32,
+    groups_span_heads: u32,
+    writes_scales: u32,
 }
 
 /// # Safety
@@ -38,8 +45,16 @@ pub unsafe fn run<D: WgslDevice>(
     let [copy, append] = [STAGE, WRITER].map(|index| Kernel::new(device, &programs[index]));
     let spec = &programs[WRITER].key.spec;
     let (new, slots) = (Input::new(args.new, spec.dtype), Input::words(args.slots));
-    let mut cache = Output::new(args.cache, spec.k_dtype);
     let [rows, row_tokens, heads, dim] = new.shape;
+    let (given, computed) = match args.scales {
+        None => (None, None),
+        Some(AppendScales::Given(scales)) => (Some(Input::new(scales, DType::F32)), None),
+        Some(AppendScales::Computed(scales)) => (None, Some(scales)),
+    };
+    let spans_heads = computed.as_ref().is_some_and(|scales| scales.shape[2] == 1);
+    let output = |tensor, dtype| Output::new(tensor, dtype).in_parts(groups(spec.k_format, dim));
+    let mut outputs =
+        [Some(output(args.cache, spec.k_dtype)), computed.map(|scales| output(scales, DType::F32))];
 
     let parts = |tokens: Range<usize>| -> [Part<'_>; 2] {
         let rows = tokens.start / row_tokens..tokens.end.div_ceil(row_tokens);
@@ -48,29 +63,53 @@ pub unsafe fn run<D: WgslDevice>(
         let slot_words = tokens.start * SLOT_WORDS..tokens.end * SLOT_WORDS;
         [new.part([rows, in_row, 0..heads, 0..dim]), slots.part([0..1, 0..1, 0..1, slot_words])]
     };
-    let max_tokens = MAX_THREADS / (heads * cache.row_words);
+    let max_tokens = MAX_READS / (heads * dim * if spans_heads { heads } else { 1 });
     let fits = |tokens: Range<usize>| {
-        tokens.len() <= max_tokens
-            && parts(tokens).iter().all(|part| part.is_affordable(device.limits()))
+        let scales = given.map(|scales| scales_of(scales, heads, tokens.clone(), (slots.view, 0)));
+        let mut parts = parts(tokens.clone()).into_iter().chain(scales);
+        tokens.len() <= max_tokens && parts.all(|part| part.is_affordable(device.limits()))
     };
 
-    let [mut new_stage, mut slots_stage] = [Scratch::default(), Scratch::default()];
+    let [new_stage, slots_stage, scales_stage] = &mut <[Scratch<D>; 3]>::default();
     for tokens in runs_that_fit(0..rows * row_tokens, fits) {
         let [new, slots] = parts(tokens.clone());
-        let (new, slots) = (new.bind(&copy, &mut new_stage)?, slots.bind(&copy, &mut slots_stage)?);
-        let params = |output, words| AppendParams {
-            output,
-            source: new.placement,
-            words,
-            slots_at: slots.placement[0],
-            first_token: tokens.start as u32,
-            row_tokens: row_tokens as u32,
-            scale: args.scale,
-        };
-        // SAFETY: the parts cover these tokens, whose slots are distinct and in the cache.
-        unsafe {
-            append.write_rows(tokens.len() * heads, &[new.view, slots.view], &mut cache, params)
-        }?;
+        let (new, slots) = (new.bind(&copy, new_stage)?, slots.bind(&copy, slots_stage)?);
+        let table = (slots.view, slots.placement[0]);
+        let scales = given.map(|scales| scales_of(scales, heads, tokens.clone(), table));
+        let scales = scales.map(|scales| scales.bind(&copy, scales_stage)).transpose()?;
+        let inputs = [new.view, slots.view, scales.map_or(slots.view, |scales| scales.view)];
+        for (output, writes_scales) in outputs.iter_mut().flatten().zip(0..) {
+            let params = |output, threads| AppendParams {
+                output,
+                source: new.placement,
+                given_scales: scales.map_or([0; 4], |scales| scales.placement),
+                threads,
+                slots_at: slots.placement[0],
+                first_token: tokens.start as u32,
+                row_tokens: row_tokens as u32,
+                scale: args.scale,
+                scales_are_given: scales.is_some().into(),
+                scales_are_staged: scales.is_some_and(|scales| scales.is_staged).into(),
+                groups_span_heads: spans_heads.into(),
+                writes_scales,
+            };
+            // SAFETY: the parts cover these tokens, whose slots are distinct and in the cache.
+            unsafe { append.write_rows(tokens.len() * heads, &inputs, output, params) }?;
+        }
     }
     Ok(())
+}
+
+/// What `tokens` read of given scales. Only the device has their slots, so that may be any row.
+fn scales_of<'a>(
+    scales: Input<'a>,
+    heads: usize,
+    tokens: Range<usize>,
+    (slots, slots_at): (View<'a, WgpuMemory>, u32),
+) -> Part<'a> {
+    let mut part = scales.whole();
+    part.region[2] = 0..heads;
+    part.gather =
+        Some(Gather { by: By::Slot(slots_at), table: slots, axes: [0..1, tokens], lists: None });
+    part
 }

@@ -4,15 +4,15 @@ use std::ops::Range;
 
 use bytemuck::{NoUninit, Pod, Zeroable};
 use heedful_hal::{
-    DeviceError, Launch, View, ViewMut,
+    DeviceError, Handover, Launch, View, ViewMut,
     wgpu::{Binding, WgpuLimits, WgpuMemory},
 };
 
 use super::{WgslDevice, tiling::WORD_THREADS};
 use crate::{Compiled, DType, Operand};
 
-/// Keeps a thread's index, and the grid's overhang, well within a `u32`.
-pub const MAX_THREADS: usize = 1 << 30;
+/// The most elements that one launch of an append or a merge reads, so that it is short.
+pub const MAX_READS: usize = 1 << 28;
 
 /// A program on its device.
 pub struct Kernel<'a, D: WgslDevice> {
@@ -25,7 +25,8 @@ impl<'a, D: WgslDevice> Kernel<'a, D> {
         Self { device, program: &compiled.program }
     }
 
-    /// Queues at least `groups` workgroups. The kernel must ignore the rest.
+    /// Queues at least `groups` workgroups, of which the kernel must ignore the rest. The device may
+    /// keep them until [`hand_over`](Self::hand_over).
     ///
     /// # Safety
     ///
@@ -39,10 +40,19 @@ impl<'a, D: WgslDevice> Kernel<'a, D> {
     ) -> Result<(), DeviceError> {
         let width = self.device.limits().grid_axis as usize;
         let grid = [groups.min(width) as u32, groups.div_ceil(width) as u32, 1];
+        let outputs = &mut [output];
+        let mut launch = Launch::new(grid, inputs, outputs, params);
+        launch.handover = Handover::WithNext;
         // SAFETY: the caller vouches for the program on these arguments.
-        unsafe {
-            self.device.launch(self.program, Launch::new(grid, inputs, &mut [output], params))
-        }
+        unsafe { self.device.launch(self.program, launch) }
+    }
+
+    /// Ends an operation's launches, so that together they cost at most one submit.
+    pub fn hand_over(&self, handover: Handover) -> Result<(), DeviceError> {
+        let mut launch = Launch::new([0; 3], &[], &mut [], &());
+        launch.handover = handover;
+        // SAFETY: an empty grid runs nothing.
+        unsafe { self.device.launch(self.program, launch) }
     }
 
     /// Writes `rows` rows of `output` with a kernel built on `output.wgsl`, a window at a time.
@@ -56,17 +66,17 @@ impl<'a, D: WgslDevice> Kernel<'a, D> {
         rows: usize,
         inputs: &[View<'_, WgpuMemory>],
         output: &mut Output<'_>,
-        params: impl Fn(WidePlacement, RowWords) -> P,
+        params: impl Fn(WidePlacement, RowThreads) -> P,
     ) -> Result<(), DeviceError> {
-        let (row_words, threads) = (output.row_words, rows * output.row_words);
+        let (row_threads, threads) = (output.row_threads, rows * output.row_threads);
         let mut done = 0;
         while let Some(window) = Window::at(output.view.as_view(), done, self.device.limits()) {
-            let words = RowWords {
+            let shares = RowThreads {
                 end: window.end(),
-                row_words: row_words as u32,
+                row_threads: row_threads as u32,
                 threads: threads as u32,
             };
-            let params = params(window.placement(0, output.strides), words);
+            let params = params(window.placement(0, output.strides), shares);
             let view = output.view.reborrow().slice(window.bytes.clone())?;
             // SAFETY: `output.wgsl` drops each word that is outside the window, and changes only
             // the bytes of its own row. The caller vouches for the rest.
@@ -81,8 +91,8 @@ impl<'a, D: WgslDevice> Kernel<'a, D> {
 pub struct Output<'a> {
     view: ViewMut<'a, WgpuMemory>,
     strides: [usize; 3],
-    /// The most words that one row touches.
-    pub row_words: usize,
+    /// Unless it is in parts, the most words that one row touches.
+    row_threads: usize,
 }
 
 impl<'a> Output<'a> {
@@ -91,8 +101,13 @@ impl<'a> Output<'a> {
         let start = operand.view.as_view().byte_range().start;
         let is_aligned = strides.iter().chain([&start]).all(|bytes| bytes.is_multiple_of(4));
         let lead = if is_aligned { 0 } else { 4 - dtype.size() };
-        let row_words = (lead + operand.shape[3] * dtype.size()).div_ceil(4);
-        Self { view: operand.view, strides, row_words }
+        let row_threads = (lead + operand.shape[3] * dtype.size()).div_ceil(4);
+        Self { view: operand.view, strides, row_threads }
+    }
+
+    /// Gives each row a thread for each of `parts`, if it has parts, and not for each word.
+    pub fn in_parts(self, parts: Option<usize>) -> Self {
+        Self { row_threads: parts.unwrap_or(self.row_threads), ..self }
     }
 
     /// Attention's outputs, each with the `writes_lse` of `result.wgsl`.
@@ -105,12 +120,12 @@ impl<'a> Output<'a> {
     }
 }
 
-/// The parameters that say which words a launch of [`Kernel::write_rows`] makes.
+/// The parameters that say how a launch of [`Kernel::write_rows`] shares out its rows.
 #[derive(Debug, Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct RowWords {
+pub struct RowThreads {
     end: u32,
-    row_words: u32,
+    row_threads: u32,
     threads: u32,
 }
 

@@ -8,7 +8,7 @@ use heedful_hal::{DeviceError, wgpu::WgpuMemory};
 use super::{
     STAGE, WRITER, WgslDevice,
     input::{Input, runs_that_fit},
-    launch::{Kernel, MAX_THREADS, Output, RowWords, WidePlacement},
+    launch::{Kernel, MAX_READS, Output, RowThreads, WidePlacement},
     scratch::Scratch,
 };
 use crate::{Compiled, DType, MergeArgs};
@@ -19,7 +19,7 @@ struct MergeParams {
     output: WidePlacement,
     outs: [u32; 4],
     lses: [u32; 4],
-    words: RowWords,
+    threads: RowThreads,
     writes_lse: u32,
     first_token: u32,
     states: u32,
@@ -43,7 +43,7 @@ pub unsafe fn run<D: WgslDevice>(
         inputs.map(|input| input.part([0..states, tokens.clone(), 0..heads, 0..input.shape[3]]))
     };
     let fits = |tokens: Range<usize>| {
-        tokens.len() <= MAX_THREADS / (heads * dim)
+        tokens.len() <= MAX_READS / (heads * dim).saturating_mul(states.max(1))
             && parts(tokens).iter().all(|part| part.is_affordable(device.limits()))
     };
 
@@ -52,11 +52,11 @@ pub unsafe fn run<D: WgslDevice>(
         let [outs, lses] = parts(tokens.clone());
         let (outs, lses) = (outs.bind(&copy, &mut outs_stage)?, lses.bind(&copy, &mut lses_stage)?);
         for (output, writes_lse) in results.iter_mut().flatten() {
-            let params = |output, words| MergeParams {
+            let params = |output, threads| MergeParams {
                 output,
                 outs: outs.placement,
                 lses: lses.placement,
-                words,
+                threads,
                 writes_lse: *writes_lse,
                 first_token: tokens.start as u32,
                 states: states as u32,

@@ -7,24 +7,30 @@
 
 mod append;
 mod attend;
+mod bindings;
 mod input;
 mod launch;
 mod merge;
+mod pieces;
 mod plan;
+mod policy;
+mod records;
 mod scratch;
 mod source;
+mod stage;
 mod tiling;
-mod work;
+mod waves;
 
 use heedful_hal::{
-    Device, DeviceError,
+    Device, DeviceError, Handover,
     wgpu::{WgpuLimits, WgpuMemory, WgslSource},
 };
+use launch::Kernel;
 use plan::Plan;
 
 use crate::{
-    AppendArgs, AttendArgs, Bucket, CheckedBatch, Compiled, DType, KernelKey, Kernels, MergeArgs,
-    Operation, Role, Spec, Tile, Tiles,
+    AppendArgs, AttendArgs, Bucket, CheckedBatch, Compiled, DType, Feature, KernelKey, Kernels,
+    KeyLists, MergeArgs, Operation, Role, Spec, Tile, Tiles,
 };
 
 /// A device that these kernels run on.
@@ -41,6 +47,12 @@ where
 {
     type Plan = Plan<D>;
 
+    fn features(_: &D) -> Vec<Feature> {
+        use Feature::*;
+        let later = [KeyRanges, KeyLists, Invariant, Int8, Scales, Q8_0, Q4_0, InfiniteLse];
+        [Feature::BASELINE, &later].concat()
+    }
+
     fn keys(
         device: &D,
         operation: Operation,
@@ -49,8 +61,9 @@ where
         tiles: &Tiles,
     ) -> Result<Vec<KernelKey>, DeviceError> {
         tiling::check_limits(device.limits())?;
-        let appended = |dim, stored| {
-            Spec::new(spec.kv_heads, spec.kv_heads, dim, spec.dtype).with_kv_dtype(stored)
+        let appended = |dim, stored, format| {
+            let spec = Spec::new(spec.kv_heads, spec.kv_heads, dim, spec.dtype);
+            spec.with_kv_dtype(stored).with_kv_format(format)
         };
         let mut result = Spec::new(spec.q_heads, 1, spec.v_head_dim, spec.dtype);
         let mut keys = vec![stage_key()];
@@ -61,10 +74,11 @@ where
                 keys.extend(attend_keys(device.limits(), spec, bucket, tiles)?);
             }
             Operation::AppendKeys => {
-                keys.push(KernelKey::new(Role::AppendKeys, appended(spec.head_dim, spec.k_dtype)));
+                let new_keys = appended(spec.head_dim, spec.k_dtype, spec.k_format);
+                keys.push(KernelKey::new(Role::AppendKeys, new_keys));
             }
             Operation::AppendValues => {
-                let values = appended(spec.v_head_dim, spec.v_dtype);
+                let values = appended(spec.v_head_dim, spec.v_dtype, spec.v_format);
                 keys.push(KernelKey::new(Role::AppendValues, values));
             }
             Operation::Merge => keys.push(KernelKey::new(Role::Merge, result)),
@@ -103,7 +117,8 @@ where
         args: AttendArgs<'_, WgpuMemory>,
     ) -> Result<(), DeviceError> {
         // SAFETY: the caller's promises are the ones that this needs.
-        unsafe { attend::run(device, plan, args) }
+        let queued = unsafe { attend::run(device, plan, args) };
+        queued.and(Kernel::new(device, &plan.programs[STAGE]).hand_over(Handover::Now))
     }
 
     unsafe fn append(
@@ -112,7 +127,9 @@ where
         args: AppendArgs<'_, WgpuMemory>,
     ) -> Result<(), DeviceError> {
         // SAFETY: the caller's promises are the ones that this needs.
-        unsafe { append::run(device, programs, args) }
+        let queued = unsafe { append::run(device, programs, args) };
+        // The layer's attention follows, and can take this along.
+        queued.and(Kernel::new(device, &programs[STAGE]).hand_over(Handover::BeforeUse))
     }
 
     unsafe fn merge(
@@ -121,7 +138,8 @@ where
         args: MergeArgs<'_, WgpuMemory>,
     ) -> Result<(), DeviceError> {
         // SAFETY: the caller's promises are the ones that this needs.
-        unsafe { merge::run(device, programs, args) }
+        let queued = unsafe { merge::run(device, programs, args) };
+        queued.and(Kernel::new(device, &programs[STAGE]).hand_over(Handover::Now))
     }
 }
 
@@ -134,25 +152,41 @@ fn stage_key() -> KernelKey {
     KernelKey::new(Role::Reduce, Spec::new(1, 1, 1, DType::F32)).with_variant(1)
 }
 
-/// Each kernel compiles in how many tokens a launch takes, and no other axis of the bucket.
+/// With static shapes each kernel compiles in how many tokens a wave takes. Otherwise all buckets
+/// share programs.
 fn attend_keys(
     limits: &WgpuLimits,
     spec: &Spec,
     bucket: &Bucket,
     tiles: &Tiles,
 ) -> Result<Vec<KernelKey>, DeviceError> {
-    // Reduce adds the sinks.
-    let attending = Spec { sinks: false, ..*spec };
-    let key =
-        |role, tile, bucket| KernelKey::new(role, attending).with_tile(tile).with_bucket(bucket);
-    let decode = tiling::choose(spec, Role::Decode, tiles.decode, limits)?;
-    let mut keys = Vec::from_iter(
-        decode.map(|tile| key(Role::Decode, tile, Bucket::new(bucket.seqs, 0, 0, 0))),
-    );
-    if bucket.query_len > 1 || decode.is_none() {
+    // Reduce adds the sinks, and the rest matter only to the plan.
+    let attending = Spec {
+        sinks: false,
+        invariant: false,
+        key_ranges: spec.key_ranges.map(|_| 0),
+        key_lists: spec.key_lists.map(|lists| KeyLists { entries: 0, ..lists }),
+        ..*spec
+    };
+    let key = |role, tile, axes| {
+        let axes = if limits.static_shapes { axes } else { Bucket::default() };
+        KernelKey::new(role, attending).with_tile(tile).with_bucket(axes)
+    };
+    let (by_seqs, by_tokens) =
+        (Bucket::new(bucket.seqs, 0, 0, 0), Bucket::new(0, bucket.tokens, 0, 0));
+    let mut keys = Vec::new();
+    match tiling::choose(spec, Role::Decode, tiles.decode, limits)? {
+        // A token with a list of its own is served alone, however many its sequence has.
+        Some(tile) if spec.key_lists.is_some() => {
+            return Ok(vec![key(Role::Decode, tile, by_tokens)]);
+        }
+        Some(tile) => keys.push(key(Role::Decode, tile, by_seqs)),
+        None => {}
+    }
+    if bucket.query_len > 1 || keys.is_empty() {
         let tile = tiling::choose(spec, Role::Prefill, tiles.prefill, limits)?;
         let tile = tile.ok_or_else(|| tiling::no_tile_fits(spec, limits))?;
-        keys.push(key(Role::Prefill, tile, Bucket::new(0, bucket.tokens, 0, 0)));
+        keys.push(key(Role::Prefill, tile, by_tokens));
     }
     Ok(keys)
 }

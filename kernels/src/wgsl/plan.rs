@@ -1,66 +1,71 @@
 //! A step on the device: its waves' work lists, and the scratch memory that they share.
 
-use heedful_hal::{Device, DeviceError};
+use heedful_hal::{Device, DeviceError, wgpu::WgpuLimits};
 
 use super::{
-    WRITER, WgslDevice,
-    scratch::Scratch,
-    work::{self, Token, Wave},
+    WgslDevice,
+    bindings::{INPUTS, spilled_bytes},
+    policy::policy,
+    records::{Token, Wave},
+    scratch::{Scratch, scratch_budget},
+    tiling::slot_bytes,
+    waves::{Room, Step},
 };
-use crate::{CheckedBatch, CheckedSequence, Compiled, Role, Spec};
+use crate::{CheckedBatch, Compiled, KernelKey, Phase, Role, Spec, work::Work};
 
-/// The inputs of attention that may each need a stage: Q, K, V, mask, bias, slopes and sinks.
-const STAGES: usize = 7;
+const MAX_WAVE_TOKENS: usize = 1 << 16;
 
 pub struct Plan<D: Device> {
     pub(super) spec: Spec,
     pub(super) programs: Vec<Compiled<D>>,
-    pub(super) waves: Vec<LoweredWave>,
+    work: Work,
+    /// Each wave, after the index of the program that attends for it.
+    pub(super) waves: Vec<(usize, Wave)>,
     /// A work list for each wave, and perhaps more from an earlier batch.
     pub(super) lists: Vec<Scratch<D>>,
+    /// The softmax states, and then any spilled inputs.
     pub(super) states: Scratch<D>,
-    pub(super) stages: [Scratch<D>; STAGES],
-}
-
-pub struct LoweredWave {
-    /// Which of the plan's programs attends.
-    pub program: usize,
-    /// Where the page tables are in the work list, in words.
-    pub tables_at: usize,
-    pub work: Wave,
+    /// One for each input, and one for the sinks.
+    pub(super) stages: [Scratch<D>; INPUTS + 1],
 }
 
 impl<D: WgslDevice> Plan<D> {
     pub(super) fn new(spec: Spec, programs: Vec<Compiled<D>>) -> Self {
         let (waves, lists, states, stages) = Default::default();
-        Self { spec, programs, waves, lists, states, stages }
+        Self { spec, programs, work: Work::new(spec), waves, lists, states, stages }
     }
 
     pub(super) fn lower(&mut self, device: &D, batch: &CheckedBatch) -> Result<(), DeviceError> {
+        let Self { spec, programs, work, waves, lists, states, .. } = self;
         let limits = device.limits();
-        let has_decode = self.programs.iter().any(|program| program.key.role == Role::Decode);
-        let role_of = |sequence: &CheckedSequence| match sequence.queries.len {
-            1 if has_decode => Role::Decode,
-            _ => Role::Prefill,
-        };
-        self.waves.clear();
-        for (program, Compiled { key, .. }) in self.programs.iter().enumerate().skip(WRITER + 1) {
-            let sequences = batch.sequences.iter().filter(|sequence| role_of(sequence) == key.role);
-            let tables_at =
-                work::token_capacity(key, limits) * size_of::<Token>() / size_of::<u32>();
-            let waves = work::waves(key, limits, batch, sequences).into_iter();
-            self.waves.extend(waves.map(|work| LoweredWave { program, tables_at, work }));
+        let kernels = [Role::Prefill, Role::Decode]
+            .map(|role| programs.iter().position(|program| program.key.role == role));
+        let policy = policy(spec, kernels.map(|index| Some(&programs[index?].key)), limits);
+        work.refill(batch, &policy);
+
+        let (token_bytes, wave_bytes) = spilled_bytes(spec);
+        waves.clear();
+        for (phase, program) in [Phase::Prefill, Phase::Decode].into_iter().zip(kernels) {
+            let Some(program) = program else { continue };
+            let room = Room {
+                tokens: static_tokens(&programs[program].key, limits)
+                    .unwrap_or(most_tokens(limits)),
+                is_static: limits.static_shapes,
+                table_words: limits.binding_bytes / 8 / size_of::<u32>(),
+                scratch_bytes: scratch_budget(limits),
+                slot_bytes: slot_bytes(spec),
+                token_bytes,
+            };
+            let step = Step::new(spec, batch, work, phase, policy.kernel(phase).shared_rows);
+            waves.extend(step.waves(room).into_iter().map(|wave| (program, wave)));
         }
 
-        let slots = self.waves.iter().map(|wave| wave.work.slots).max().unwrap_or(0);
-        let state_bytes = slots * work::slot_bytes(&self.spec);
-        self.states.reserve(device, state_bytes, "the softmax states of one token")?;
-        self.lists.resize_with(self.lists.len().max(self.waves.len()), Scratch::default);
-        for (wave, list) in self.waves.iter().zip(&mut self.lists) {
-            let mut words: Vec<u32> = bytemuck::cast_slice(&wave.work.tokens).to_vec();
-            words.resize(wave.tables_at, 0);
-            words.extend(&wave.work.pages);
-            words.extend(bytemuck::cast_slice::<_, u32>(&wave.work.items));
+        let scratch = |wave: &Wave| wave.slots * slot_bytes(spec) + wave.tokens.len() * token_bytes;
+        let most = waves.iter().map(|(_, wave)| scratch(wave)).max().unwrap_or(0);
+        states.reserve(device, most + wave_bytes, "the softmax states of one token")?;
+        lists.resize_with(lists.len().max(waves.len()), Scratch::default);
+        for ((_, wave), list) in waves.iter().zip(lists) {
+            let words = wave.words(spec.page_size.is_some());
             let bytes = bytemuck::cast_slice(&words);
             list.reserve(device, bytes.len(), "the page table and work list of one sequence")?;
             device.write(list.view_mut().slice(0..bytes.len())?, bytes)?;
@@ -71,4 +76,14 @@ impl<D: WgslDevice> Plan<D> {
     pub(super) fn bytes(&self) -> usize {
         self.lists.iter().chain([&self.states]).chain(&self.stages).map(Scratch::bytes).sum()
     }
+}
+
+fn most_tokens(limits: &WgpuLimits) -> usize {
+    MAX_WAVE_TOKENS.min(limits.binding_bytes / 8 / size_of::<Token>())
+}
+
+/// How many tokens a wave has room for, if that is compiled in.
+pub fn static_tokens(key: &KernelKey, limits: &WgpuLimits) -> Option<usize> {
+    let tokens = key.bucket.tokens.max(key.bucket.seqs);
+    limits.static_shapes.then(|| tokens.min(most_tokens(limits)).max(1))
 }

@@ -7,18 +7,19 @@ use heedful_hal::{
 use heedful_shaders::wgsl;
 
 use super::{
+    bindings::bindings,
+    plan::static_tokens,
     stage_key,
-    tiling::{ATTEND_BINDINGS, Slices, WORD_THREADS, held_as_f16, no_tile_fits},
-    work::token_capacity,
+    tiling::{ATTEND_BINDINGS, Slices, WORD_THREADS, decode_rows, held_as_f16, no_tile_fits},
 };
-use crate::{DType, KernelKey, Role, Spec};
+use crate::{DType, KernelKey, KvFormat, Role, Spec};
 
 pub fn generate(key: &KernelKey, limits: &WgpuLimits) -> Result<WgslSource, DeviceError> {
     let mut prelude = Prelude::default();
     prelude.count("GRID_WIDTH", limits.grid_axis as usize);
     prelude.spec(&key.spec);
     let (name, files, inputs) = match key.role {
-        _ if *key == stage_key() => ("stage", wgsl::STAGE, 2),
+        _ if *key == stage_key() => ("stage", wgsl::STAGE, 3),
         Role::Prefill => ("prefill", wgsl::PREFILL, ATTEND_BINDINGS - 1),
         Role::Decode if limits.subgroups => {
             ("decode", wgsl::DECODE_WITH_SUBGROUPS, ATTEND_BINDINGS - 1)
@@ -26,22 +27,40 @@ pub fn generate(key: &KernelKey, limits: &WgpuLimits) -> Result<WgslSource, Devi
         Role::Decode => ("decode", wgsl::DECODE, ATTEND_BINDINGS - 1),
         Role::Reduce => ("reduce", wgsl::REDUCE, 4),
         Role::Merge => ("merge", wgsl::MERGE, 2),
-        Role::AppendKeys | Role::AppendValues => ("append", wgsl::APPEND, 2),
+        Role::AppendKeys | Role::AppendValues => match key.spec.k_format {
+            KvFormat::Elements => ("append", wgsl::APPEND, 3),
+            KvFormat::Scaled { .. } | KvFormat::Q8_0 | KvFormat::Q4_0 => {
+                prelude.quantizing(&key.spec);
+                ("quantize", wgsl::QUANTIZE, 3)
+            }
+        },
     };
-    if matches!(key.role, Role::Prefill | Role::Decode) {
-        prelude.count("ROWS", key.tile.rows);
-        prelude.count("KEYS", key.tile.keys);
-        prelude.count("TOKEN_CAPACITY", token_capacity(key, limits));
-    } else {
-        prelude.count("THREADS", WORD_THREADS);
+    match key.role {
+        Role::Prefill => {
+            prelude.attention(key, key.tile.rows, limits);
+            prelude.workgroup_tiles(key, limits)?;
+        }
+        Role::Decode => prelude.attention(key, decode_rows(&key.spec, key.tile, limits), limits),
+        Role::Reduce | Role::Merge | Role::AppendKeys | Role::AppendValues => {
+            prelude.count("THREADS", WORD_THREADS);
+        }
     }
-    if key.role == Role::Prefill {
-        prelude.workgroup_tiles(key, limits)?;
+    let mut source = WgslSource::new(name, prelude.0 + &files.join("\n"), inputs, 1);
+    if key.role == Role::Decode && limits.subgroups {
+        source = source.with_subgroups();
     }
-    let source = WgslSource::new(name, prelude.0 + &files.join("\n"), inputs, 1);
-    // SAFETY: every loop counts up to a constant, or to a length that is far below `u32::MAX`.
+    // SAFETY: every loop halves a range, or counts up to a length that is far below `i32::MAX`.
     // Each kernel fills the workgroup memory that it reads, as the notes at its barriers say.
     Ok(unsafe { source.trusted() })
+}
+
+/// How many scales a head of `dim` values has, if it has any.
+pub fn groups(format: KvFormat, dim: usize) -> Option<usize> {
+    match format {
+        KvFormat::Elements => None,
+        KvFormat::Scaled { groups } => Some(groups),
+        KvFormat::Q8_0 | KvFormat::Q4_0 => Some(dim / KvFormat::BLOCK_LEN),
+    }
 }
 
 #[derive(Default)]
@@ -65,16 +84,49 @@ impl Prelude {
         self.count("GROUP", spec.group_size());
         self.count("K_DIM", spec.head_dim);
         self.count("V_DIM", spec.v_head_dim);
-        self.count("PAGE_SIZE", spec.page_size.unwrap_or(1));
         self.dtype("Q_TYPE", spec.dtype);
         self.dtype("K_TYPE", spec.k_dtype);
         self.dtype("V_TYPE", spec.v_dtype);
-        self.switch("PAGED", spec.page_size.is_some());
-        self.switch("SOFTCAP", spec.softcap);
         self.switch("SINKS", spec.sinks);
         self.switch("ALIBI", spec.alibi);
+    }
+
+    /// Needs `formats.wgsl`.
+    fn formats(&mut self, spec: &Spec) {
+        let stored = [("K", spec.k_format, spec.head_dim), ("V", spec.v_format, spec.v_head_dim)];
+        for (tensor, format, dim) in stored {
+            let name = match format {
+                KvFormat::Elements => "ELEMENTS",
+                KvFormat::Scaled { .. } => "SCALED",
+                KvFormat::Q8_0 => "Q8_0",
+                KvFormat::Q4_0 => "Q4_0",
+            };
+            self.0 += &format!("const {tensor}_FORMAT = {name};\n");
+            self.count(&format!("{tensor}_GROUPS"), groups(format, dim).unwrap_or(1));
+        }
+    }
+
+    fn quantizing(&mut self, spec: &Spec) {
+        self.formats(spec);
+        self.count("K_STORED_LEN", spec.k_format.stored_len(spec.head_dim));
+        self.count("K_LARGEST_BITS", spec.k_dtype.largest().to_bits() as usize);
+    }
+
+    fn attention(&mut self, key: &KernelKey, rows: usize, limits: &WgpuLimits) {
+        let spec = &key.spec;
+        self.formats(spec);
+        self.count("ROWS", rows);
+        self.count("KEYS", key.tile.keys);
+        self.count("TOKEN_CAPACITY", static_tokens(key, limits).unwrap_or(0));
+        self.count("PAGE_SIZE", spec.page_size.unwrap_or(0));
+        self.count("INDEX_BLOCK", spec.key_lists.map_or(1, |lists| lists.index_block));
+        let digits = bindings(spec).map(|binding| binding.unwrap_or(0));
+        self.count("BINDINGS", digits.iter().rfold(0, |number, digit| number << 3 | digit));
+        self.switch("SOFTCAP", spec.softcap);
         self.switch("MASK", spec.mask);
         self.switch("BIAS", spec.bias);
+        self.switch("RANGES", spec.key_ranges.is_some());
+        self.switch("LISTED", spec.key_lists.is_some());
     }
 
     fn workgroup_tiles(&mut self, key: &KernelKey, limits: &WgpuLimits) -> Result<(), DeviceError> {
@@ -84,9 +136,8 @@ impl Prelude {
         self.switch("RESIDENT", slices.q_is_resident);
         self.count("DEPTH_OCTS", slices.depth_octs);
         self.count("V_KEYS", slices.v_keys);
-        let tiles = [("QueryQuad", &[spec.dtype][..]), ("KvQuad", &[spec.k_dtype, spec.v_dtype])];
-        for (alias, dtypes) in tiles {
-            let scalar = if held_as_f16(dtypes, limits) { "f16" } else { "f32" };
+        for (alias, is_f16) in ["QueryQuad", "KvQuad"].into_iter().zip(held_as_f16(spec, limits)) {
+            let scalar = if is_f16 { "f16" } else { "f32" };
             self.0 += &format!("alias {alias} = vec4<{scalar}>;\n");
         }
         if limits.f16 {

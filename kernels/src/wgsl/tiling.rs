@@ -4,7 +4,7 @@
 
 use heedful_hal::{DeviceError, wgpu::WgpuLimits};
 
-use crate::{DType, Role, Spec, Tile};
+use crate::{DType, KvFormat, Role, Spec, Tile};
 
 /// The attention kernels' inputs and their one output.
 pub const ATTEND_BINDINGS: usize = 8;
@@ -31,6 +31,9 @@ const DECODE_KEYS: [usize; 3] = [128, 64, 256];
 /// Each row of a group takes 12 of a decode thread's registers. Larger groups fill prefill's tile.
 const MAX_DECODE_ROWS: usize = 8;
 
+/// A token alone pays in registers for the room that others might share.
+const MAX_DECODE_TOKENS: usize = 4;
+
 /// Each quad of the output that a prefill thread holds takes 16 registers.
 const COMFORTABLE_COLUMNS: usize = 4;
 const MAX_COLUMNS: usize = 9;
@@ -49,14 +52,30 @@ pub fn octs(dim: usize) -> usize {
 }
 
 /// The quads of one row's softmax state.
-pub fn state_quads(spec: &Spec) -> usize {
+fn state_quads(spec: &Spec) -> usize {
     2 * octs(spec.v_head_dim) + 1
 }
 
-/// Whether workgroup memory holds these types as f16, which is exact and takes half the room.
-pub fn held_as_f16(dtypes: &[DType], limits: &WgpuLimits) -> bool {
-    let fits = |dtype: &DType| matches!(dtype, DType::F16 | DType::F8E4M3 | DType::F8E5M2);
-    limits.f16 && dtypes.iter().all(fits)
+/// The states of one token's rows for one split.
+pub fn slot_bytes(spec: &Spec) -> usize {
+    spec.q_heads * state_quads(spec) * QUAD_BYTES
+}
+
+/// Whether workgroup memory holds Q, and whether K and V, as f16. That takes half the room, and is
+/// done only where it is exact.
+pub fn held_as_f16(spec: &Spec, limits: &WgpuLimits) -> [bool; 2] {
+    let fits = |dtype, format| {
+        let is_short = matches!(dtype, DType::F16 | DType::F8E4M3 | DType::F8E5M2 | DType::I8);
+        limits.f16 && is_short && format == KvFormat::Elements
+    };
+    let kv = fits(spec.k_dtype, spec.k_format) && fits(spec.v_dtype, spec.v_format);
+    [fits(spec.dtype, KvFormat::Elements), kv]
+}
+
+/// The marks of `visibility.wgsl`.
+fn mark_bytes(spec: &Spec, keys: usize) -> usize {
+    let is_sparse = spec.key_ranges.is_some() || spec.key_lists.is_some() || spec.mask || spec.bias;
+    QUAD_BYTES + if is_sparse { keys * size_of::<u32>() } else { QUAD_BYTES }
 }
 
 /// How much of Q, K and V prefill has in workgroup memory at a time.
@@ -70,11 +89,11 @@ pub struct Slices {
 impl Slices {
     /// The largest slices that fit, if any do.
     pub fn fit(spec: &Spec, tile: Tile, limits: &WgpuLimits) -> Option<Self> {
-        let quad_bytes = |dtypes: &[DType]| QUAD_BYTES >> u8::from(held_as_f16(dtypes, limits));
-        let (q_quad, kv_quad) =
-            (quad_bytes(&[spec.dtype]), quad_bytes(&[spec.k_dtype, spec.v_dtype]));
+        let [q_quad, kv_quad] = held_as_f16(spec, limits).map(|half| QUAD_BYTES >> u8::from(half));
         let (k_octs, v_quads) = (octs(spec.head_dim), 2 * octs(spec.v_head_dim));
-        let fixed = tile.rows / 4 * (tile.keys + 1) * QUAD_BYTES + tile.rows * ROW_BYTES;
+        let fixed = tile.rows / 4 * (tile.keys + 1) * QUAD_BYTES
+            + tile.rows * ROW_BYTES
+            + mark_bytes(spec, tile.keys);
         let room = limits.workgroup_bytes.min(MAX_WORKGROUP_BYTES).checked_sub(fixed)?;
 
         let fit = |q_is_resident: bool, deepest: usize| {
@@ -96,6 +115,9 @@ impl Slices {
 pub fn candidates(spec: &Spec, role: Role, limits: &WgpuLimits) -> Vec<Tile> {
     match role {
         Role::Prefill => prefill_candidates(spec, limits),
+        // The two kernels round differently, so one must serve every cut of an invariant prompt.
+        // With key lists that is so anyway, since each token is alone.
+        Role::Decode if spec.invariant && spec.key_lists.is_none() => Vec::new(),
         Role::Decode => {
             let tiles = DECODE_KEYS.map(|keys| Tile::new(spec.group_size(), keys));
             tiles.into_iter().filter(|&tile| decode_fits(spec, tile, limits)).collect()
@@ -125,7 +147,16 @@ fn decode_fits(spec: &Spec, Tile { rows, keys }: Tile, limits: &WgpuLimits) -> b
     rows <= MAX_DECODE_ROWS
         && slices > 0
         && keys <= limits.workgroup_threads
-        && quads * QUAD_BYTES + 4 * row_quads * ROW_BYTES <= limits.workgroup_bytes
+        && quads * QUAD_BYTES + 4 * row_quads * ROW_BYTES + mark_bytes(spec, keys)
+            <= limits.workgroup_bytes
+}
+
+/// The rows that decode has room for: those of one token, or of a few that may share a prefix.
+pub fn decode_rows(spec: &Spec, tile: Tile, limits: &WgpuLimits) -> usize {
+    let may_share = spec.page_size.is_some() && spec.key_lists.is_none();
+    let tokens = 2..=if may_share { MAX_DECODE_TOKENS } else { 0 };
+    let fits = |&rows: &usize| decode_fits(spec, Tile::new(rows, tile.keys), limits);
+    tokens.map(|tokens| tokens * tile.rows).rfind(fits).unwrap_or(tile.rows)
 }
 
 /// The tuned tile, or else the default.

@@ -105,6 +105,12 @@ impl Job {
 }
 
 impl Work {
+    /// The indices of the sequences whose rows a job has.
+    #[cfg(feature = "wgpu")]
+    pub fn sequences_of(&self, job: &Job) -> impl Iterator<Item = usize> + use<'_> {
+        self.members[job.members.clone()].iter().map(|member| member.sequence)
+    }
+
     /// The rows of an item, in order.
     pub fn rows(&self, item: &Item<'_>) -> impl Iterator<Item = Row> + Clone + use<'_> {
         let (members, split) = (&self.members[item.job.members.clone()], item.split);

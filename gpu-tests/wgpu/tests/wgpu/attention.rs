@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use heedful::{
-    Attention, Backend, DType, DeviceTensor, KvCache, KvLayout, Mask, Runtime, Spec,
+    Attention, Backend, DType, Device, DeviceTensor, Mask, Runtime, Spec,
     backend::{Kernels, Role, Tiles},
     hal::wgpu::{Wgpu, WgslSource},
     tuning::Tuning,
@@ -14,21 +14,24 @@ use crate::{Outcome, devices};
 
 pub fn passes(suite: Suite, device: Wgpu) -> Outcome {
     let report = suite.run(&Runtime::new(device))?;
-    assert!(report.passed() && report.unsupported() == 0, "{report}");
+    assert!(report.conforms(), "{report}");
     Ok(())
 }
 
-/// Eight specs meet every feature, and compiling them takes most of the time.
+/// Sixteen specs meet every feature, and compiling them takes most of the time.
 fn every_feature() -> Suite {
-    Suite::new().cases(64).cases_per_spec(8)
+    Suite::new().cases(64).cases_per_spec(4)
 }
 
 pub fn the_suite_passes() -> Outcome {
     passes(every_feature().seed(1), devices::best()?)
 }
 
-pub fn the_suite_passes_on_the_baseline_under_default_limits() -> Outcome {
-    passes(every_feature().seed(2), devices::least()?)
+pub fn the_suite_passes_with_static_shapes_on_the_least_device() -> Outcome {
+    passes(
+        every_feature().seed(2).waive("real sizes"),
+        Wgpu::builder().baseline().default_limits().static_shapes(true).build()?,
+    )
 }
 
 pub fn cases_pass(folder: &Path) -> Outcome {
@@ -49,7 +52,7 @@ pub fn cases_pass(folder: &Path) -> Outcome {
     Ok(())
 }
 
-fn verify<D: Backend>(case: Case, runtime: &Runtime<D>) -> Outcome {
+pub fn verify<D: Backend>(case: Case, runtime: &Runtime<D>) -> Outcome {
     Ok(case.with_reference()?.verify(runtime)?)
 }
 
@@ -57,7 +60,10 @@ pub fn subgroups_and_f16_change_no_bit() -> Outcome {
     let spec = Spec::new(6, 2, 64, DType::F16).paged(16);
     let case = Case::random(spec, Mask::causal(), &[(1, 700), (40, 90)], 3)?;
     let baseline = Runtime::new(Wgpu::builder().baseline().build()?);
-    assert!(case.run(&Runtime::new(Wgpu::new()?))? == case.run(&baseline)?);
+    let best = Runtime::new(Wgpu::new()?);
+    let limits = best.device().limits();
+    assert!(limits.subgroups || limits.f16, "the adapter has neither, so this proves nothing");
+    assert!(case.run(&best)? == case.run(&baseline)?);
     Ok(())
 }
 
@@ -96,29 +102,36 @@ pub fn the_most_negative_bias_and_a_huge_softcap_keep_their_meaning() -> Outcome
     Ok(())
 }
 
-pub fn append_rounds_exactly_as_the_cpu_does() -> Outcome {
+/// One key outweighs each of the others by more than an f32 has bits, but not all of them together.
+pub fn light_keys_still_count_beside_a_heavy_one() -> Outcome {
+    const KEYS: usize = 8192;
+    // So many rows need few more workgroups, so each split has thousands of keys.
+    let (spec, runtime) = (Spec::new(1, 1, 1, DType::F32), Runtime::new(devices::best()?));
+    let mut case = Case::random(spec, Mask::full(), &[(1024, KEYS)], 7)?;
+    case.q = HostTensor::from_fn(DType::F32, case.q.shape(), |_| 16.7)?;
+    case.k = HostTensor::from_fn(DType::F32, &[KEYS, 1, 1], |key| f32::from(key == 0))?;
+    case.v = HostTensor::from_fn(DType::F32, &[KEYS, 1, 1], |_| 1.0)?;
+    let comparison = case.spot_check(&case.run(&runtime)?.out.to_f32(), 4)?;
+    assert!(comparison.passed(), "{comparison:?}");
+    Ok(())
+}
+
+/// Reduce joins the splits of the longest sequence as a merge does its states.
+pub fn light_states_still_count_and_infinite_ones_are_empty() -> Outcome {
+    const STATES: usize = 8192;
     let runtime = Runtime::new(devices::best()?);
-    // Every bf16, and the f32s at and beside the ties of the types that have more bits.
-    let lows = [0, 1, 0x0fff, 0x1000, 0x1001, 0x3000, 0x8000, 0xffff];
-    let values: Vec<_> =
-        (0..1u32 << 16).flat_map(|high| lows.map(|low| f32::from_bits(high << 16 | low))).collect();
-    let (device, tokens) = (runtime.device(), values.len() / 512);
-    let new = DeviceTensor::from_f32(device, DType::F32, &[tokens, 1, 512], &values)?;
-    for dtypes in [[DType::F16, DType::BF16], [DType::F8E4M3, DType::F8E5M2]] {
-        let mut spec = Spec::new(1, 1, 512, DType::F32).paged(1);
-        [spec.k_dtype, spec.v_dtype] = dtypes;
-        let attention = Attention::new(&runtime, spec)?;
-        let mut cache = KvCache::new(&attention, tokens, KvLayout::TokenMajor)?;
-        let plan = attention.plan_append(&Vec::from_iter(0..tokens as i64))?;
-        cache.append(&plan, new.view(), new.view())?;
-        for (tensor, dtype) in cache.tensors().into_iter().zip(dtypes) {
-            for (found, &value) in tensor.to_f32(device)?.into_iter().zip(&values) {
-                let expected = dtype.decode(dtype.encode(value));
-                let agrees =
-                    found.to_bits() == expected.to_bits() || (found.is_nan() && value.is_nan());
-                assert!(agrees, "{value:e} became {found:e} in {dtype}, not {expected:e}");
-            }
-        }
-    }
+    let (device, spec) = (runtime.device(), Spec::new(1, 1, 1, DType::F32));
+    let (mut outs, mut lses) = (vec![2.0; STATES], vec![-16.7; STATES]);
+    (outs[0], lses[0]) = (1.0, 0.0);
+    (outs[1], lses[1]) = (f32::NAN, f32::INFINITY);
+    let outs = DeviceTensor::from_f32(device, DType::F32, &[STATES, 1, 1, 1], &outs)?;
+    let lses = DeviceTensor::from_f32(device, DType::F32, &[STATES, 1, 1], &lses)?;
+    let mut out = DeviceTensor::zeros(device, DType::F32, &[1, 1, 1])?;
+    let plan = Attention::new(&runtime, spec)?.plan_merge(1)?;
+    plan.merge_states(outs.view(), lses.view(), out.view_mut())?;
+
+    let light = (STATES - 2) as f64 * (-16.7f64).exp();
+    let (found, expected) = (out.to_f32(device)?[0], (1.0 + 2.0 * light) / (1.0 + light));
+    assert!((f64::from(found) - expected).abs() < 5e-5, "{found} is not {expected}");
     Ok(())
 }

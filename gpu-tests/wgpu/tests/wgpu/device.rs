@@ -23,7 +23,7 @@ const VECTOR_ADD: &str = "
         sums[i] = first[i] + second[params.second_at + i] + params.constant;
     }";
 
-pub fn a_vector_add_runs_with_and_without_immediates() -> Outcome {
+pub fn a_vector_add_runs() -> Outcome {
     for device in [devices::best()?, devices::least()?] {
         let values: Vec<f32> = (0..131).map(|i| i as f32).collect();
         let (mut input, mut output) = (device.alloc(4 * 131)?, device.alloc(4 * 60)?);
@@ -59,6 +59,27 @@ pub fn copies_take_any_offset_and_length_across_buffers() -> Outcome {
             assert_eq!(found, expected[range]);
         }
     }
+    Ok(())
+}
+
+pub fn copies_within_memory_take_any_offset_and_length_across_buffers() -> Outcome {
+    let device = devices::cramped(1024)?;
+    let mut expected: Vec<_> = (0..4001).map(|i| (i % 251) as u8).collect();
+    let mut memory = device.alloc(expected.len())?;
+    device.write(ViewMut::new(&mut memory), &expected)?;
+    for (bytes, copies) in
+        [(1, [(0, 2), (0, 3)]), (34, [(6, 1520), (40, 1554)]), (1301, [(1, 1302), (1, 2699)])]
+    {
+        device.copy_within(ViewMut::new(&mut *memory).slice(1..4001)?, bytes, &copies)?;
+        for (from, to) in copies {
+            expected[1..].copy_within(from..from + bytes, to);
+        }
+    }
+    let refused = device.copy_within(ViewMut::new(&mut memory), 2, &[(0, 9), (0, 4000)]);
+    assert!(matches!(refused, Err(DeviceError::Invalid(_))));
+    let mut found = vec![0; expected.len()];
+    device.read(View::new(&memory), &mut found)?;
+    assert_eq!(found, expected);
     Ok(())
 }
 

@@ -3,8 +3,8 @@
 use std::iter;
 
 use heedful::{
-    Attention, Batch, DType, Device, DeviceTensor, Inputs, Mask, Runtime, Sequence, Spec, Tensor,
-    TensorMut,
+    Attention, Batch, DType, Device, DeviceTensor, Inputs, KvFormat, Mask, Runtime, Sequence, Spec,
+    Tensor, TensorMut,
     hal::{
         View, ViewMut,
         wgpu::{Wgpu, WgpuMemory, v31},
@@ -24,20 +24,38 @@ fn awkward_paged_spec() -> Spec {
     awkward_spec().paged(5).with_kv_dtype(DType::F8E4M3)
 }
 
+/// It has all nine inputs, so three of them have no binding.
+fn crowded_spec() -> Spec {
+    let spec = awkward_paged_spec().with_k_format(KvFormat::Scaled { groups: 3 });
+    spec.with_v_format(KvFormat::Scaled { groups: 1 }).with_key_ranges(3).with_key_lists(90, 3)
+}
+
+fn blocks_spec() -> Spec {
+    let spec = Spec::new(4, 2, 96, DType::BF16).with_v_head_dim(32).with_key_lists(20, 1);
+    spec.with_k_format(KvFormat::Q8_0).with_v_format(KvFormat::Q4_0)
+}
+
 pub fn the_suite_passes_with_small_bindings_and_buffers() -> Outcome {
-    let suite = Suite::new().specs([awkward_spec(), awkward_paged_spec()]).cases(32).seed(3);
+    let suite = Suite::new().specs([awkward_spec(), awkward_paged_spec(), crowded_spec()]);
+    let suite = suite.cases(24).cases_per_spec(8).seed(3).waive("real sizes");
     passes(suite, devices::cramped(256 << 10)?)
 }
 
 pub fn staging_changes_no_bit() -> Outcome {
     let (cramped, roomy) =
         (Runtime::new(devices::cramped(64 << 10)?), Runtime::new(devices::least()?));
-    for (spec, check) in [(awkward_spec(), Check::Merge), (awkward_paged_spec(), Check::Append)] {
-        let sequences = [(1, 1800), (280, 20), (0, 9), (33, 300)];
+    let long = [(1, 1800), (280, 20), (0, 9), (33, 300)];
+    let short = [(1, 3000), (3, 20), (0, 9), (9, 300)];
+    for (spec, sequences, check) in [
+        (awkward_spec(), long, Some(Check::Merge)),
+        (awkward_paged_spec(), long, Some(Check::Append)),
+        (crowded_spec(), short, Some(Check::Append)),
+        (blocks_spec(), short, None),
+    ] {
         let sequences = sequences.map(|(tokens, keys)| CaseSequence::new(tokens, keys));
         let mut recipe = Recipe::new(spec, Mask::full().with_window_left(1700), sequences.into());
         recipe.staging.extend([Staging::Misaligned, Staging::OddStrides]);
-        recipe.check = Some(check);
+        recipe.check = check;
         let case = recipe.case()?;
         let results = case.run(&cramped)?;
         case.judge(&cramped, &results)?;

@@ -2,15 +2,18 @@
 //!
 //! With no usable adapter they show as ignored, unless `HEEDFUL_REQUIRE_DEVICES` is set.
 
+mod append;
 mod attention;
 mod device;
 mod devices;
 mod large;
 mod serving;
+mod sparse;
+mod submits;
 mod translation;
 mod watched;
 
-use std::{env, process::ExitCode, sync::LazyLock};
+use std::{env, path::Path, process::ExitCode, sync::LazyLock};
 
 use heedful::hal::{DeviceError, wgpu::Wgpu};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
@@ -26,18 +29,21 @@ macro_rules! trials {
 
 fn main() -> ExitCode {
     let mut trials = trials![
+        append::{elements_round_exactly_as_on_the_cpu, quantizing_gives_the_bytes_that_the_cpu_does},
         attention::{
             the_suite_passes,
-            the_suite_passes_on_the_baseline_under_default_limits,
+            the_suite_passes_with_static_shapes_on_the_least_device,
             subgroups_and_f16_change_no_bit,
             every_tile_candidate_is_right,
             the_largest_heads_fit_default_limits,
             the_most_negative_bias_and_a_huge_softcap_keep_their_meaning,
-            append_rounds_exactly_as_the_cpu_does,
+            light_keys_still_count_beside_a_heavy_one,
+            light_states_still_count_and_infinite_ones_are_empty,
         },
         device::{
-            a_vector_add_runs_with_and_without_immediates,
+            a_vector_add_runs,
             copies_take_any_offset_and_length_across_buffers,
+            copies_within_memory_take_any_offset_and_length_across_buffers,
             bad_requests_are_errors,
             a_lost_device_is_an_error,
             attention_runs_within_one_buffer_of_the_callers,
@@ -51,24 +57,53 @@ fn main() -> ExitCode {
             a_grid_may_pass_65535_workgroups,
         },
         serving::{
-            programs_follow_buckets_and_not_layers,
+            programs_never_follow_layers_and_follow_buckets_only_if_static,
             a_run_only_queues_launches,
             the_self_check_catches_a_driver_that_cuts_loops_short,
             the_self_check_catches_wrong_attention,
+        },
+        sparse::{
+            nested_prefixes_are_read_once_and_change_no_bit,
+            a_few_tokens_on_a_long_context_are_split,
+            keys_that_a_mask_hides_from_all_rows_are_not_read,
+            no_entry_of_a_key_list_wraps_into_the_sequence,
+            an_invariant_prompt_has_the_same_bits_in_any_cut_across_splits,
+        },
+        submits::{
+            a_layer_is_one_submit_and_so_can_a_step_be,
+            a_step_can_be_recorded_among_the_callers_commands,
+            an_append_waits_only_while_no_one_else_has_the_queue,
+            a_recording_refuses_what_would_overtake_it,
+            no_dispatch_is_long_enough_for_a_watchdog,
         },
         translation::{
             every_kernel_translates_to_msl_and_hlsl,
             no_tile_exceeds_the_default_workgroup_memory,
         },
     ];
-    let name = "attention::the_cases_in_heedful_cases_pass";
-    trials.push(match env::var_os("HEEDFUL_CASES") {
-        Some(folder) => trial(name, move || attention::cases_pass(folder.as_ref())),
-        None => {
-            Trial::ignorable_test(name, || Ok(Completion::ignored_with("HEEDFUL_CASES is not set")))
-        }
-    });
+    trials.extend([
+        trial_in(
+            "HEEDFUL_CASES",
+            "attention::the_cases_in_heedful_cases_pass",
+            attention::cases_pass,
+        ),
+        trial_in(
+            "HEEDFUL_TINT",
+            "translation::every_kernel_passes_tint",
+            translation::every_kernel_passes_tint,
+        ),
+    ]);
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
+
+/// A trial that needs the folder which `variable` names, and is ignored without it.
+fn trial_in(variable: &'static str, name: &str, test: fn(&Path) -> Outcome) -> Trial {
+    match env::var_os(variable) {
+        Some(folder) => trial(name, move || test(folder.as_ref())),
+        None => Trial::ignorable_test(name, move || {
+            Ok(Completion::ignored_with(format!("{variable} is not set")))
+        }),
+    }
 }
 
 fn trial(name: &str, test: impl FnOnce() -> Outcome + Send + 'static) -> Trial {

@@ -4,6 +4,7 @@ use heedful::{
     Attention, Batch, Bucket, DType, DeviceTensor, Error, KvCache, KvLayout, Mask, Runtime,
     Sequence, Spec, WarmUp,
     bucket::BucketSet,
+    hal::wgpu::Wgpu,
     model::{Layer, Model},
 };
 use heedful_benches::{
@@ -17,21 +18,23 @@ fn spec() -> Spec {
     Spec::new(2, 1, 16, DType::F32)
 }
 
-pub fn programs_follow_buckets_and_not_layers() -> Outcome {
-    let programs = |layers: usize, buckets: &[Bucket]| -> Outcome<u64> {
+pub fn programs_never_follow_layers_and_follow_buckets_only_if_static() -> Outcome {
+    let programs = |is_static, layers: usize, buckets: &[Bucket]| -> Outcome<u64> {
         let model = Model::new(vec![Layer::new(spec(), Mask::causal()); layers])?;
         let mut options = Options::default();
         (options.max_batch_tokens, options.self_check) = (37, false);
         options.buckets = Buckets::Listed(buckets.into());
         let requests = [Request::new(50, 3), Request::new(9, 4)];
-        let report =
-            replay::run(&Runtime::new(devices::best()?), &model, &requests, &options, |_| ())?;
+        let runtime = Runtime::new(Wgpu::builder().with_env()?.static_shapes(is_static).build()?);
+        let report = replay::run(&runtime, &model, &requests, &options, |_| ())?;
         assert_eq!(report.compiles_after_warm_up, 0);
         Ok(report.programs_compiled)
     };
-    let for_one_layer = programs(1, &[])?;
-    assert_eq!(programs(32, &[])?, for_one_layer);
-    assert!(programs(1, &[Bucket::new(1, 16, 16, 64)])? > for_one_layer);
+    let one_more = [Bucket::new(1, 16, 16, 64)];
+    let for_one_layer = programs(true, 1, &[])?;
+    assert_eq!(programs(true, 32, &[])?, for_one_layer);
+    assert!(programs(true, 1, &one_more)? > for_one_layer);
+    assert_eq!(programs(false, 1, &one_more)?, programs(false, 1, &[])?);
     Ok(())
 }
 

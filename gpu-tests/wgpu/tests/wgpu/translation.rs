@@ -1,14 +1,18 @@
-//! What naga can tell of the shaders, for the drivers that are not here to run them.
+//! What naga and Tint can tell of the shaders, for the drivers that are not here to run them.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    path::Path,
+    process::{Command, Stdio},
+};
 
 use heedful::{
-    Bucket, DType, Device, Spec,
+    Bucket, DType, Device, KvFormat, Spec,
     backend::{KernelKey, Kernels, Operation, Role, Tiles},
     hal::wgpu::{Wgpu, WgslSource},
 };
 use naga::{
-    AddressSpace, Module,
+    AddressSpace, Binding, BuiltIn, Module, TypeInner,
     back::{hlsl, msl},
     valid::{Capabilities, ValidationFlags, Validator},
 };
@@ -20,34 +24,80 @@ fn parse(device: &Wgpu, key: &KernelKey) -> Outcome<Module> {
     Ok(naga::front::wgsl::parse_str(&code).map_err(|error| error.emit_to_string(&code))?)
 }
 
-pub fn every_kernel_translates_to_msl_and_hlsl() -> Outcome {
-    let plain = Spec::new(8, 2, 128, DType::F16).paged(16);
+/// Between them, these have every type, format and feature.
+fn specs() -> [Spec; 5] {
     let rich = Spec::new(3, 1, 21, DType::BF16).with_kv_dtype(DType::F8E4M3).with_softcap();
-    let rich = rich.with_sinks().with_alibi().with_mask().with_bias();
-    let operations = [Operation::Attend, Operation::AppendKeys, Operation::Merge];
-    for device in [Wgpu::new()?, devices::least()?] {
+    let rich = rich.with_sinks().with_alibi().with_mask().with_bias().with_key_ranges(2);
+    let mut scaled = rich.with_kv_format(KvFormat::Scaled { groups: 3 }).with_key_lists(8, 4);
+    (scaled.k_dtype, scaled.v_dtype) = (DType::I8, DType::F8E5M2);
+    let blocks = Spec::new(4, 4, 64, DType::F32).with_k_format(KvFormat::Q8_0);
+    let latent = Spec::new(16, 1, 576, DType::F16).with_v_head_dim(512).with_key_lists(64, 1);
+    [
+        Spec::new(8, 2, 128, DType::F16).paged(16),
+        rich,
+        scaled,
+        blocks.with_v_format(KvFormat::Q4_0),
+        latent,
+    ]
+}
+
+/// Calls `check` on every program of those specs, with the adapter's features and without.
+fn for_every_kernel(mut check: impl FnMut(&Wgpu, &KernelKey) -> Outcome) -> Outcome {
+    use Operation::{AppendKeys, AppendValues, Attend, Merge};
+    let (bucket, tiles) = (Bucket::new(4, 64, 64, 1024), Tiles::default());
+    for device in [Wgpu::builder().default_limits().build()?, devices::least()?] {
         let mut keys = BTreeSet::new();
-        for (spec, operation) in [plain, rich].iter().flat_map(|spec| operations.map(|o| (spec, o)))
-        {
-            let bucket = Bucket::new(4, 64, 64, 1024);
-            keys.extend(WgslSource::keys(&device, operation, spec, &bucket, &Tiles::default())?);
+        for spec in specs() {
+            for operation in [Attend, AppendKeys, AppendValues, Merge] {
+                keys.extend(WgslSource::keys(&device, operation, &spec, &bucket, &tiles)?);
+            }
         }
-        assert_eq!(BTreeSet::from_iter(keys.iter().map(|key| key.role)).len(), 5);
-        keys.iter().try_for_each(|key| translate(&parse(&device, key)?))?;
+        assert_eq!(BTreeSet::from_iter(keys.iter().map(|key| key.role)).len(), 6);
+        keys.iter().try_for_each(|key| check(&device, key))?;
     }
     Ok(())
 }
 
+pub fn every_kernel_translates_to_msl_and_hlsl() -> Outcome {
+    for_every_kernel(|device, key| translate(&parse(device, key)?))
+}
+
+/// `packages` is a folder in which npm has installed `webgpu`.
+pub fn every_kernel_passes_tint(packages: &Path) -> Outcome {
+    let mut modules = Vec::new();
+    for_every_kernel(|device, key| {
+        modules.push((format!("{key:?}"), WgslSource::source(device, key)?.text()));
+        Ok(())
+    })?;
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tint.mjs");
+    let mut node = Command::new("node").args([&script, packages]).stdin(Stdio::piped()).spawn()?;
+    serde_json::to_writer(
+        std::io::BufWriter::new(node.stdin.take().expect("stdin is piped")),
+        &modules,
+    )?;
+    assert!(node.wait()?.success(), "Tint rejects a kernel");
+    Ok(())
+}
+
+/// For HLSL naga computes these built-ins itself, but only where they are arguments.
+fn has_subgroup_built_in_in_a_struct(module: &Module) -> bool {
+    use BuiltIn::{NumSubgroups, SubgroupId, SubgroupInvocationId, SubgroupSize};
+    let members = module.types.iter().flat_map(|(_, ty)| match &ty.inner {
+        TypeInner::Struct { members, .. } => &members[..],
+        _ => &[],
+    });
+    let built_ins =
+        [NumSubgroups, SubgroupId, SubgroupInvocationId, SubgroupSize].map(Binding::BuiltIn);
+    members.flat_map(|member| &member.binding).any(|binding| built_ins.contains(binding))
+}
+
 fn translate(module: &Module) -> Outcome {
+    assert!(!has_subgroup_built_in_in_a_struct(module));
     let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(module)?;
 
     let options = msl::Options { lang_version: (2, 3), ..Default::default() };
     let (_, metal) = msl::write_string(module, &info, &options, &Default::default())?;
-    let options = hlsl::Options {
-        shader_model: hlsl::ShaderModel::V6_2,
-        immediates_target: Some(hlsl::BindTarget { space: 1, ..Default::default() }),
-        ..Default::default()
-    };
+    let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, ..Default::default() };
     let directx = hlsl::Writer::new(String::new(), &options, &Default::default())
         .write(module, &info, None)?;
 
@@ -63,7 +113,8 @@ pub fn no_tile_exceeds_the_default_workgroup_memory() -> Outcome {
     for (dtype, (group, head_dim, v_head_dim)) in
         [DType::F32, DType::F16].into_iter().flat_map(|dtype| shapes.map(|shape| (dtype, shape)))
     {
-        let spec = Spec::new(group, 1, head_dim, dtype).with_v_head_dim(v_head_dim);
+        let spec = Spec::new(group, 1, head_dim, dtype).with_v_head_dim(v_head_dim).paged(16);
+        let spec = if dtype == DType::F32 { spec.with_mask() } else { spec };
         assert!(!WgslSource::tile_candidates(&device, &spec, Role::Prefill).is_empty());
         for role in [Role::Prefill, Role::Decode] {
             for tile in WgslSource::tile_candidates(&device, &spec, role) {

@@ -1,22 +1,41 @@
 //! A device that passes everything on to wgpu, counts what a layer must not do, and can be faulty.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{
+    Mutex,
+    atomic::{AtomicUsize, Ordering},
+};
 
 use heedful::hal::{
     Device, DeviceError, DeviceInfo, Launch, View, ViewMut,
     wgpu::{Wgpu, WgpuLimits, WgpuMemory, WgpuProgram, WgslSource},
 };
 
+/// No other kernel has so many.
+const ATTENTION_INPUTS: usize = 7;
+
 pub struct Watched {
     device: Wgpu,
     /// Applied to each word of each launch's parameters.
     fault: fn(u32) -> u32,
     other_calls: AtomicUsize,
+    attention_grids: Mutex<Vec<usize>>,
+    is_dry: bool,
 }
 
 impl Watched {
     pub fn new(device: Wgpu, fault: fn(u32) -> u32) -> Self {
-        Self { device, fault, other_calls: AtomicUsize::new(0) }
+        let (other_calls, attention_grids) = Default::default();
+        Self { device, fault, other_calls, attention_grids, is_dry: false }
+    }
+
+    /// One that notes its launches, but does not run them.
+    pub fn dry(device: Wgpu) -> Self {
+        Self { is_dry: true, ..Self::new(device, |word| word) }
+    }
+
+    /// The workgroups of each launch of prefill or decode since this was last asked.
+    pub fn take_attention_grids(&self) -> Vec<usize> {
+        std::mem::take(&mut self.attention_grids.lock().unwrap())
     }
 
     /// How often it has been asked to do anything but launch.
@@ -66,10 +85,17 @@ impl Device for Watched {
         program: &WgpuProgram,
         launch: Launch<'_, '_, WgpuMemory>,
     ) -> Result<(), DeviceError> {
+        if launch.inputs.len() == ATTENTION_INPUTS {
+            let groups = launch.grid.iter().product::<u32>() as usize;
+            self.attention_grids.lock().unwrap().push(groups);
+        }
+        if self.is_dry {
+            return Ok(());
+        }
         let words = launch.params.chunks(4).map(bytemuck::pod_read_unaligned).map(self.fault);
         let params: Vec<u8> = words.flat_map(u32::to_ne_bytes).collect();
         let mut faulty = Launch::new(launch.grid, launch.inputs, launch.outputs, &());
-        faulty.params = &params;
+        (faulty.params, faulty.handover) = (&params, launch.handover);
         // SAFETY: the caller vouches for the launch, and no fault raises a count or an address.
         unsafe { self.device.launch(program, faulty) }
     }
