@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use heedful::{DType, Mask, Spec};
+use heedful::{DType, KvFormat, Mask, Spec};
 use heedful_conformance::Case;
 use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
 use serde_json::{Value, json};
@@ -43,6 +43,16 @@ fn valid_file(rng: &mut fastrand::Rng) -> Option<Vec<u8>> {
     let mut spec = Spec::new(2, 1, 2, DType::F16).with_kv_dtype(*rng.choice(DType::FLOATS)?);
     spec.page_size = rng.bool().then(|| rng.usize(1..4));
     [spec.softcap, spec.sinks, spec.alibi, spec.mask, spec.bias] = [(); 5].map(|()| rng.bool());
+    spec.key_ranges = rng.bool().then(|| rng.usize(..3));
+    if rng.bool() {
+        spec = spec.with_key_lists(rng.usize(..3), rng.usize(1..3));
+    }
+    spec = match rng.u8(..6) {
+        0 => spec.with_v_head_dim(32).with_v_format(KvFormat::Q8_0),
+        1 => spec.with_v_head_dim(32).with_v_format(KvFormat::Q4_0),
+        2 => spec.with_kv_dtype(DType::I8).with_kv_format(KvFormat::Scaled { groups: 2 }),
+        _ => spec,
+    };
     let lens: Vec<_> = (0..rng.u8(..3)).map(|_| (rng.usize(..3), rng.usize(..5))).collect();
     let mut case = Case::random(spec, Mask::sliding_window(2), &lens, 0).ok()?;
     for sequence in &mut case.sequences {
@@ -61,15 +71,17 @@ fn edit_header(file: &[u8], rng: &mut fastrand::Rng) -> Option<Vec<u8>> {
     match (name.as_str(), rng.u8(..8)) {
         (_, 0) => drop(header.remove(&name)),
         ("__metadata__", _) => {
-            let keys =
-                "causal window_left window_right chunk scale softcap k_scale kv_layout check";
+            let keys = "causal window_left window_right chunk scale softcap k_scale kv_layout check \
+                        index_block invariant k_format v_format";
             let (size, keys) = (size.to_string(), keys.split(' ').collect::<Vec<_>>());
-            let value = rng.choice([&size, &size, "-1", "True", "HND", "1e-50", "append"])?;
+            let value =
+                rng.choice([&size, &size, "-1", "True", "HND", "1e-50", "append", "q4_0"])?;
             entry.insert(rng.choice(keys)?.into(), value.into());
         }
         (_, 1) => {
-            let dtype =
-                rng.choice(["F64", "F32", "BF16", "F8_E4M3", "I64", "I32", "BOOL", "F4"])?;
+            let dtype = rng.choice([
+                "F64", "F32", "BF16", "F8_E4M3", "I64", "I32", "I8", "U8", "BOOL", "F4",
+            ])?;
             entry.insert("dtype".into(), dtype.into());
         }
         (_, 2) => drop(entry.get_mut("shape")?.as_array_mut()?.pop()),

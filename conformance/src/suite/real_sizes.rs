@@ -50,11 +50,13 @@ fn of_dense_attention() -> Vec<Recipe> {
 fn of_later_features() -> Vec<Recipe> {
     let spec = heads(4, 1, 32).paged(16);
     let cutting = |recipe| Recipe { check: Some(Check::Cuts), ..recipe };
+    let invariant = heads(2, 1, 16).paged(16).with_invariant();
     let long = [(1, 9000), (20, 2100)];
     vec![
         causal(heads(2, 1, 16).paged(16).with_key_ranges(2), [(1, 20_000), (150, 2100), (7, 9000)]),
         causal(heads(16, 1, 16).paged(64).with_key_lists(2048, 1), [(1, 16_384), (5, 4100)]),
-        cutting(causal(heads(2, 1, 16).paged(16).with_invariant(), [(140, 4150), (5, 9000)])),
+        cutting(causal(invariant, [(140, 4150), (5, 9000)])),
+        cutting(recipe(invariant, Mask::sliding_window(1500), [(70, 4150), (5, 3000)])),
         causal(spec.with_kv_format(KvFormat::Q8_0), long),
         causal(heads(8, 2, 16).paged(16).with_key_lists(16, 128), [(1, 16_384), (9, 4100)]),
         sharing(heads(4, 1, 16).paged(16).with_invariant(), prompts_and_drafts(2100)),

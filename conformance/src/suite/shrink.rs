@@ -15,8 +15,10 @@ const MAX_SPEC_TRIES: usize = 40;
 /// A fault that needs more sequences than this is about their number, not about any one of them.
 const MAX_EDITED_SEQS: usize = 8;
 
-/// A try on a case of a real model's size counts as one more for each so many elements.
+/// A try on a case of a real model's size counts as one more for each so many elements of K and V,
+/// and for each so many keys.
 const ELEMENTS_PER_TRY: usize = 1 << 19;
+const KEYS_PER_TRY: usize = 1 << 12;
 
 type Edits = Vec<Box<dyn Fn(&mut Recipe)>>;
 
@@ -44,8 +46,7 @@ fn descend(
                 if smaller == *recipe {
                     break;
                 }
-                tries =
-                    tries.saturating_sub(1 + real_sizes::kv_elements(&smaller) / ELEMENTS_PER_TRY);
+                tries = tries.saturating_sub(cost(&smaller));
                 if !fails(&smaller) {
                     break;
                 }
@@ -53,6 +54,11 @@ fn descend(
             }
         }
     }
+}
+
+fn cost(recipe: &Recipe) -> usize {
+    let keys: usize = recipe.sequences.iter().map(|sequence| sequence.seq_len).sum();
+    1 + real_sizes::kv_elements(recipe) / ELEMENTS_PER_TRY + keys / KEYS_PER_TRY
 }
 
 fn batch_edits(recipe: &Recipe) -> Edits {
@@ -75,12 +81,14 @@ fn batch_edits(recipe: &Recipe) -> Edits {
         |r| r.mask.window_right = r.mask.window_right.map(|keys| keys / 2),
         |r| r.mask.window_left = r.mask.window_left.map(|keys| keys / 2),
     ];
-    let of_sequence: [fn(&mut CaseSequence); 7] = [
+    let of_sequence: [fn(&mut CaseSequence); 9] = [
         |s| s.q_offset = None,
         |s| (s.q_offset, s.k_offset) = (s.q_offset.map(|position| position - s.k_offset), 0),
         |s| s.query_len = s.query_len.div_ceil(2),
         |s| s.seq_len = s.seq_len.div_ceil(2),
         |s| s.seq_len -= s.seq_len / 8,
+        |s| s.seq_len -= s.seq_len / 128,
+        |s| s.query_len -= s.query_len / 32,
         |s| s.query_len = s.query_len.saturating_sub(1),
         |s| s.seq_len = s.seq_len.saturating_sub(1),
     ];

@@ -109,6 +109,8 @@ impl Call<'_> {
             }
             _ => {}
         }
+        let earlier = std::mem::take(&mut sequence.first_query);
+        batch.key_range_starts = batch.key_range_starts.get(earlier..).unwrap_or_default().to_vec();
         batch.sequences = vec![sequence];
         batch
     }
