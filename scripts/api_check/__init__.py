@@ -1,0 +1,1 @@
+"""Lists what a checkout offers its users as facts, each a line of text."""
