@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compares Heedful's CPU attention with PyTorch, ggml, ONNX Runtime, OpenVINO and candle.
+"""Compares Heedful's CPU attention with PyTorch, ggml, ONNX Runtime, OpenVINO and others.
 
 The first run installs the peers outside the checkout, and builds Heedful and candle.
 """
@@ -10,12 +10,13 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from comparison import ComparisonError, chart, install, report
+from comparison import ComparisonError, chart, huge_pages, install, report
 from comparison.heedful import Heedful
-from comparison.peers import FUNCTION_VARIABLE, LIBRARIES
+from comparison.peers import FUNCTION_VARIABLE, INSTALLED, LIBRARIES, serves
 from comparison.results import Results
-from comparison.workload import Workload
+from comparison.workload import Kind, Workload
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -29,13 +30,14 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("files", nargs="*", type=Path, metavar="WORKLOADS.json", help="default: both that ship")
+    add("files", nargs="*", type=Path, metavar="WORKLOADS.json", help="default: those that ship")
     add("--only", action="append", metavar="NAME", help="just this workload; may be repeated")
     add("--peer", action="append", choices=LIBRARIES, help="just this peer; may be repeated")
     add("--function", metavar="FILE.py:NAME", help="also time a function: see docs/python.md")
     add("--threads", type=positive, default=2, metavar="N", help="for every side (default: 2)")
     add("--rounds", type=positive, default=3, metavar="N", help="turns for each side (default: 3)")
     add("--seconds", type=float, default=0.4, metavar="S", help="length of a turn (default: 0.4)")
+    add("--huge-pages-too", action="store_true", help="also time Heedful in huge pages, apart")
     add("--json", action="store_true", help="print JSON instead of a table")
     add("--save", type=Path, metavar="FILE.json", help="keep the results, after every workload")
     add("--load", type=Path, metavar="FILE.json", help="report saved results; measure nothing")
@@ -52,18 +54,46 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def choose_workloads(heedful: Heedful, files: list[Path], only: list[str] | None) -> list[Workload]:
-    listed = [(path, fields) for path in files for fields in Workload.list_file(path)]
+def choose_workloads(
+    heedful: Heedful, files: list[Path], only: list[str] | None, peers: list[str]
+) -> list[Workload]:
+    """One that cannot be compared is an error if it was asked for by name, and else is noted."""
+    paths = files or install.WORKLOAD_FILES + install.FEATURE_FILES
+    listed = [(path, fields) for path in paths for fields in Workload.list_file(path)]
+    if not files:
+        listed = [(path, fields) for path, fields in listed if is_default(path, fields)]
     names = [str(fields.get("name")) for _, fields in listed]
     for name in set(only or ()) - set(names):
         raise ComparisonError(f"--only is {name!r}, but must be one of {', '.join(names)}")
     chosen = []
     for name, (path, fields) in zip(names, listed, strict=True):
-        if not only or name in only:
-            # Heedful validates the file, and counts the work so that both sides can agree on it.
-            operations = heedful.bench(path, name, seconds=0).operations
-            chosen.append(Workload.from_fields(path, fields, operations))
+        if only and name not in only:
+            continue
+        if why := why_not(fields, peers):
+            if only:
+                raise ComparisonError(f"{path}: workload {name!r} {why}")
+            print(f"{name}: left out, since it {why}", file=sys.stderr)
+            continue
+        # Heedful validates the file, and counts the work so that both sides can agree on it.
+        operations = heedful.bench(path, name, seconds=0).operations
+        chosen.append(Workload.from_fields(path, fields, operations))
+    if not chosen:
+        raise ComparisonError("no workload can be compared")
     return chosen
+
+
+def is_default(path: Path, fields: dict[str, Any]) -> bool:
+    is_feature = Kind.of(fields) is not Kind.DENSE and not Workload.obstacle(fields)
+    return is_feature or path in install.WORKLOAD_FILES
+
+
+def why_not(fields: dict[str, Any], peers: list[str]) -> str | None:
+    if key := Workload.obstacle(fields):
+        return f"has {key}, which cannot be compared"
+    kind = Kind.of(fields)
+    if not any(serves(peer, kind) for peer in peers):
+        return f"is {kind.name.lower()}, which none of the chosen peers serves"
+    return None
 
 
 def measure(args: argparse.Namespace) -> Results:
@@ -74,21 +104,23 @@ def measure(args: argparse.Namespace) -> Results:
     # Only now are the peers' packages there to import.
     from comparison.contest import Contest
 
-    peers = list(dict.fromkeys(args.peer or LIBRARIES))
+    huge_pages.allow(False)
+    peers = list(dict.fromkeys(args.peer or INSTALLED))
     if args.function:
         os.environ[FUNCTION_VARIABLE] = args.function
         peers.append("function")
     heedful = Heedful(args.heedful or install.build_heedful(), args.threads)
-    workloads = choose_workloads(heedful, args.files or install.WORKLOAD_FILES, args.only)
+    workloads = choose_workloads(heedful, args.files, args.only, peers)
+    peers = [peer for peer in peers if any(serves(peer, each.kind) for each in workloads)]
     if "candle" in peers:
         install.build_candle()
     with (
         tempfile.TemporaryDirectory() as scratch,
         Contest(heedful, peers, Path(scratch), args.rounds, args.seconds) as contest,
     ):
-        results = Results(heedful.machine, contest.versions(), args.rounds, [])
+        results = Results(heedful.machine, contest.versions(), args.rounds, [], same_page_size=True)
         for workload in workloads:
-            results.rows.append(contest.hold(workload))
+            results.rows.append(contest.hold(workload, args.huge_pages_too))
             print(report.progress(results.rows[-1]), file=sys.stderr)
             if args.save:
                 results.save(args.save)

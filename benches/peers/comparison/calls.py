@@ -117,19 +117,18 @@ class Kernel:
 
 def step_calls(problem: Problem, form: Form) -> Iterator[Call]:
     """Every layer's calls. Each has contiguous tensors of its own, in the form's type."""
-    dtype, layer = DTYPES[form.dtype], list(_layer_calls(problem, form))
-    for call in layer * problem.workload.layers:
-        q, k, v = (torch.empty(x.shape, dtype=dtype).copy_(x) for x in (call.q, call.k, call.v))
-        yield Call(q, k, v, call.visible)
+
+    def copy(x: torch.Tensor) -> torch.Tensor:
+        dtype = DTYPES[form.dtype] if x.is_floating_point() else x.dtype
+        return torch.empty(x.shape, dtype=dtype).copy_(x)
+
+    for call in list(_layer_calls(problem, form)) * problem.workload.layers:
+        yield Call(copy(call.q), copy(call.k), copy(call.v), call.visible)
 
 
 def _layer_calls(problem: Problem, form: Form) -> Iterator[Call]:
     workload = problem.workload
-    tokens, keys = zip(*workload.seqs, strict=True)
-    sequences = zip(
-        problem.q.split(tokens), problem.k.split(keys), problem.v.split(keys), strict=True
-    )
-    for q, k, v in sequences:
+    for q, k, v in problem.sequences():
         first = len(k) - len(q)
         for positions in _slices(workload, range(first, len(k)), form.sliced):
             spans = [workload.visible_keys(position, len(k)) for position in positions]

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from html import escape
+from itertools import accumulate
 from pathlib import Path
 
 from .peers import PEERS
 from .results import Results, Row, geometric_mean, write_atomically
 
-_MARGIN, _HEADER, _ROW = 20, 92, 22
+_MARGIN, _HEADER, _ROW, _COLUMNS = 20, 108, 22, 2
 _NAME_WIDTH, _BAR_WIDTH, _LABEL_WIDTH = 165, 190, 140
 _PANEL_WIDTH = _NAME_WIDTH + _BAR_WIDTH + _LABEL_WIDTH
 _INK, _FAINT, _WIN, _LOSS = "#282c34", "#6a717d", "#1f68ba", "#c8521a"
@@ -15,8 +16,11 @@ _INK, _FAINT, _WIN, _LOSS = "#282c34", "#6a717d", "#1f68ba", "#c8521a"
 
 def draw(results: Results, path: Path) -> None:
     groups = results.groups()
-    width = 2 * _MARGIN + _PANEL_WIDTH * len(groups)
-    height = _HEADER + _ROW * (1 + max(map(len, groups.values()))) + _MARGIN
+    lengths = list(map(len, groups.values()))
+    lines = [lengths[first : first + _COLUMNS] for first in range(0, len(lengths), _COLUMNS)]
+    tops = [0, *accumulate(_ROW * (3 + max(line)) for line in lines)]
+    width = 2 * _MARGIN + _PANEL_WIDTH * len(lines[0])
+    height = _HEADER + tops[-1] - 2 * _ROW + _MARGIN
     scale = _BAR_WIDTH / max(1, *(row.ratio for row in results.rows))
     title = "Heedful's speed over the fastest peer"
     peers = ", ".join(PEERS[peer] for peer in results.versions)
@@ -27,10 +31,13 @@ def draw(results: Results, path: Path) -> None:
         ),
         f'<rect width="{width}" height="{height}" fill="white"/>',
         _text(_MARGIN, 28, title, extra='font-size="16" font-weight="bold"'),
-        _text(_MARGIN, 48, f"{results.machine}. {peers}.", _FAINT),
+        _text(_MARGIN, 48, f"{results.machine}. {results.pages}.", _FAINT),
+        _text(_MARGIN, 64, f"{peers}.", _FAINT),
     ]
     for index, (group, rows) in enumerate(groups.items()):
-        parts += _panel(_MARGIN + index * _PANEL_WIDTH, group, rows, scale)
+        line, column = divmod(index, _COLUMNS)
+        panel = _panel(_MARGIN + column * _PANEL_WIDTH, group, rows, scale)
+        parts += [f'<g transform="translate(0 {tops[line]})">', *panel, "</g>"]
     write_atomically(path, "\n".join([*parts, "</svg>\n"]))
 
 

@@ -8,6 +8,7 @@ import torch
 
 from . import ComparisonError, PeerDied
 from .heedful import Heedful
+from .peers import serves
 from .problem import Problem
 from .process import PeerProcess
 from .results import PeerTime, Row
@@ -37,7 +38,15 @@ class Contest:
         """Each peer's version. This also waits until they have all started."""
         return {name: process.call(Worker.version) for name, process in self._peers.items()}
 
-    def hold(self, workload: Workload) -> Row:
+    def hold(self, workload: Workload, huge_pages_too: bool) -> Row:
+        """With `huge_pages_too`, Heedful is also timed in huge pages, which count for no lead."""
+        row = self._hold_or_retry(workload)
+        turn = (workload.file, workload.name, self._seconds)
+        for _ in range(self._rounds if huge_pages_too else 0):
+            row.in_huge_pages_ms.append(self._heedful.bench(*turn, huge=True).median_ms)
+        return row
+
+    def _hold_or_retry(self, workload: Workload) -> Row:
         """Peers crash now and then, so a workload gets a second try with new processes."""
         try:
             return self._hold_once(workload)
@@ -80,6 +89,7 @@ class Contest:
         surveyed = {
             (name, form): ms
             for name, process in self._peers.items()
+            if serves(name, workload.kind)
             for form, ms in process.call(Worker.survey, workload, case, answer).items()
         }
         # A peer may still have these mapped, so the next workload must get new files.

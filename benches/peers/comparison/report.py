@@ -15,13 +15,16 @@ def progress(row: Row) -> str:
 
 def table(results: Results) -> str:
     peers = list(results.versions)
-    lines = [["Workload", "Heedful", *(PEERS[peer] for peer in peers), "Lead"]]
+    huge = ["In huge pages"] if any(row.in_huge_pages_ms for row in results.rows) else []
+    lines = [["Workload", "Heedful", *(PEERS[peer] for peer in peers), "Lead", *huge]]
     for group, rows in results.groups().items():
         for row in rows:
             times = [row.heedful_ms, *map(row.peer_ms, peers)]
-            lines.append([row.name, *map(_milliseconds, times), f"{row.ratio:.2f}x"])
+            aside = [_milliseconds(min(row.in_huge_pages_ms, default=None)) for _ in huge]
+            lines.append([row.name, *map(_milliseconds, times), f"{row.ratio:.2f}x", *aside])
         blanks = [""] * (1 + len(peers))
-        lines.append([f"Geometric mean, {group}", *blanks, f"{geometric_mean(rows):.2f}x"])
+        mean = f"{geometric_mean(rows):.2f}x"
+        lines.append([f"Geometric mean, {group}", *blanks, mean, *[""] * len(huge)])
 
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
@@ -31,7 +34,7 @@ def table(results: Results) -> str:
     versions = ", ".join(f"{PEERS[peer]} {version}" for peer, version in results.versions.items())
     return "\n".join(
         [
-            f"{results.machine}. {versions}.",
+            f"{results.machine}. {versions}. {results.pages}.",
             (
                 f"Milliseconds a layer, best median of {results.rounds} rounds. "
                 "The lead is the fastest peer's time over Heedful's.\n"
@@ -49,6 +52,7 @@ def json_lines(results: Results) -> str:
             {
                 "name": row.name,
                 "heedful_ms": row.heedful_ms,
+                "heedful_in_huge_pages_ms": min(row.in_huge_pages_ms, default=None),
                 "peers_ms": {peer: row.peer_ms(peer) for peer in results.versions},
                 "fastest_peer": row.fastest.peer,
                 "fastest_form": row.fastest.form,

@@ -1,8 +1,9 @@
 """What a comparison found, and the file that keeps it."""
 
 import json
+import shutil
 import statistics
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -32,6 +33,8 @@ class Row:
     name: str
     heedful_medians_ms: list[float]
     forms: list[PeerTime]
+    in_huge_pages_ms: list[float] = field(default_factory=list)
+    """Heedful's medians in huge pages, if they were asked for."""
 
     @property
     def heedful_ms(self) -> float:
@@ -60,6 +63,12 @@ class Results:
     versions: dict[str, str]
     rounds: int
     rows: list[Row]
+    same_page_size: bool = False
+    """Release 0.1 gave huge pages to Heedful alone."""
+
+    @property
+    def pages(self) -> str:
+        return "No side has huge pages" if self.same_page_size else "Only Heedful has huge pages"
 
     def groups(self) -> dict[str, list[Row]]:
         return {
@@ -90,6 +99,16 @@ class Results:
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """A link is followed, and a file keeps its mode. A pipe or a device is written to."""
+    if path.exists() and not path.is_file():
+        path.write_text(text, encoding="utf-8")
+        return
+    path = path.resolve()
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from . import peers
 from .calls import Form, Kernel
 from .problem import Problem
-from .workload import Workload
+from .workload import Kind, Workload
 
 CONTENDS_WITHIN = 1.4
 """A form that is this near the fastest in the survey might be the fastest, given the noise."""
@@ -23,8 +23,9 @@ _SURVEY_SECONDS = 0.15
 _SLOW_SECONDS = 1.0
 """From here on, warming up changes too little to be worth a second run."""
 _LEAST_SAMPLES = 3
-_TOLERANCE = {"f32": 1e-3, "f16": 3e-2, "bf16": 3e-2}
-"""On the norm of the difference from Heedful's output. Some peers accumulate in f16."""
+_TOLERANCE = {"f32": 1e-3, "f16": 3e-2, "bf16": 3e-2, "q8_0": 3e-2, "q4_0": 3e-2}
+"""On the norm of the difference from Heedful's output. Some peers accumulate in f16, and ggml
+quantizes Q."""
 
 
 class Worker:
@@ -47,7 +48,7 @@ class Worker:
             kernel = self._peer.prepare(problem, form, self._threads)
             seconds = _median_seconds(kernel, 0, 1)
             error = float((kernel.first_layer(workload) - expected).norm() / expected.norm())
-            if not error < _TOLERANCE[workload.dtype]:
+            if not error < _TOLERANCE[workload.blocks or workload.dtype]:
                 where = f"{workload.name}: {self._name} {form}"
                 print(
                     f"warning: {where} is off by {error:.1e}, so it is not timed", file=sys.stderr
@@ -71,7 +72,8 @@ class Worker:
 
     def _promising(self, problem: Problem) -> list[Form]:
         forms = self._peer.offered(problem.workload)
-        if len(forms) <= 1:
+        # A sparse workload has no miniature, and its forms cost more to compile than to run.
+        if len(forms) <= 1 or problem.workload.kind is Kind.SPARSE:
             return forms
         trials = {}
         for form in forms:

@@ -1,12 +1,15 @@
 """The comparison's arithmetic and reports, which need none of the peers."""
 
 import json
+import subprocess
+import sys
+from dataclasses import asdict
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-from comparison import ComparisonError, chart, report
+from comparison import ComparisonError, chart, huge_pages, report
 from comparison.results import PeerTime, Results, Row
 from comparison.workload import Workload
 
@@ -40,6 +43,44 @@ def test_an_option_that_a_peer_would_ignore_is_refused():
         workload(10, seqs=[[4, 4]], softcap=30)
 
 
+def test_only_blocks_ranges_and_lists_that_a_peer_is_given_are_compared():
+    for fields, obstacle in [
+        ({"kv_dtype": "Q4_0", "beside": "other"}, None),
+        ({"kv_dtype": "i8"}, "kv_dtype"),
+        ({"kv_dtype": "q8_0", "mask": {"block": 4}}, "mask"),
+        ({"key_ranges": {"spans": []}}, "key_ranges"),
+        ({"mask": True}, "mask"),
+        ({"an_option_of_tomorrow": 1}, "an_option_of_tomorrow"),
+    ]:
+        assert Workload.obstacle(FIELDS | fields) == obstacle
+
+
+def test_sparse_workloads_count_only_the_keys_that_they_choose():
+    streaming = workload(6, seqs=[[1, 10]], key_ranges={"first": 2, "window": 4})
+    assert streaming.ranges(9, 10) == [range(2), range(6, 10)]
+    assert workload(6, seqs=[[4, 4]], mask={"block": 2}).ranges(3, 4) == [range(2, 4)]
+    assert workload(8, seqs=[[1, 64]], key_lists={"count": 2, "index_block": 4}).lists.block == 4
+    with pytest.raises(ComparisonError, match="only in decode"):
+        workload(4, seqs=[[2, 64]], key_lists={"count": 2})
+
+
+def test_results_that_release_0_1_saved_load_whole_and_own_up_to_their_pages():
+    path = Path(__file__).with_name("results-0.1.json")
+    loaded, saved = Results.load(path), json.loads(path.read_text())
+    assert (loaded.machine, loaded.versions) == (saved["machine"], saved["versions"])
+    for row, was in zip(loaded.rows, saved["rows"], strict=True):
+        assert asdict(row) == was | {"in_huge_pages_ms": []}
+    assert "Only Heedful has huge pages" in report.table(loaded)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has transparent huge pages")
+def test_huge_pages_are_turned_off_for_every_process_that_is_started():
+    huge_pages.allow(False)
+    status = subprocess.check_output(["cat", "/proc/self/status"], text=True)
+    huge_pages.allow(True)
+    assert "THP_enabled:\t0" in status
+
+
 def test_the_ratio_sets_our_best_round_against_the_best_form_of_any_peer():
     win, loss, mean = map(json.loads, report.json_lines(results()).splitlines())
     assert (win["ratio"], win["fastest_form"], loss["ratio"]) == (8, "f32", 0.5)
@@ -61,3 +102,12 @@ def test_saved_results_load_as_they_were_and_damaged_ones_are_refused(tmp_path):
     path.write_text(path.read_text().replace("medians_ms", "times"))
     with pytest.raises(ComparisonError, match=r"results\.json"):
         Results.load(path)
+
+
+def test_saving_follows_a_link_and_keeps_the_mode(tmp_path):
+    link, file = tmp_path / "link.json", tmp_path / "file.json"
+    file.touch(mode=0o600)
+    link.symlink_to(file)
+    results().save(link)
+    assert link.is_symlink() and Results.load(file) == results()
+    assert file.stat().st_mode & 0o777 == 0o600

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Protocol, cast
 
+from ..workload import Kind
+
 if TYPE_CHECKING:
     from ..calls import Form, Kernel
     from ..problem import Problem
@@ -14,11 +16,20 @@ PEERS = {
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
     "candle": "candle",
+    "flex": "FlexAttention",
+    "vllm": "vLLM",
     "function": "Your function",
 }
 LIBRARIES = [name for name in PEERS if name != "function"]
+INSTALLED = [name for name in LIBRARIES if name != "vllm"]
 FUNCTION_VARIABLE = "HEEDFUL_PEER_FUNCTION"
 """Tells the process of the peer "function" which one, as FILE.py:NAME."""
+
+_KINDS = {"ggml": (Kind.DENSE, Kind.QUANTIZED), "flex": (Kind.SPARSE,)}
+
+
+def serves(name: str, kind: Kind) -> bool:
+    return kind in _KINDS.get(name, (Kind.DENSE,))
 
 
 class Peer(Protocol):

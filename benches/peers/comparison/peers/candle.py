@@ -36,7 +36,7 @@ def offered(workload: Workload) -> list[Form]:
     packed = [
         Form(dtype, packed=True) for dtype in ("f32", "f16") if dtype in ("f32", workload.dtype)
     ]
-    return forms(workload, DTYPES, folds=[False]) + (packed if can_pack else [])
+    return forms(workload, DTYPES, folds=[True, False]) + (packed if can_pack else [])
 
 
 def prepare(problem: Problem, form: Form, threads: int) -> Kernel:

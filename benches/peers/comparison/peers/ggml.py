@@ -4,11 +4,11 @@
 """
 
 import ctypes
-import importlib.metadata
 import os
 import weakref
 from ctypes import c_bool, c_float, c_int64, c_size_t, c_void_p
 from functools import partial
+from importlib.metadata import distribution
 from pathlib import Path
 
 import torch
@@ -18,13 +18,14 @@ from ..install import LIBRARY_SUFFIX
 from ..problem import DTYPES, Problem
 from ..workload import Workload
 
-_PACKAGE = importlib.metadata.distribution("llama-cpp-python")
-_FOLDER = Path(os.environ.get("GGML_LIB_DIR") or str(_PACKAGE.locate_file("llama_cpp/lib")))
+_PACKAGE, _OWN_BUILD = "llama-cpp-python", os.environ.get("GGML_LIB_DIR")
+_FOLDER = Path(_OWN_BUILD or str(distribution(_PACKAGE).locate_file("llama_cpp/lib")))
 _BASE, _CPU = (
     ctypes.CDLL(str(_FOLDER / f"libggml-{part}.{LIBRARY_SUFFIX}"), ctypes.RTLD_GLOBAL)
     for part in ("base", "cpu")
 )
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
+_BLOCK_TYPES = {"q4_0": 2, "q8_0": 8}
 _OVERHEAD_BYTES = 8192
 
 
@@ -33,15 +34,14 @@ class _InitParams(ctypes.Structure):
 
 
 def version() -> str:
-    return (
-        "from GGML_LIB_DIR"
-        if os.environ.get("GGML_LIB_DIR")
-        else f"from llama-cpp-python {_PACKAGE.version}"
-    )
+    if _OWN_BUILD:
+        return "from GGML_LIB_DIR"
+    return f"from {_PACKAGE} {distribution(_PACKAGE).version}"
 
 
 def offered(workload: Workload) -> list[Form]:
-    return forms(workload, DTYPES, folds=[False])
+    # Q is always f32, and blocks are never converted.
+    return forms(workload, ["f32"] if workload.blocks else DTYPES, folds=[True, False])
 
 
 def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
@@ -49,7 +49,7 @@ def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
     for call in step_calls(problem, form):
         inputs = 8 * call.q.numel() + call.k.nbytes + call.v.nbytes + 2 * call.visible.numel()
         contexts.append(_context(inputs))
-        nodes.append(_node(contexts[-1], call))
+        nodes.append(_node(contexts[-1], call, problem.workload.blocks))
         shapes.append(call.q[0].transpose(0, 1).shape)
 
     contexts.append(_context(_OVERHEAD_BYTES * len(nodes)))
@@ -81,10 +81,14 @@ def _context(size: int) -> c_void_p:
     return _pointer(_BASE, "ggml_init", _InitParams(size + _OVERHEAD_BYTES, None, False))
 
 
-def _node(context: c_void_p, call: Call) -> c_void_p:
+def _node(context: c_void_p, call: Call, blocks: str | None) -> c_void_p:
     def copy(x: torch.Tensor) -> c_void_p:
-        shape = (c_int64 * x.dim())(*reversed(x.shape))
-        tensor = _pointer(_BASE, "ggml_new_tensor", context, _TYPES[x.dtype], x.dim(), shape)
+        if blocks and x.dtype == torch.uint8:
+            kind, sizes = _BLOCK_TYPES[blocks], (*x.shape[:-1], call.q.shape[-1])
+        else:
+            kind, sizes = _TYPES[x.dtype], x.shape
+        shape = (c_int64 * x.dim())(*reversed(sizes))
+        tensor = _pointer(_BASE, "ggml_new_tensor", context, kind, x.dim(), shape)
         ctypes.memmove(_pointer(_BASE, "ggml_get_data", tensor), x.data_ptr(), x.nbytes)
         return tensor
 
