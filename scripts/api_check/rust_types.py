@@ -52,7 +52,7 @@ def signature(node: Json) -> str:
 def bounds(nodes: list[Json]) -> str:
     def bound(node: Json) -> str:
         if trait := node.get("trait_bound"):
-            return "?" * (trait["modifier"] == "maybe") + path(trait["trait"])
+            return ("?" if trait["modifier"] == "maybe" else "") + path(trait["trait"])
         return "'static" if node.get("outlives") == "'static" else ""
 
     return " + ".join(sorted(filter(None, map(bound, nodes))))
