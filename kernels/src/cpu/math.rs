@@ -35,7 +35,7 @@ pub fn exp<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     let cutoff = simd.splat(EXP_CUTOFF);
     let [power, r, slope] = split_exp(simd, if S::MASKS_LANES { x } else { simd.max(cutoff, x) });
     let value = simd.mul(power, simd.mul_add(slope, r, simd.splat(1.0)));
-    simd.select_less(x, cutoff, simd.zero(), value)
+    simd.zero_where_less(x, cutoff, value)
 }
 
 /// `tanh(x)`, with a small relative error near zero too, as a large softcap needs. It keeps NaN.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Work;
+use super::{Work, parts};
 use crate::Phase;
 
 /// Rows that read the same run of keys, as a grid of tiles and splits.
@@ -14,7 +14,8 @@ pub struct Job {
     /// Its rows for one KV head: sequence after sequence, and token after token.
     pub rows: usize,
     pub(super) tile_rows: usize,
-    /// No tile crosses a multiple of this many rows.
+    /// Its rows are in equal bands, and no tile has rows of two.
+    pub(super) bands: usize,
     pub(super) band_rows: usize,
     /// Indices of keys. With key lists they are places instead: place `p` holds key
     /// `p % index_block` of entry `p / index_block`.
@@ -58,7 +59,7 @@ impl Job {
     }
 
     pub fn tiles(&self) -> usize {
-        self.rows / self.band_rows * self.band_rows.div_ceil(self.tile_rows)
+        self.bands * parts(self.band_rows, self.tile_rows)
     }
 
     pub fn splits(&self) -> usize {
@@ -81,7 +82,7 @@ impl Job {
 
     /// The item of the job's `tile`th tile and `split`th split.
     pub fn item(&self, tile: usize, split: usize) -> Item<'_> {
-        let per_band = self.band_rows.div_ceil(self.tile_rows);
+        let per_band = parts(self.band_rows, self.tile_rows);
         let band = tile / per_band * self.band_rows;
         let first_row = band + tile % per_band * self.tile_rows;
         let keys = self.split_keys.map_or(self.keys.clone(), |len| {

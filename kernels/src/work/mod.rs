@@ -79,8 +79,9 @@ impl Work {
         self.jobs.clear();
         self.members.clear();
         self.sequences.clear();
-        let spec = &self.spec;
-        self.sequences.extend(batch.sequences.iter().map(|each| serve(spec, each, policy)));
+        let (spec, group_size) = (&self.spec, self.spec.group_size());
+        self.sequences
+            .extend(batch.sequences.iter().map(|each| serve(spec, group_size, each, policy)));
 
         self.add_shared_prefixes(batch, policy);
         for index in 0..self.sequences.len() {
@@ -107,13 +108,13 @@ impl Work {
     fn add_shared_prefixes(&mut self, batch: &CheckedBatch, policy: &Policy) {
         let (Some(page_size), None) = (self.spec.page_size, self.spec.key_lists) else { return };
         let mut prefixes = std::mem::take(&mut self.prefixes);
-        let candidates = self.sequences.iter().enumerate().filter_map(|(index, work)| {
+        prefixes.find(batch, page_size, |index| {
+            let work = &self.sequences[index];
             // Sharing gains nothing unless a tile has room for a second sequence.
             let has_room = work.rows > 0 && 2 * work.rows <= policy.kernel(work.phase).shared_rows;
             let step = policy.joins.sharing_step(work.split_keys).filter(|_| has_room)?;
             Some(Candidate::new(batch, index, work.phase, step))
         });
-        prefixes.find(batch, page_size, candidates);
         for (members, keys) in prefixes.iter() {
             let SequenceWork { phase, split_keys, .. } = self.sequences[members[0]];
             let split_keys = match policy.joins {
@@ -147,7 +148,12 @@ impl Work {
         let first = &batch.sequences[sequences[0]];
         let SequenceWork { phase, mut splits, .. } = self.sequences[sequences[0]];
         let (kernel, is_shared) = (policy.kernel(phase), sequences.len() > 1);
-        let (origin, group_size) = (origin(&self.spec, first), self.spec.group_size());
+        let origin = origin(&self.spec, first);
+        // Each token has a key list of its own, so no tile spans two.
+        let (bands, band_rows) = match self.spec.key_lists {
+            Some(_) => (first.queries.len, self.spec.group_size()),
+            None => (1, rows),
+        };
         let cuts = [splits > 0, is_shared];
         for (keys, split_keys) in policy.joins.even_runs(origin, keys.clone(), split_keys, cuts) {
             let job = Job {
@@ -155,8 +161,8 @@ impl Work {
                 members: first_member..self.members.len(),
                 rows,
                 tile_rows: if is_shared { kernel.shared_rows } else { kernel.rows },
-                // Each token has a list of its own, so no tile spans two.
-                band_rows: if self.spec.key_lists.is_some() { group_size } else { rows },
+                bands,
+                band_rows,
                 keys,
                 origin,
                 split_keys,
@@ -173,23 +179,34 @@ impl Work {
 }
 
 /// Chooses a sequence's kernel and the length of its splits, by that sequence alone.
-fn serve(spec: &Spec, sequence: &CheckedSequence, policy: &Policy) -> SequenceWork {
-    let rows = sequence.queries.len * spec.group_size();
+#[inline]
+fn serve(
+    spec: &Spec,
+    group_size: usize,
+    sequence: &CheckedSequence,
+    policy: &Policy,
+) -> SequenceWork {
+    let rows = sequence.queries.len * group_size;
     let (bands, band_rows, keys) = match spec.key_lists {
-        Some(lists) => {
-            (sequence.queries.len, spec.group_size(), 0..lists.entries * lists.index_block)
-        }
+        Some(lists) => (sequence.queries.len, group_size, 0..lists.entries * lists.index_block),
         None => (1, rows, sequence.visible.clone()),
     };
     let phase = if band_rows <= policy.most_decode_rows { Phase::Decode } else { Phase::Prefill };
     let kernel = policy.kernel(phase);
-    let tiles = bands * band_rows.div_ceil(kernel.rows);
+    let tiles = bands * parts(band_rows, kernel.rows);
     let len = kernel.split_len(tiles * spec.kv_heads, keys.len());
     // Joined in order, splits decide the rounding, so an invariant row must always meet the same.
     let is_split = keys.len() > len || (spec.invariant && policy.joins == Joins::InOrder);
     let stays_whole = kernel.joins_within_item && tiles * spec.kv_heads >= kernel.items_wanted;
     let split_keys = (is_split && !stays_whole).then_some(len);
     SequenceWork { phase, rows, splits: 0, split_keys, first_partial: 0, rest: keys }
+}
+
+/// How many parts of `size` hold `count` things, or one if there are none. It is nearly always one
+/// in decode, where dividing would be a third of the planning.
+#[inline]
+fn parts(count: usize, size: usize) -> usize {
+    if count <= size { 1 } else { count.div_ceil(size) }
 }
 
 /// What is added to a key's index to give the position at which splits and tiles are anchored.

@@ -2,6 +2,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
+use super::parts;
 use crate::Phase;
 
 /// How a device wants a step to be cut.
@@ -54,9 +55,11 @@ impl Policy {
 impl KernelPolicy {
     /// The length of the splits that make enough items of `keys`, given the items in each split.
     pub fn split_len(&self, items_per_split: usize, keys: usize) -> usize {
-        let splits = self.items_wanted.div_ceil(items_per_split.max(1)).max(1);
-        let len = keys.div_ceil(splits).next_power_of_two();
-        len.clamp(*self.split_keys.start(), *self.split_keys.end())
+        let len = match parts(self.items_wanted, items_per_split.max(1)) {
+            1 => keys,
+            splits => keys.div_ceil(splits),
+        };
+        len.next_power_of_two().clamp(*self.split_keys.start(), *self.split_keys.end())
     }
 }
 

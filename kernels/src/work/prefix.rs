@@ -1,6 +1,6 @@
 //! Finds the sequences whose block tables begin with the same pages.
 //!
-//! Candidates are sorted by one page each, which settles a batch that shares nothing. Those that
+//! Sequences are sorted by their first page, which settles a batch that shares nothing. Those that
 //! agree then walk along their tables together, a step at a time, and part into smaller groups
 //! where they differ. So each page is compared about once, and prefixes may nest.
 
@@ -58,8 +58,7 @@ pub struct Prefixes {
     /// Ranges of `members`, and the keys that they share. A nested run follows the one before it.
     runs: Vec<(Range<usize>, Range<usize>)>,
     members: Vec<usize>,
-    candidates: Vec<Candidate>,
-    /// A page of each candidate in the high half, and the candidate's index in the low half.
+    /// Each sequence's first page in the high half, and its index in the low half.
     by_page: Vec<u64>,
     /// Candidates that begin with the same page, and ranges of them that agree up to some key.
     group: Vec<Candidate>,
@@ -67,27 +66,26 @@ pub struct Prefixes {
 }
 
 impl Prefixes {
+    /// `candidate` is asked only about sequences whose first page another has too.
     pub fn find(
         &mut self,
         batch: &CheckedBatch,
         page_size: usize,
-        candidates: impl Iterator<Item = Candidate>,
+        candidate: impl Fn(usize) -> Option<Candidate>,
     ) {
         self.runs.clear();
         self.members.clear();
-        self.candidates.clear();
-        let is_long = |each: &Candidate| each.end >= each.kind.first_key + MIN_SHARED_KEYS;
-        self.candidates.extend(candidates.filter(is_long));
-
         let mut by_page = std::mem::take(&mut self.by_page);
-        let first_page = |each: &Candidate| batch.pages[batch.sequences[each.sequence].pages.start];
-        let tagged = self.candidates.iter().zip(0..);
+        let long =
+            batch.sequences.iter().zip(0..).filter(|(x, _)| x.visible.len() >= MIN_SHARED_KEYS);
         by_page.clear();
-        by_page.extend(tagged.map(|(each, index)| u64::from(first_page(each)) << 32 | index));
+        by_page.extend(
+            long.map(|(each, index)| u64::from(batch.pages[each.pages.start]) << 32 | index),
+        );
         by_page.sort_unstable();
         for same in by_page.chunk_by(|a, b| a >> 32 == b >> 32).filter(|same| same.len() > 1) {
             self.group.clear();
-            self.group.extend(same.iter().map(|&tag| self.candidates[tag as u32 as usize]));
+            self.group.extend(same.iter().filter_map(|&tag| candidate(tag as u32 as usize)));
             self.walk(batch, page_size);
         }
         self.by_page = by_page;

@@ -107,8 +107,8 @@ unsafe fn read<S: Simd, F: Format, const R: usize, const VALUES: bool>(
                 let data = data.bytes.as_ptr().wrapping_add(data.layout.offset([0, 0, head]));
                 let scales = scales.bytes.as_ptr().wrapping_add(scales.layout.offset([0, 0, head]));
                 let start = ahead.start + head * ahead.head_stride;
-                for pass in 0..passes {
-                    let (row, turns) = ((index * passes + pass) * R, TURNS[passes - 1][pass]);
+                for (pass, turns) in TURNS[passes - 1][..passes].iter().enumerate() {
+                    let row = (index * passes + pass) * R;
                     let vectors = from_fn(|r| vectors.wrapping_add((row + r) * stride));
                     let scores = scores.wrapping_add(row * SCORE_STRIDE + first_slot);
                     for (place, keys) in quads.iter().enumerate() {

@@ -166,9 +166,11 @@ impl<S: Simd> Product<'_, S> {
                 }
             }
         } else {
-            for first in self.steps.clone().map(|steps| steps * unroll::<S>()) {
+            let (mut first, end) =
+                (self.steps.start * unroll::<S>(), self.steps.end * unroll::<S>());
+            let mut scalars = first / S::LANES * vector_len + first % S::LANES;
+            while first != end {
                 lookahead.step();
-                let scalars = first / S::LANES * vector_len + first % S::LANES;
                 step!(scalars, first, false);
                 step!(scalars + 1, first + 1, false);
                 step!(scalars + 2, first + 2, false);
@@ -179,6 +181,9 @@ impl<S: Simd> Product<'_, S> {
                     step!(scalars + 6, first + 6, false);
                     step!(scalars + 7, first + 7, false);
                 }
+                first += unroll::<S>();
+                let ends_vector = unroll::<S>() == S::LANES || first.is_multiple_of(S::LANES);
+                scalars += unroll::<S>() + if ends_vector { vector_len - S::LANES } else { 0 };
             }
         }
         *ahead = lookahead;

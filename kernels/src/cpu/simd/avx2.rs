@@ -64,6 +64,8 @@ impl Simd for Avx2 {
         max(a, b) => _mm256_max_ps(a, b);
         select_less(a, b, then, otherwise) =>
             _mm256_blendv_ps(otherwise, then, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b));
+        zero_where_less(a, b, otherwise) =>
+            _mm256_and_ps(_mm256_cmp_ps::<_CMP_NLT_UQ>(a, b), otherwise);
         shift_into_exponent(a) =>
             _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(a)));
     }

@@ -67,6 +67,8 @@ impl Simd for Avx512 {
         max(a, b) => _mm512_max_ps(a, b);
         select_less(a, b, then, otherwise) =>
             _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then);
+        zero_where_less(a, b, otherwise) =>
+            _mm512_maskz_mov_ps(_mm512_cmp_ps_mask::<_CMP_NLT_UQ>(a, b), otherwise);
         shift_into_exponent(a) =>
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a)));
     }

@@ -64,6 +64,16 @@ pub trait Simd: Copy + 'static {
         then: Self::Vector,
         otherwise: Self::Vector,
     ) -> Self::Vector;
+    /// Zero where `a < b`, and `otherwise` elsewhere, NaN included.
+    #[inline(always)]
+    fn zero_where_less(
+        self,
+        a: Self::Vector,
+        b: Self::Vector,
+        otherwise: Self::Vector,
+    ) -> Self::Vector {
+        self.select_less(a, b, self.zero(), otherwise)
+    }
     /// Shifts each lane's bits left by 23, so that its lowest become an exponent.
     fn shift_into_exponent(self, a: Self::Vector) -> Self::Vector;
     /// The sum of each vector's lanes, as a binary tree whose leaves are in [`summed_lane`] order.
