@@ -167,6 +167,9 @@ fn a_benchmarks_summary_is_refused_but_its_lists_of_lengths_are_read() {
 
     assert_clean(format!(r#"{{{totals}, "input_lens": [4100, 35], "output_lens": [12, 0]}}"#));
     assert_clean(r#"{"prompt_tokens": [4100, 35], "completion_tokens": [12, 0]}"#);
+    assert_clean(r#"{"input_lens": ["4100", "35"], "output_lens": [12.0, 0.0]}"#);
+    let one = r#"{"input_len": 2, "output_len": 2, "input": [7, 8], "output": [9, 9]}"#;
+    assert_eq!(read(one), Ok(vec![Request::new(2, 2)]));
     let uneven = r#"{"input_lens": [1, 2], "output_lens": [3]}"#;
     assert_refused(uneven, "line 1: input_lens has 2 entries, but output_lens has 1");
     assert_refused(&uneven.replace('3', "3, -4"), "line 1: output_lens[1] is \"-4\"");
@@ -190,6 +193,7 @@ fn the_ids_of_a_prompts_blocks_are_kept_from_json_and_from_a_table() {
     let file = tempfile::NamedTempFile::new().unwrap();
     for content in [
         "{\"input\": 600, \"output\": 1, \"hash_ids\": [4, 5]}\n{\"input\": 9, \"output\": 1}",
+        r#"{"input": 600, "output": 1, "hash_ids": [4.0, "5"]} {"input": 9, "output": 1}"#,
         "input,output,hash_ids\n600,1,\"[4, 5]\"\n9,1,",
     ] {
         std::fs::write(&file, content).unwrap();

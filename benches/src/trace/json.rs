@@ -3,7 +3,7 @@
 
 use jiter::{Jiter, JiterError};
 
-use super::{Fault, Request, Trace, count, names, parse_block_ids, summary};
+use super::{Fault, Request, Trace, block_ids, count, names, summary};
 
 /// The text of an object's values at any depth, under dotted names such as `usage.prompt_tokens`.
 type Fields<'a> = Vec<(String, &'a str)>;
@@ -64,12 +64,12 @@ fn flatten<'a>(prefix: &str, object: &'a str, fields: &mut Fields<'a>) -> Result
 /// The text of each entry, if `value` is a list that starts with a number.
 fn list_of_numbers(value: &str) -> Option<Vec<&str>> {
     let (mut parser, mut entries) = (parser(value), Vec::new());
-    let mut next = Some(parser.next_array().ok()?.filter(|first| first.is_num())?);
+    let mut next = parser.next_array().ok()?;
     while next.is_some() {
         entries.push(value_text(&mut parser, value).ok()?);
         next = parser.array_step().ok()?;
     }
-    Some(entries)
+    entries.first()?.trim_matches('"').parse::<f64>().is_ok().then_some(entries)
 }
 
 /// A parser that also takes Python's `NaN` and `Infinity`.
@@ -90,8 +90,13 @@ fn syntax_cause(error: JiterError) -> String {
 
 /// Adds the requests of one object, which `is_alone` if it is the whole file.
 fn add(trace: &mut Trace, fields: &Fields<'_>, is_alone: bool) -> Result<(), String> {
+    // Lists that are not called lengths may be token ids, if anything else could be the requests.
+    let single = fields.iter().filter(|(_, value)| !value.starts_with('['));
+    let single = Vec::from_iter(single.map(|(name, _)| name.as_str()));
+    let takes_any_lists = is_alone
+        && !names::locate(&single).is_ok_and(|at| !names::are_totals(at.map(|i| single[i])));
     let (list_names, lists): (Vec<_>, Vec<_>) = (fields.iter())
-        .filter(|(name, _)| is_alone || names::says_lengths(name))
+        .filter(|(name, _)| takes_any_lists || names::says_lengths(name))
         .filter_map(|(name, value)| Some((name.as_str(), list_of_numbers(value)?)))
         .unzip();
     if names::lengths_named(&list_names) == 2 {
@@ -105,7 +110,7 @@ fn add(trace: &mut Trace, fields: &Fields<'_>, is_alone: bool) -> Result<(), Str
     let numbers = fields.iter().map(|(name, value)| (name.as_str(), value.parse().ok()));
     summary::refuse_totals(names, numbers, is_alone)?;
     let ids = fields.iter().find(|(name, _)| names::is_block_ids(name));
-    let ids = ids.map(|(name, list)| parse_block_ids(name, list)).transpose()?;
+    let ids = ids.map(|(name, list)| block_ids::parse(name, list)).transpose()?;
     trace.push(request(names, found.map(|index| fields[index].1))?, ids.unwrap_or_default());
     Ok(())
 }

@@ -2,6 +2,7 @@
 //!
 //! A trace is a table or a list of JSON objects. Every row becomes a request or an error.
 
+mod block_ids;
 mod count;
 mod json;
 mod names;
@@ -10,6 +11,7 @@ mod table;
 
 use std::path::Path;
 
+pub use block_ids::check_block_ids;
 use heedful::{Error, Result, limits::MAX_KEYS, read_text};
 
 /// Several times the largest public trace.
@@ -81,34 +83,6 @@ impl Trace {
 /// Reads just the requests of a [`Trace`].
 pub fn read(path: impl AsRef<Path>) -> Result<Vec<Request>> {
     Ok(Trace::read(path)?.requests)
-}
-
-/// Refuses `block_ids` that cannot stand for `block_tokens` tokens each, since a prompt has too many.
-pub fn check_block_ids(
-    requests: &[Request],
-    block_ids: &[Vec<u64>],
-    block_tokens: usize,
-) -> Result<()> {
-    for ((Request { prompt_tokens, .. }, ids), number) in requests.iter().zip(block_ids).zip(1u64..)
-    {
-        let (given, blocks) = (ids.len(), prompt_tokens.div_ceil(block_tokens.max(1)));
-        if given > blocks {
-            return Err(Error::Invalid(format!(
-                "request {number} has {given} hash_ids, but its {prompt_tokens} tokens make only \
-                 {blocks} of the blocks of {block_tokens}"
-            )));
-        }
-    }
-    Ok(())
-}
-
-/// The ids in a JSON list. Hashes may be signed, and only their equality matters.
-fn parse_block_ids(name: &str, list: &str) -> Result<Vec<u64>, String> {
-    let list = if list.trim().is_empty() { "null" } else { list };
-    match serde_json::from_str::<Option<Vec<i128>>>(list) {
-        Ok(ids) => Ok(ids.into_iter().flatten().map(|id| id as u64).collect()),
-        Err(_) => Err(format!("{name} is {}, but must be a list of whole numbers", quoted(list))),
-    }
 }
 
 /// What is wrong with a trace, and where in its text.

@@ -3,7 +3,7 @@
 use csv::StringRecord;
 
 use super::{
-    Fault, Request, Trace, count, names, parse_block_ids, quoted,
+    Fault, Request, Trace, block_ids, count, names, quoted,
     summary::{self, Sums},
 };
 
@@ -27,7 +27,7 @@ pub(super) fn parse(text: &str) -> Result<Trace, Fault> {
         let row = row.map_err(|error| here(error.to_string()))?;
         sums.add(byte, &row, is_last)?;
         let request = header.request(&row, is_last && trace.requests.is_empty()).map_err(&here)?;
-        let ids = header.block_ids.map(|i| parse_block_ids(header.names[i].trim(), &row[i]));
+        let ids = header.block_ids.map(|i| block_ids::parse(header.names[i].trim(), &row[i]));
         trace.push(request, ids.transpose().map_err(here)?.unwrap_or_default());
     }
     Ok(trace)
