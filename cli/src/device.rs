@@ -9,12 +9,24 @@ use heedful::{
     tuning::Tuning,
 };
 
-use crate::{Options, failure::Outcome};
+use crate::{
+    Options,
+    failure::{Failure, Outcome, Status},
+};
 
 /// A device from outside Heedful.
 pub struct Port {
     pub name: &'static str,
-    pub open: Box<dyn Fn(usize) -> heedful::Result<AnyDevice>>,
+    open: Box<dyn Fn(usize) -> heedful::Result<AnyDevice>>,
+}
+
+impl Port {
+    pub fn new<D: Backend>(
+        name: &'static str,
+        open: impl Fn(usize) -> heedful::Result<D> + 'static,
+    ) -> Self {
+        Self { name, open: Box::new(move |index| open(index).map(AnyDevice::new)) }
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -35,6 +47,11 @@ pub fn dispatch(task: impl Task, options: &Options) -> Outcome {
 
 /// The runtime that the common options ask for.
 pub fn open(options: &Options) -> Outcome<Runtime<AnyDevice>> {
+    if options.static_shapes && !["cuda", "wgpu"].contains(&options.device.family) {
+        let message =
+            format!("--static-shapes is for cuda and wgpu, but the device is {}", options.device);
+        return Err(Failure::new(Status::Unavailable, message));
+    }
     tuned(options.device.open(options)?, options)
 }
 
@@ -42,6 +59,18 @@ pub fn open(options: &Options) -> Outcome<Runtime<AnyDevice>> {
 pub fn tuned<D: Backend>(device: D, options: &Options) -> Outcome<Runtime<D>> {
     let tuning = options.tuning.as_ref().map(|path| Tuning::load(path, &device)).transpose()?;
     Ok(Runtime::new(device).with_tuning(tuning.unwrap_or_default()))
+}
+
+#[cfg(feature = "cuda")]
+pub fn open_cuda(index: usize, options: &Options) -> Outcome<heedful::hal::cuda::Cuda> {
+    let builder = heedful::hal::cuda::Cuda::builder().index(index);
+    Ok(builder.static_shapes(options.static_shapes).build()?)
+}
+
+#[cfg(feature = "wgpu")]
+pub fn open_wgpu(index: usize, options: &Options) -> Outcome<heedful::hal::wgpu::Wgpu> {
+    let builder = heedful::hal::wgpu::Wgpu::builder().adapter(index).with_env()?;
+    Ok(builder.static_shapes(options.static_shapes).build()?)
 }
 
 /// The names that `--device` takes.
@@ -84,7 +113,13 @@ impl DeviceName {
         if let Some(simd) = options.simd {
             cpu = cpu.simd(simd);
         }
-        Ok(self.to_string().parse::<dynamic::DeviceName>()?.open(cpu)?)
+        match self.family {
+            #[cfg(feature = "cuda")]
+            "cuda" => open_cuda(self.index, options).map(AnyDevice::new),
+            #[cfg(feature = "wgpu")]
+            "wgpu" => open_wgpu(self.index, options).map(AnyDevice::new),
+            _ => Ok(self.to_string().parse::<dynamic::DeviceName>()?.open(cpu)?),
+        }
     }
 }
 

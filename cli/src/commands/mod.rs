@@ -6,6 +6,7 @@ mod devices;
 mod inspect;
 mod replay;
 mod run;
+mod sources;
 mod tune;
 mod verify;
 
@@ -29,6 +30,8 @@ pub enum Command {
     Replay(replay::Args),
     /// Time tile choices and store the best
     Tune(tune::Args),
+    /// Write the source of each program that a GPU would compile for some workloads
+    Sources(sources::Args),
 }
 
 impl Command {
@@ -42,6 +45,7 @@ impl Command {
             Self::Buckets(args) => buckets::run(args, options),
             Self::Replay(args) => replay::run(args, options),
             Self::Tune(args) => tune::run(args, options),
+            Self::Sources(args) => sources::run(args, options),
         }
     }
 }

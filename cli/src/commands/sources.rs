@@ -1,0 +1,166 @@
+//! `heedful sources`: writes the programs that a GPU would compile for some workloads.
+
+// A build with no GPU keeps the command, to say what it lacks.
+#![cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code, unused_variables))]
+
+use std::{collections::HashSet, fs, path::PathBuf};
+
+use comfy_table::Cell;
+use heedful::{
+    Attention, Backend, Bucket, Error, Runtime,
+    backend::{Kernels, Operation, Role},
+};
+use heedful_benches::speed::Workload;
+use serde_json::json;
+
+use crate::{
+    Options, destination, device,
+    failure::{Failure, Outcome, Status},
+    output,
+};
+
+/// As much of a workload's name as goes in a file's.
+const MAX_STEM_LEN: usize = 100;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A JSON list of workloads [default: the built-in ones]
+    #[arg(value_name = "WORKLOADS.json")]
+    workloads: Option<PathBuf>,
+    /// Write the programs in this folder
+    #[arg(long, value_name = "DIR")]
+    out_dir: PathBuf,
+    /// The CUDA architecture, such as sm_90. With it, no GPU is needed [default: the GPU's own]
+    #[arg(long, value_name = "sm_NN", value_parser = parse_arch)]
+    arch: Option<u32>,
+}
+
+struct Program<'a> {
+    workload: &'a str,
+    role: Role,
+    text: String,
+}
+
+pub fn run(args: Args, options: &Options) -> Outcome {
+    let workloads =
+        args.workloads.as_deref().map_or_else(|| Ok(Workload::standard()), Workload::read_all)?;
+    destination::check_folder(&args.out_dir)?;
+    let (programs, ending) = generate(&workloads, args.arch, options)?;
+
+    fs::create_dir_all(&args.out_dir).map_err(|error| Error::file(&args.out_dir, error))?;
+    let (mut taken, mut rows) = (HashSet::new(), Vec::new());
+    for Program { workload, role, text } in programs {
+        let role = role_name(role);
+        let path =
+            args.out_dir.join(format!("{}.{ending}", file_stem(workload, &role, &mut taken)));
+        heedful::write_atomically(&path, text.as_bytes())?;
+        let file = path.display().to_string();
+        match options.json {
+            true => output::json(&json!({ "workload": workload, "role": role, "file": file })),
+            false => rows.push([workload, &role, &file].map(Cell::new).into()),
+        }
+    }
+    if !options.json {
+        output::table(&["workload", "role", "file"], 3, rows);
+    }
+    Ok(())
+}
+
+/// The programs, and the ending of their files.
+fn generate<'a>(
+    workloads: &'a [Workload],
+    arch: Option<u32>,
+    options: &Options,
+) -> Outcome<(Vec<Program<'a>>, &'static str)> {
+    let refuse = |message: String| Err(Failure::new(Status::BadInput, message));
+    match (options.device.family, arch) {
+        #[cfg(feature = "cuda")]
+        ("cuda", Some(sm)) => {
+            let target =
+                heedful::hal::cuda::CudaTarget::new(sm)?.static_shapes(options.static_shapes);
+            Ok((programs(target, workloads, options, |source| source.text)?, "cu"))
+        }
+        #[cfg(feature = "cuda")]
+        ("cuda", None) => {
+            let gpu = device::open_cuda(options.device.index, options).map_err(|failure| {
+                Failure::new(failure.status, failure.message + ". With --arch, no GPU is needed")
+            });
+            Ok((programs(gpu?, workloads, options, |source| source.text)?, "cu"))
+        }
+        #[cfg(feature = "wgpu")]
+        ("wgpu", None) => {
+            let gpu = device::open_wgpu(options.device.index, options)?;
+            Ok((programs(gpu, workloads, options, |source| source.text())?, "wgsl"))
+        }
+        (family, Some(_)) if family != "cuda" => {
+            refuse(format!("--arch is for cuda, but the device is {family}"))
+        }
+        (family, _) => {
+            // This says so if the build lacks the device.
+            options.device.open(options)?;
+            refuse(format!("{family} has no sources to write: give --device cuda or wgpu"))
+        }
+    }
+}
+
+fn programs<'a, D: Backend>(
+    device: D,
+    workloads: &'a [Workload],
+    options: &Options,
+    text: fn(D::Source) -> String,
+) -> Outcome<Vec<Program<'a>>> {
+    let (runtime, mut programs) = (device::tuned(device, options)?, Vec::new());
+    for workload in workloads {
+        let name = workload.name();
+        let sources = sources(&runtime, workload).map_err(|error| {
+            let Failure { status, message } = error.into();
+            Failure::new(status, format!("workload {name:?}: {message}"))
+        });
+        let program = |(role, source)| Program { workload: name, role, text: text(source) };
+        programs.extend(sources?.into_iter().map(program));
+    }
+    Ok(programs)
+}
+
+fn sources<D: Backend>(
+    runtime: &Runtime<D>,
+    workload: &Workload,
+) -> heedful::Result<Vec<(Role, D::Source)>> {
+    let (device, spec, shape) = (runtime.device(), workload.spec(), workload.shape());
+    let of_tokens = Bucket::new(0, shape.tokens.next_power_of_two(), 0, 0);
+    let mut operations =
+        vec![(Operation::Attend, Attention::new(runtime, spec)?.bucket_for(&shape)?)];
+    operations.push((Operation::Merge, of_tokens));
+    if spec.page_size.is_some() {
+        operations
+            .extend([Operation::AppendKeys, Operation::AppendValues].map(|it| (it, of_tokens)));
+    }
+    let (tiles, mut sources) = (runtime.tuning().tiles(device, &spec), Vec::new());
+    for (operation, bucket) in operations {
+        for key in D::Source::keys(device, operation, &spec, &bucket, &tiles)? {
+            sources.push((key.role, D::Source::source(device, &key)?));
+        }
+    }
+    Ok(sources)
+}
+
+fn role_name(role: Role) -> String {
+    format!("{role:?}").replace("Append", "append_").to_lowercase()
+}
+
+/// A name that is safe in any folder, and that no program before this one has `taken`.
+fn file_stem(workload: &str, role: &str, taken: &mut HashSet<String>) -> String {
+    let safe = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
+    let name = String::from_iter(workload.chars().take(MAX_STEM_LEN).map(safe));
+    let first = format!("{name}-{role}").trim_start_matches('-').to_owned();
+    let (mut stem, mut number) = (first.clone(), 1);
+    while !taken.insert(stem.clone()) {
+        number += 1;
+        stem = format!("{first}-{number}");
+    }
+    stem
+}
+
+fn parse_arch(text: &str) -> Result<u32, &'static str> {
+    text.strip_prefix("sm_").unwrap_or(text).parse().map_err(|_| "must be such as sm_90")
+}
