@@ -35,16 +35,6 @@ pub struct DeviceName {
     pub index: usize,
 }
 
-/// Work that can be done on any device.
-pub trait Task {
-    fn run<D: Backend>(self, runtime: &Runtime<D>, options: &Options) -> Outcome;
-}
-
-/// Opens the device that `--device` names, and runs `task` on it.
-pub fn dispatch(task: impl Task, options: &Options) -> Outcome {
-    task.run(&open(options)?, options)
-}
-
 /// The runtime that the common options ask for.
 pub fn open(options: &Options) -> Outcome<Runtime<AnyDevice>> {
     if options.static_shapes && !["cuda", "wgpu"].contains(&options.device.family) {

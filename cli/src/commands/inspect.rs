@@ -4,18 +4,13 @@ use std::path::PathBuf;
 
 use comfy_table::Cell;
 use heedful::{
-    Backend, Mask, Runtime,
+    Mask,
     limits::MAX_KEYS,
     model::{Layer, Model, TokenLimits},
 };
 use serde_json::{Value, json};
 
-use crate::{
-    Options,
-    device::{self, Task},
-    failure::Outcome,
-    output,
-};
+use crate::{Options, device, failure::Outcome, output};
 
 /// A decoder is checked with a cache in pages of this size, the commonest in serving engines.
 const PAGE_SIZE: usize = 16;
@@ -33,17 +28,12 @@ pub struct Args {
     max_total_tokens: Option<usize>,
 }
 
-struct Check<'a>(&'a Model, TokenLimits);
-
-impl Task for Check<'_> {
-    fn run<D: Backend>(self, runtime: &Runtime<D>, _: &Options) -> Outcome {
-        let Self(model, limits) = self;
-        let served = match model.is_encoder() {
-            true => model.clone(),
-            false => model.map_specs(|spec| spec.paged(PAGE_SIZE))?,
-        };
-        Ok(served.check(runtime, limits)?)
-    }
+fn check(model: &Model, limits: TokenLimits, options: &Options) -> Outcome {
+    let served = match model.is_encoder() {
+        true => model.clone(),
+        false => model.map_specs(|spec| spec.paged(PAGE_SIZE))?,
+    };
+    Ok(served.check(&device::open(options)?, limits)?)
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
@@ -55,7 +45,7 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     model.notes().iter().for_each(|note| output::note(format_args!("note: {note}")));
 
     // The layers are worth seeing even if the device is missing, or cannot serve them.
-    let verdict = device::dispatch(Check(&model, limits), options);
+    let verdict = check(&model, limits, options);
     if options.json {
         output::json(&json!({
             "model_type": model.model_type(),

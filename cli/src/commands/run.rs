@@ -12,8 +12,7 @@ use heedful_conformance::{Case, Comparison, Results};
 use serde_json::json;
 
 use crate::{
-    Options,
-    device::{self, Task},
+    Options, device,
     failure::{Failure, Outcome, Status},
     output,
 };
@@ -48,10 +47,10 @@ struct OutDir<'a> {
 
 pub fn run(args: Args, options: &Options) -> Outcome {
     args.out_dir.as_deref().map_or(Ok(()), crate::destination::check_folder)?;
-    device::dispatch(args, options)
+    args.run(&device::open(options)?, options)
 }
 
-impl Task for Args {
+impl Args {
     fn run<D: Backend>(self, runtime: &Runtime<D>, options: &Options) -> Outcome {
         let skipped = self.out_dir.as_ref().and_then(|dir| dir.canonicalize().ok());
         let found: Vec<_> = self.cases.iter().flat_map(|p| find(p, skipped.as_deref())).collect();

@@ -12,8 +12,7 @@ use heedful_conformance::{Feature, Report, Suite, Verdict};
 use serde_json::json;
 
 use crate::{
-    Options,
-    device::{self, Task},
+    Options, device,
     failure::{Failure, Outcome, Status},
     output,
 };
@@ -50,10 +49,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
-    device::dispatch(args, options)
+    args.run(&device::open(options)?, options)
 }
 
-impl Task for Args {
+impl Args {
     fn run<D: Backend>(self, runtime: &Runtime<D>, options: &Options) -> Outcome {
         if let Some(folder) = &self.save_cases {
             return self.save_cases(runtime.features(), folder, options);
@@ -89,9 +88,7 @@ impl Task for Args {
             }
         }
     }
-}
 
-impl Args {
     fn suite(&self) -> Suite {
         let suite = Suite::new().cases(self.cases.get()).cases_per_spec(self.cases_per_spec.get());
         let suite = self.only.iter().fold(suite.seed(self.seed), |suite, row| suite.only(row));
@@ -191,6 +188,10 @@ impl Args {
 fn replay_command(path: &Path, options: &Options) -> String {
     let simd = options.simd.map(|level| format!(" --simd {level}"));
     let tuning = options.tuning.as_ref().map(|file| format!(" --tuning {}", file.display()));
-    let flags: String = simd.into_iter().chain(tuning).collect();
-    format!("heedful run {} --device {}{flags}", path.display(), options.device)
+    let shapes = options.static_shapes.then(|| " --static-shapes".into());
+    let flags: String = simd.into_iter().chain(tuning).chain(shapes).collect();
+    // A port's program has a name of its own.
+    let program = options.port.as_ref().and_then(|_| std::env::args().next());
+    let program = program.as_deref().unwrap_or("heedful");
+    format!("{program} run {} --device {}{flags}", path.display(), options.device)
 }
