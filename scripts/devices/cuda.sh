@@ -13,7 +13,8 @@ cuda_install_emulator() {
     dir=$HEEDFUL_TOOLS/cuda-emulator-$id
     if [ ! -d "$dir" ]; then
         echo "with-devices: building the CUDA emulator in $dir"
-        local build=(g++ -std=c++20 -march=x86-64-v3 -Wall -Wextra -fPIC -shared -z nodelete)
+        local build=(g++ -std=c++20 -march=x86-64-v3 -ffp-contract=off -Wall -Wextra -Werror
+            -fPIC -shared -z nodelete)
         rm -rf "$dir.part" && mkdir "$dir.part"
         "${build[@]}" -O3 -fcf-protection=none -fno-semantic-interposition \
             "$source"/{driver,block}.cpp -o "$dir.part/libcuda.so"

@@ -7,38 +7,104 @@ struct Slot {
 };
 
 struct Params {
-  Layout fresh, cache;
+  Layout fresh, cache, scales;
   int tokens_per_row;
   float scale;
+  int computes_scales;
+  // The heads that one scale serves: one, or all of them.
+  int heads_of_a_scale;
 };
 
-// Moves a token N elements at a time.
-template <int N>
-DEVICE void write_token(const Q* fresh, K* cache, const Params& params) {
-  for (int i = threadIdx.x * N; i < KV_HEADS * HEAD_DIM; i += THREADS * N) {
-    const int head = i / HEAD_DIM, column = i % HEAD_DIM;
-    const Q* from = fresh + params.fresh.offset(0, 0, head) + column;
-    const auto given = *reinterpret_cast<const Vector<Q, N>*>(from);
-    Vector<K, N> stored;
-#pragma unroll
-    for (int j = 0; j < N; ++j) stored.at[j] = K::round(given.at[j].widen() / params.scale);
-    *reinterpret_cast<Vector<K, N>*>(cache + params.cache.offset(0, 0, head) + column) = stored;
+// One token's place in each tensor.
+struct Token {
+  const Q* fresh;
+  char* cache;
+  const float* given_scales;
+  float* computed_scales;
+  const Params& params;
+
+  DEVICE const Q* from(int head) const { return params.fresh.at(fresh, 0, 0, head); }
+  DEVICE char* to(int head) const { return params.cache.at(cache, 0, 0, head); }
+  DEVICE float value(Q element) const { return element.widen() / params.scale; }
+};
+
+// A thread moves N elements at a time.
+template <class T, int N>
+DEVICE void write_elements(const Token& token) {
+  for (int i = threadIdx.x; i < KV_HEADS * HEAD_DIM / N; i += THREADS) {
+    const int head = i * N / HEAD_DIM, run = i * N % HEAD_DIM / N;
+    const auto given = reinterpret_cast<const Vector<Q, N>*>(token.from(head))[run];
+    Vector<T, N> stored;
+    unrolled<N>([&](int j) { stored.at[j] = T::round(token.value(given.at[j])); });
+    reinterpret_cast<Vector<T, N>*>(token.to(head))[run] = stored;
+  }
+}
+
+// A warp takes the elements that share a scale.
+template <class T, int GROUPS>
+DEVICE void write_scaled(const Token& token) {
+  constexpr int SIZE = HEAD_DIM / GROUPS;
+  const Params& params = token.params;
+  const int heads = params.heads_of_a_scale;
+  for (int task = warp(); task < KV_HEADS / heads * GROUPS; task += THREADS / WARP) {
+    const int first_head = task / GROUPS, group = task % GROUPS;
+    const auto for_each_element = [&](auto visit) {
+      for (int i = lane(); i < heads * SIZE; i += WARP) {
+        const int head = first_head + i / SIZE, column = group * SIZE + i % SIZE;
+        visit(token.value(token.from(head)[column]), reinterpret_cast<T*>(token.to(head))[column]);
+      }
+    };
+    float scale = 0.0f;
+    if (params.computes_scales) {
+      for_each_element([&](float value, T&) { scale = fmaxf(scale, fabsf(value)); });
+      scale = max_over_lanes<1, WARP>(scale) / T::LARGEST;
+      if (lane() == 0) params.scales.at(token.computed_scales, 0, 0, first_head)[group] = scale;
+    } else {
+      scale = params.scales.at(token.given_scales, 0, 0, first_head)[group];
+    }
+    for_each_element(
+        [&](float value, T& to) { to = scale == 0.0f ? T{} : T::round(value / scale); });
+  }
+}
+
+// A thread takes a block.
+template <class Format>
+DEVICE void write_blocks(const Token& token) {
+  for (int i = threadIdx.x; i < KV_HEADS * Format::GROUPS; i += THREADS) {
+    const int head = i / Format::GROUPS, group = i % Format::GROUPS;
+    const Q* from = token.from(head) + group * BLOCK_LEN;
+    float values[BLOCK_LEN];
+    unrolled<BLOCK_LEN>([&](int j) { values[j] = token.value(from[j]); });
+    Format::write(token.to(head), group, values);
+  }
+}
+
+template <class Format>
+DEVICE void write(const Token& token) {
+  using T = typename Format::Unit;
+  if constexpr (Format::HAS_SCALE_TENSOR) {
+    write_scaled<T, Format::GROUPS>(token);
+  } else if constexpr (Format::GROUPS > 0) {
+    write_blocks<Format>(token);
+  } else {
+    constexpr int WIDEST = 16 / (sizeof(Q) > sizeof(T) ? sizeof(Q) : sizeof(T));
+    const bool is_aligned = token.params.fresh.alignment >= WIDEST * sizeof(Q) &&
+                            token.params.cache.alignment >= WIDEST * sizeof(T);
+    HEAD_DIM % WIDEST == 0 && is_aligned ? write_elements<T, WIDEST>(token)
+                                         : write_elements<T, 1>(token);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    append(const Slot (*__restrict__ slots)[CAPACITY], const Q* __restrict__ fresh,
-           K* __restrict__ cache, const Params params) {
+    append(const Slot* __restrict__ slots, const Q* __restrict__ fresh,
+           const float* __restrict__ given_scales, char* __restrict__ cache,
+           float* __restrict__ computed_scales, const Params params) {
   const int token = blockIdx.x;
-  const Slot slot = (*slots)[token];
-  if (slot.page < 0) return;
-  fresh += params.fresh.offset(token / params.tokens_per_row, token % params.tokens_per_row, 0);
-  cache += params.cache.offset(slot.page, slot.offset, 0);
-
-  constexpr int WIDEST = 16 / (sizeof(Q) > sizeof(K) ? sizeof(Q) : sizeof(K));
-  if (HEAD_DIM % WIDEST == 0 && params.fresh.is_aligned && params.cache.is_aligned) {
-    write_token<WIDEST>(fresh, cache, params);
-  } else {
-    write_token<1>(fresh, cache, params);
-  }
+  if (token >= CAPACITY) return;
+  const auto [page, offset] = slots[token];
+  if (page < 0) return;
+  write<K>({params.fresh.at(fresh, token / params.tokens_per_row, token % params.tokens_per_row, 0),
+            params.cache.at(cache, page, offset, 0),
+            params.scales.at(given_scales, page, offset, 0),
+            params.scales.at(computed_scales, page, offset, 0), params});
 }

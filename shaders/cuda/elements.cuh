@@ -4,6 +4,9 @@
 
 constexpr int WARP = 32;
 
+DEVICE int lane() { return threadIdx.x % WARP; }
+DEVICE int warp() { return threadIdx.x / WARP; }
+
 DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
 
 struct F32 {
@@ -42,22 +45,63 @@ DEVICE unsigned char round_to_8_bits(float x, float largest) {
   return x != x ? 0x7f : code | (__float_as_uint(x) >> 24 & 0x80);
 }
 
+// Every 8-bit value is exact in f16. `pair(word, i)` widens bytes 2i and 2i + 1 of a word at once.
+constexpr unsigned BOTH_HALVES = 0x10001;
+
+// Bytes 2i and 2i + 1 of `word`, each as the high byte of a half.
+DEVICE unsigned to_high_bytes(unsigned word, int i) {
+  return __byte_perm(word, 0, i == 0 ? 0x1404 : 0x3424);
+}
+
+// The same bytes as unsigned numbers less `offset`. In an f16 of 1,024 the last place is worth 1.
+DEVICE unsigned to_offset_pair(unsigned word, int i, unsigned offset) {
+  const unsigned raised = __byte_perm(word, 0x64646464, i == 0 ? 0x4140 : 0x4342);
+  return fma_f16_pair(raised, /* 1 */ 0x3c00 * BOTH_HALVES, (0xe400 + offset) * BOTH_HALVES);
+}
+
 struct F8E4M3 {
   unsigned char bits;
 
-  // In an f16's place the same fields mean a 256th as much, subnormals included.
-  DEVICE float widen() const {
-    const unsigned magnitude = bits & 0x7f;
-    return 256.0f * f16_to_f32(magnitude == 0x7f ? 0x7e00 : (bits & 0x80) << 8 | magnitude << 7);
+  static constexpr float LARGEST = 448.0f;
+  DEVICE static F8E4M3 round(float x) { return {round_to_8_bits<3, 7>(x, LARGEST)}; }
+
+  DEVICE static unsigned pair(unsigned word, int i) {
+#if __CUDA_ARCH__ >= 890
+    return e4m3_to_f16_pair(word, i);
+#else
+    return pair_by_shifts(word, i);
+#endif
   }
-  DEVICE static F8E4M3 round(float x) { return {round_to_8_bits<3, 7>(x, 448.0f)}; }
+
+  // In an f16's place the same fields mean a 256th as much. Only NaN's carry into the top bit.
+  DEVICE static unsigned pair_by_shifts(unsigned word, int i) {
+    const unsigned bytes = to_high_bytes(word, i), magnitude = bytes >> 1 & 0x3f80 * BOTH_HALVES;
+    const unsigned nan = (magnitude + 0x80 * BOTH_HALVES) & 0x4000 * BOTH_HALVES;
+    const unsigned signs = 0x8000 * BOTH_HALVES;
+    return fma_f16_pair((bytes & signs) | magnitude | nan, /* 256 */ 0x5c00 * BOTH_HALVES, signs);
+  }
 };
 
 struct F8E5M2 {
   unsigned char bits;
 
-  DEVICE float widen() const { return f16_to_f32(bits << 8); }
-  DEVICE static F8E5M2 round(float x) { return {round_to_8_bits<2, 15>(x, 57344.0f)}; }
+  static constexpr float LARGEST = 57344.0f;
+  DEVICE static F8E5M2 round(float x) { return {round_to_8_bits<2, 15>(x, LARGEST)}; }
+  DEVICE static unsigned pair(unsigned word, int i) { return to_high_bytes(word, i); }
+};
+
+struct I8 {
+  signed char value;
+
+  static constexpr float LARGEST = 127.0f;
+  DEVICE static I8 saturate(float whole) {
+    return {
+        static_cast<signed char>(whole != whole ? 0.0f : fminf(fmaxf(whole, -128.0f), LARGEST))};
+  }
+  DEVICE static I8 round(float x) { return saturate(rintf(x)); }
+  DEVICE static unsigned pair(unsigned word, int i) {
+    return to_offset_pair(word ^ 0x80808080, i, 128);
+  }
 };
 
 template <class A, class B>
@@ -65,9 +109,20 @@ constexpr bool IS_SAME = false;
 template <class A>
 constexpr bool IS_SAME<A, A> = true;
 
+template <bool CONDITION, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool CONDITION, class A, class B>
+using Either = typename Choice<CONDITION, A, B>::Type;
+
 // Elements that one instruction moves.
 template <class T, int N>
-struct alignas(N * sizeof(T)) Vector {
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
   T at[N];
 };
 
@@ -78,14 +133,22 @@ DEVICE unsigned pack(float low, float high) {
   return IS_SAME<T, F16> ? pack_f16(low, high) : pack_bf16(low, high);
 }
 
-// Where the rows of a [rows, tokens, heads, dim] tensor lie, in elements.
-struct Layout {
-  long long strides[3];
-  // Whether every row starts at a multiple of 16 bytes.
-  long long is_aligned;
+template <class T>
+DEVICE T* kept(T* pointer) {
+  const auto bits = reinterpret_cast<unsigned long long>(pointer);
+  const unsigned long long high = kept(static_cast<unsigned>(bits >> 32));
+  return reinterpret_cast<T*>(high << 32 | kept(static_cast<unsigned>(bits)));
+}
 
-  DEVICE long long offset(int row, int token, int head) const {
-    return row * strides[0] + token * strides[1] + head * strides[2];
+// Where the heads of a [rows, tokens, heads, dim] tensor lie, in bytes.
+struct Layout {
+  unsigned long long strides[3];
+  // The largest power of two, up to 16, that divides every head's address.
+  unsigned long long alignment;
+
+  template <class T>
+  DEVICE T* at(T* tensor, unsigned row, unsigned token, unsigned head) const {
+    return (T*)((char*)tensor + head * strides[2] + row * strides[0] + token * strides[1]);
   }
 };
 
@@ -106,3 +169,10 @@ DEVICE float sum_over_lanes(float value) {
 
 // What a maximum is subtracted as: with no finite score, -inf - -inf would give NaN.
 DEVICE float finite_or_zero(float max) { return max == -infinity() ? 0.0f : max; }
+
+// Calls `visit(i)` for each i below N, which is a constant once the loop is unrolled.
+template <int N, class Visit>
+DEVICE void unrolled(Visit visit) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) visit(i);
+}

@@ -1,132 +1,91 @@
-// Flash attention in f32 arithmetic, for any types and head sizes.
+// Flash attention in f32 arithmetic, for any types, head sizes and groups of scales.
 //
 // Each warp owns up to 8 rows, so that an element read from shared memory serves 8 multiply-adds.
 // For scores a lane takes a key; where large heads leave room for fewer than 32 keys, several
 // lanes share one. For the output a lane takes every 32nd column, and the weights cross over
 // through shared memory.
 
-constexpr int WARP_ROWS = TILE_ROWS / (THREADS / WARP);
-constexpr int LANES_PER_KEY = WARP / TILE_KEYS;
-constexpr int LANE_COLUMNS = (V_DIM + WARP - 1) / WARP;
-
-using Weights = Vector<float, 4>[WARP_ROWS][TILE_KEYS / 4];
-static_assert(SHARED_BYTES == TILES_BYTES + THREADS / WARP * sizeof(Weights),
+static_assert(SHARED_BYTES == TILES_END + TILE_ROWS * TILE_KEYS * sizeof(float),
               "the host and the kernel disagree on shared memory");
 
-DEVICE int lane() { return threadIdx.x % WARP; }
-DEVICE int first_row_of_warp() { return threadIdx.x / WARP * WARP_ROWS; }
-DEVICE int key_of_lane() { return lane() % TILE_KEYS; }
-
-DEVICE void multiply_keys(float (&products)[WARP_ROWS], const QTile& q, const KTile& k) {
-#pragma unroll 4
-  for (int start = 0; start < KTile::PADDED_DIM; start += 4 * LANES_PER_KEY) {
-    const int column = start + 4 * (lane() / TILE_KEYS);
-    const auto key = k.read<4>(key_of_lane(), column);
-#pragma unroll
-    for (int r = 0; r < WARP_ROWS; ++r) {
-      const auto query = q.read<4>(first_row_of_warp() + r, column);
-      // Summing four terms first keeps the rounding error of long heads down.
-      float part = query.at[0].widen() * key.at[0].widen();
-#pragma unroll
-      for (int i = 1; i < 4; ++i) part = fmaf(query.at[i].widen(), key.at[i].widen(), part);
-      products[r] += part;
-    }
-  }
-#pragma unroll
-  for (int r = 0; r < WARP_ROWS; ++r) products[r] = sum_over_lanes<TILE_KEYS, WARP>(products[r]);
+// An element of K or V, whose scale is applied if it has one. Padding has the last group's.
+template <class From, class T>
+DEVICE float value_of(T element, int key, int column) {
+  if (From::GROUPS == 0) return element.widen();
+  return element.widen() * From::scale(min(column / From::GROUP_SIZE, From::GROUPS - 1), key);
 }
 
-// The online softmax of a warp's rows. Each lane has its own key's part of the sum.
-struct Accumulator {
-  float values[WARP_ROWS][LANE_COLUMNS] = {};
-  float max[WARP_ROWS];
-  float sum[WARP_ROWS] = {};
+struct Scalars {
+  static constexpr int ROWS = TILE_ROWS / WARPS, KEYS = 1, COLUMNS = (V_DIM + WARP - 1) / WARP;
+  static constexpr int ROW_LANES = TILE_KEYS, RUN = 1;
+  // The base is the largest score, and is always subtracted first.
+  static constexpr float HEADROOM = 0.0f, SLACK = 0.0f, FUSED_BITS = 0.0f;
 
-  DEVICE Accumulator() {
-#pragma unroll
-    for (int r = 0; r < WARP_ROWS; ++r) max[r] = -infinity();
+  using Scores = float[ROWS][KEYS];
+
+  State<COLUMNS> states[ROWS];
+
+  DEVICE static int first_row_of_warp() { return warp() * ROWS; }
+  DEVICE static int row(int r) { return first_row_of_warp() + r; }
+  DEVICE static int key(int) { return lane() % TILE_KEYS; }
+  DEVICE static int column(int c) { return WARP * c + lane(); }
+
+  DEVICE void clear() {
+    unrolled<ROWS>([&](int r) { states[r].clear(); });
   }
 
-  DEVICE float to_weight(int r, float score) {
-    const float top = fmaxf(max[r], max_over_lanes<1, TILE_KEYS>(score));
-    const float base = finite_or_zero(top);
-    const float decay = weight(max[r] - base), own = weight(score - base);
-    max[r] = top;
-    sum[r] = fmaf(sum[r], decay, own);
-#pragma unroll
-    for (int c = 0; c < LANE_COLUMNS; ++c) values[r][c] *= decay;
-    return own;
+  DEVICE void decay_values(int r, float decay) {
+    unrolled<COLUMNS>([&](int c) { states[r].values[c] *= decay; });
   }
 
-  DEVICE void add_values(const Weights& weights, const VTile& v) {
+  // Makes each state a whole row's.
+  DEVICE void settle() {
+    unrolled<ROWS>([&](int r) { states[r].sum = sum_over_lanes<1, ROW_LANES>(states[r].sum); });
+  }
+
+  DEVICE static void multiply_keys(Scores& scores) {
+    constexpr int FOURS = QTile::PADDED_BYTES / sizeof(Q) / 4;
+    float products[ROWS] = {};
+#pragma unroll 4
+    for (int start = 0; start < FOURS; start += WARP / TILE_KEYS) {
+      const int four = start + lane() / TILE_KEYS;
+      const auto stored = Keys::Ready::at<Vector<ReadyK, 4>>(key(0), four);
+      float k[4];
+      unrolled<4>([&](int i) { k[i] = value_of<Keys>(stored.at[i], key(0), 4 * four + i); });
+      unrolled<ROWS>([&](int r) { products[r] += dot(QTile::at<Vector<Q, 4>>(row(r), four), k); });
+    }
+    unrolled<ROWS>([&](int r) { scores[r][0] = sum_over_lanes<TILE_KEYS, WARP>(products[r]); });
+  }
+
+  DEVICE void add_values(const Scores& weights) {
+    const auto crossed =
+        reinterpret_cast<Vector<F32, 4>(*)[TILE_KEYS / 4]>(shared_memory() + TILES_END);
+    unrolled<ROWS>([&](int r) {
+      if (lane() < TILE_KEYS) crossed[row(r)][lane() / 4].at[lane() % 4] = {weights[r][0]};
+    });
+    __syncwarp();
 #pragma unroll 2
-    for (int key = 0; key < TILE_KEYS; key += 4) {
-#pragma unroll
-      for (int c = 0; c < LANE_COLUMNS; ++c) {
+    for (int first = 0; first < TILE_KEYS; first += 4) {
+      unrolled<COLUMNS>([&](int c) {
         // Lanes past the head's end repeat its last column, and store nothing.
-        const int column = min(WARP * c + lane(), V_DIM - 1);
-        float value[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) value[i] = v.read<1>(key + i, column).at[0].widen();
-#pragma unroll
-        for (int r = 0; r < WARP_ROWS; ++r) {
-          const Vector<float, 4> four = weights[r][key / 4];
-          float part = four.at[0] * value[0];
-#pragma unroll
-          for (int i = 1; i < 4; ++i) part = fmaf(four.at[i], value[i], part);
-          values[r][c] += part;
-        }
-      }
-    }
-  }
-
-  template <class Store>
-  DEVICE void for_each_column(int r, Store store) const {
-#pragma unroll
-    for (int c = 0; c < LANE_COLUMNS; ++c) {
-      if (const int column = WARP * c + lane(); column < V_DIM) store(values[r][c], column);
-    }
-  }
-
-  DEVICE void store(const Step& step, const Work& work, int kv_head) const {
-#pragma unroll
-    for (int r = 0; r < WARP_ROWS; ++r) {
-      const int index = first_row_of_warp() + r;
-      if (index >= work.rows) break;
-      const float total = sum_over_lanes<1, TILE_KEYS>(sum[r]);
-      if (CAN_SPLIT && work.partial >= 0) {
-        float* state = partial_state(step, work, kv_head, index);
-        for_each_column(r, [&](float value, int column) { state[column] = value; });
-        if (lane() == 0) state[V_DIM] = max[r], state[V_DIM + 1] = total;
-      } else {
-        const Ending ending(step, work, Row(work, kv_head, index), max[r], total, lane() == 0);
-        for_each_column(r, [&](float value, int column) {
-          ending.out[column] = Q::round(ending.value(value));
+        const int own = min(column(c), V_DIM - 1);
+        float v[4];
+        unrolled<4>([&](int i) {
+          v[i] = value_of<Values>(Values::Ready::at<ReadyV>(first + i, own), first + i, own);
         });
-      }
+        unrolled<ROWS>([&](int r) { states[r].values[c] += dot(crossed[row(r)][first / 4], v); });
+      });
     }
+  }
+
+ private:
+  // Summing four terms first keeps the rounding error of long sums down.
+  template <class T>
+  DEVICE static float dot(Vector<T, 4> a, const float (&b)[4]) {
+    float sum = a.at[0].widen() * b[0];
+    unrolled<3>([&](int i) { sum = fmaf(a.at[i + 1].widen(), b[i + 1], sum); });
+    return sum;
   }
 };
 
-DEVICE void attend(const Step& step, const Work& work, int kv_head) {
-  Weights& weights = reinterpret_cast<Weights*>(shared_memory() + TILES_BYTES)[threadIdx.x / WARP];
-  Accumulator accumulator;
-  for_each_key_tile(step, work, kv_head, [&](QTile q, KTile k, VTile v, int first_key) {
-    if (first_row_of_warp() >= work.rows) return;
-    float products[WARP_ROWS] = {};
-    multiply_keys(products, q, k);
-    const int key = key_of_lane();
-#pragma unroll
-    for (int r = 0; r < WARP_ROWS; ++r) {
-      const Scorer scorer(step, work, Row(work, kv_head, first_row_of_warp() + r));
-      const float score = Scorer::scaled(step.params, products[r]);
-      const float own = accumulator.to_weight(r, scorer.adjusted(score, first_key + key));
-      if (lane() < TILE_KEYS) weights[r][key / 4].at[key % 4] = own;
-    }
-    __syncwarp();
-    accumulator.add_values(weights, v);
-  });
-  accumulator.store(step, work, kv_head);
-}
-
-STEP_KERNEL(attend_general, attend)
+STEP_KERNEL(attend_general, Item, attend<Scalars>)

@@ -2,15 +2,18 @@
 
 struct Params {
   Layout outs, lses, out, lse;
-  int states, tokens, has_lse, unused;
+  int states, has_lse;
 };
 
 constexpr int LANE_COLUMNS = (V_DIM + WARP - 1) / WARP;
 
 DEVICE void merge_row(const Q* outs, const float* lses, Q* out, float* lse, const Params& params,
                       int token, int head) {
-  const int lane = threadIdx.x % WARP;
-  const auto lse_of = [&](int state) { return lses[params.lses.offset(state, token, head)]; };
+  // FlashAttention 2 marks an empty state with +inf.
+  const auto lse_of = [&](int state) {
+    const float given = *params.lses.at(lses, state, token, head);
+    return given == infinity() ? -infinity() : given;
+  };
   float max = -infinity();
   for (int state = 0; state < params.states; ++state) max = fmaxf(max, lse_of(state));
 
@@ -19,29 +22,29 @@ DEVICE void merge_row(const Q* outs, const float* lses, Q* out, float* lse, cons
     // An empty state's output may hold anything.
     if (lse_of(state) == -infinity()) continue;
     const float share = expf(lse_of(state) - max);
-    const Q* row = outs + params.outs.offset(state, token, head);
+    const Q* row = params.outs.at(outs, state, token, head);
     sum += share;
 #pragma unroll
     for (int c = 0; c < LANE_COLUMNS; ++c) {
-      values[c] = fmaf(share, row[min(WARP * c + lane, V_DIM - 1)].widen(), values[c]);
+      values[c] = fmaf(share, row[min(WARP * c + lane(), V_DIM - 1)].widen(), values[c]);
     }
   }
 
-  Q* row = out + params.out.offset(0, token, head);
+  Q* row = params.out.at(out, 0, token, head);
 #pragma unroll
   for (int c = 0; c < LANE_COLUMNS; ++c) {
-    const int column = WARP * c + lane;
+    const int column = WARP * c + lane();
     if (column < V_DIM) row[column] = Q::round(sum == 0.0f ? 0.0f : values[c] / sum);
   }
-  if (params.has_lse && lane == 0) lse[params.lse.offset(0, token, head)] = max + logf(sum);
+  if (params.has_lse && lane() == 0) *params.lse.at(lse, 0, token, head) = max + logf(sum);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     merge(const Q* __restrict__ outs, const float* __restrict__ lses, Q* __restrict__ out,
           float* __restrict__ lse, const Params params) {
   const int token = blockIdx.x;
-  if (token >= min(params.tokens, CAPACITY)) return;
-  for (int head = threadIdx.x / WARP; head < Q_HEADS; head += THREADS / WARP) {
+  if (token >= CAPACITY) return;
+  for (int head = warp(); head < Q_HEADS; head += THREADS / WARP) {
     merge_row(outs, lses, out, lse, params, token, head);
   }
 }

@@ -18,6 +18,25 @@ __device__ __forceinline__ float shuffle_xor(float value, int mask) {
   return __shfl_xor_sync(0xffffffffu, value, mask);
 }
 
+// The value of lane `source` in this lane's run of `width`.
+__device__ __forceinline__ unsigned shuffle(unsigned value, int source, int width) {
+  return __shfl_sync(0xffffffffu, value, source, width);
+}
+
+// Whether any lane of the warp says so.
+__device__ __forceinline__ bool any_lane(bool holds) { return __any_sync(0xffffffffu, holds); }
+
+// Hides where a value came from, so that the compiler keeps it rather than work it out again in
+// every turn of a loop.
+__device__ __forceinline__ unsigned kept(unsigned value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// Zero, which the compiler cannot know, since no grid of ours has a third axis. An array that is
+// indexed with it stays out of registers.
+__device__ __forceinline__ unsigned hidden_zero() { return blockIdx.z; }
+
 // 2^x to within 2 ulp. Results below 2^-126 are 0.
 __device__ __forceinline__ float exp2_approx(float x) {
   float y;
@@ -44,12 +63,40 @@ __device__ __forceinline__ unsigned pack_bf16(float low, float high) {
   return pair;
 }
 
-// Starts a copy of 16 aligned bytes to shared memory. Unless `wanted`, it reads nothing and
-// writes zeros.
+// a b + c on pairs of f16.
+__device__ __forceinline__ unsigned fma_f16_pair(unsigned a, unsigned b, unsigned c) {
+  unsigned pair;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+#if __CUDA_ARCH__ >= 890
+// Widens bytes 2i and 2i + 1 of `word`.
+__device__ __forceinline__ unsigned e4m3_to_f16_pair(unsigned word, int i) {
+  unsigned short halves[2];
+  unsigned pair;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(halves[i]));
+  return pair;
+}
+#endif
+
+// Starts a copy of 4, 8 or 16 aligned bytes to shared memory. Unless `wanted`, it reads nothing
+// and writes zeros.
+template <int BYTES>
 __device__ __forceinline__ void copy_async(char* shared, const void* global, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :
-               : "r"(shared_address(shared)), "l"(global), "r"(wanted ? 16 : 0));
+  const unsigned to = shared_address(shared), is_wanted = wanted;
+  if constexpr (BYTES == 16) {
+    asm volatile(
+        "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}"
+        :
+        : "r"(to), "l"(global), "r"(is_wanted));
+  } else {
+    asm volatile(
+        "{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], %3, p;}"
+        :
+        : "r"(to), "l"(global), "r"(is_wanted), "n"(BYTES));
+  }
 }
 
 // Waits for this thread's copies. Other threads see them only after a barrier.

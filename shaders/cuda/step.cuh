@@ -1,175 +1,118 @@
-// One step as the attention kernels see it: the work list, a layer's tensors, and how a row's
-// softmax ends. kernels/src/cuda/{work,params}.rs hold the same structs for the host.
+// One step as the attention kernels see it: the plan's tables and a layer's tensors.
+// kernels/src/cuda/{records,params}.rs hold the same structs for the host.
 //
 // A row is one query head of one token. The rows that read a KV head are numbered token by token
 // and then head by head, so a block of consecutive rows reads K and V once for the whole group.
 
 constexpr int GROUP = Q_HEADS / KV_HEADS;
 
-// Scores are kept as powers of two where that saves a multiply and cannot overflow: a bias may be
-// the lowest f32, which has no room for a factor of log2(e).
-constexpr bool BASE_TWO = sizeof(Q) == 2 && !HAS_SOFTCAP && !HAS_ALIBI && !HAS_BIAS;
-constexpr float LOG2_E = 1.44269504088896341f;
-constexpr float LN_2 = 0.693147180559945309f;
+struct alignas(8) Range {
+  int start, end;
 
-// The exponential of a difference of scores.
-DEVICE float weight(float difference) {
-  return exp2_approx(BASE_TWO ? difference : difference * LOG2_E);
-}
+  DEVICE bool holds(int index) const { return start <= index && index < end; }
+};
 
-// What one token sees. Positions are 64-bit, so the host turns them into indices of keys.
+// A new token. Positions are 64-bit, so the host turns them into indices of keys.
 struct alignas(16) Query {
-  int first_key, end_key;
+  int q_row, token;
+  // The keys that it sees by position or, with key ranges, its entries of the table of those.
+  Range seen;
   // ALiBi's distance to key j is gap + |nearest_key - j|.
   int nearest_key;
   float gap;
+  // With several splits, head h leaves the state of split s at first_state + h * splits + s.
+  int first_state, splits;
 };
 
-// Consecutive rows of one sequence, and a range of its keys. Each KV head gives it one block.
-struct alignas(16) Work {
-  int q_row, first_token;  // The first row's token in Q.
-  int first_query;         // That token's Query.
-  int first_head;          // The first row's head within its group.
-  int rows;
-  int first_key, end_key;
-  int first_common_key, end_common_key;  // The keys that all the rows see, which need no mask.
+// Keys that some row of an item sees, and whether all of them do.
+struct alignas(16) Segment {
+  Range keys;
+  int is_whole;
+};
+
+// A tile of rows and a split of their keys. Each KV head gives it one block.
+struct alignas(16) Item {
+  int first_member;  // The first row's entry in the table of tokens.
+  int first_head;    // The first row's head within its group.
+  int rows, split;
+  // From the first key that a row sees to the last. With key lists, places in the list.
+  Range keys;
+  // The keys that all the rows see or, with key ranges, its entries of the table of segments.
+  Range common;
   int key_row;
-  int key_base;  // Key 0's token in K, or its entry of the page list.
-  int partial;   // Where a split leaves its state, or -1 if the keys are not split.
+  int key_base;    // Key 0's token in K, or its entry of the page table.
+  int origin;      // Added to a key's index, the low bits of its position.
+  int first_word;  // Where the survey of its masks starts.
 };
 
-// A bucket fixes the capacity, and so the grid. Blocks past the count leave at once.
-struct WorkList {
-  int count;
-  Work items[CAPACITY];
+// A bucket fixes the grid. Blocks past the count leave at once.
+template <class T>
+struct List {
+  alignas(16) int count;
+  alignas(16) char first;
+
+  DEVICE int size() const { return min(count, CAPACITY); }
+  DEVICE T operator[](int index) const { return reinterpret_cast<const T*>(&first)[index]; }
 };
 
 struct Params {
-  Layout q, k, v, out, lse, mask, bias;
-  float scale, v_scale, softcap;
-  int has_lse;
+  Layout q, k, v, k_scales, v_scales, out, lse, mask, bias, key_indices;
+  // A score is a product times `factor`, in units of `to_natural` nats or `to_log2` bits.
+  float factor, to_natural, to_log2, from_log2;
+  float v_scale, softcap;
+  int has_lse, list_entries;
 };
 
-// Everything that an attention kernel is given. Absent tensors are never read.
+// A kernel's arguments, in the host's order. Absent tensors are never read.
+// clang-format off
+#define STEP_ARGUMENTS(each)                                                                 \
+  each(const Query*, queries) each(const int*, members) each(const Range*, ranges)           \
+  each(const Segment*, segments) each(const int*, pages)                                     \
+  each(const char*, q) each(const char*, k) each(const char*, v)                             \
+  each(const float*, k_scales) each(const float*, v_scales)                                  \
+  each(const float*, sinks) each(const float*, slopes)                                       \
+  each(const unsigned char*, mask) each(const float*, bias) each(const int*, key_indices)    \
+  each(Q*, out) each(float*, lse) each(float*, states) each(unsigned*, survey)
+// clang-format on
+#define AS_FIELD(type, name) type name;
+#define AS_PARAMETER(type, name) type __restrict__ name,
+#define AS_ARGUMENT(type, name) name,
+
 struct Step {
-  const Query* queries;
-  const int* pages;
-  const Q* q;
-  const K* k;
-  const V* v;
-  const float* sinks;
-  const float* slopes;
-  const unsigned char* mask;
-  const float* bias;
-  Q* out;
-  float* lse;
-  float* partials;
+  STEP_ARGUMENTS(AS_FIELD)
   const Params& params;
 };
 
-// Declares a kernel that takes a step's arguments in the host's order, and calls `body` with them.
-#define STEP_KERNEL(name, body)                                                                   \
-  extern "C" __global__ void __launch_bounds__(THREADS) name(                                     \
-      const WorkList* __restrict__ list, const Query* __restrict__ queries,                       \
-      const int* __restrict__ pages, const Q* __restrict__ q, const K* __restrict__ k,            \
-      const V* __restrict__ v, const float* __restrict__ sinks, const float* __restrict__ slopes, \
-      const unsigned char* __restrict__ mask, const float* __restrict__ bias,                     \
-      Q* __restrict__ out, float* __restrict__ lse, float* __restrict__ partials,                 \
-      const Params params) {                                                                      \
-    const int item = blockIdx.x / KV_HEADS;                                                       \
-    if (item >= list->count) return;                                                              \
-    const Work work = list->items[item];                                                          \
-    const Step step{queries, pages, q, k, v, sinks, slopes, mask, bias, out, lse, partials,       \
-                    params};                                                                      \
-    body(step, work, blockIdx.x % KV_HEADS);                                                      \
+// Declares a kernel that calls `body` with its step and its list of `T`.
+#define STEP_KERNEL(name, T, body)                                                               \
+  extern "C" __global__ void __launch_bounds__(THREADS, 1)                                       \
+      name(const List<T>* __restrict__ list, STEP_ARGUMENTS(AS_PARAMETER) const Params params) { \
+    body(Step{STEP_ARGUMENTS(AS_ARGUMENT) params}, *list);                                       \
   }
 
 struct Row {
-  int token, head, query;
+  Query query;
+  int head;
+
+  // Where the row's part of a tensor like Q lies.
+  template <class T>
+  DEVICE T* in(T* tensor, const Layout& layout) const {
+    return layout.at(tensor, query.q_row, query.token, head);
+  }
+};
+
+// What one block works on. Neighbouring blocks take the KV heads of one item.
+struct Work : Item {
+  int kv_head;
+
+  DEVICE static bool exists(const List<Item>& list) { return blockIdx.x / KV_HEADS < list.size(); }
+  DEVICE explicit Work(const List<Item>& list)
+      : Item(list[blockIdx.x / KV_HEADS]), kv_head(blockIdx.x % KV_HEADS) {}
 
   // Rows past the last repeat it, so that they address real memory. They are never stored.
-  DEVICE Row(const Work& work, int kv_head, int index) {
-    const unsigned flat = work.first_head + min(index, work.rows - 1);
-    token = work.first_token + flat / GROUP;
-    head = kv_head * GROUP + flat % GROUP;
-    query = work.first_query + flat / GROUP;
+  DEVICE Row row(const Step& step, int index) const {
+    const unsigned flat = first_head + min(index, rows - 1);
+    const int head = kv_head * GROUP + flat % GROUP;
+    return {step.queries[step.members[first_member + flat / GROUP]], head};
   }
-};
-
-// Turns one row's dot products into scores. A hidden key gets -inf whatever its product was.
-struct Scorer {
-  int first_key, end_key, nearest_key;
-  float slope;
-  const unsigned char* mask;
-  const float* bias;
-
-  DEVICE Scorer(const Step& step, const Work& work, const Row& row) {
-    const Query query = step.queries[row.query];
-    first_key = query.first_key;
-    end_key = min(query.end_key, work.end_key);
-    nearest_key = query.nearest_key;
-    slope = HAS_ALIBI ? step.slopes[row.head] : 0.0f;
-    mask = step.mask + step.params.mask.offset(work.q_row, row.token, row.head);
-    bias = step.bias + step.params.bias.offset(work.q_row, row.token, row.head);
-  }
-
-  // The part that is the same for every row and key.
-  DEVICE static float scaled(const Params& params, float product) {
-    const float score = product * (BASE_TWO ? params.scale * LOG2_E : params.scale);
-    return HAS_SOFTCAP ? params.softcap * tanhf(score * (1.0f / params.softcap)) : score;
-  }
-
-  DEVICE float adjusted(float score, int key) const {
-    bool is_visible = first_key <= key && key < end_key;
-    if (HAS_MASK) is_visible = is_visible && mask[key] != 0;
-    if (HAS_ALIBI) score = fmaf(-slope, fabsf(static_cast<float>(nearest_key - key)), score);
-    if (HAS_BIAS) {
-      const float added = is_visible ? bias[key] : 0.0f;
-      is_visible = is_visible && added != -infinity();
-      score += added;
-    }
-    return is_visible ? score : -infinity();
-  }
-};
-
-// A split's state for one row: its weighted sum of values, then its maximum and sum of weights.
-DEVICE float* partial_state(const Step& step, int partial, int kv_head, int row) {
-  const long long block = static_cast<long long>(partial) * KV_HEADS + kv_head;
-  return step.partials + (block * PARTIAL_ROWS + row) * (V_DIM + 2);
-}
-
-// A split's rows are all in one tile or all of one token, so its first head is its first row.
-DEVICE float* partial_state(const Step& step, const Work& work, int kv_head, int index) {
-  return partial_state(step, work.partial, kv_head, work.first_head + index);
-}
-
-// How a row ends, given the score `max` that its weights are relative to, and their `sum`.
-struct Ending {
-  Q* out;
-  float factor;
-  bool is_empty;
-
-  DEVICE Ending(const Step& step, const Work& work, const Row& row, float max, float sum,
-                bool writes_lse) {
-    const Params& params = step.params;
-    if (BASE_TWO) max *= LN_2;
-    if (HAS_ALIBI) max -= step.slopes[row.head] * step.queries[row.query].gap;
-    is_empty = sum == 0.0f;
-    factor = params.v_scale;
-    if (HAS_SINKS) {
-      const float sink = step.sinks[row.head];
-      const float top = finite_or_zero(fmaxf(max, sink));
-      const float share = exp2_approx((max - top) * LOG2_E);
-      sum = fmaf(sum, share, exp2_approx((sink - top) * LOG2_E));
-      factor *= share;
-      max = top;
-    }
-    factor /= sum;
-    out = step.out + params.out.offset(work.q_row, row.token, row.head);
-    if (writes_lse && params.has_lse) {
-      step.lse[params.lse.offset(work.q_row, row.token, row.head)] = max + logf(sum);
-    }
-  }
-
-  DEVICE float value(float weighted_sum) const { return is_empty ? 0.0f : weighted_sum * factor; }
 };

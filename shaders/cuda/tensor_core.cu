@@ -4,179 +4,161 @@
 // fragment is rounded in place to become the left operand of P V. Prefill runs four warps, whose
 // 32 rows each halve the reads of K and V from shared memory. Decode runs one warp on a split of
 // the keys: most of its 16 rows are idle, which is free while it waits for memory.
+//
+// Registers hold 256 columns of output. For larger heads COLUMN_WARPS warps share each row: all
+// work out the same weights, and each applies them to its own WARP_COLUMNS.
 
-static_assert(SHARED_BYTES == TILES_BYTES, "the host and the kernel disagree on shared memory");
+static_assert(SHARED_BYTES == TILES_END, "the host and the kernel disagree on shared memory");
 
-constexpr int WARP_ROWS = TILE_ROWS / (THREADS / WARP);
-// Fragments are 16 rows by 8 columns. A lane holds two neighbouring columns of two rows of each.
-constexpr int ROW_FRAGMENTS = WARP_ROWS / 16;
-constexpr int KEY_FRAGMENTS = TILE_KEYS / 8;
-constexpr int VALUE_FRAGMENTS = VTile::PADDED_DIM / 8;
+constexpr int WARP_ROWS = TILE_ROWS / (WARPS / COLUMN_WARPS);
+constexpr int PADDED_V_DIM = Values::Ready::PADDED_BYTES / 2;
 
-// Weights are taken relative to a score this far below the maximum. That lifts the small ones out
-// of f16's subnormals, where many of them together would lose their share.
-constexpr float HEADROOM = IS_SAME<Q, F16> ? 7.0f : 0.0f;
-
-using Scores = float[ROW_FRAGMENTS][KEY_FRAGMENTS][4];
-
-DEVICE int lane() { return threadIdx.x % WARP; }
-DEVICE int first_row_of_warp() { return threadIdx.x / WARP * WARP_ROWS; }
-DEVICE int row_of_lane(int fragment, int half) {
-  return first_row_of_warp() + 16 * fragment + 8 * half + lane() / 4;
-}
-DEVICE int column_of_lane(int fragment) { return 8 * fragment + 2 * (lane() % 4); }
-
-DEVICE void mma(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  IS_SAME<Q, F16> ? mma_f16(c, a, b0, b1) : mma_bf16(c, a, b0, b1);
+// Adds a product of 16 by 8 to columns 2n and 2n + 1 of a lane's two rows.
+template <class T, int N>
+DEVICE void mma(float (&upper)[N], float (&lower)[N], int n, const unsigned (&a)[4], unsigned b0,
+                unsigned b1) {
+  float c[4] = {upper[2 * n], upper[2 * n + 1], lower[2 * n], lower[2 * n + 1]};
+  IS_SAME<T, F16> ? mma_f16(c, a, b0, b1) : mma_bf16(c, a, b0, b1);
+  upper[2 * n] = c[0], upper[2 * n + 1] = c[1], lower[2 * n] = c[2], lower[2 * n + 1] = c[3];
 }
 
-DEVICE void multiply_keys(Scores& scores, const QTile& q, const KTile& k) {
-  const unsigned q_origin = QTile::offset(first_row_of_warp() + lane() % 16, lane() / 16);
-  const unsigned k_origin = KTile::offset(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2);
-#pragma unroll
-  for (int chunk = 0; chunk < KTile::CHUNKS; chunk += 2) {
-    unsigned a[ROW_FRAGMENTS][4];
-#pragma unroll
-    for (int m = 0; m < ROW_FRAGMENTS; ++m) load_matrices(a[m], q.past(q_origin, 16 * m, chunk));
-#pragma unroll
-    for (int n = 0; n < KEY_FRAGMENTS; n += 2) {
-      unsigned b[4];
-      load_matrices(b, k.past(k_origin, 8 * n, chunk));
-#pragma unroll
-      for (int m = 0; m < ROW_FRAGMENTS; ++m) {
-        mma(scores[m][n], a[m], b[0], b[1]);
-        mma(scores[m][n + 1], a[m], b[2], b[3]);
-      }
-    }
+struct TensorCores {
+  // Of each 8 rows by 8 columns, a lane holds two neighbours in one row.
+  static constexpr int ROWS = WARP_ROWS / 8, KEYS = TILE_KEYS / 4, COLUMNS = WARP_COLUMNS / 4;
+  static constexpr int ROW_LANES = 4, RUN = 2;
+  // Weights in f16 reach 2^15, which lifts the small ones out of its subnormals. Those in bf16
+  // stay below 1, so that sums overflow no sooner than the values' own.
+  static constexpr bool IS_F16 = IS_SAME<ReadyV, F16>;
+  static constexpr float HEADROOM = IS_F16 ? 7.0f : -8.0f, AT_BASE = IS_F16 ? 0x1p7f : 0x1p-8f;
+  static constexpr float SLACK = 8.0f, FUSED_BITS = 1024.0f;
+  // V's scales go into the weights, and may be far outside f16's range. So a row's values are kept
+  // relative to its `peak`, the largest weight times scale so far, which is given this weight.
+  static constexpr bool HAS_PEAKS = V::GROUPS > 0;
+  static constexpr float AT_PEAK = 0x1p15f, LEAST_PEAK = 0x1p-90f;
+
+  using Scores = float[ROWS][KEYS];
+
+  State<COLUMNS> states[ROWS];
+  float peaks[ROWS];
+
+  DEVICE static int first_row_of_warp() {
+    return WARPS == COLUMN_WARPS ? 0 : warp() / COLUMN_WARPS * WARP_ROWS;
   }
-}
+  DEVICE static int first_column_of_warp() { return warp() % COLUMN_WARPS * WARP_COLUMNS; }
+  DEVICE static int row(int r) { return first_row_of_warp() + 8 * r + lane() / 4; }
+  DEVICE static int key(int i) { return i / 2 * 8 + 2 * (lane() % 4) + i % 2; }
+  DEVICE static int column(int c) { return first_column_of_warp() + key(c); }
 
-// Calls `visit(m, half)` for each of a lane's rows. Both are constants once it is unrolled.
-template <class Visit>
-DEVICE void for_each_row(Visit visit) {
-#pragma unroll
-  for (int row = 0; row < 2 * ROW_FRAGMENTS; ++row) visit(row / 2, row % 2);
-}
-
-// Calls `visit(element, column)` for each element that a lane holds of one row.
-template <int FRAGMENTS, class Visit>
-DEVICE void for_each_column(float (&fragments)[FRAGMENTS][4], int half, Visit visit) {
-#pragma unroll
-  for (int i = 0; i < 2 * FRAGMENTS; ++i) {
-    visit(fragments[i / 2][2 * half + i % 2], column_of_lane(i / 2) + i % 2);
-  }
-}
-
-DEVICE void to_scores(Scores& scores, const Step& step, const Work& work, int kv_head,
-                      int first_key) {
-  for_each_row([&](int m, int half) {
-    for_each_column(scores[m], half, [&](float& s, int) { s = Scorer::scaled(step.params, s); });
-  });
-  const bool is_edge =
-      first_key < work.first_common_key || first_key + TILE_KEYS > work.end_common_key;
-  if (!(is_edge || HAS_ALIBI || HAS_MASK || HAS_BIAS)) return;
-  for_each_row([&](int m, int half) {
-    const Scorer scorer(step, work, Row(work, kv_head, row_of_lane(m, half)));
-    for_each_column(scores[m], half,
-                    [&](float& s, int key) { s = scorer.adjusted(s, first_key + key); });
-  });
-}
-
-// The online softmax of a lane's rows. Each of a row's four lanes has its own part of the sum.
-struct Accumulator {
-  float values[ROW_FRAGMENTS][VALUE_FRAGMENTS][4] = {};
-  float max[ROW_FRAGMENTS][2];
-  float sum[ROW_FRAGMENTS][2] = {};
-
-  DEVICE Accumulator() {
-    for_each_row([&](int m, int half) { max[m][half] = -infinity(); });
+  DEVICE void clear() {
+    unrolled<ROWS>([&](int r) { states[r].clear(), peaks[r] = 0.0f; });
   }
 
-  DEVICE void to_weights(Scores& scores) {
-    for_each_row([&](int m, int half) {
-      float top = -infinity();
-      for_each_column(scores[m], half, [&](float& s, int) { top = fmaxf(top, s); });
-      top = fmaxf(max[m][half], max_over_lanes<1, 4>(top) - HEADROOM);
-      const float base = finite_or_zero(top);
-      const float decay = weight(max[m][half] - base);
-      max[m][half] = top;
-      sum[m][half] *= decay;
-      for_each_column(values[m], half, [&](float& value, int) { value *= decay; });
-      for_each_column(scores[m], half, [&](float& s, int) {
-        s = weight(s - base);
-        sum[m][half] += s;
-      });
+  DEVICE void decay_values(int r, float decay) {
+    HAS_PEAKS ? void(peaks[r] *= decay) : scale_values(r, decay);
+  }
+
+  // Makes each state a whole row's, with a weight of 1 at its base.
+  DEVICE void settle() {
+    unrolled<ROWS>([&](int r) {
+      states[r].sum = sum_over_lanes<1, ROW_LANES>(states[r].sum) * (1.0f / AT_BASE);
+      scale_values(r, (HAS_PEAKS ? peaks[r] * (1.0f / AT_PEAK) : 1.0f) * (1.0f / AT_BASE));
     });
   }
 
-  DEVICE void add_values(const Scores& weights, const VTile& v) {
-    const unsigned origin = VTile::offset(lane() % 16, lane() / 16);
-#pragma unroll
-    for (int n = 0; n < KEY_FRAGMENTS; n += 2) {
-      unsigned a[ROW_FRAGMENTS][4];
-      for_each_row([&](int m, int half) {
-        a[m][half] = pack<Q>(weights[m][n][2 * half], weights[m][n][2 * half + 1]);
-        a[m][half + 2] = pack<Q>(weights[m][n + 1][2 * half], weights[m][n + 1][2 * half + 1]);
-      });
-#pragma unroll
-      for (int d = 0; d < VALUE_FRAGMENTS; d += 2) {
-        unsigned b[4];
-        load_matrices_transposed(b, v.past(origin, 8 * n, d));
-#pragma unroll
-        for (int m = 0; m < ROW_FRAGMENTS; ++m) {
-          mma(values[m][d], a[m], b[0], b[1]);
-          mma(values[m][d + 1], a[m], b[2], b[3]);
-        }
-      }
-    }
-  }
-
-  DEVICE void store(const Step& step, const Work& work, int kv_head) {
-    for_each_row([&](int m, int half) {
-      const float total = sum_over_lanes<1, 4>(sum[m][half]);
-      const int index = row_of_lane(m, half);
-      if (index >= work.rows) return;
-      if (CAN_SPLIT && work.partial >= 0) {
-        float* state = partial_state(step, work, kv_head, index);
-        for_each_column(values[m], half, [&](float& value, int column) {
-          if (column < V_DIM) state[column] = value;
+  // Each group of K has its own product, which its scale multiplies.
+  DEVICE void multiply_keys(Scores& scores) const {
+    constexpr int GROUPS = K::GROUPS ? K::GROUPS : 1, STEPS = QTile::PADDED_BYTES / 32 / GROUPS;
+    unrolled<GROUPS>([&](int group) {
+      Scores part = {};
+      unrolled<STEPS>([&](int step) {
+        const int bytes = 32 * (group * STEPS + step);
+        unsigned a[ROWS / 2][4];
+        unrolled<ROWS / 2>(
+            [&](int m) { load_matrices(a[m], QTile::past(q_origin, 16 * m, bytes)); });
+        unrolled<TILE_KEYS / 16>([&](int n) {
+          unsigned b[4];
+          load_matrices(b, Keys::Ready::past(k_origin, 16 * n, bytes));
+          unrolled<ROWS / 2>([&](int m) {
+            mma<Q>(part[2 * m], part[2 * m + 1], 2 * n, a[m], b[0], b[1]);
+            mma<Q>(part[2 * m], part[2 * m + 1], 2 * n + 1, a[m], b[2], b[3]);
+          });
         });
-        if (lane() % 4 == 0) state[V_DIM] = max[m][half], state[V_DIM + 1] = total;
-      } else {
-        const Row row(work, kv_head, index);
-        const Ending ending(step, work, row, max[m][half], total, lane() % 4 == 0);
-        store_row(ending, step.params.out.is_aligned, values[m], half);
-      }
+      });
+      unrolled<KEYS>([&](int i) {
+        const float scale = K::GROUPS ? Keys::scale(group, key(i)) : 1.0f;
+        unrolled<ROWS>([&](int r) {
+          scores[r][i] = group == 0 ? part[r][i] * scale : fmaf(part[r][i], scale, scores[r][i]);
+        });
+      });
     });
   }
 
-  DEVICE static void store_row(const Ending& ending, bool is_aligned,
-                               const float (&row)[VALUE_FRAGMENTS][4], int half) {
-#pragma unroll
-    for (int d = 0; d < V_DIM / 8; ++d) {
-      const unsigned pair =
-          pack<Q>(ending.value(row[d][2 * half]), ending.value(row[d][2 * half + 1]));
-      Q* out = ending.out + column_of_lane(d);
-      if (is_aligned) {
-        *reinterpret_cast<unsigned*>(out) = pair;
-      } else {
-        out[0].bits = pair, out[1].bits = pair >> 16;
-      }
-    }
+  // Each run of columns that has one scale for each key has its own rounding of the weights.
+  DEVICE void add_values(Scores& weights) {
+    constexpr int SIZE = Values::GROUP_SIZE;
+    constexpr int RUN_COLUMNS = V::GROUPS <= 1             ? WARP_COLUMNS
+                                : WARP_COLUMNS % SIZE == 0 ? SIZE
+                                                           : 16;
+    if (HAS_PEAKS) follow_peaks(weights);
+    const auto exists = [](int column) {
+      return COLUMN_WARPS * WARP_COLUMNS == PADDED_V_DIM ||
+             first_column_of_warp() + column < PADDED_V_DIM;
+    };
+    unrolled<WARP_COLUMNS / RUN_COLUMNS>([&](int run) {
+      if (!exists(run * RUN_COLUMNS)) return;
+      const int group = V::GROUPS <= 1 ? 0 : (first_column_of_warp() + run * RUN_COLUMNS) / SIZE;
+      unrolled<TILE_KEYS / 16>([&](int n) {
+        unsigned a[ROWS / 2][4];
+        unrolled<2 * ROWS>([&](int pair) {
+          const int r = pair % ROWS, half = pair / ROWS, i = 4 * n + 2 * half;
+          const auto scaled = [&](int i) {
+            return HAS_PEAKS ? weights[r][i] * Values::scale(group, key(i)) : weights[r][i];
+          };
+          a[r / 2][r % 2 + 2 * half] = pack<ReadyV>(scaled(i), scaled(i + 1));
+        });
+        unrolled<RUN_COLUMNS / 16>([&](int step) {
+          const int d = run * (RUN_COLUMNS / 16) + step;
+          if (!exists(16 * d)) return;
+          unsigned b[4];
+          load_matrices_transposed(b, Values::Ready::past(v_origin, 16 * n, 32 * d));
+          unrolled<ROWS / 2>([&](int m) {
+            mma<ReadyV>(states[2 * m].values, states[2 * m + 1].values, 2 * d, a[m], b[0], b[1]);
+            mma<ReadyV>(states[2 * m].values, states[2 * m + 1].values, 2 * d + 1, a[m], b[2],
+                        b[3]);
+          });
+        });
+      });
+    });
+  }
+
+ private:
+  // The rows whose addresses this lane gives to the first load of each tile's matrices.
+  const unsigned q_origin =
+      kept(QTile::offset(first_row_of_warp() + lane() % 16, lane() / 16 * 16));
+  const unsigned k_origin =
+      kept(Keys::Ready::offset(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2 * 16));
+  const unsigned v_origin =
+      kept(Values::Ready::offset(lane() % 16, 2 * first_column_of_warp() + lane() / 16 * 16));
+
+  DEVICE void scale_values(int r, float factor) {
+    unrolled<COLUMNS>([&](int c) { states[r].values[c] *= factor; });
+  }
+
+  DEVICE void follow_peaks(Scores& weights) {
+    float largest[KEYS] = {};
+    unrolled<V::GROUPS * KEYS>([&](int i) {
+      largest[i % KEYS] = fmaxf(largest[i % KEYS], fabsf(Values::scale(i / KEYS, key(i % KEYS))));
+    });
+    unrolled<ROWS>([&](int r) {
+      float top = fmaxf(peaks[r], LEAST_PEAK);
+      unrolled<KEYS>([&](int i) { top = fmaxf(top, weights[r][i] * largest[i]); });
+      top = max_over_lanes<1, ROW_LANES>(top);
+      const float inverse = 1.0f / top;
+      if (top > peaks[r]) scale_values(r, peaks[r] * inverse);
+      peaks[r] = top;
+      unrolled<KEYS>([&](int i) { weights[r][i] *= AT_PEAK * inverse; });
+    });
   }
 };
 
-DEVICE void attend(const Step& step, const Work& work, int kv_head) {
-  Accumulator accumulator;
-  for_each_key_tile(step, work, kv_head, [&](QTile q, KTile k, VTile v, int first_key) {
-    if (first_row_of_warp() >= work.rows) return;
-    Scores scores = {};
-    multiply_keys(scores, q, k);
-    to_scores(scores, step, work, kv_head, first_key);
-    accumulator.to_weights(scores);
-    accumulator.add_values(scores, v);
-  });
-  accumulator.store(step, work, kv_head);
-}
-
-STEP_KERNEL(attend_tensor_core, attend)
+STEP_KERNEL(attend_tensor_core, Item, attend<TensorCores>)

@@ -4,14 +4,22 @@ macro_rules! files {
     ($($name:literal),+) => { concat!($(include_str!(concat!("../cuda/", $name)), "\n"),+) };
 }
 
-/// The inline PTX and the element types, which need no prelude.
-pub const BASE: &str = files!("ptx.cuh", "elements.cuh");
+macro_rules! attention {
+    ($name:literal) => {
+        files!("step.cuh", "state.cuh", "keys.cuh", "tiles.cuh", "softmax.cuh", "attend.cuh", $name)
+    };
+}
+
+/// The inline PTX, the element types and the formats of K and V, which need no prelude.
+pub const BASE: &str = files!("ptx.cuh", "elements.cuh", "formats.cuh");
 /// Prefill and decode on tensor cores.
-pub const TENSOR_CORE: &str = files!("step.cuh", "tiles.cuh", "tensor_core.cu");
+pub const TENSOR_CORE: &str = attention!("tensor_core.cu");
 /// Prefill and decode for any types and head sizes.
-pub const GENERAL: &str = files!("step.cuh", "tiles.cuh", "general.cu");
-/// Joins the splits that decode leaves.
-pub const REDUCE: &str = files!("step.cuh", "reduce.cu");
+pub const GENERAL: &str = attention!("general.cu");
+/// Finds the tiles that a mask or a bias hides.
+pub const SURVEY: &str = files!("step.cuh", "keys.cuh", "survey.cu");
+/// Joins the splits of a row's keys.
+pub const REDUCE: &str = files!("step.cuh", "state.cuh", "reduce.cu");
 /// Merges the caller's partial results.
 pub const MERGE: &str = files!("merge.cu");
 /// Writes new keys or values to a paged cache.

@@ -6,15 +6,13 @@
 
 #include "block.h"
 
-#include <immintrin.h>
-
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 #include <cstring>
 #include <vector>
 
 #include "guarded.h"
+#include "tensor_core.h"
 
 namespace emulator {
 namespace {
@@ -24,11 +22,12 @@ constexpr int POISON = 0xff;  // NaN in every float type.
 // Not a power of two, or the tops of all the stacks would share a few cache sets.
 constexpr size_t STACK_BYTES = (32 << 10) + 320;
 
-enum class Wait { Start, Exit, Block, Warp, Shuffle, Load, LoadTransposed, MmaF16, MmaBf16 };
+enum class Wait { Start, Exit, Block, Warp, Shuffle, Vote, Load, LoadTransposed, MmaF16, MmaBf16 };
 
 struct Copy {
   char* to;
   const void* from;  // Null for zeros.
+  unsigned bytes;
 };
 
 struct Thread {
@@ -46,6 +45,8 @@ struct Block {
   void** arguments;
   Guarded shared, stacks;
   std::vector<Thread> threads;
+  Index grid;
+  int sm;
   Index index = {};
   Thread* running = nullptr;
   void* scheduler = nullptr;
@@ -81,24 +82,29 @@ void start_thread() {
   wait_for(Wait::Exit);
 }
 
-bool check_chunk(const char* shared) {
+bool check_shared(const char* shared, unsigned bytes) {
   const size_t offset = shared - block->shared.data;
-  if (offset % 16 == 0 && offset < block->shared.size) return true;
-  block->fault = "16 bytes of shared memory are misaligned or out of range";
+  if (offset % bytes == 0 && offset < block->shared.size) return true;
+  block->fault = "an access to shared memory is misaligned or out of range";
   return false;
 }
 
-void shuffle(Thread* lanes) {
+void exchange(Thread* lanes) {
   for (unsigned lane = 0; lane < WARP; ++lane) {
-    std::memcpy(lanes[lane].result, &lanes[(lane ^ lanes[lane].words[1]) % WARP].words[0], 4);
+    std::memcpy(lanes[lane].result, &lanes[lanes[lane].words[1]].words[0], 4);
   }
+}
+
+void vote(Thread* lanes) {
+  const bool any = std::any_of(lanes, lanes + WARP, [](const Thread& x) { return x.words[0]; });
+  for (unsigned lane = 0; lane < WARP; ++lane) *static_cast<bool*>(lanes[lane].result) = any;
 }
 
 // ldmatrix.m8n8.x4, with the PTX ISA's groupID as g and threadID_in_group as t.
 void load(Thread* lanes, bool transposed) {
   uint16_t matrices[4][8][8];
   for (unsigned lane = 0; lane < WARP; ++lane) {
-    if (!check_chunk(static_cast<const char*>(lanes[lane].operand))) return;
+    if (!check_shared(static_cast<const char*>(lanes[lane].operand), 16)) return;
     std::memcpy(matrices[lane / 8][lane % 8], lanes[lane].operand, 16);
   }
   for (unsigned lane = 0; lane < WARP; ++lane) {
@@ -114,30 +120,22 @@ void load(Thread* lanes, bool transposed) {
 // mma.m16n8k16, named likewise.
 template <bool IS_BF16>
 void multiply(Thread* lanes) {
-  const auto widen = [](unsigned pair, unsigned half) {
-    const uint16_t bits = pair >> 16 * half;
-    return IS_BF16 ? std::bit_cast<float>(unsigned{bits} << 16) : _cvtsh_ss(bits);
-  };
-  float a[16][16];
-  __m256 b[16], product[16];
+  Matrices m;
   for (unsigned lane = 0; lane < WARP; ++lane) {
     const unsigned g = lane / 4, t = lane % 4;
-    const auto* pairs = static_cast<const unsigned*>(lanes[lane].operand);
-    for (unsigned i = 0; i < 8; ++i) {
-      a[g + 8 * (i / 2 % 2)][2 * t + i % 2 + 8 * (i / 4)] = widen(pairs[i / 2], i % 2);
-    }
+    const auto* a = static_cast<const unsigned*>(lanes[lane].operand);
+    const auto* c = static_cast<const float*>(lanes[lane].result);
     for (unsigned i = 0; i < 4; ++i) {
-      b[2 * t + i % 2 + 8 * (i / 2)][g] = widen(lanes[lane].words[i / 2], i % 2);
+      std::memcpy(&m.a[g + 8 * (i % 2)][2 * t + 8 * (i / 2)], &a[i], 4);
+      m.b[2 * t + i % 2 + 8 * (i / 2)][g] = lanes[lane].words[i / 2] >> 16 * (i % 2);
+      m.c[g + 8 * (i / 2)][2 * t + i % 2] = c[i];
     }
   }
-  for (unsigned row = 0; row < 16; ++row) {
-    product[row] = _mm256_setzero_ps();
-    for (unsigned k = 0; k < 16; ++k) product[row] += a[row][k] * b[k];
-  }
+  multiply_and_add<IS_BF16>(m, block->sm);
   for (unsigned lane = 0; lane < WARP; ++lane) {
-    const unsigned g = lane / 4, t = lane % 4;
     for (unsigned i = 0; i < 4; ++i) {
-      static_cast<float*>(lanes[lane].result)[i] += product[g + 8 * (i / 2)][2 * t + i % 2];
+      static_cast<float*>(lanes[lane].result)[i] =
+          m.c[lane / 4 + 8 * (i / 2)][lane % 4 * 2 + i % 2];
     }
   }
 }
@@ -156,7 +154,8 @@ void run_warp(Thread* lanes, bool backwards) {
     }
     switch (wait) {
       case Wait::Warp: break;
-      case Wait::Shuffle: shuffle(lanes); break;
+      case Wait::Shuffle: exchange(lanes); break;
+      case Wait::Vote: vote(lanes); break;
       case Wait::Load: load(lanes, false); break;
       case Wait::LoadTransposed: load(lanes, true); break;
       case Wait::MmaF16: multiply<false>(lanes); break;
@@ -189,13 +188,24 @@ void run_block(bool backwards) {
 
 Index thread_index() { return {static_cast<unsigned>(block->running - &block->threads[0]), 0, 0}; }
 Index block_index() { return block->index; }
+Counts& counts() {
+  [[gnu::tls_model("initial-exec")]] static thread_local Counts counts;
+  return counts;
+}
+
+Index grid_size() { return block->grid; }
 char* shared_memory() { return block->shared.data; }
 void sync_block() { wait_for(Wait::Block); }
 void sync_warp() { wait_for(Wait::Warp); }
 
-float shuffle_xor(float value, int mask) {
-  wait_for(Wait::Shuffle, &value, nullptr, std::bit_cast<unsigned>(value), mask);
+unsigned shuffle(unsigned value, unsigned source_lane) {
+  wait_for(Wait::Shuffle, &value, nullptr, value, source_lane);
   return value;
+}
+
+bool any_lane(bool holds) {
+  wait_for(Wait::Vote, &holds, nullptr, holds);
+  return holds;
 }
 
 void load_matrices(unsigned* m, const char* row, bool transposed) {
@@ -206,25 +216,31 @@ void mma(float* c, const unsigned* a, unsigned b0, unsigned b1, bool is_bf16) {
   wait_for(is_bf16 ? Wait::MmaBf16 : Wait::MmaF16, c, a, b0, b1);
 }
 
-void copy_async(char* shared, const void* global, bool wanted) {
-  if (reinterpret_cast<uintptr_t>(global) % 16 != 0) block->fault = "a copy is misaligned";
-  if (!check_chunk(shared)) return;
-  std::memset(shared, POISON, 16);
-  block->running->copies.push_back({shared, wanted ? global : nullptr});
+void start_copy(char* shared, const void* global, unsigned bytes, bool wanted) {
+  if (reinterpret_cast<uintptr_t>(global) % bytes != 0) block->fault = "a copy is misaligned";
+  if (!check_shared(shared, bytes)) return;
+  std::memset(shared, POISON, bytes);
+  counts().copied_bytes += wanted ? bytes : 0;
+  block->running->copies.push_back({shared, wanted ? global : nullptr, bytes});
 }
 
 void wait_for_copies() {
-  for (const auto [to, from] : block->running->copies) {
-    from ? std::memcpy(to, from, 16) : std::memset(to, 0, 16);
+  for (const auto [to, from, bytes] : block->running->copies) {
+    from ? std::memcpy(to, from, bytes) : std::memset(to, 0, bytes);
   }
   block->running->copies.clear();
 }
 
 const char* run(const Kernel& kernel, void** arguments, Index grid, unsigned threads,
-                unsigned shared_bytes) {
+                unsigned shared_bytes, int sm) {
   if (threads % WARP != 0) return "the emulator runs whole warps only";
-  Block state{kernel, arguments, Guarded(shared_bytes), Guarded(threads * STACK_BYTES),
-              std::vector<Thread>(threads)};
+  Block state{kernel,
+              arguments,
+              Guarded(shared_bytes),
+              Guarded(threads * STACK_BYTES),
+              std::vector<Thread>(threads),
+              grid,
+              sm};
   block = &state;
   static thread_local bool launch_starts_backwards;
   bool backwards = launch_starts_backwards ^= true;
@@ -232,7 +248,9 @@ const char* run(const Kernel& kernel, void** arguments, Index grid, unsigned thr
     for (unsigned y = 0; y < grid.y; ++y) {
       for (unsigned x = 0; x < grid.x && !state.fault; ++x) {
         state.index = {x, y, z};
+        const unsigned long before = counts().copied_bytes;
         run_block(backwards ^= true);
+        counts().busy_blocks += counts().copied_bytes != before;
       }
     }
   }

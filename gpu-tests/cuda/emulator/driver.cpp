@@ -111,7 +111,7 @@ Result run(Launch launch) {
   std::vector<void*> arguments;
   for (std::string& argument : launch.arguments) arguments.push_back(argument.data());
   const char* fault = emulator::run(*launch.function->kernel, arguments.data(), launch.grid,
-                                    launch.threads, launch.shared_bytes);
+                                    launch.threads, launch.shared_bytes, architecture());
   if (fault) last_fault = fault;
   return fault ? LAUNCH_FAILED : SUCCESS;
 }
@@ -375,7 +375,11 @@ Result cuGraphExecDestroy(Graph* executable) { return destroy(executable); }
 // For tests: the kernels that were launched or captured on a stream, whether it has waited for
 // another, and how often a real driver might have made this thread wait for a stream.
 unsigned long emulatorLaunches(Stream* stream) { return named(stream).launches; }
-bool emulatorFollows(Stream* stream, Stream* other) { return named(stream).follows == &named(other); }
+bool emulatorFollows(Stream* stream, Stream* other) {
+  return named(stream).follows == &named(other);
+}
 unsigned long emulatorWaits() { return waits; }
+unsigned long emulatorCopiedBytes() { return emulator::counts().copied_bytes; }
+unsigned long emulatorBusyBlocks() { return emulator::counts().busy_blocks; }
 
 }  // extern "C"

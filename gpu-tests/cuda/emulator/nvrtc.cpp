@@ -11,6 +11,7 @@
 #include <iterator>
 #include <regex>
 #include <string>
+#include <vector>
 
 #include "image.h"
 
@@ -20,6 +21,7 @@ namespace fs = std::filesystem;
 
 enum Result { SUCCESS = 0, COMPILATION = 6, INTERNAL_ERROR = 11 };
 
+constexpr int MAJOR = 12;  // Drivers of either version take it.
 constexpr int ARCHITECTURES[] = {80, 86, 87, 89, 90, 100, 120};
 // A misaligned access traps, as it does on a GPU.
 constexpr char COMPILER[] =
@@ -55,6 +57,14 @@ std::string exports(const std::string& source) {
   return lines;
 }
 
+std::string architecture_in(const std::vector<std::string>& options) {
+  static const std::regex option(R"(--gpu-architecture=[a-z]+_(\d+))");
+  for (const std::string& each : options) {
+    if (std::smatch match; std::regex_match(each, match, option)) return match.str(1);
+  }
+  return "0";
+}
+
 }  // namespace
 
 extern "C" {
@@ -62,7 +72,7 @@ extern "C" {
 // The minor version is no real compiler's, so entries in a disk cache are never mistaken for
 // theirs, nor for those of another build of the emulator.
 Result nvrtcVersion(int* major, int* minor) {
-  *major = 13, *minor = 1000 + BUILD_ID % 1000000000;
+  *major = MAJOR, *minor = 1000 + BUILD_ID % 1000000000;
   return SUCCESS;
 }
 
@@ -86,7 +96,8 @@ Result nvrtcDestroyProgram(Program** program) {
   return SUCCESS;
 }
 
-Result nvrtcCompileProgram(Program* program, int, const char* const*) {
+Result nvrtcCompileProgram(Program* program, int count, const char* const* options) {
+  const std::string architecture = architecture_in({options, options + count});
   std::string name = fs::temp_directory_path() / "heedful-emulator-XXXXXX";
   if (!mkdtemp(name.data())) return INTERNAL_ERROR;
   const fs::path dir = name;
@@ -95,8 +106,9 @@ Result nvrtcCompileProgram(Program* program, int, const char* const*) {
   Dl_info self;
   dladdr(COMPILER, &self);
   const fs::path header = fs::absolute(self.dli_fname).parent_path() / "kernel.h";
-  const std::string command = "cd " + quoted(dir) + " && " + COMPILER + " -include " +
-                              quoted(header) + " program.cpp -o program.so >log 2>&1";
+  const std::string command = "cd " + quoted(dir) + " && " + COMPILER +
+                              " -D__CUDA_ARCH__=" + architecture + "0 -include " + quoted(header) +
+                              " program.cpp -o program.so >log 2>&1";
   const bool compiled = std::system(command.c_str()) == 0;
 
   const std::string library = read_file(dir / "program.so");

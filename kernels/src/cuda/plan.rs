@@ -3,36 +3,43 @@
 
 use std::ops::Range;
 
+use bytemuck::{NoUninit, cast_slice};
 use heedful_hal::{Device, DeviceError, Launch, Memory, View, ViewMut, cuda::CudaMemory};
 
 use super::{
     params::AttendParams,
-    schedule::{self, Decoding},
-    work::{Query, Work, WorkLists},
+    program::Program,
+    records::{Capacities, Item, PHASES, Pair, Query, Recorder, Segment, Tables, index_of},
+    source::THREADS,
+    tiling::WARP,
 };
-use crate::{AttendArgs, Bucket, CheckedBatch, Compiled, Role, Spec};
+use crate::{AttendArgs, Bucket, CheckedBatch, Compiled, Operand, Phase, Spec};
 
-/// A work list's count, padded to the alignment of its items.
-type ListHeader = [u32; 4];
+/// The alignment of every table, and so the room that a list's count takes before its entries.
+const ALIGNMENT: usize = 16;
+/// Reduce's blocks go round its rows, so this many serve any bucket.
+const MAX_REDUCE_BLOCKS: usize = 2048;
 
-/// The programs of a bucket, with their work lists and scratch memory.
+/// The programs of a bucket, with their tables and scratch memory.
 pub struct CudaPlan<D: Device> {
     spec: Spec,
     passes: Vec<Pass<D>>,
-    lists: WorkLists,
-    /// The work lists, then the queries, then the pages.
+    recorder: Recorder,
     tables: D::Buffer,
     staging: Vec<u8>,
-    queries: Range<usize>,
-    pages: Range<usize>,
-    partials: D::Buffer,
+    /// Where in `tables` the lists of prefill, decode and reduce lie.
+    lists: [Range<usize>; 3],
+    /// The same for the queries, members, ranges, segments and pages.
+    places: [Range<usize>; 5],
+    states: D::Buffer,
+    survey: D::Buffer,
 }
 
 struct Pass<D: Device> {
     compiled: Compiled<D>,
-    grid: [u32; 3],
-    /// Where its work list lies in the tables.
-    list: Range<usize>,
+    blocks: u32,
+    /// Which of the lists it works on.
+    list: usize,
 }
 
 impl<D: Device<Memory = CudaMemory>> CudaPlan<D> {
@@ -42,98 +49,133 @@ impl<D: Device<Memory = CudaMemory>> CudaPlan<D> {
         bucket: &Bucket,
         programs: Vec<Compiled<D>>,
     ) -> Result<Self, DeviceError> {
-        let key = |role| programs.iter().map(|compiled| compiled.key).find(|key| key.role == role);
-        let no_decode = || DeviceError::Invalid("the plan was given no decode program".into());
-        let decode = key(Role::Decode).ok_or_else(no_decode)?;
-        let prefill_rows = key(Role::Prefill).unwrap_or(decode).tile.rows;
-        let decoding = Decoding::new(spec, decode.tile);
-        let states = decoding.partials(&decode.bucket) * decoding.partial_rows(&decode.bucket);
-        let partial_bytes = states * spec.kv_heads * (spec.v_head_dim + 2) * size_of::<f32>();
-
-        let mut end = 0;
-        let mut reserve = |bytes| {
-            end += bytes;
-            end - bytes..end
+        let invalid = || DeviceError::Invalid("the plan was not given attention's programs".into());
+        let tile = |wanted| {
+            let serves =
+                |program| matches!(program, Program::Attend { phase, .. } if phase == wanted);
+            programs.iter().find(|each| serves(Program::of(&each.key))).map(|each| each.key.tile)
         };
-        let mut passes = Vec::new();
-        for compiled in programs {
-            let items = schedule::capacity(&compiled.key);
-            let list = reserve(size_of::<ListHeader>() + items * size_of::<Work>());
-            passes.push(Pass { grid: schedule::grid(&compiled.key)?, compiled, list });
-        }
-        let queries = reserve(bucket.tokens * size_of::<Query>());
-        let pages = reserve(page_capacity(spec, bucket)? * size_of::<u32>());
+        let decode = tile(Phase::Decode).ok_or_else(invalid)?;
+        let tiles = PHASES.map(|phase| tile(phase).unwrap_or(decode));
+        let most = Capacities::new(spec, bucket, tiles)?;
+
+        let pass = |compiled: Compiled<D>| {
+            let (list, blocks) = match Program::of(&compiled.key) {
+                Program::Attend { phase, .. } | Program::Survey(phase) => {
+                    (index_of(phase), most.items[index_of(phase)] * spec.kv_heads)
+                }
+                Program::Reduce => {
+                    let blocks = (most.split_queries * spec.q_heads).div_ceil(THREADS / WARP);
+                    (PHASES.len(), blocks.min(MAX_REDUCE_BLOCKS))
+                }
+                Program::Merge | Program::Append => return Err(invalid()),
+            };
+            Ok(Pass { compiled, blocks: blocks as u32, list })
+        };
+        let mut end = 0;
+        let mut reserve = |bytes: usize| {
+            let start = end;
+            end += bytes.next_multiple_of(ALIGNMENT);
+            start..end
+        };
+        let [prefill, decode] = most.items.map(|items| items * size_of::<Item>());
+        let lists = [prefill, decode, most.split_queries * size_of::<i32>()];
+        let lists = lists.map(|bytes| reserve(ALIGNMENT + bytes));
+        let places = [
+            bucket.tokens * size_of::<Query>(),
+            most.members * size_of::<i32>(),
+            most.ranges * size_of::<Pair>(),
+            most.segments * size_of::<Segment>(),
+            // The kernels read the first entry in place of a key that has no page.
+            most.pages.max(1) * size_of::<u32>(),
+        ];
+        let places = places.map(reserve);
+        let state_bytes = (spec.v_head_dim + 2) * size_of::<f32>();
         Ok(Self {
             spec: *spec,
-            passes,
-            lists: WorkLists::new(*spec, decoding, prefill_rows, decode.tile.rows),
+            passes: programs.into_iter().map(pass).collect::<Result<_, _>>()?,
+            recorder: Recorder::new(spec, tiles),
             tables: device.alloc(end)?,
             staging: Vec::new(),
-            queries,
-            pages,
-            partials: device.alloc(partial_bytes)?,
+            lists,
+            places,
+            states: device.alloc(most.states * spec.kv_heads * state_bytes)?,
+            survey: device.alloc(most.survey_words * spec.kv_heads * size_of::<u32>())?,
         })
     }
 
     pub fn lower(&mut self, device: &D, batch: &CheckedBatch) -> Result<(), DeviceError> {
-        let lists = &mut self.lists;
-        lists.fill(batch);
+        self.recorder.record(batch);
+        let Tables { items: [prefill, decode], split_queries, queries, members, ranges, segments } =
+            &self.recorder.tables;
         self.staging.clear();
         let mut upload =
             Upload { device, tables: &mut self.tables, staged: &mut self.staging, start: 0 };
-        for Pass { compiled, list, .. } in &self.passes {
-            let items = match compiled.key.role {
-                Role::Prefill => &lists.prefill,
-                Role::Decode => &lists.decode,
-                _ => &lists.reduce,
-            };
-            let header: ListHeader = [items.len() as u32, 0, 0, 0];
-            upload.put(list, &[bytemuck::bytes_of(&header), bytemuck::cast_slice(items)])?;
+        upload.put_list(&self.lists[0], prefill)?;
+        upload.put_list(&self.lists[1], decode)?;
+        upload.put_list(&self.lists[2], split_queries)?;
+        let tables = [
+            cast_slice(queries),
+            cast_slice(members),
+            cast_slice(ranges),
+            cast_slice(segments),
+            cast_slice(&batch.pages),
+        ];
+        for (place, table) in self.places.iter().zip(tables) {
+            upload.put(place, &[table])?;
         }
-        upload.put(&self.queries, &[bytemuck::cast_slice(&lists.queries)])?;
-        upload.put(&self.pages, &[bytemuck::cast_slice(&batch.pages)])?;
         upload.flush()
     }
 
     pub fn bytes(&self) -> usize {
-        self.tables.byte_len() + self.partials.byte_len()
+        self.tables.byte_len() + self.states.byte_len() + self.survey.byte_len()
     }
 
     /// # Safety
     ///
     /// As for [`Kernels::attend`](crate::Kernels::attend).
-    pub unsafe fn attend(
-        &mut self,
+    pub unsafe fn attend<'a>(
+        &'a mut self,
         device: &D,
-        args: AttendArgs<'_, CudaMemory>,
+        mut args: AttendArgs<'a, CudaMemory>,
     ) -> Result<(), DeviceError> {
         let params = AttendParams::new(&self.spec, &args)?;
-        let AttendArgs { q, k, v, mut out, mut lse, sinks, alibi_slopes, mask, bias, .. } = args;
         let tables = View::new(&*self.tables);
         let absent = tables.slice(0..0)?;
+        let [queries, members, ranges, segments, pages] =
+            self.places.clone().map(|at| tables.slice(at));
+        let given = |operand: Option<Operand<_>>| operand.map_or(absent, |operand| operand.view);
         let mut inputs = [
             absent,
-            tables.slice(self.queries.clone())?,
-            tables.slice(self.pages.clone())?,
-            q.view,
-            k.view,
-            v.view,
-            sinks.unwrap_or(absent),
-            alibi_slopes.unwrap_or(absent),
-            mask.map_or(absent, |mask| mask.view),
-            bias.map_or(absent, |bias| bias.view),
+            queries?,
+            members?,
+            ranges?,
+            segments?,
+            pages?,
+            args.q.view,
+            args.k.view,
+            args.v.view,
+            given(args.k_scales),
+            given(args.v_scales),
+            args.sinks.unwrap_or(absent),
+            args.alibi_slopes.unwrap_or(absent),
+            given(args.mask),
+            given(args.bias),
+            given(args.key_indices),
         ];
         let mut nothing = super::no_memory();
         let mut outputs = [
-            out.view.reborrow(),
-            lse.as_mut().map_or(ViewMut::new(&mut nothing), |lse| lse.view.reborrow()),
-            ViewMut::new(&mut *self.partials),
+            args.out.view.reborrow(),
+            args.lse.as_mut().map_or(ViewMut::new(&mut nothing), |lse| lse.view.reborrow()),
+            ViewMut::new(&mut *self.states),
+            ViewMut::new(&mut *self.survey),
         ];
-        for Pass { compiled, grid, list } in &self.passes {
-            inputs[0] = tables.slice(list.clone())?;
-            let launch = Launch::new(*grid, &inputs, &mut outputs, &params);
-            // SAFETY: the lists name only tokens and pages of the batch, which the caller says that
-            // the tensors hold. No two items share a row of the output or of the partial states.
+        for Pass { compiled, blocks, list } in &self.passes {
+            inputs[0] = tables.slice(self.lists[*list].clone())?;
+            let launch = Launch::new([*blocks, 1, 1], &inputs, &mut outputs, &params);
+            // SAFETY: the tables name only tokens and pages of the batch, which the caller says
+            // that the tensors hold, and a listed key is read only if its token sees it. No two
+            // items share a row of the output, a state or a word of the survey.
             unsafe { device.launch(&compiled.program, launch) }?;
         }
         Ok(())
@@ -166,6 +208,14 @@ impl<D: Device> Upload<'_, D> {
         Ok(())
     }
 
+    fn put_list(
+        &mut self,
+        place: &Range<usize>,
+        list: &[impl NoUninit],
+    ) -> Result<(), DeviceError> {
+        self.put(place, &[&(list.len() as u128).to_le_bytes(), cast_slice(list)])
+    }
+
     fn flush(&mut self) -> Result<(), DeviceError> {
         let target = ViewMut::new(&mut **self.tables);
         self.device
@@ -173,10 +223,4 @@ impl<D: Device> Upload<'_, D> {
         self.staged.clear();
         Ok(())
     }
-}
-
-/// Each sequence may end in a page that is not full.
-pub fn page_capacity(spec: &Spec, bucket: &Bucket) -> Result<usize, DeviceError> {
-    let pages = |size| bucket.keys.min(bucket.keys / size + bucket.seqs);
-    Ok(schedule::check_index("pages", spec.page_size.map_or(0, pages))? as usize)
 }

@@ -4,38 +4,45 @@ use heedful_hal::cuda::CudaSource;
 use heedful_shaders::cuda as shaders;
 
 use super::{
-    schedule::{self, Decoding},
-    tiling::{Family, WARP},
+    params,
+    policy::{self, policy},
+    program::Program,
+    stored::{Stored, type_name},
+    tiling::{Family, Tiling},
 };
-use crate::{KernelKey, Role};
+use crate::{Bucket, KernelKey};
 
-/// Threads in a block of merge or append.
-const TOKEN_THREADS: usize = 128;
+/// Threads in a block of any kernel but attention's own.
+pub const THREADS: usize = 128;
 
 pub fn generate(key: &KernelKey) -> CudaSource {
-    let KernelKey { role, spec, tile, bucket, .. } = key;
-    let family = Family::of(spec);
-    let (entry, kernel, threads, shared_bytes) = match role {
-        Role::Prefill | Role::Decode => {
-            let (entry, kernel) = match family {
-                Family::TensorCore => ("attend_tensor_core", shaders::TENSOR_CORE),
-                Family::General => ("attend_general", shaders::GENERAL),
-            };
-            (entry, kernel, family.threads(*tile), family.shared_bytes(spec, *tile))
+    let KernelKey { spec, tile, .. } = key;
+    let (program, tiling) = (Program::of(key), Tiling::new(spec, *tile));
+    let (entry, kernel) = match (program, tiling.family) {
+        (Program::Attend { .. }, Family::TensorCore) => {
+            ("attend_tensor_core", shaders::TENSOR_CORE)
         }
-        Role::Reduce => ("reduce", shaders::REDUCE, WARP, 0),
-        Role::Merge => ("merge", shaders::MERGE, TOKEN_THREADS, 0),
-        Role::AppendKeys | Role::AppendValues => ("append", shaders::APPEND, TOKEN_THREADS, 0),
+        (Program::Attend { .. }, Family::General) => ("attend_general", shaders::GENERAL),
+        (Program::Survey(_), _) => ("survey_masks", shaders::SURVEY),
+        (Program::Reduce, _) => ("reduce", shaders::REDUCE),
+        (Program::Merge, _) => ("merge", shaders::MERGE),
+        (Program::Append, _) => ("append", shaders::APPEND),
     };
-    let partial_rows = Decoding::new(spec, *tile).partial_rows(bucket);
-    let [staged_k, staged_v] = family.staged(spec);
+    let (threads, shared_bytes) = match program {
+        Program::Attend { .. } => (tiling.threads(), tiling.shared_bytes()),
+        // Two pointers for each row.
+        Program::Survey(_) => (THREADS, tile.rows * 2 * size_of::<u64>()),
+        Program::Reduce | Program::Merge | Program::Append => (THREADS, 0),
+    };
+    let ([k, v], [ready_k, ready_v]) = (Stored::both(spec), tiling.ready_types());
+    let (column_warps, warp_columns) = tiling.column_warps();
 
     let types = [
-        ("Q", spec.dtype),
-        ("K", spec.k_dtype),
-        ("V", spec.v_dtype),
-        ("StagedK", staged_k),
-        ("StagedV", staged_v),
+        ("Q", type_name(spec.dtype)),
+        ("K", k.name()),
+        ("V", v.name()),
+        ("ReadyK", type_name(ready_k)),
+        ("ReadyV", type_name(ready_v)),
     ];
     let numbers = [
         ("Q_HEADS", spec.q_heads),
@@ -43,15 +50,21 @@ pub fn generate(key: &KernelKey) -> CudaSource {
         ("HEAD_DIM", spec.head_dim),
         ("V_DIM", spec.v_head_dim),
         ("PAGE_SIZE", spec.page_size.unwrap_or(0)),
+        ("INDEX_BLOCK", spec.key_lists.map_or(0, |lists| lists.index_block)),
         ("TILE_ROWS", tile.rows),
         ("TILE_KEYS", tile.keys),
+        ("SPAN_KEYS", policy::span_keys(spec)),
+        ("COLUMN_WARPS", column_warps),
+        ("WARP_COLUMNS", warp_columns),
         ("THREADS", threads),
         ("SHARED_BYTES", shared_bytes),
-        ("CAPACITY", schedule::capacity(key)),
-        ("PARTIAL_ROWS", partial_rows),
+        ("CAPACITY", capacity(key)),
     ];
     let switches = [
-        ("CAN_SPLIT", partial_rows > 0),
+        ("JOINS_SPANS", matches!(program, Program::Attend { joins_spans: true, .. })),
+        ("IS_INVARIANT", spec.invariant),
+        ("SCALES_LATE", params::scales_late(spec)),
+        ("HAS_RANGES", spec.key_ranges.is_some()),
         ("HAS_SOFTCAP", spec.softcap),
         ("HAS_SINKS", spec.sinks),
         ("HAS_ALIBI", spec.alibi),
@@ -59,9 +72,21 @@ pub fn generate(key: &KernelKey) -> CudaSource {
         ("HAS_BIAS", spec.bias),
     ];
     let mut text = String::from(shaders::BASE);
-    text.extend(types.map(|(name, of)| format!("using {name} = {};\n", of.name().to_uppercase())));
+    text.extend(types.map(|(name, of)| format!("using {name} = {of};\n")));
     text.extend(numbers.map(|(name, value)| format!("constexpr int {name} = {value};\n")));
     text.extend(switches.map(|(name, value)| format!("constexpr bool {name} = {value};\n")));
     text.push_str(kernel);
     CudaSource::new(text, entry, threads as u32).with_shared_bytes(shared_bytes)
+}
+
+/// The items or tokens that a program takes: any number, unless its key holds a bucket.
+fn capacity(key: &KernelKey) -> usize {
+    let KernelKey { spec, tile, bucket, .. } = key;
+    match Program::of(key) {
+        _ if *bucket == Bucket::default() => i32::MAX as usize,
+        Program::Attend { phase, .. } | Program::Survey(phase) => {
+            policy(spec, tile.rows, tile.rows).bounds(spec, bucket, phase).items
+        }
+        Program::Reduce | Program::Merge | Program::Append => bucket.tokens,
+    }
 }

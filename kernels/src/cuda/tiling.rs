@@ -2,17 +2,20 @@
 
 use heedful_hal::{DeviceError, cuda::CudaLimits};
 
-use crate::{DType, Role, Spec, Tile};
+use super::stored::Stored;
+use crate::{DType, Phase, Spec, Tile};
 
 pub const WARP: usize = 32;
-const WARPS_IN_A_BLOCK: usize = 4;
+const MAX_WARPS: usize = 8;
+/// Warps that have rows of their own.
+const MAX_ROW_WARPS: usize = 4;
 /// Beyond this a warp's output would not fit its registers.
-const MAX_TENSOR_CORE_DIM: usize = 256;
-/// A default tile stays within the shared memory of the smallest GPU, so that on the larger ones
-/// two blocks share a multiprocessor.
-const DEFAULT_SHARED_BYTES: usize = 99 << 10;
+const MAX_WARP_COLUMNS: usize = 256;
+/// The shared memory that the driver keeps for itself in each block.
+const RESERVED_BYTES: usize = 1 << 10;
 /// Decode's blocks are small, and must be many to keep enough loads in flight.
-const DEFAULT_DECODE_SHARED_BYTES: usize = 40 << 10;
+const DECODE_BYTES: usize = 40 << 10;
+const MAX_CANDIDATES: usize = 5;
 
 /// The two attention kernels. Each serves both prefill and decode, with different tiles.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,82 +26,146 @@ pub enum Family {
 
 impl Family {
     pub fn of(spec: &Spec) -> Self {
-        // Both 16-bit types hold every 8-bit float exactly, but neither holds the other.
-        let converts = |stored: DType| stored == spec.dtype || stored.size() == 1;
-        let fits = |dim: usize| dim.is_multiple_of(8) && dim <= MAX_TENSOR_CORE_DIM;
-        let types = spec.dtype.size() == 2 && converts(spec.k_dtype) && converts(spec.v_dtype);
-        if types && fits(spec.head_dim) && fits(spec.v_head_dim) {
-            Self::TensorCore
-        } else {
-            Self::General
-        }
-    }
-
-    /// The types of K and V in shared memory.
-    pub fn staged(self, spec: &Spec) -> [DType; 2] {
-        match self {
-            Self::TensorCore => [spec.dtype; 2],
-            Self::General => [spec.k_dtype, spec.v_dtype],
-        }
-    }
-
-    pub fn threads(self, tile: Tile) -> usize {
-        let least_rows_of_a_warp = if self == Self::TensorCore { 16 } else { 1 };
-        WARP * (tile.rows / least_rows_of_a_warp).min(WARPS_IN_A_BLOCK)
-    }
-
-    /// The kernels assert at compile time that they agree with this.
-    pub fn shared_bytes(self, spec: &Spec, tile: Tile) -> usize {
-        let row_bytes = |dtype: DType, dim: usize| {
-            let chunks = dim.next_multiple_of(16) * dtype.size() / 16;
-            16 * if chunks.is_multiple_of(8) { chunks } else { chunks | 1 }
+        let fits = |stored: Stored| {
+            // Both 16-bit types hold every narrow code exactly, but neither holds the other.
+            let converts = stored.dtype == spec.dtype || stored.is_narrow();
+            // A product of matrices takes 16 elements, which must have one scale.
+            let multiple = if stored.groups() > 1 { 16 * stored.groups() } else { 8 };
+            converts && stored.dim.is_multiple_of(multiple)
         };
-        let [k, v] = self.staged(spec);
-        let stage = tile.keys * (row_bytes(k, spec.head_dim) + row_bytes(v, spec.v_head_dim));
-        let weights = if self == Self::General { tile.rows * tile.keys * 4 } else { 0 };
-        tile.rows * row_bytes(spec.dtype, spec.head_dim) + 2 * stage + weights
-    }
-
-    /// Whether a lane's scores and outputs leave it registers for everything else.
-    fn fits_registers(self, spec: &Spec, tile: Tile) -> bool {
-        let per_lane = tile.rows * (spec.v_head_dim + tile.keys) / self.threads(tile);
-        per_lane <= if self == Self::TensorCore { 160 } else { 80 }
-    }
-
-    /// Tiles as rows and keys, the likeliest to be fast first.
-    fn preferences(self, spec: &Spec, role: Role) -> Vec<(usize, usize)> {
-        let group = spec.group_size().next_power_of_two();
-        match (self, role) {
-            (Self::TensorCore, Role::Prefill) => {
-                vec![(128, 64), (128, 32), (64, 64), (64, 32), (64, 128)]
-            }
-            (Self::General, Role::Prefill) => {
-                vec![(32, 32), (32, 16), (16, 32), (16, 16), (16, 8), (8, 8)]
-            }
-            (Self::TensorCore, _) => [32, 16, 64].map(|keys| (group.clamp(16, 64), keys)).into(),
-            (Self::General, _) => {
-                let mut rows = [32, 16, 8].map(|most| group.min(most)).to_vec();
-                rows.dedup();
-                rows.into_iter().flat_map(|rows| [32, 16, 8].map(|keys| (rows, keys))).collect()
-            }
+        match spec.dtype.size() == 2 && Stored::both(spec).into_iter().all(fits) {
+            true => Self::TensorCore,
+            false => Self::General,
         }
     }
 }
 
-/// The tiles that can run `role` on this GPU, the default first.
-pub fn candidates(limits: &CudaLimits, spec: &Spec, role: Role) -> Vec<Tile> {
-    let family = Family::of(spec);
-    let bytes = |tile: &Tile| family.shared_bytes(spec, *tile);
-    let all = family.preferences(spec, role).into_iter().map(|(rows, keys)| Tile::new(rows, keys));
-    let mut tiles: Vec<_> = all
-        .filter(|tile| family.fits_registers(spec, *tile) && bytes(tile) <= limits.shared_bytes)
-        .collect();
-    // Fewer rows would have decode read K and V again, so only the keys give way to its budget.
-    let rows = tiles.first().map(|tile| tile.rows);
-    tiles.sort_by_key(|tile| {
-        let is_small = Some(tile.rows) == rows && bytes(tile) <= DEFAULT_DECODE_SHARED_BYTES;
-        (bytes(tile) > DEFAULT_SHARED_BYTES, role == Role::Decode && !is_small)
+/// A kernel with a tile, and so the shape of its block.
+#[derive(Debug, Clone, Copy)]
+pub struct Tiling<'a> {
+    spec: &'a Spec,
+    pub family: Family,
+    tile: Tile,
+}
+
+impl<'a> Tiling<'a> {
+    pub fn new(spec: &'a Spec, tile: Tile) -> Self {
+        Self { spec, family: Family::of(spec), tile }
+    }
+
+    /// The types in which the arithmetic reads K and V. K's must be Q's on tensor cores.
+    pub fn ready_types(&self) -> [DType; 2] {
+        let [k, v] =
+            Stored::both(self.spec).map(|x| if x.is_narrow() { DType::F16 } else { x.dtype });
+        [if self.family == Family::TensorCore { self.spec.dtype } else { k }, v]
+    }
+
+    /// How many warps share each row, and the columns of the output that each of them has.
+    pub fn column_warps(&self) -> (usize, usize) {
+        let dim = self.spec.v_head_dim;
+        if self.family == Family::General || dim <= MAX_WARP_COLUMNS {
+            return (1, dim.next_multiple_of(16));
+        }
+        // Whole cache lines keep the swizzle the same for every warp.
+        let warps = dim.div_ceil(MAX_WARP_COLUMNS).next_power_of_two();
+        (warps, dim.div_ceil(warps).next_multiple_of(64))
+    }
+
+    fn row_warps(&self) -> usize {
+        match self.family {
+            Family::TensorCore => MAX_ROW_WARPS.min(self.tile.rows / 16),
+            Family::General => MAX_ROW_WARPS,
+        }
+    }
+
+    pub fn threads(&self) -> usize {
+        WARP * self.row_warps() * self.column_warps().0
+    }
+
+    /// The kernels assert at compile time that they agree with this.
+    pub fn shared_bytes(&self) -> usize {
+        let Self { spec, tile: Tile { rows, keys }, family } = *self;
+        let tile = |rows: usize, row_bytes: usize| (rows * row_bytes).next_multiple_of(128);
+        let elements = |rows, dtype: DType, dim: usize| {
+            let bytes = dim.next_multiple_of(16) * dtype.size();
+            tile(rows, if bytes.is_multiple_of(128) { bytes } else { bytes | 16 })
+        };
+        let (mut bytes, mut widened) = (elements(rows, spec.dtype, spec.head_dim), 0);
+        for stored in Stored::both(spec) {
+            if stored.is_narrow() {
+                bytes += tile(keys, stored.bytes().next_multiple_of(16) | 16);
+                widened = widened.max(elements(keys, DType::F16, stored.dim));
+            } else {
+                bytes += elements(keys, stored.dtype, stored.dim);
+            }
+            bytes += stored.groups() * keys * size_of::<f32>();
+        }
+        let listed = if spec.key_lists.is_some() { keys } else { 0 };
+        let weights = if family == Family::General { rows * keys } else { 0 };
+        bytes + widened + (listed + weights) * size_of::<u32>()
+    }
+
+    /// Whether a lane's scores and outputs leave it registers for everything else.
+    fn fits_registers(&self) -> bool {
+        let (spec, [k, v]) = (self.spec, Stored::both(self.spec));
+        let score_copies = if k.groups() > 1 { 2 } else { 1 };
+        let per_row = self.column_warps().1 + score_copies * self.tile.keys;
+        let has_terms = spec.softcap || spec.alibi || spec.mask || spec.bias;
+        let is_plain = !has_terms && spec.key_ranges.is_none() && !k.is_narrow() && !v.is_narrow();
+        let most = match self.family {
+            Family::General => 80,
+            Family::TensorCore if is_plain => 192,
+            Family::TensorCore => 160,
+        };
+        self.tile.rows / self.row_warps() * per_row / WARP <= most
+    }
+
+    fn fits(&self, limits: &CudaLimits) -> bool {
+        // Each key of a tile needs a thread to find its address.
+        (self.tile.keys..=MAX_WARPS * WARP).contains(&self.threads())
+            && self.fits_registers()
+            && self.shared_bytes() <= limits.shared_bytes
+    }
+}
+
+/// Every tile that fits, the likeliest to be fast first.
+fn ranked(limits: &CudaLimits, spec: &Spec, phase: Phase) -> Vec<Tile> {
+    let (rows, keys): (&[usize], _) = match (Family::of(spec), phase) {
+        (Family::TensorCore, Phase::Prefill) => (&[128, 64, 32, 16], [64, 32, 16]),
+        (Family::TensorCore, Phase::Decode) => (&[64, 32, 16], [32, 16, 64]),
+        (Family::General, _) => (&[32, 16, 8, 4], [32, 16, 8]),
+    };
+    let most_rows = match phase {
+        Phase::Prefill => rows[0],
+        Phase::Decode => spec.group_size().next_power_of_two().max(rows[rows.len() - 1]),
+    };
+    let all = rows.iter().flat_map(|&rows| keys.map(|keys| Tile::new(rows, keys)));
+    let fits = |tile: &Tile| tile.rows <= most_rows && Tiling::new(spec, *tile).fits(limits);
+    let mut tiles = Vec::from_iter(all.filter(fits));
+
+    // Fewer rows mean reading K and V again, so it is mostly the keys that give way to a budget.
+    let largest = tiles.first().map_or(0, |tile| tile.rows);
+    let (budget, least_rows) = match phase {
+        // Two blocks share a multiprocessor, so that one computes while the other waits.
+        Phase::Prefill => ((limits.shared_bytes - RESERVED_BYTES) / 2, largest / 2),
+        Phase::Decode => (DECODE_BYTES, largest),
+    };
+    tiles.sort_by_key(|&tile| {
+        let is_over = tile.rows < least_rows || Tiling::new(spec, tile).shared_bytes() > budget;
+        (is_over, phase == Phase::Prefill && !is_over && tile.keys < 32)
     });
+    tiles
+}
+
+/// The tiles worth trying on this GPU, the default first.
+pub fn candidates(limits: &CudaLimits, spec: &Spec, phase: Phase) -> Vec<Tile> {
+    let mut tiles = ranked(limits, spec, phase);
+    if spec.invariant {
+        // A tile's keys decide the rounding, so both phases must have as many.
+        let keys = ranked(limits, spec, Phase::Decode).first().map(|tile| tile.keys);
+        tiles.retain(|tile| Some(tile.keys) == keys);
+    }
+    tiles.truncate(MAX_CANDIDATES);
     tiles
 }
 
@@ -106,14 +173,14 @@ pub fn candidates(limits: &CudaLimits, spec: &Spec, role: Role) -> Vec<Tile> {
 pub fn choose(
     limits: &CudaLimits,
     spec: &Spec,
-    role: Role,
+    phase: Phase,
     tuned: Option<Tile>,
 ) -> Result<Tile, DeviceError> {
-    let candidates = candidates(limits, spec, role);
+    let candidates = candidates(limits, spec, phase);
     match tuned {
         Some(tile) if candidates.contains(&tile) => Ok(tile),
         Some(tile) => Err(DeviceError::Invalid(format!(
-            "the tuned {role:?} tile is {tile:?}, but must be one of {candidates:?}"
+            "the tuned {phase:?} tile is {tile:?}, but must be one of {candidates:?}"
         ))),
         None => candidates.first().copied().ok_or_else(|| {
             DeviceError::Unsupported(format!(

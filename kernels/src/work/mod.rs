@@ -10,6 +10,8 @@
 //! a power of two, counted in absolute positions. A kernel must add one thing for a sequence's
 //! bits to be the same in any batch: a row's arithmetic may not depend on the rest of its tile.
 
+#[cfg(any(test, feature = "cuda"))]
+mod bounds;
 mod job;
 mod policy;
 mod prefix;
@@ -195,6 +197,7 @@ fn serve(
     let kernel = policy.kernel(phase);
     let tiles = bands * parts(band_rows, kernel.rows);
     let len = kernel.split_len(tiles * spec.kv_heads, keys.len());
+    let len = len.max((kernel.keys_per_row * rows).next_power_of_two());
     // Joined in order, splits decide the rounding, so an invariant row must always meet the same.
     let is_split = keys.len() > len || (spec.invariant && policy.joins == Joins::InOrder);
     let stays_whole = kernel.joins_within_item && tiles * spec.kv_heads >= kernel.items_wanted;

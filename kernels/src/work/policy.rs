@@ -24,6 +24,9 @@ pub struct KernelPolicy {
     pub shared_rows: usize,
     /// The shortest and the longest split, both powers of two.
     pub split_keys: RangeInclusive<usize>,
+    /// A split also has at least this many keys for each row of its sequence, which bounds the
+    /// partial results by the keys that are read.
+    pub keys_per_row: usize,
     /// A sequence is split until it alone has about this many items, over all its KV heads.
     pub items_wanted: usize,
     /// Whether an item that has several splits' keys joins them just as the reduction would. A

@@ -5,7 +5,7 @@ use std::{collections::HashSet, ops::Range};
 use proptest::{collection::vec, option, prelude::*, sample::select};
 
 use super::*;
-use crate::{DType, Mask, Span};
+use crate::{Bucket, DType, Mask, Span};
 
 const LEAF_KEYS: usize = 64;
 
@@ -49,7 +49,14 @@ fn batch_of(shapes: &[Shape], page_size: usize, mask: Mask, k_offset: i64) -> Ch
 
 fn kernel_policy(rows: usize, items_wanted: usize) -> KernelPolicy {
     let split_keys = 128..=1 << 24;
-    KernelPolicy { rows, shared_rows: rows, split_keys, items_wanted, joins_within_item: false }
+    KernelPolicy {
+        rows,
+        shared_rows: rows,
+        split_keys,
+        keys_per_row: 0,
+        items_wanted,
+        joins_within_item: false,
+    }
 }
 
 fn steps() -> impl Strategy<Value = Step> {
@@ -117,6 +124,35 @@ proptest! {
                 prop_assert!(!splits.is_empty());
                 prop_assert!(splits.into_iter().flatten().eq(sequence.visible.clone()));
             }
+        }
+    }
+
+    #[test]
+    fn a_step_is_within_the_bounds_of_its_own_shape(
+        mut step in steps(),
+        keys_per_row in select(&[0, 3, 16][..]),
+        longest in select(&[128, 512, 1 << 24][..]),
+        [joins_within_item, invariant] in any::<[bool; 2]>(),
+        list_entries in option::weighted(0.3, 0..100usize),
+    ) {
+        let Step { spec, batch, policy } = &mut step;
+        *spec = list_entries.map_or(*spec, |entries| spec.with_key_lists(entries, 7));
+        (spec.invariant, policy.joins) = (invariant, Joins::InOrder);
+        for kernel in [&mut policy.prefill, &mut policy.decode] {
+            (kernel.keys_per_row, kernel.split_keys) = (keys_per_row, 128..=longest);
+            kernel.joins_within_item = joins_within_item;
+        }
+        let tokens = || batch.sequences.iter().map(|each| each.queries.len);
+        let keys = batch.sequences.iter().map(|each| each.keys.len).sum();
+        let shape = Bucket::new(tokens().len(), tokens().sum(), tokens().max().unwrap_or(0), keys);
+
+        let work = step.plan();
+        prop_assert!(work.partials <= step.policy.most_partials(&step.spec, &shape));
+        for phase in [Phase::Prefill, Phase::Decode] {
+            let own = || items(&work).filter(|item| item.job.phase == phase);
+            let bounds = step.policy.bounds(&step.spec, &shape, phase);
+            prop_assert!(own().count() <= bounds.items);
+            prop_assert!(own().map(|item| item.keys.len()).sum::<usize>() <= bounds.keys);
         }
     }
 

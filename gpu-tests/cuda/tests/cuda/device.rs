@@ -10,7 +10,7 @@ use heedful::{
     },
 };
 
-use crate::{Outcome, runtime};
+use crate::{Outcome, emulator, runtime};
 
 const ADD: &str = r#"
 extern "C" __global__ void add(const float* a, const float* b, float* sum, const float extra) {
@@ -50,6 +50,35 @@ pub fn a_vector_add_runs_on_owned_and_borrowed_streams() -> Outcome {
         check_vector_add(&borrower.build()?)?;
     }
     std::thread::scope(|scope| scope.spawn(|| check_vector_add(&owner)).join().unwrap())
+}
+
+pub fn work_moves_to_another_stream_and_stays_in_order() -> Outcome {
+    let (cuda, other) = (Cuda::new()?, Cuda::new()?);
+    let (own, lent) = (cuda.raw_stream(), other.raw_stream());
+    // SAFETY: both streams are in the primary context, and `other` outlives the use of its own.
+    unsafe {
+        cuda.set_stream(lent)?;
+        check_vector_add(&cuda)?;
+        cuda.set_stream(own)?;
+    }
+    assert_eq!([emulator::launches(own)?, emulator::launches(lent)?], [0, 1]);
+    assert!(emulator::follows(lent, own)? && emulator::follows(own, lent)?);
+    Ok(())
+}
+
+pub fn writes_of_any_size_and_copies_arrive() -> Outcome {
+    let cuda = Cuda::new()?;
+    // This goes round the ring of pinned memory.
+    let mut data = Vec::from_iter((0..9_000_001).map(|i| (i % 251) as u8));
+    let (mut buffer, mut found) = (cuda.alloc(data.len())?, vec![0; data.len()]);
+    cuda.write(ViewMut::new(&mut buffer), &data)?;
+    cuda.copy_within(ViewMut::new(&mut buffer), 33, &[(1, 100), (1, 7001)])?;
+    assert!(cuda.copy_within(ViewMut::new(&mut buffer), 33, &[(1, 500), (1, data.len())]).is_err());
+    cuda.read(View::new(&buffer), &mut found)?;
+    data.copy_within(1..34, 100);
+    data.copy_within(1..34, 7001);
+    assert!(found == data);
+    Ok(())
 }
 
 pub fn bad_requests_are_errors() -> Outcome {

@@ -15,7 +15,7 @@ use heedful::{
 };
 use heedful_conformance::HostTensor;
 
-use crate::{Outcome, device::check_vector_add, runtime};
+use crate::{Outcome, device::check_vector_add, emulator::cost_of, runtime};
 
 const TOKENS: usize = 32;
 const PAGES: usize = 64;
@@ -148,6 +148,16 @@ pub fn a_step_fits_in_the_callers_capture_so_it_never_waits_or_allocates() -> Ou
         sys::cuGraphDestroy(graph).result()?;
         Ok(sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()).result()?)
     }
+}
+
+pub fn a_refill_and_its_step_never_wait_for_the_stream() -> Outcome {
+    let mut step = Step::new(&runtime()?)?;
+    let cost = cost_of(|| {
+        step.refill(&[(25, 90), (2, 600)], 0)?;
+        Ok(step.run()?)
+    })?;
+    assert!(cost.busy_blocks > 0 && cost.waits == 0, "{cost:?}");
+    Ok(())
 }
 
 pub fn a_failed_capture_leaves_the_device_usable() -> Outcome {

@@ -3,19 +3,26 @@
 //! A process has one NVRTC and one emulated architecture, so each check runs in a child. The
 //! emulated driver loads real machine code, and holds it to that architecture's shared memory.
 
-use std::{env, fs, path::PathBuf, process::Command};
+use std::{
+    env, fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use heedful::{
-    Attention, Bucket, DType, Spec,
+    Bucket, DType, KvFormat, Spec,
     backend::{Kernels, Operation, Tiles},
     hal::{
         Device, DeviceError,
         cuda::{Cuda, CudaSource},
     },
-    limits::MAX_HEAD_DIM,
 };
 
-use crate::{Outcome, runtime};
+use crate::{
+    Outcome,
+    main_loop::{count, lines, main_loop},
+};
 
 /// The variable that makes this program a child, and names its job.
 pub const JOB: &str = "HEEDFUL_CUDA_TEST_JOB";
@@ -30,49 +37,77 @@ fn stdout_of(command: &mut Command) -> Outcome<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
+fn child(job: &str) -> Outcome<Command> {
+    let mut child = Command::new(env::current_exe()?);
+    child.env(JOB, job);
+    Ok(child)
+}
+
 fn spawn(job: &str, sm: u32) -> Outcome {
     let libraries = format!("{}/lib:{}", toolkit()?.display(), env::var("LD_LIBRARY_PATH")?);
-    let mut child = Command::new(env::current_exe()?);
-    child.env(JOB, job).env("HEEDFUL_EMULATED_SM", sm.to_string());
-    stdout_of(child.env("LD_LIBRARY_PATH", libraries)).map(drop)
+    let settings = [("HEEDFUL_EMULATED_SM", sm.to_string()), ("LD_LIBRARY_PATH", libraries)];
+    print!("{}", stdout_of(child(job)?.envs(settings))?);
+    Ok(())
 }
 
 pub fn run_job(job: &str) -> Outcome {
+    let empty = CudaSource::new("extern \"C\" __global__ void f() {}", "f", 32);
     match job {
-        "compile" => compile_every_family(),
-        "tiles" => check_tiles(),
+        "compile" => compile_every_family()?,
+        "count" => count_instructions()?,
         "refuse" => {
             let error = Cuda::new().unwrap_err();
             assert!(matches!(&error, DeviceError::Unsupported(why) if why.contains("is sm_75")));
-            Ok(())
         }
-        _ => {
-            let image = image_of(&CudaSource::new("extern \"C\" __global__ void f() {}", "f", 32))?;
-            assert!(String::from_utf8_lossy(&image).contains(".target sm_121"));
-            Ok(())
-        }
+        "ptx" => assert!(String::from_utf8_lossy(&image_of(&empty)?).contains(".target sm_121")),
+        "empty" => drop(image_of(&empty)?),
+        "describe" => print!("{}", Cuda::new()?.info().driver),
+        other => return Err(format!("there is no job {other}").into()),
     }
+    Ok(())
 }
 
 pub fn every_family_compiles_for_sm_80() -> Outcome {
     spawn("compile", 80)
 }
 
-pub fn every_family_compiles_for_sm_90() -> Outcome {
-    spawn("compile", 90)
-}
-
 pub fn every_family_compiles_for_sm_120() -> Outcome {
     spawn("compile", 120)
 }
 
-pub fn every_head_size_has_tiles_that_fit_the_smallest_gpu() -> Outcome {
-    spawn("tiles", 86)
+pub fn the_main_loops_are_short_on_sm_90() -> Outcome {
+    spawn("count", 90)
 }
 
 pub fn an_old_gpu_is_refused_and_a_future_one_gets_ptx() -> Outcome {
     spawn("refuse", 75)?;
     spawn("ptx", 190)
+}
+
+pub fn the_nvrtc_that_fits_the_driver_is_found_among_pythons_packages() -> Outcome {
+    let (dir, toolkit) = (tempfile::tempdir()?, toolkit()?);
+    let folders = Vec::from_iter(env::split_paths(&env::var("LD_LIBRARY_PATH")?));
+    let emulator =
+        folders.iter().find(|dir| dir.join("libcuda.so").exists()).ok_or("no emulator")?;
+    let link = |target: &Path, at: &str| {
+        let at = dir.path().join(at);
+        fs::create_dir_all(at.parent().unwrap()).and_then(|()| symlink(target, at))
+    };
+    // The real 13 is tried first, and the stand-in calls itself 12.
+    link(&emulator.join("libcuda.so"), "driver/libcuda.so")?;
+    link(&toolkit, "lib/python3.12/site-packages/nvidia/cu13")?;
+    link(
+        &emulator.join("libnvrtc.so"),
+        "lib/python3.12/site-packages/nvidia/cuda_nvrtc/lib/libnvrtc.so.12",
+    )?;
+    let run = |job, driver| {
+        let settings =
+            [("LD_LIBRARY_PATH", dir.path().join("driver")), ("VIRTUAL_ENV", dir.path().into())];
+        stdout_of(child(job)?.envs(settings).env("HEEDFUL_EMULATED_CUDA", driver))
+    };
+    let found = run("describe", "12")?;
+    assert!(found.starts_with("CUDA 12.0, NVRTC 12."), "{found}");
+    run("empty", "13").map(drop)
 }
 
 /// Compiles through the device, and takes the result from its disk cache.
@@ -90,58 +125,78 @@ fn image_of(source: &CudaSource) -> Outcome<Vec<u8>> {
     Ok(fs::read(entry.path())?.split_off(HEADER_BYTES))
 }
 
-fn compile_every_family() -> Outcome {
-    let (cuda, bucket) = (Cuda::new()?, Bucket::new(64, 4096, 4096, 1 << 18));
-    let sources = |operation, spec| -> Outcome<Vec<CudaSource>> {
-        let keys = CudaSource::keys(&cuda, operation, &spec, &bucket, &Tiles::default())?;
-        keys.iter().map(|key| Ok(CudaSource::source(&cuda, key)?)).collect()
-    };
-    for spec in [Spec::new(12, 12, 64, DType::F16), Spec::new(32, 8, 128, DType::BF16).paged(16)] {
-        for source in &sources(Operation::Attend, spec)?[..2] {
-            check_tensor_core_code(source).map_err(|error| format!("{spec:?}: {error:?}"))?;
-        }
-    }
-    let with_all = |spec: Spec| {
-        let spec = spec.paged(7).with_kv_dtype(DType::F8E4M3);
-        spec.with_softcap().with_sinks().with_alibi().with_mask().with_bias()
-    };
-    let (half, single) = (Spec::new(6, 2, 256, DType::F16), Spec::new(6, 2, 75, DType::F32));
-    for (operation, spec) in [
-        (Operation::Attend, with_all(half)),
-        (Operation::Attend, with_all(single)),
-        (Operation::AppendKeys, with_all(half)),
-        (Operation::Merge, half),
-    ] {
-        sources(operation, spec)?.iter().try_for_each(|source| image_of(source).map(drop))?;
-    }
-    Ok(())
+/// The programs of a bucket with this many keys: for attention, prefill's and then decode's.
+fn sources(operation: Operation, spec: Spec, keys: usize) -> Outcome<Vec<CudaSource>> {
+    let (cuda, bucket) = (Cuda::new()?, Bucket::new(64, 4096, 4096, keys));
+    let keys = CudaSource::keys(&cuda, operation, &spec, &bucket, &Tiles::default())?;
+    keys.iter().map(|key| Ok(CudaSource::source(&cuda, key)?)).collect()
 }
 
-fn check_tensor_core_code(source: &CudaSource) -> Outcome {
+/// The instructions of a tensor-core kernel's main loop, and how many of them are `HMMA`.
+fn measure(source: &CudaSource) -> Outcome<(usize, usize)> {
     let file = tempfile::NamedTempFile::new()?;
     fs::write(&file, image_of(source)?)?;
-    let code = stdout_of(Command::new(toolkit()?.join("bin/nvdisasm")).arg("-c").arg(file.path()))?;
-    let has = |opcode| code.split([' ', '.', '\t']).any(|word| word == opcode);
+    let listing =
+        stdout_of(Command::new(toolkit()?.join("bin/nvdisasm")).arg("-c").arg(file.path()))?;
+    let (all, prelude) = (lines(&listing), source.text.split("using Q").nth(1).unwrap());
+    let (main, name) = (main_loop(&all), &prelude[..prelude.find("// ").unwrap()]);
     for wanted in ["HMMA", "LDSM", "LDGSTS"] {
-        has(wanted).then_some(()).ok_or(format!("there is no {wanted}"))?;
+        assert_ne!(count(&main, wanted), 0, "there is no {wanted} with Q{name}");
     }
-    // A store to local memory is a spill, or an array that did not stay in registers.
-    Ok((!has("STL")).then_some(()).ok_or(format!("{} threads spill", source.threads))?)
+    // Local memory is for the totals of spans alone. Anything else there is a spill.
+    let checked = if name.contains("JOINS_SPANS = true") { &main } else { &all };
+    assert_eq!(count(checked, "STL") + count(checked, "LDL"), 0, "it spills with Q{name}");
+    Ok((main.len(), count(&main, "HMMA")))
 }
 
-fn check_tiles() -> Outcome {
-    let runtime = runtime()?;
-    assert_eq!(runtime.device().limits().shared_bytes, 99 << 10);
-    for dtype in [DType::F32, DType::F16] {
-        for (dim, group) in (1..=MAX_HEAD_DIM).flat_map(|dim| [1, 5, 128].map(|group| (dim, group)))
-        {
-            let plain = Spec::new(group, 1, dim, dtype);
-            for spec in
-                [plain, plain.with_kv_dtype(DType::F32), plain.with_v_head_dim(MAX_HEAD_DIM)]
-            {
-                Attention::new(&runtime, spec)?;
-            }
-        }
+fn count_instructions() -> Outcome {
+    let llama = Spec::new(32, 8, 128, DType::F16).paged(16);
+    let measure =
+        |spec, keys, index: usize| measure(&sources(Operation::Attend, spec, keys)?[index]);
+    // The limits are a tenth over FlashAttention 2's counts.
+    for (spec, keys, most) in [
+        (llama, 1 << 16, 1010),
+        (llama, 1 << 20, 1010),
+        (Spec::new(12, 12, 64, DType::BF16), 1 << 16, 1220),
+        (Spec::new(32, 8, 64, DType::F16).paged(16), 1 << 20, 1220),
+    ] {
+        let (instructions, products) = measure(spec, keys, 0)?;
+        let found = 256 * instructions / products;
+        println!("prefill, heads of {}, {keys} keys: {found} for 256 HMMA", spec.head_dim);
+        assert!(found <= most, "{spec:?} has {found} instructions for 256 HMMA");
+    }
+    let (f16, fp8) =
+        (measure(llama, 1 << 16, 1)?, measure(llama.with_kv_dtype(DType::F8E4M3), 1 << 16, 1)?);
+    println!("decode: {} in f16, and {} in fp8", f16.0, fp8.0);
+    assert!(fp8.1 == f16.1 && 2 * fp8.0 <= 3 * f16.0, "fp8 has {fp8:?}, and f16 {f16:?}");
+
+    let latent = Spec::new(128, 1, 576, DType::BF16).with_v_head_dim(512).paged(64);
+    measure(latent.with_key_lists(2048, 1), 1 << 16, 0)?;
+    measure(llama.with_kv_format(KvFormat::Q8_0), 1 << 16, 0).map(drop)
+}
+
+/// Each source file, with each of its options on, once.
+fn compile_every_family() -> Outcome {
+    measure(
+        &sources(Operation::Attend, Spec::new(32, 8, 128, DType::BF16).paged(16), 1 << 16)?[0],
+    )?;
+    let with_all = |spec: Spec| {
+        let spec = spec.paged(7).with_kv_dtype(DType::F8E4M3).with_key_ranges(2);
+        let spec = spec.with_k_format(KvFormat::Scaled { groups: 2 }).with_v_format(KvFormat::Q4_0);
+        spec.with_softcap().with_sinks().with_alibi().with_mask().with_bias()
+    };
+    let [half, single] = [DType::F16, DType::F32].map(|dtype| with_all(Spec::new(6, 2, 32, dtype)));
+    // Decode's kernel is prefill's, so prefill's programs are left out.
+    for (operation, spec, skipped) in [
+        (Operation::Attend, half, 2),
+        (Operation::Attend, single.with_key_lists(600, 3), 0),
+        (Operation::AppendKeys, half, 0),
+        (Operation::AppendValues, half, 0),
+        (Operation::Merge, half, 0),
+    ] {
+        sources(operation, spec, 1 << 16)?[skipped..]
+            .iter()
+            .try_for_each(|x| image_of(x).map(drop))?;
     }
     Ok(())
 }

@@ -3,13 +3,20 @@
 //! Without either they show as ignored, unless `HEEDFUL_REQUIRE_DEVICES` is set.
 
 mod attention;
+mod cost;
 mod device;
 mod edited;
+mod emulator;
 mod faults;
+mod formats;
 mod graphs;
+mod long_sums;
 mod machine_code;
+mod main_loop;
 mod primitives;
+mod programs;
 mod serving;
+mod timing;
 
 use std::{env, process::ExitCode};
 
@@ -36,6 +43,10 @@ fn main() -> ExitCode {
         machine_code::run_job(&job).expect("the job failed");
         return ExitCode::SUCCESS;
     }
+    if let Some(path) = env::var_os(timing::WORKLOADS) {
+        timing::time_all(path.as_ref()).expect("a workload failed");
+        return ExitCode::SUCCESS;
+    }
     let mut trials = Vec::new();
     let mut add = |tests: &[(&str, Test)], obstacle: fn(&Cuda) -> Obstacle| {
         trials.extend(tests.iter().map(|&(name, test)| trial(name, test, obstacle)));
@@ -44,7 +55,7 @@ fn main() -> ExitCode {
     add(
         &named![attention:
             the_suite_passes,
-            half_precision_heads_of_64_128_and_256_take_tensor_cores,
+            tensor_cores_serve_heads_of_every_size,
             neither_layout_nor_bucket_nor_batch_mates_change_a_bit,
             every_tile_candidate_is_right,
             a_group_wider_than_a_tile_is_split_and_joined,
@@ -57,8 +68,25 @@ fn main() -> ExitCode {
         none,
     );
     add(
+        &named![formats:
+            every_format_is_read_and_appended,
+            scales_far_outside_f16_and_sharp_scores_stay_exact,
+        ],
+        none,
+    );
+    add(
+        &named![long_sums:
+            a_long_tail_beside_one_high_score_counts_in_f32,
+            tensor_cores_do_not_drift_over_a_long_prompt,
+            scores_that_keep_rising_are_rescaled,
+            an_invariant_row_has_its_bits_across_spans,
+        ],
+        none,
+    );
+    add(
         &named![device:
             a_vector_add_runs_on_owned_and_borrowed_streams,
+            writes_of_any_size_and_copies_arrive,
             bad_requests_are_errors,
             a_second_start_never_compiles_unless_an_entry_is_damaged,
             misaligned_borrowed_memory_is_refused,
@@ -78,6 +106,8 @@ fn main() -> ExitCode {
         &named![primitives:
             matrix_loads_follow_the_isa,
             matrix_products_follow_the_isa,
+            products_are_cut_and_those_of_zeros_change_nothing,
+            every_byte_is_widened_and_copied_exactly,
             conversions_shuffles_and_exp2_follow_the_isa,
         ],
         none,
@@ -96,16 +126,34 @@ fn main() -> ExitCode {
         (cuda.info().kind != DeviceKind::Emulated).then_some("it needs scripts/with-devices")
     };
     add(&named![faults: a_kernel_without_a_barrier_or_a_wait_fails], needs_emulator);
+    add(&named![device: work_moves_to_another_stream_and_stays_in_order], needs_emulator);
+    add(&named![graphs: a_refill_and_its_step_never_wait_for_the_stream], needs_emulator);
+    add(
+        &named![cost:
+            a_few_tokens_on_many_keys_are_split,
+            masks_biases_and_ranges_skip_the_tiles_that_they_hide,
+            a_key_list_costs_its_entries_whatever_they_hold,
+            a_shared_prefix_is_read_once_and_keeps_each_sequences_bits,
+        ],
+        needs_emulator,
+    );
     add(
         &named![machine_code:
             every_family_compiles_for_sm_80,
-            every_family_compiles_for_sm_90,
             every_family_compiles_for_sm_120,
-            every_head_size_has_tiles_that_fit_the_smallest_gpu,
+            the_main_loops_are_short_on_sm_90,
+            the_nvrtc_that_fits_the_driver_is_found_among_pythons_packages,
             an_old_gpu_is_refused_and_a_future_one_gets_ptx,
         ],
         needs_emulator,
     );
+    let deviceless: [(&str, Test); _] = named![programs:
+        every_head_size_has_tiles_that_fit_the_smallest_gpu,
+        two_blocks_fit_a_consumer_gpu,
+        large_heads_and_quantized_caches_take_tensor_cores,
+        buckets_share_programs_unless_shapes_are_static,
+    ];
+    trials.extend(deviceless.map(|(name, test)| Trial::test(name, test)));
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
 

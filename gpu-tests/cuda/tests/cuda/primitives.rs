@@ -26,6 +26,7 @@ struct Given {
     a: [[[u16; 8]; 32]; 2],
     b: [[[u16; 4]; 32]; 2],
     values: [[f32; 2]; 32],
+    bytes: [[u8; 8]; 32],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -38,6 +39,10 @@ struct Found {
     widened: f32,
     shuffled: f32,
     power: f32,
+    codes: [[u16; 8]; 4],
+    narrow_copies: [u8; 16],
+    from_run: u32,
+    votes: u32,
 }
 
 fn probe(given: &Given) -> Outcome<[Found; 32]> {
@@ -89,6 +94,41 @@ pub fn matrix_products_follow_the_isa() -> Outcome {
     Ok(())
 }
 
+/// Long sums are sized for products that are cut, and hidden keys rely on the rule for zeros.
+pub fn products_are_cut_and_those_of_zeros_change_nothing() -> Outcome {
+    let products = |a: f32, b: f32| -> Outcome<[Found; 32]> {
+        let a = HALVES.map(|dtype| [[dtype.encode(a) as u16; 8]; 32]);
+        probe(&Given {
+            a,
+            b: HALVES.map(|dtype| [[dtype.encode(b) as u16; 4]; 32]),
+            ..Given::zeroed()
+        })
+    };
+    // The accumulators of the upper lanes lie from 64 to 127, and this adds 3/4 of their last place.
+    for found in [products(0.0, 60000.0)?, products(1.5 / 2048.0, 1.0 / 2048.0)?] {
+        for (lane, found) in found.iter().enumerate().skip(16) {
+            assert_eq!(found.products, [from_fn(|i| (4 * lane + i) as f32); 2], "lane {lane}");
+        }
+    }
+    Ok(())
+}
+
+pub fn every_byte_is_widened_and_copied_exactly() -> Outcome {
+    let bytes = from_fn(|lane| from_fn(|i| (8 * lane + i) as u8));
+    for (bytes, found) in bytes.iter().zip(probe(&Given { bytes, ..Given::zeroed() })?) {
+        for (dtype, codes) in
+            [DType::F8E4M3, DType::F8E4M3, DType::F8E5M2, DType::I8].iter().zip(found.codes)
+        {
+            for (&byte, code) in bytes.iter().zip(codes) {
+                let (wanted, found) = (dtype.decode(byte.into()), DType::F16.decode(code.into()));
+                assert!(found == wanted || found.is_nan() && wanted.is_nan(), "{dtype} {byte}");
+            }
+        }
+        assert_eq!(found.narrow_copies[..], [bytes, &bytes[4..], &[0; 4]].concat());
+    }
+    Ok(())
+}
+
 pub fn conversions_shuffles_and_exp2_follow_the_isa() -> Outcome {
     // Ties of both types, an overflow and a subnormal of f16, and the ends of exp2's range.
     let lows = [2049.0, 2051.0, 257.0, 259.0, 7e4, 3e-7, -0.0, -1.3];
@@ -99,6 +139,7 @@ pub fn conversions_shuffles_and_exp2_follow_the_isa() -> Outcome {
         assert_eq!(found.packed, HALVES.map(|dtype| values[lane].map(|x| dtype.encode(x) as u16)));
         assert_eq!(found.widened, DType::F16.decode(DType::F16.encode(low)));
         assert_eq!(found.shuffled, values[lane ^ 5][0]);
+        assert_eq!((found.from_run as usize, found.votes), (lane / 8 * 8 + 3, 1));
         let power = if high < -126.0 { 0.0 } else { high.exp2() };
         assert!((found.power - power).abs() <= 3.0 * f32::EPSILON * power, "2^{high}");
     }

@@ -16,8 +16,10 @@ fn spec() -> Spec {
 
 pub fn a_replay_compiles_for_buckets_and_never_after_warm_up() -> Outcome {
     let dir = tempfile::tempdir()?;
-    let start = |layers: usize, buckets: Vec<Bucket>| -> Outcome<[u64; 2]> {
-        let runtime = Runtime::new(Cuda::builder().cache_dir(dir.path()).build()?);
+    let start = |layers: usize, buckets: Vec<Bucket>, static_shapes| -> Outcome<[u64; 2]> {
+        let runtime = Runtime::new(
+            Cuda::builder().cache_dir(dir.path()).static_shapes(static_shapes).build()?,
+        );
         let mut options = replay::Options::default();
         options.buckets = replay::Buckets::Listed(buckets);
         (options.max_batch_tokens, options.self_check) = (48, false);
@@ -28,10 +30,11 @@ pub fn a_replay_compiles_for_buckets_and_never_after_warm_up() -> Outcome {
         assert_eq!(report.compiles_after_warm_up, 0);
         Ok([report.programs_compiled, report.disk_hits])
     };
-    let [programs, _] = start(1, Vec::new())?;
-    // A second start finds every program on disk, and more layers need no more of them.
-    assert_eq!(start(32, Vec::new())?, [programs, programs]);
-    assert!(start(1, vec![Bucket::new(1, 16, 16, 32)])?[0] > programs);
+    let [programs, _] = start(1, Vec::new(), false)?;
+    // A second start finds every program on disk, and more layers or buckets need no more of them.
+    let small = vec![Bucket::new(1, 16, 16, 32)];
+    assert_eq!(start(32, small.clone(), false)?, [programs, programs]);
+    assert!(start(1, small, true)?[0] > programs);
     Ok(())
 }
 
@@ -39,7 +42,7 @@ pub fn the_self_check_passes_a_sound_compiler_and_catches_a_faulty_one() -> Outc
     let (specs, buckets) =
         ([spec().paged(16)], BucketSet::builder(Bucket::new(1, 1, 1, 16)).build()?);
     runtime()?.warm_up(specs, &buckets, WarmUp::new())?;
-    let faulty = Runtime::new(Edited::replacing("value *= decay;", "value *= 1.0f;")?);
+    let faulty = Runtime::new(Edited::replacing(".sum += score;", ".sum = score;")?);
     let verdict = faulty.warm_up(specs, &buckets, WarmUp::new());
     assert!(matches!(verdict, Err(Error::SelfCheck(_))), "{verdict:?}");
     Ok(())
