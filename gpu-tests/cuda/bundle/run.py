@@ -20,6 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import workloads
+
 HERE = Path(__file__).resolve().parent
 HEEDFUL, TESTS = str(HERE / "heedful"), str(HERE / "cuda-tests")
 # Seconds. The checks run side by side and each benchmark alone, so these add up to 460.
@@ -59,48 +61,31 @@ def run(name: str, command: list[str], limit: int) -> Step:
         return Step(name, verdict, time.monotonic() - start, log.read())
 
 
-def prepare_environment() -> None:
-    """NVRTC is too large to bundle, so this offers the copy that PyTorch's wheels bring."""
-    found = [lib for site in sys.path for lib in Path(site).glob("nvidia/*/lib/libnvrtc.so*")]
-    folders = [os.environ.get("LD_LIBRARY_PATH"), *(str(lib.parent) for lib in found)]
-    os.environ["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
+def prepare_environment(out: Path) -> None:
+    """Shows Heedful the NVRTC of PyTorch's wheels, and shows wgpu the GPU."""
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
     os.environ["HEEDFUL_REQUIRE_DEVICES"] = "1"
+    folders = [os.environ.get("LD_LIBRARY_PATH"), str(HERE / "vulkan")]
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
+    # A container is often given NVIDIA's Vulkan driver without the file that names it.
+    manifest = out.resolve() / "nvidia_icd.json"
+    driver = {"library_path": "libEGL_nvidia.so.0", "api_version": "1.3.0"}
+    manifest.write_text(json.dumps({"file_format_version": "1.0.1", "ICD": driver}))
+    os.environ.setdefault("VK_ADD_DRIVER_FILES", str(manifest))
 
 
-def workloads(emulated: bool) -> list[dict[str, Any]]:
-    """Batches of equal sequences, which PyTorch's kernels take without padding."""
-
-    def workload(heads: int, kv_heads: int, dim: int, seqs: int, new: int, keys: int) -> Any:
-        paging = {"page_size": 16} if new == 1 else {}
-        return {
-            "name": f"{'decode' if new == 1 else 'prefill'}-{seqs}x{keys}-{heads}/{kv_heads}x{dim}",
-            "q_heads": heads,
-            "kv_heads": kv_heads,
-            "head_dim": dim,
-            "dtype": "f16",
-            "causal": True,
-            "layers": 1,
-            "seqs": [[new, keys]] * seqs,
-            **paging,
-        }
-
-    if emulated:
-        return [workload(2, 2, 64, 2, 96, 96), workload(4, 1, 64, 2, 1, 600)]
-    return [
-        *(workload(16, 16, 128, 16384 // keys, keys, keys) for keys in (1024, 4096, 16384)),
-        workload(32, 32, 64, 4, 4096, 4096),
-        workload(8, 8, 256, 4, 4096, 4096),
-        workload(32, 8, 128, 64, 1, 2048),
-        workload(32, 8, 128, 1, 1, 131072),
-    ]
-
-
-def run_checks(emulated: bool, failures: Path) -> list[Step]:
-    verify = [HEEDFUL, "verify", "--cases", "8" if emulated else "128", "--out-dir", str(failures)]
+def run_checks(emulated: bool, failures: Path, shapes: Path) -> list[Step]:
+    cases = ["--cases", "8", "--waive", "real-sizes"] if emulated else ["--cases", "128"]
+    verify = [HEEDFUL, "verify", *cases, "--out-dir", str(failures)]
+    bench = [HEEDFUL, "bench", str(shapes), "--device", "cuda", "--seconds", "0.1"]
     commands = {
         "primitives against the PTX ISA": [TESTS, "primitives::"],
         "the device": [TESTS, "device::", "--test-threads", "1"],
         "graph replay": [TESTS, "graphs::", "--test-threads", "1"],
+        "quantized formats": [TESTS, "formats::"],
+        "long sums and invariance": [TESTS, "long_sums::"],
+        # This also leaves the benchmark's programs in the disk cache.
+        "the workloads, without graphs": bench,
         "verify on cuda": [*verify, "--device", "cuda"],
         "verify on wgpu": [*verify, "--device", "wgpu"],
     }
@@ -108,8 +93,7 @@ def run_checks(emulated: bool, failures: Path) -> list[Step]:
     sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
     if sanitizer and not emulated:
         for tool in ("memcheck", "racecheck", "synccheck"):
-            # The driver's errors are left out, since the device provokes one to find pinned memory.
-            options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
+            options = ["--tool", tool, "--error-exitcode", "1"]
             commands[f"compute-sanitizer {tool}"] = [sanitizer, *options, TESTS, "neither_layout"]
     else:
         skipped.append(Step("compute-sanitizer", "not run: it needs the CUDA toolkit and a GPU"))
@@ -127,7 +111,8 @@ def speed_table(names: list[str], ours: Step, torch: Step) -> list[str]:
 
     rows = [
         f"A copy moves {cell(bandwidth, 1000)} TB/s.",
-        "Times are medians in ms, and a speed-up above 1 means that Heedful is faster.\n",
+        f"Times are medians in ms a layer, from graphs of {workloads.LAYERS} layers on both sides.",
+        "A speed-up above 1 means that Heedful is faster.\n",
         "| Workload | Heedful | Flash | cuDNN | Speed-up on flash | TFLOP/s | Share of a copy |",
         "|---|---|---|---|---|---|---|",
     ]
@@ -141,7 +126,7 @@ def speed_table(names: list[str], ours: Step, torch: Step) -> list[str]:
 
 
 def report(steps: list[Step], speeds: list[str], emulated: bool) -> str:
-    lines = ["# Heedful on a GPU host (report format 1)\n"]
+    lines = ["# Heedful on a GPU host (report format 2)\n"]
     if emulated:
         lines.append("**A rehearsal on software stand-ins: no figure here is a GPU's.**\n")
     lines += ["| Step | Result | Seconds |", "|---|---|---|"]
@@ -156,17 +141,20 @@ def main() -> int:
     parser.add_argument("--out-dir", type=Path, default=Path("heedful-report"))
     out: Path = parser.parse_args().out_dir
     out.mkdir(parents=True, exist_ok=True)
-    prepare_environment()
+    prepare_environment(out)
 
     devices = run("devices", [HEEDFUL, "devices", "--json"], DEVICES_LIMIT)
     emulated = any(d["device"] == "cuda" and d.get("emulated") for d in devices.json_lines())
-    checks = run_checks(emulated, out)
-
-    shapes, path = workloads(emulated), out / "workloads.json"
+    dense = workloads.dense(emulated)
+    shapes = dense + workloads.sparse_and_quantized(emulated)
+    path, dense_path = out / "workloads.json", out / "dense.json"
     path.write_text(json.dumps(shapes))
-    ours = run("bench", [HEEDFUL, "bench", str(path), "--device", "cuda", "--json"], BENCH_LIMIT)
-    peer = [sys.executable, str(HERE / "torch_peer.py"), str(path), "cpu" if emulated else "cuda"]
-    torch = run("PyTorch", peer, TORCH_LIMIT)
+    dense_path.write_text(json.dumps(dense))
+    checks = run_checks(emulated, out, path)
+
+    ours = run("Heedful's graphs", ["env", f"HEEDFUL_CUDA_TIME={path}", TESTS], BENCH_LIMIT)
+    peer = [sys.executable, str(HERE / "torch_peer.py"), str(dense_path)]
+    torch = run("PyTorch's graphs", [*peer, "cpu" if emulated else "cuda"], TORCH_LIMIT)
 
     steps = [devices, *checks, ours, torch]
     speeds = speed_table([shape["name"] for shape in shapes], ours, torch)
