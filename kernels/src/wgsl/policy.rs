@@ -37,6 +37,7 @@ pub fn policy(
             true => INVARIANT_SPLIT_KEYS..=INVARIANT_SPLIT_KEYS,
             false => SPLIT_KEYS,
         },
+        keys_per_row: 0,
         items_wanted: WORKGROUPS_WANTED.min(MAX_SPLITS_WANTED * spec.kv_heads),
         joins_within_item: false,
     };
