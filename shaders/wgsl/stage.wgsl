@@ -33,13 +33,14 @@ const BY_LIST = 4u;
 // The key at a place in a token's list for a head.
 fn key_in_list(index: vec3u) -> u32 {
     let token = token_at(index.x);
-    let row = select(vec2(token.row, token.index), vec2(0u, index.x), params.lists_are_staged != 0u);
+    let in_place = vec2(token.row, token.index);
+    let row = select(in_place, vec2(0u, index.x), params.lists_are_staged != 0u);
     let list = address_of(params.lists, vec3(row, index.z)) / 4u;
     let entry = lists[list + index.y / params.index_block];
     return listed_key(entry, index.y, params.index_block, vec2(token.key_start, token.key_end));
 }
 
-// The first two indices of a row in the tensor. The first is NO_KEY or more if there is no such row.
+// A row's first two indices in the tensor. The first is NO_KEY or more if there is no such row.
 fn source_row(index: vec3u) -> vec2u {
     if params.gather == BY_SLOT {
         let at = (params.table_at + 8u * index.y) / 4u;

@@ -21,7 +21,7 @@ use crate::{AttendArgs, Compiled, DType};
 /// of a second at 100 GFLOP/s, and still give a large GPU hundreds of workgroups.
 const MAX_MULTIPLY_ADDS: usize = 1 << 34;
 
-/// A tile of few rows waits for memory, and a small head for its softmax, as if each were this large.
+/// Few rows wait for memory, and small heads for their softmax, as long as if they had these sizes.
 const LEAST_COSTED_ROWS: usize = 16;
 const LEAST_COSTED_DIMS: usize = 128;
 
@@ -201,7 +201,7 @@ impl<'a, D: WgslDevice> Launcher<'a, D> {
         let kernel = Kernel::new(self.device, self.program);
         for groups in self.dispatches(piece) {
             (params.first_group, params.groups) = (groups.start as u32, groups.len() as u32);
-            // SAFETY: the caller vouches for the reads, and each state belongs to one item and head.
+            // SAFETY: the caller vouches for the reads, and each state has one item and head.
             unsafe { kernel.launch(groups.len(), &views, states.view_mut(), &params) }?;
         }
         Ok(())

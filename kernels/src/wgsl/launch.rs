@@ -25,8 +25,8 @@ impl<'a, D: WgslDevice> Kernel<'a, D> {
         Self { device, program: &compiled.program }
     }
 
-    /// Queues at least `groups` workgroups, of which the kernel must ignore the rest. The device may
-    /// keep them until [`hand_over`](Self::hand_over).
+    /// Queues at least `groups` workgroups, of which the kernel must ignore the rest. The device
+    /// may keep them until [`hand_over`](Self::hand_over).
     ///
     /// # Safety
     ///

@@ -29,7 +29,10 @@ macro_rules! trials {
 
 fn main() -> ExitCode {
     let mut trials = trials![
-        append::{elements_round_exactly_as_on_the_cpu, quantizing_gives_the_bytes_that_the_cpu_does},
+        append::{
+            elements_round_exactly_as_on_the_cpu,
+            quantizing_gives_the_bytes_that_the_cpu_does,
+        },
         attention::{
             the_suite_passes,
             the_suite_passes_with_static_shapes_on_the_least_device,
