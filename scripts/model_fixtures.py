@@ -24,6 +24,9 @@ FOLDER = Path(__file__).resolve().parent.parent / "attention" / "tests" / "model
 KEYS = 40_000
 PROBES = (0, 20_000, 29_999)
 
+# Layers that keep a state in place of keys, and feed-forward blocks. They pass their input on.
+SKIPPED = ("Experts", "GatedDeltaNet", "DeltaAttention", "Mamba2Mixer", "MambaLayer", "V4SparseMoeBlock")
+
 Json = dict[str, Any]
 MaskFunction = Callable[..., torch.Tensor]
 
@@ -51,6 +54,8 @@ class Recorder:
 
     def __init__(self) -> None:
         self.layers: list[Json] = []
+        self.indices: list[int] = []
+        self.lists: list[int] | None = None
         self.masks: list[tuple[torch.Tensor, MaskFunction]] = []
 
     def mask(self, mask_function: MaskFunction, **options: Any) -> torch.Tensor:
@@ -59,14 +64,15 @@ class Recorder:
         self.masks.append((mask, mask_function))
         return mask
 
-    def visible(self, mask: torch.Tensor) -> list[list[int]]:
+    def visible(self, mask: torch.Tensor) -> list[list[int]] | None:
+        """None if the layer has made a mask of its own, from its key lists or compressed keys."""
         # Falcon adds ALiBi to its one mask, which makes another tensor of it.
-        (function,) = [f for built, f in self.masks if built is mask or len(self.masks) == 1]
-        return [visible_keys(function, query) for query in PROBES]
+        functions = [f for built, f in self.masks if built is mask or len(self.masks) == 1]
+        return [visible_keys(functions[0], query) for query in PROBES] if functions else None
 
     def attention(
         self,
-        _module: torch.nn.Module,
+        module: Any,
         q: torch.Tensor,
         k: torch.Tensor,
         v: torch.Tensor,
@@ -76,6 +82,8 @@ class Recorder:
         batch, q_heads, tokens, head_dim = q.shape
         if q_heads % k.shape[1]:
             raise ValueError("the query heads do not fall into whole groups")
+        self.indices.append(module.layer_idx)
+        is_sparse = options.get("block_indices") is not None
         self.layers.append(
             {
                 "heads": [q_heads, k.shape[1]],
@@ -83,14 +91,32 @@ class Recorder:
                 "scale": options["scaling"],
                 "softcap": options.get("softcap"),
                 "sinks": options.get("s_aux") is not None,
-                "slopes": slopes(mask[0, :, -1]) if mask.shape[1] > 1 else None,
+                "slopes": slopes(mask[0, :, -1]) if mask.shape[1] > 1 and not is_sparse else None,
                 "visible": self.visible(mask),
             }
+            | self.sparsity(module, options)
         )
         return q.new_zeros(batch, tokens, q_heads, v.shape[-1]), None
 
+    def sparsity(self, module: Any, options: Json) -> Json:
+        """The sizes that a layer's indexer and compressor were built with."""
+        if compressor := getattr(module, "compressor", None):
+            listed = getattr(compressor.indexer, "index_topk", None)
+            return {"compressed": [compressor.compress_rate, listed]}
+        if options.get("block_indices") is not None:
+            return {"lists": [module.indexer.topk_blocks, module.indexer.block_size]}
+        if options.get("indices") is None:
+            return {}
+        # A layer with no indexer takes the lists of the one before.
+        if indexer := module.indexer:
+            pool = getattr(indexer, "index_kpool", 1)
+            tail = getattr(indexer, "index_kpool_always_select_tail", False)
+            self.lists = [indexer.index_topk // pool + tail, pool]
+        return {"lists": self.lists}
+
     def bloom_attention(self, module: Any, _args: Any, inputs: Json) -> None:
         """BLOOM multiplies inside its module, and never calls the attention function."""
+        self.indices.append(module.layer_idx)
         self.layers.append(
             {
                 "heads": [module.num_heads] * 2,
@@ -124,16 +150,20 @@ def build(fields: Json) -> Any:
     """The model that transformers makes of a `config.json` with these fields."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(fields))
-        config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
+        whole = transformers.AutoConfig.from_pretrained(folder)
+    # Some text models can be built only within their wrapper.
+    is_alone = type(whole.get_text_config()) in transformers.MODEL_MAPPING
+    config = whole.get_text_config() if is_alone else whole
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(
             config, attn_implementation="eager", dtype=torch.float32
         )
+    model = model if is_alone else model.language_model
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, real_zeros(buffer))
-        if type(module).__name__.endswith("Experts"):
-            module.forward = lambda hidden, *_args, **_options: hidden
+        if type(module).__name__.endswith(SKIPPED):
+            module.forward = lambda hidden_states, *_args, **_options: hidden_states
     return model.eval()
 
 
@@ -150,11 +180,13 @@ def observe(fields: Json) -> Json:
         with torch.no_grad(), NoWeights():
             model(inputs_embeds=torch.zeros(1, 2, model.config.hidden_size), use_cache=False)
     except Exception as error:  # noqa: BLE001 - transformers has no one type for a bad config.
+        print(f"{fields}: {error!r:.300}", file=sys.stderr)
         return {"refused": type(error).__name__}
     layers = recorder.layers
     distinct = [layer for i, layer in enumerate(layers) if layer not in layers[:i]]
     return {
         "positions": getattr(model.config, "max_position_embeddings", None),
+        "indices": recorder.indices,
         "order": [distinct.index(layer) for layer in layers],
         "layers": distinct,
     }

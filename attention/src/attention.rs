@@ -11,6 +11,22 @@ use crate::{
 };
 
 /// Attention of one [`Spec`] on one device. It is cheap to make and to clone.
+///
+/// Make one for each kind of layer in a model, and [`plan`](Self::plan) with it in every step.
+///
+/// ```
+/// use heedful::{Attention, Batch, DType, Mask, Runtime, Sequence, Spec};
+///
+/// let spec = Spec::new(32, 8, 128, DType::BF16).paged(16);
+/// let attention = Attention::new(&Runtime::cpu()?, spec)?;
+///
+/// // One new token, whose key is the twentieth of a sequence in pages 7 and 2.
+/// let mut batch = Batch::new();
+/// batch.push_paged(Sequence::new(1, 20), [7, 2]);
+/// let append = attention.plan_append(&[2 * 16 + 3])?;
+/// let plan = attention.plan(&batch, Mask::causal())?;
+/// # Ok::<(), heedful::Error>(())
+/// ```
 pub struct Attention<D: Backend> {
     runtime: Runtime<D>,
     spec: Spec,
@@ -47,6 +63,11 @@ impl<D: Backend> Attention<D> {
     }
 
     /// Checks a step's batch and prepares it to run, compiling if its bucket is new.
+    ///
+    /// # Errors
+    ///
+    /// If a length, page or key range is invalid, the batch fits no bucket, or the device lacks
+    /// the mask.
     pub fn plan(&self, batch: &Batch, mask: Mask) -> Result<Plan<D>> {
         Plan::new(&self.runtime, self.spec, batch, mask, |shape| self.bucket_for(shape))
     }
@@ -57,6 +78,10 @@ impl<D: Backend> Attention<D> {
     }
 
     /// Checks a step's slot mapping, and prepares to write new keys and values by it.
+    ///
+    /// # Errors
+    ///
+    /// If the spec is not paged, or two tokens have the same slot.
     pub fn plan_append(&self, slot_mapping: &[impl Copy + Into<i64>]) -> Result<AppendPlan<D>> {
         self.append_plan(slot_mapping, None)
     }

@@ -1,4 +1,54 @@
-#![doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+//! Attention kernels for LLM inference that mean the same on the CPU, on CUDA and on WGPU.
+//!
+//! Plan once a step, and run once a layer, on memory that you own:
+//!
+//! ```
+//! use heedful::{Attention, Batch, DType, Inputs, Mask, Runtime, Spec, Tensor, TensorMut};
+//!
+//! // 8 query heads share 2 KV heads of size 64. Prompts of 5 and 3 tokens are packed end to end.
+//! let attention = Attention::new(&Runtime::cpu()?, Spec::new(8, 2, 64, DType::F32))?;
+//! let mut plan = attention.plan(&Batch::packed([5, 3]), Mask::causal())?;
+//!
+//! let (q, kv, mut out) = ([0.5; 8 * 8 * 64], [2.0; 8 * 2 * 64], [0.0; 8 * 8 * 64]);
+//! let q = Tensor::from_slice(&q, &[8, 8, 64])?; // [tokens, heads, head_dim]
+//! let kv = Tensor::from_slice(&kv, &[8, 2, 64])?;
+//! plan.run(Inputs::new(q, kv, kv), TensorMut::from_slice(&mut out, &[8, 8, 64])?)?;
+//! assert!(out.iter().all(|x| (x - 2.0).abs() < 1e-6));
+//! # Ok::<(), heedful::Error>(())
+//! ```
+//!
+//! [`attend`] does one sequence in one call.
+//!
+//! # The main types
+//!
+//! | Made once for each | Type | It holds |
+//! |---|---|---|
+//! | Device | [`Runtime`] | The device, and the programs that have been compiled for it |
+//! | Kind of layer | [`Spec`], [`Attention`] | Heads, types, and the options that are on |
+//! | Step | [`Batch`], [`Mask`], [`Plan`] | The sequences, their pages, and the keys that they see |
+//! | Layer | [`Inputs`], [`Outputs`] | [Tensors](Strided), and numbers such as the scale |
+//!
+//! Every argument is checked. A call that is refused gives an [`Error`] that names the field, and
+//! has written nothing. An option that a device lacks is refused too, and never ignored.
+//!
+//! # Where to look
+//!
+//! | To | See |
+//! |---|---|
+//! | Keep a paged KV cache | [`KvCache`], [`PageAllocator`]; for one of your own, [`AppendPlan`] |
+//! | Store it in 8 or 4 bits | [`KvFormat`] |
+//! | Take an engine's metadata | [`Batch::from_vllm`], [`Batch::from_flashinfer`] |
+//! | Attend to fewer keys | [`KeyRanges`], [`Inputs::key_indices`] |
+//! | Get the same bits in prefill and decode | [`Spec::with_invariant`] |
+//! | Join results over separate keys | [`MergePlan`] |
+//! | Read a model's `config.json` | [`model`] |
+//! | Compile everything before serving | [`bucket`], [`Runtime::warm_up`] |
+//! | Choose the device at run time | [`dynamic`] |
+//! | Bring up a new device | [`Device`], [`backend`] |
+//!
+//! The cargo features `cuda` and `wgpu` add those devices to [`hal`]. Neither needs a toolkit to
+//! build. The repository's `docs` folder has the guides, and `semantics.md` there says exactly what
+//! is computed.
 
 mod append;
 mod atomic_file;
@@ -63,3 +113,10 @@ pub mod backend {
         Kernels, MergeArgs, Operand, Operation, Phase, Role, Slot, Span, Tile, Tiles,
     };
 }
+
+/// Runs the examples of the README and the guides.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/sparse.md")]
+#[doc = include_str!("../../docs/quantized.md")]
+struct Guides;

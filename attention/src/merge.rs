@@ -15,6 +15,21 @@ use crate::{
 };
 
 /// The programs that merge partial `(out, lse)` results for up to some number of tokens.
+///
+/// Use it when a query's keys lie on several machines, or in several caches.
+///
+/// ```
+/// use heedful::{Attention, DType, Runtime, Spec, Tensor, TensorMut};
+///
+/// let plan = Attention::new(&Runtime::cpu()?, Spec::new(1, 1, 1, DType::F32))?.plan_merge(1)?;
+/// // Two results of equal weight, and one that saw no key.
+/// let outs = Tensor::from_slice(&[1.0, 3.0, f32::NAN], &[3, 1, 1, 1])?;
+/// let lses = Tensor::from_slice(&[0.5, 0.5, f32::NEG_INFINITY], &[3, 1, 1])?;
+/// let mut out = [0.0];
+/// plan.merge_states(outs, lses, TensorMut::from_slice(&mut out, &[1, 1, 1])?)?;
+/// assert!((out[0] - 2.0).abs() < 1e-6);
+/// # Ok::<(), heedful::Error>(())
+/// ```
 pub struct MergePlan<D: Backend> {
     runtime: Runtime<D>,
     spec: Spec,

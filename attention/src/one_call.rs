@@ -12,6 +12,15 @@ use crate::{
 /// `q` is `[tokens, q_heads, head_dim]`, `k` and `v` are `[keys, kv_heads, dim]`, and the result is
 /// `[tokens, q_heads, v_head_dim]`. The last token stands at the position of the last key. For
 /// batches, caches, other devices and optional features, use [`Attention`].
+///
+/// ```
+/// use heedful::{DType, Mask, Spec, attend};
+///
+/// let (q, k, v) = ([0.0, 0.0], [1.0, 1.0], [2.0, 4.0]);
+/// let out = attend::<f32>(Spec::new(1, 1, 1, DType::F32), Mask::causal(), &q, &k, &v)?;
+/// assert_eq!(out, [2.0, 3.0]);
+/// # Ok::<(), heedful::Error>(())
+/// ```
 pub fn attend<T: Element>(spec: Spec, mask: Mask, q: &[T], k: &[T], v: &[T]) -> Result<Vec<T>> {
     static RUNTIME: LazyLock<Result<Runtime<Cpu>>> = LazyLock::new(Runtime::cpu);
     let attention = Attention::new(RUNTIME.as_ref().map_err(Clone::clone)?, spec)?;

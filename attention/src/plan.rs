@@ -15,6 +15,24 @@ use crate::{
 ///
 /// Make one for each step and kind of layer with [`Attention::plan`](crate::Attention::plan), and
 /// [`run`](Self::run) it for every layer of that kind.
+///
+/// ```
+/// use heedful::{Attention, Batch, DType, Inputs, Mask, Outputs, Runtime, Spec, Tensor, TensorMut};
+///
+/// let attention = Attention::new(&Runtime::cpu()?, Spec::new(1, 1, 2, DType::F32))?;
+/// let mut plan = attention.plan(&Batch::packed([2]), Mask::causal())?;
+///
+/// let (mut out, mut lse) = ([0.0; 4], [0.0; 2]);
+/// for layer in [[1.0, 0.0, 0.0, 1.0], [3.0, 4.0, 5.0, 6.0]] {
+///     let x = Tensor::from_slice(&layer, &[2, 1, 2])?;
+///     let outputs = Outputs::new(TensorMut::from_slice(&mut out, &[2, 1, 2])?)
+///         .lse(TensorMut::from_slice(&mut lse, &[2, 1])?);
+///     plan.run(Inputs::new(x, x, x), outputs)?;
+///     // The first token sees only itself.
+///     assert_eq!(out[..2], layer[..2]);
+/// }
+/// # Ok::<(), heedful::Error>(())
+/// ```
 pub struct Plan<D: Backend> {
     runtime: Runtime<D>,
     spec: Spec,
@@ -70,6 +88,11 @@ impl<D: Backend> Plan<D> {
     ///
     /// Everything is checked before anything is written. Tokens of the outputs that belong to no
     /// sequence are left as they are.
+    ///
+    /// # Errors
+    ///
+    /// If a tensor does not fit the spec or the batch, or the optional inputs are not just those
+    /// that the spec turns on.
     pub fn run<'a>(
         &mut self,
         inputs: Inputs<'a, D::Memory>,

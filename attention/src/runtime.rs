@@ -14,6 +14,14 @@ use crate::{
 };
 
 /// A device and its program cache, shared by every layer of a model. Clones share both.
+///
+/// ```
+/// use heedful::{Cpu, Feature, Runtime};
+///
+/// let runtime = Runtime::new(Cpu::builder().threads(2).build()?);
+/// assert!(runtime.features().contains(&Feature::Q8_0));
+/// # Ok::<(), heedful::Error>(())
+/// ```
 pub struct Runtime<D: Backend>(Arc<Shared<D>>);
 
 struct Shared<D: Backend> {

@@ -67,6 +67,16 @@ pub enum Padding {
 }
 
 /// The sequences of one step. Nothing is checked until it is planned.
+///
+/// ```
+/// use heedful::{Batch, Bucket, Sequence};
+///
+/// // A new prompt of 20 tokens, and a decode with 39 earlier keys, in pages of 16 keys.
+/// let mut batch = Batch::new();
+/// batch.push_paged(Sequence::new(20, 20), [4, 5]);
+/// batch.push_paged(Sequence::new(1, 40), [0, 9, 2]);
+/// assert_eq!(batch.shape(), Bucket::new(2, 21, 20, 60));
+/// ```
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Batch {
     entries: Vec<Entry>,

@@ -113,14 +113,28 @@ impl Layer {
 
     /// The bytes that each token adds to this layer's cache, in the spec's types and formats.
     ///
-    /// A window or chunk gives them back later. An indexer's own keys are not counted.
+    /// An indexer's own keys are not counted.
     pub fn cache_bytes_per_token(&self) -> usize {
+        self.key_bytes() + self.compressed_bytes()
+    }
+
+    /// The part of [`cache_bytes_per_token`](Self::cache_bytes_per_token) that no window or chunk
+    /// lets an engine free, and so grows with the context.
+    pub fn lasting_bytes_per_token(&self) -> usize {
+        let is_local = self.mask.window_left.or(self.mask.chunk).is_some();
+        if is_local { self.compressed_bytes() } else { self.cache_bytes_per_token() }
+    }
+
+    fn key_bytes(&self) -> usize {
         if self.shares_cache || !self.mask.causal {
             return 0;
         }
         let [k, v] = Stored::of(&self.spec).map(|stored| self.spec.kv_heads * stored.head_bytes());
-        let bytes = if self.latent { k } else { k + v };
-        bytes + self.compressed.map_or(0, |compressed| bytes.div_ceil(compressed.rate.max(1)))
+        if self.latent { k } else { k + v }
+    }
+
+    fn compressed_bytes(&self) -> usize {
+        self.compressed.map_or(0, |entries| self.key_bytes().div_ceil(entries.rate.max(1)))
     }
 
     /// What decides this layer's plan.

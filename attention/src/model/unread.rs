@@ -33,14 +33,16 @@ const ATTENTION_WORDS: &[&str] = &[
 #[rustfmt::skip]
 const HARMLESS_WORDS: &[&str] = &[
     "attention_bias", "attn_bias", "attn_gate", "bias_add_qkv", "chunk_size_feed_forward",
-    "clip_qkv", "dropout", "expert", "final_logit", "implementation", "lm_head", "max_window_layers",
-    "mlp_", "norm", "out_bias", "output_attentions", "output_gate", "pdrop", "qkv_bias",
-    "rope_local", "rope_parameters", "rope_scaling", "rope_theta", "softmax_in_fp32", "use_flash",
-    // Towers, and the layers that draft further tokens.
-    "audio", "image", "mm_", "mtp", "projector", "query_tokens", "speech", "video", "vision",
-    "visual",
-    "auto_map", "compression_config", "id2label", "label2id", "ngram", "quantization",
-    "task_specific_params", "transformers.js", "unsloth",
+    "clip_qkv", "dropout", "expert", "final_logit", "flash_attn", "implementation", "lm_head",
+    "max_window_layers", "mlp_", "norm", "out_bias", "output_attentions", "output_gate", "pdrop",
+    "qkv_bias", "rope_local", "rope_parameters", "rope_scaling", "rope_theta", "sinkhorn",
+    "softmax_in_fp32", "use_flash",
+    // Towers and heads, and the layers that draft further tokens.
+    "audio", "image", "medusa", "mm_", "mtp", "pooler", "projector", "query_tokens", "speech",
+    "video", "vision", "visual",
+    // Bookkeeping.
+    "_plan", "auto_map", "compression_config", "convers", "convert", "id2label", "label2id",
+    "local_files", "ngram", "quant", "task_specific_params", "transformers.js", "unsloth",
 ];
 
 /// A message names this many fields, and counts the rest.

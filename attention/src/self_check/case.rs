@@ -5,7 +5,7 @@ use crate::{
     Mask, Outputs, Result, Runtime, Sequence, Spec, stored::Stored,
 };
 
-/// More than two of the longest split that any of our devices makes by default.
+/// Long enough that a device splits a decode's keys. CUDA starts to at 512.
 const LONG: usize = 1100;
 const SHORT: usize = 45;
 const KEYS: usize = SHORT + LONG;

@@ -27,6 +27,16 @@ pub type TensorMut<'a, M = [u8]> = Strided<ViewMut<'a, M>>;
 /// Every element lies inside the view. Strides count elements. Kernels need the last axis to be
 /// contiguous, and take any strides on the others, so a slice of a fused QKV tensor or a
 /// transposed `[batch, heads, tokens, dim]` tensor needs no copy.
+///
+/// ```
+/// use heedful::Tensor;
+///
+/// // 5 tokens, each with 8 heads of Q, then 2 of K, then 2 of V.
+/// let qkv = Tensor::from_slice(&[0f32; 5 * 12 * 64], &[5, 12, 64])?;
+/// let k = qkv.narrow(1, 8..10)?;
+/// assert_eq!((k.shape(), k.strides()), (&[5, 2, 64][..], &[768, 64, 1][..]));
+/// # Ok::<(), heedful::Error>(())
+/// ```
 #[derive(Debug, Clone, Copy)]
 pub struct Strided<V> {
     view: V,

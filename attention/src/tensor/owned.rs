@@ -8,6 +8,15 @@ use super::{Layout, Strided, Tensor, TensorMut, check_count};
 use crate::{DType, Result, error::ensure};
 
 /// A contiguous tensor in memory that a device allocated.
+///
+/// ```
+/// use heedful::{Cpu, DType, DeviceTensor};
+///
+/// let device = Cpu::new()?;
+/// let tensor = DeviceTensor::from_f32(&device, DType::BF16, &[2], &[1.0, 257.0])?;
+/// assert_eq!(tensor.to_f32(&device)?, [1.0, 256.0]);
+/// # Ok::<(), heedful::Error>(())
+/// ```
 pub struct DeviceTensor<D: Device> {
     buffer: D::Buffer,
     dtype: DType,

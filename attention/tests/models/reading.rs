@@ -5,9 +5,9 @@ use heedful::{
     model::{Layer, MAX_LAYERS, Model, TokenLimits},
 };
 
-const SIZES: &str = r#""num_hidden_layers": 2, "hidden_size": 512, "num_attention_heads": 8"#;
+pub const SIZES: &str = r#""num_hidden_layers": 2, "hidden_size": 512, "num_attention_heads": 8"#;
 
-fn read(model_type: &str, fields: &str) -> Result<Model, Error> {
+pub fn read(model_type: &str, fields: &str) -> Result<Model, Error> {
     let comma = if fields.is_empty() { "" } else { "," };
     Model::from_json(&format!(r#"{{"model_type": "{model_type}"{comma} {fields}}}"#))
 }
@@ -78,6 +78,46 @@ fn an_unknown_model_with_other_attention_fields_is_refused_by_their_names() {
 }
 
 #[test]
+fn a_field_that_is_not_understood_is_refused_at_any_depth_in_any_family() {
+    for (fields, path) in [
+        (
+            r#""blocks": [{"ffn": 2}, {"mixer": {"window_length": 64}}]"#,
+            "blocks[1].mixer.window_length",
+        ),
+        (r#""dual_chunk_attention_config": {"chunk_size": 8}"#, "dual_chunk_attention_config"),
+        (r#""per_layer_config": {"0": {"head_dim": 8}}"#, "per_layer_config"),
+        (r#""attn_novelty": 2"#, "attn_novelty"),
+    ] {
+        for model_type in ["novel", "llama", "deepseek_v3", "olmo_hybrid"] {
+            let refusal = read(model_type, &format!("{SIZES}, {fields}"));
+            let Err(Error::Unsupported(why)) = refusal else { panic!("{path}: {refusal:?}") };
+            assert!(why.contains(path), "{why}");
+        }
+    }
+    let novel = r#""sparse_attention_config": {"sparse_topk_blocks": 8, "stride": 2}"#;
+    let why = read("minimax_m3", novel).unwrap_err().to_string();
+    assert!(why.starts_with("sparse_attention_config.stride may change attention"), "{why}");
+    let why = read("gemma3", r#""cross_attention_layers": [3], "text_config": {"head_dim": 8}"#);
+    assert!(why.unwrap_err().to_string().starts_with("cross_attention_layers may"));
+}
+
+#[test]
+fn towers_and_bookkeeping_are_not_judged() {
+    let others = r#""vision_config": {"num_attention_heads": 4, "window_size": 112},
+        "quantization_config": {"kv_cache_scheme": {"num_bits": 8}}, "label2id": {"head": 0},
+        "rope_scaling": {"attention_factor": 1.2}, "pooler_num_attention_heads": 12,
+        "hc_sinkhorn_iters": 20, "base_model_tp_plan": {"layers.*.self_attn.q_proj": "colwise"}"#;
+    assert_eq!(read("llama", others), read("llama", ""));
+}
+
+#[test]
+fn pythons_nan_and_infinity_are_json_but_no_size() {
+    assert_eq!(read("llama", r#""limits": [NaN, Infinity, -Infinity]"#), read("llama", ""));
+    let why = read("gemma2", r#""attn_logit_softcapping": Infinity"#).unwrap_err().to_string();
+    assert!(why.starts_with(r#"attn_logit_softcapping is "Infinity", but must be"#), "{why}");
+}
+
+#[test]
 fn an_unknown_encoder_is_not_taken_for_a_decoder() {
     let masked = format!(r#"{SIZES}, "architectures": ["NovelForMaskedLM"]"#);
     for refusal in [read("eurobert", SIZES), read("novel", &masked)] {
@@ -125,7 +165,13 @@ fn an_absurd_or_mistyped_value_is_refused_by_name() {
         ("bert", "position_embedding_type", "\"relative_key\""),
         ("gemma2", "use_bidirectional_attention", "true"),
         ("bloom", "is_causal", "false"),
-        ("llama", "per_layer_config", r#"{"0":{"head_dim":8}}"#),
+        ("llama", "head_dim", "\"NaN\""),
+        ("gemma4", "use_bidirectional_attention", "\"audio\""),
+        ("gemma4", "num_kv_shared_layers", "31"),
+        ("deepseek_v32", "index_topk", "0"),
+        ("nemotron_h", "hybrid_override_pattern", "\"M?\""),
+        ("nemotron_h", "hybrid_override_pattern", "\"\""),
+        ("qwen3_next", "full_attention_interval", "0"),
     ] {
         let message = read(model_type, &format!(r#""{name}": {value}"#)).unwrap_err().to_string();
         assert!(message.starts_with(&format!("{name} is {value}, but ")), "{message}");

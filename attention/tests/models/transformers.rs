@@ -17,7 +17,7 @@ struct Recording {
 #[serde(untagged)]
 enum Outcome {
     Refused { refused: String },
-    Ran { positions: Option<usize>, order: Vec<usize>, layers: Vec<Seen> },
+    Ran { positions: Option<usize>, indices: Vec<usize>, order: Vec<usize>, layers: Vec<Seen> },
 }
 
 #[derive(Deserialize)]
@@ -28,8 +28,12 @@ struct Seen {
     softcap: Option<f32>,
     sinks: bool,
     slopes: Option<Vec<f32>>,
-    /// The start and the end of the keys that a query sees at each probe.
-    visible: Vec<[i64; 2]>,
+    /// The start and the end of the keys that a query sees at each probe, unless the layer makes a
+    /// mask of its own.
+    visible: Option<Vec<[i64; 2]>>,
+    /// A list's entries, and the keys of each.
+    lists: Option<[usize; 2]>,
+    compressed: Option<(usize, Option<usize>)>,
 }
 
 #[test]
@@ -43,10 +47,10 @@ fn every_config_gives_the_attention_that_transformers_runs() {
         let model = Model::from_json(&config.to_string());
         match &recording.models[name] {
             Outcome::Refused { refused } => assert!(model.is_err(), "{name} raises {refused}"),
-            Outcome::Ran { positions, order, layers } => {
+            Outcome::Ran { positions, indices, order, layers } => {
                 let model = model.unwrap_or_else(|error| panic!("{name}: {error}"));
                 assert_eq!(model.max_positions(), *positions, "{name}");
-                assert_eq!(model.layers().len(), order.len(), "{name}");
+                assert_eq!(model.layer_indices(), indices, "{name}");
                 for (index, (layer, &seen)) in model.layers().iter().zip(order).enumerate() {
                     compare(layer, &layers[seen], &recording, &format!("{name}, layer {index}"));
                 }
@@ -65,7 +69,13 @@ fn compare(layer: &Layer, seen: &Seen, recording: &Recording, place: &str) {
         let keys = layer.mask.visible_positions(query);
         [keys.start.max(0), keys.end.min(recording.keys)]
     });
-    assert_eq!(Vec::from_iter(visible), seen.visible, "{place}");
+    match &seen.visible {
+        Some(theirs) => assert_eq!(&Vec::from_iter(visible), theirs, "{place}"),
+        None => assert!(seen.lists.is_some() || seen.compressed.is_some(), "{place}"),
+    }
+    let lists = spec.key_lists.map(|lists| [lists.entries, lists.index_block]);
+    let compressed = layer.compressed.map(|entries| (entries.rate, entries.listed));
+    assert_eq!((lists, compressed), (seen.lists, seen.compressed), "{place}");
 
     let ours = Vec::from_iter(layer.alibi_slopes().into_iter().flatten().chain([layer.scale]));
     let theirs = Vec::from_iter(seen.slopes.iter().flatten().chain([&seen.scale]));

@@ -20,6 +20,9 @@ pub struct Args {
     /// A model's config.json, or the folder that holds it
     #[arg(value_name = "CONFIG.json")]
     config: PathBuf,
+    /// Show DeepSeek-like layers in the latent form that engines decode with, not expanded
+    #[arg(long)]
+    latent: bool,
     /// The longest prompt to serve [default: the total]
     #[arg(long, value_name = "N")]
     max_input_tokens: Option<usize>,
@@ -37,7 +40,15 @@ fn check(model: &Model, limits: TokenLimits, options: &Options) -> Outcome {
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
-    let model = Model::read(&args.config)?;
+    let expanded = Model::read(&args.config)?;
+    let latent = expanded.has_latent_form().then(|| expanded.latent());
+    if args.latent && latent.is_none() {
+        output::note(format_args!(
+            "note: --latent changes nothing, since no layer has another form"
+        ));
+    }
+    let model = latent.as_ref().filter(|_| args.latent).unwrap_or(&expanded);
+    let latent_bytes = latent.as_ref().map(Model::cache_bytes_per_token);
     let own_limit = model.max_positions().unwrap_or(MAX_KEYS);
     let default_total = own_limit.max(args.max_input_tokens.unwrap_or(0)).min(MAX_KEYS);
     let total = args.max_total_tokens.unwrap_or(default_total);
@@ -45,13 +56,15 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     model.notes().iter().for_each(|note| output::note(format_args!("note: {note}")));
 
     // The layers are worth seeing even if the device is missing, or cannot serve them.
-    let verdict = check(&model, limits, options);
+    let verdict = check(model, limits, options);
     if options.json {
         output::json(&json!({
             "model_type": model.model_type(),
             "encoder": model.is_encoder(),
             "kinds": model.kinds().len(),
-            "layers": Vec::from_iter(model.layers().iter().map(to_json)),
+            "layers": Vec::from_iter(model.layer_indices().iter().zip(model.layers()).map(to_json)),
+            "cache_bytes_per_token": model.cache_bytes_per_token(),
+            "latent_cache_bytes_per_token": latent_bytes,
             "notes": model.notes(),
             "device": options.device.to_string(),
             "max_input_tokens": limits.max_input_tokens(),
@@ -60,7 +73,8 @@ pub fn run(args: Args, options: &Options) -> Outcome {
             "reason": verdict.as_ref().err().map(|failure| &failure.message),
         }));
     } else {
-        print_layers(&model);
+        print_layers(model);
+        print_cache(model, latent_bytes.filter(|_| !args.latent));
         if verdict.is_ok() {
             let (device, input) = (options.device, limits.max_input_tokens());
             output::line(format_args!(
@@ -71,9 +85,11 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     verdict
 }
 
-fn to_json(layer: &Layer) -> Value {
+fn to_json((index, layer): (&usize, &Layer)) -> Value {
     let Layer { spec, mask, .. } = layer;
+    let lists = if layer.list_for_each_kv_head { spec.kv_heads } else { 1 };
     json!({
+        "index": index,
         "q_heads": spec.q_heads,
         "kv_heads": spec.kv_heads,
         "head_dim": spec.head_dim,
@@ -87,6 +103,15 @@ fn to_json(layer: &Layer) -> Value {
         "softcap": layer.softcap,
         "sinks": spec.sinks,
         "alibi": spec.alibi,
+        "key_lists": spec.key_lists.map(|size| {
+            json!({"count": size.entries, "index_block": size.index_block, "lists_per_token": lists})
+        }),
+        "compressed": layer.compressed.map(|keys| json!({"rate": keys.rate, "listed": keys.listed})),
+        "image_spans": layer.image_spans,
+        "latent": layer.latent,
+        "shares_cache": layer.shares_cache,
+        "cache_bytes_per_token": layer.cache_bytes_per_token(),
+        "lasting_bytes_per_token": layer.lasting_bytes_per_token(),
     })
 }
 
@@ -102,14 +127,10 @@ fn print_layers(model: &Model) {
     ));
     let firsts = (0..layers.len()).filter(|&index| !layers[..index].contains(&layers[index]));
     let rows = firsts.map(|first| {
-        let Layer { spec, mask, scale, softcap, .. } = layers[first];
-        let alike = Vec::from_iter((0..layers.len()).filter(|&i| layers[i] == layers[first]));
-        let features = [
-            softcap.map(|softcap| format!("softcap {softcap}")),
-            spec.sinks.then(|| "sinks".into()),
-            spec.alibi.then(|| "ALiBi".into()),
-        ];
-        let words = [index_list(&alike), describe(&mask), listed(features)];
+        let Layer { spec, mask, scale, .. } = layers[first];
+        let alike = (0..layers.len()).filter(|&i| layers[i] == layers[first]);
+        let alike = Vec::from_iter(alike.map(|i| model.layer_indices()[i]));
+        let words = [index_list(&alike), describe(&mask), features(&layers[first])];
         let sizes = [spec.q_heads, spec.kv_heads, spec.head_dim, spec.v_head_dim];
         let numbers = sizes.map(Cell::new).into_iter().chain([Cell::new(format!("{scale:.6}"))]);
         words.map(Cell::new).into_iter().chain(numbers).collect()
@@ -117,6 +138,47 @@ fn print_layers(model: &Model) {
     let header =
         ["layers", "mask", "features", "q heads", "kv heads", "head dim", "v head dim", "scale"];
     output::table(&header, 3, rows);
+}
+
+fn features(layer: &Layer) -> String {
+    let lists = layer.spec.key_lists.map(|lists| {
+        let whose = if layer.list_for_each_kv_head { " a KV head" } else { "" };
+        match lists.index_block {
+            1 => format!("{} listed keys{whose}", lists.entries),
+            keys => format!("{} listed blocks of {keys}{whose}", lists.entries),
+        }
+    });
+    let compressed = layer.compressed.map(|keys| {
+        let listed = keys.listed.map_or("all".into(), |entries| format!("{entries} listed"));
+        format!("{listed} keys compressed {} to 1", keys.rate)
+    });
+    listed([
+        layer.softcap.map(|softcap| format!("softcap {softcap}")),
+        layer.spec.sinks.then(|| "sinks".into()),
+        layer.spec.alibi.then(|| "ALiBi".into()),
+        layer.latent.then(|| "V within K".into()),
+        lists,
+        compressed,
+        layer.image_spans.then(|| "image spans".into()),
+        layer.shares_cache.then(|| "an earlier layer's cache".into()),
+    ])
+}
+
+/// `latent_bytes` is given if the model has a latent form that is not the one shown.
+fn print_cache(model: &Model, latent_bytes: Option<usize>) {
+    if model.is_encoder() {
+        return;
+    }
+    let all = model.cache_bytes_per_token();
+    let mut line = format!("\nThe cache takes {all} bytes a token");
+    let lasting: usize = model.layers().iter().map(Layer::lasting_bytes_per_token).sum();
+    if lasting < all {
+        line += &format!(", and {lasting} once the token has left every window");
+    }
+    if let Some(bytes) = latent_bytes {
+        line += &format!(", or {bytes} in the latent form (--latent)");
+    }
+    output::line(format_args!("{line}."));
 }
 
 fn counted(count: usize, noun: &str) -> String {

@@ -40,7 +40,7 @@ impl Features {
 }
 
 impl StaticShape {
-    /// A device with every feature.
+    /// A device with windows in both phases.
     pub fn new() -> Self {
         let version = env!("CARGO_PKG_VERSION");
         Self {

@@ -35,7 +35,7 @@ pub fn bert(config: &mut Config<'_>) -> Layers {
 }
 
 pub fn modernbert(config: &mut Config<'_>) -> Layers {
-    config.fields.ignore(&["position_embedding_type", "causal_mask", "flash_attn"]);
+    config.fields.ignore(&["position_embedding_type", "causal_mask"]);
     let shape = config.shape(&USUAL_NAMES)?;
     let full = config.encoder_layer(shape, shape.heads, config.exact_hidden_per_head(shape)?);
     let both_ways = config.fields.count("local_attention", 128, 1..=MAX_POSITIONS)?;

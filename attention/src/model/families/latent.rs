@@ -150,7 +150,7 @@ pub fn deepseek_v4(config: &mut Config<'_>) -> Layers {
         [SLIDING, &["compressed_sparse_attention"], &["heavily_compressed_attention"]];
     const USUAL_RATES: [usize; 3] = [0, 4, 128];
     let ((shape, full), fields) = (config.grouped_decoder()?, config.fields);
-    fields.ignore(&["lora_rank", "qk_rope_head_dim", "hc_sinkhorn"]);
+    fields.ignore(&["lora_rank", "qk_rope_head_dim"]);
     let mut window = with_window(full.with_spec(full.spec.with_sinks()), config.sliding_window()?);
     window.latent = true;
 

@@ -7,7 +7,7 @@ use heedful_static_shape::StaticShape;
 #[test]
 fn the_device_passes_every_case() {
     let report = Suite::new().run(&Runtime::new(StaticShape::new())).unwrap();
-    assert!(report.passed() && report.unsupported() == 0, "{report}");
+    assert!(report.conforms(), "{report}");
 }
 
 #[test]
@@ -15,6 +15,6 @@ fn a_window_that_the_device_lacks_is_refused_and_never_ignored() {
     for phase in [Phase::Prefill, Phase::Decode] {
         let runtime = Runtime::new(StaticShape::new().without_windows(phase));
         let report = Suite::new().cases(64).run(&runtime).unwrap();
-        assert!(report.passed() && report.unsupported() > 0, "{report}");
+        assert!(report.passed() && report.unsupported() > 0 && !report.conforms(), "{report}");
     }
 }

@@ -1,0 +1,105 @@
+//! What the recording of transformers cannot show: latent forms, caches, images, and the families
+//! and fields that only their makers' code has.
+
+use heedful::{DType, Error, KvFormat, Mask, model::Model};
+
+use crate::reading::{SIZES, read};
+
+fn flags(model: &Model, flag: fn(&heedful::model::Layer) -> bool) -> Vec<bool> {
+    model.layers().iter().map(flag).collect()
+}
+
+#[test]
+fn the_latent_form_has_one_kv_head_the_same_scale_and_a_smaller_cache() {
+    let expanded = read("deepseek_v32", r#""dtype": "bfloat16", "num_hidden_layers": 2"#).unwrap();
+    let latent = expanded.latent();
+    let (before, after) = (expanded.layers()[0], latent.layers()[0]);
+    assert_eq!((after.spec.kv_heads, after.spec.head_dim, after.spec.v_head_dim), (1, 576, 512));
+    assert_eq!((after.scale, after.spec.key_lists), (before.scale, before.spec.key_lists));
+    assert!(after.latent && !before.latent);
+    assert!(expanded.has_latent_form() && !latent.has_latent_form());
+    assert_eq!(expanded.cache_bytes_per_token(), 2 * 128 * (192 + 128) * 2);
+    assert_eq!(latent.cache_bytes_per_token(), 2 * 576 * 2);
+
+    let llama = read("llama", "").unwrap();
+    assert_eq!(llama.latent(), llama);
+    let too_large = read("deepseek_v3", r#""kv_lora_rank": 1024"#).unwrap();
+    assert!(!too_large.has_latent_form() && too_large.notes()[0].contains("1088"));
+}
+
+#[test]
+fn a_tokens_bytes_count_formats_scales_shared_caches_and_compressed_entries() {
+    let llama = read("llama", SIZES).unwrap();
+    let bytes = |change: fn(_) -> _| llama.map_specs(change).unwrap().cache_bytes_per_token();
+    let heads = 2 * 2 * 8;
+    assert_eq!(bytes(|spec| spec.with_kv_format(KvFormat::Q4_0)), heads * 36);
+    let scaled = |spec: heedful::Spec| {
+        spec.with_kv_dtype(DType::I8).with_kv_format(KvFormat::Scaled { groups: 1 })
+    };
+    assert_eq!(bytes(scaled), heads * (64 + 4));
+
+    let gemma = read("gemma3n", "").unwrap();
+    assert_eq!(gemma.cache_bytes_per_token(), (35 - 15) * 2 * 2 * 256 * 4);
+    let v4 = read("deepseek_v4", r#""num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0]"#);
+    let v4 = v4.unwrap();
+    assert_eq!(v4.cache_bytes_per_token(), 3 * 2048 + 2048 / 4 + 2048 / 128);
+    assert_eq!(v4.layers()[1].lasting_bytes_per_token(), 2048 / 4);
+    assert_eq!(read("bert", "").unwrap().cache_bytes_per_token(), 0);
+}
+
+#[test]
+fn image_tokens_see_each_other_in_all_of_gemma_3_but_only_where_gemma_4_slides() {
+    let spans = |model_type, more: &str| {
+        let model = read(model_type, &format!(r#""num_hidden_layers": 2{more}"#)).unwrap();
+        flags(&model, |layer| layer.image_spans)
+    };
+    assert_eq!(spans("gemma3", ""), [true, true]);
+    assert_eq!(spans("gemma3_text", ""), [false, false]);
+    assert_eq!(spans("gemma4", r#", "use_bidirectional_attention": "vision""#), [true, false]);
+    assert_eq!(spans("gemma4", ""), [false, false]);
+    let text = r#", "text_config": {"model_type": "gemma", "num_hidden_layers": 1,
+        "use_bidirectional_attention": true}"#;
+    assert_eq!(spans("paligemma", text), [true]);
+}
+
+#[test]
+fn a_searched_llama_has_the_attention_that_each_block_states() {
+    let model = |last: &str| {
+        let blocks = format!(
+            r#"[{{"attention": {{"no_op": true, "n_heads_in_group": null}}, "ffn": {{"no_op": true}}}},
+            {{"attention": {{"n_heads_in_group": 4, "no_op": false, "window_length": null}}}},
+            {{"attention": {{"replace_with_linear": true}}}}, {{"attention": {{{last}}}}}]"#
+        );
+        let sizes = SIZES.replace(": 2,", ": 4,");
+        read(
+            "nemotron-nas",
+            &format!(r#"{sizes}, "num_key_value_heads": null, "block_configs": {blocks}"#),
+        )
+    };
+    let searched = model(r#""n_heads_in_group": 8"#).unwrap();
+    assert_eq!(searched.layer_indices(), [1, 3]);
+    assert_eq!(Vec::from_iter(searched.layers().iter().map(|layer| layer.spec.kv_heads)), [2, 1]);
+    assert!(searched.notes()[0].starts_with("2 of 4 layers"));
+    assert_eq!(searched.with_layer_count(3).unwrap().layer_indices(), [1, 3, 5]);
+
+    let why = model(r#""n_heads_in_group": 8, "window_length": 64"#).unwrap_err().to_string();
+    assert!(why.starts_with("block_configs[3].attention.window_length may"), "{why}");
+    let why = model(r#""n_heads_in_group": 3"#).unwrap_err().to_string();
+    assert!(why.starts_with("block_configs[3].attention.n_heads_in_group is 3"), "{why}");
+}
+
+#[test]
+fn mimos_own_fields_give_its_sliding_layers() {
+    let fields = r#""num_hidden_layers": 2, "hybrid_layer_pattern": [1, 0], "sliding_window": 64,
+        "swa_num_key_value_heads": 4, "add_full_attention_sink_bias": true"#;
+    let model = read("mimo_v2", fields).unwrap();
+    let [local, full] = model.layers() else { panic!("{model:?}") };
+    assert_eq!((local.mask, full.mask), (Mask::sliding_window(64), Mask::causal()));
+    assert_eq!((local.spec.kv_heads, local.spec.sinks, full.spec.sinks), (4, true, true));
+}
+
+#[test]
+fn a_model_with_no_softmax_attention_is_unsupported() {
+    let refusal = read("nemotron_h", r#""hybrid_override_pattern": "M-M-""#);
+    assert!(matches!(refusal, Err(Error::Unsupported(why)) if why.starts_with("no layer has")));
+}
