@@ -106,8 +106,7 @@ impl<'a> Fields<'a> {
         range: RangeInclusive<usize>,
     ) -> Result<Option<usize>> {
         let given = self.typed(name, count_rule(&range), |value| {
-            let whole = value.as_f64().filter(|number| number.fract() == 0.0 && *number >= 0.0);
-            whole.map(|number| number as usize).filter(|count| range.contains(count))
+            whole(value).filter(|count| range.contains(count))
         })?;
         Ok(if self.has(name) { given } else { default })
     }
@@ -203,9 +202,15 @@ impl<'a> Fields<'a> {
 
     /// A list with a 0 or a 1 for each layer.
     pub fn layer_bits(&self, name: &str, layers: usize) -> Result<Option<Vec<bool>>> {
-        let bit = |entry: &Value| entry.as_u64().filter(|&bit| bit <= 1).map(|bit| bit == 1);
+        let bit = |entry: &Value| whole(entry).filter(|&bit| bit <= 1).map(|bit| bit == 1);
         self.per_layer(name, [layers, 0], "0 or 1", bit)
     }
+}
+
+/// The value as a count. Some tools write 4 as 4.0.
+pub(super) fn whole(value: &Value) -> Option<usize> {
+    let number = value.as_f64().filter(|number| number.fract() == 0.0 && *number >= 0.0);
+    number.map(|number| number as usize)
 }
 
 const POSITIVE: &str = "a number above 0 that fits an f32";

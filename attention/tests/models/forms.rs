@@ -40,7 +40,7 @@ fn a_tokens_bytes_count_formats_scales_shared_caches_and_compressed_entries() {
 
     let gemma = read("gemma3n", "").unwrap();
     assert_eq!(gemma.cache_bytes_per_token(), (35 - 15) * 2 * 2 * 256 * 4);
-    let v4 = read("deepseek_v4", r#""num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0]"#);
+    let v4 = read("deepseek_v4", r#""num_hidden_layers": 3, "compress_ratios": [0, 4.0, 128, 0]"#);
     let v4 = v4.unwrap();
     assert_eq!(v4.cache_bytes_per_token(), 3 * 2048 + 2048 / 4 + 2048 / 128);
     assert_eq!(v4.layers()[1].lasting_bytes_per_token(), 2048 / 4);
@@ -90,7 +90,7 @@ fn a_searched_llama_has_the_attention_that_each_block_states() {
 
 #[test]
 fn mimos_own_fields_give_its_sliding_layers() {
-    let fields = r#""num_hidden_layers": 2, "hybrid_layer_pattern": [1, 0], "sliding_window": 64,
+    let fields = r#""num_hidden_layers": 2, "hybrid_layer_pattern": [1.0, 0], "sliding_window": 64,
         "swa_num_key_value_heads": 4, "add_full_attention_sink_bias": true"#;
     let model = read("mimo_v2", fields).unwrap();
     let [local, full] = model.layers() else { panic!("{model:?}") };

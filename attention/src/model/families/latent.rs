@@ -10,7 +10,7 @@ use crate::{
     model::{
         Compressed, Layer, MAX_LAYERS,
         config::{Config, MAX_POSITIONS, Names, Shape, USUAL_NAMES},
-        fields::{Fields, abridged},
+        fields::{Fields, abridged, whole},
         patterns::{FULL, INDEXED, LINEAR, Layers, SLIDING, ends_period},
     },
 };
@@ -128,8 +128,7 @@ pub fn kimi_linear(config: &mut Config<'_>) -> Layers {
         is_linear.fill(true);
         for entry in full {
             // These count from 1.
-            let index =
-                entry.as_u64().and_then(|number| usize::try_from(number).ok()?.checked_sub(1));
+            let index = whole(entry).and_then(|number| number.checked_sub(1));
             let (path, entry) = (linear.path("full_attn_layers"), abridged(entry));
             let refusal =
                 || format!("{path} holds {entry}, but layers run from 1 to {}", shape.layers);
@@ -170,7 +169,7 @@ pub fn deepseek_v4(config: &mut Config<'_>) -> Layers {
     ];
 
     let kind_of_rate =
-        |rate: &serde_json::Value| USUAL_RATES.iter().position(|&usual| *rate == usual);
+        |rate: &serde_json::Value| USUAL_RATES.iter().position(|&usual| whole(rate) == Some(usual));
     let lengths = [shape.layers, MAX_LAYERS];
     let by_rate = fields.per_layer("compress_ratios", lengths, "0, 4 or 128", kind_of_rate)?;
     let usual =

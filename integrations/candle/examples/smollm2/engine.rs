@@ -1,18 +1,23 @@
 //! Continuous batching: a waiting prompt starts as soon as a running one ends and frees its pages.
+//!
+//! A prompt is read once, however many samples it has: they fork from the first, and share its pages.
 
 use std::{
-    collections::VecDeque,
+    collections::{BTreeSet, VecDeque},
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 use heedful::{
-    Attention, Batch, Bucket, Cpu, KvCache, KvLayout, Mask, PageAllocator, Sequence, WarmUp,
+    Attention, Batch, Bucket, Cpu, KvCache, KvLayout, Mask, PageAllocator, Sequence, Spec, WarmUp,
     bucket::{BucketSet, Ladder},
     prefill::{self, Group, Layout, Prompt},
 };
 
-use crate::llama::{Llama, Pass};
+use crate::{
+    llama::{Llama, Pass},
+    sampler::Sampler,
+};
 
 const PAGE_SIZE: usize = 16;
 /// The most tokens in a pass. A longer prompt is cut into chunks, with decode steps between them.
@@ -20,7 +25,17 @@ const PASS_TOKENS: usize = 512;
 /// A merged pass is padded to a multiple of this.
 const TOKEN_STEP: usize = 16;
 
-/// One more token of the answer to prompt `request`.
+#[derive(Clone, Copy)]
+pub struct Settings {
+    /// The most prompts in progress, each with all its samples.
+    pub max_batch: usize,
+    pub max_tokens: usize,
+    pub samples: usize,
+    pub temperature: f32,
+    pub seed: u64,
+}
+
+/// One more token of answer `request`. Answers count sample after sample, prompt after prompt.
 pub struct Event {
     pub request: usize,
     pub token: u32,
@@ -38,6 +53,14 @@ struct Request {
     prompt_len: usize,
     /// The prompt, then the answer so far.
     tokens: Vec<u32>,
+    sampler: Sampler,
+}
+
+impl Request {
+    fn new(id: u64, prompt: Vec<u32>, settings: &Settings) -> Self {
+        let sampler = Sampler::new(settings.temperature, settings.seed.rotate_left(32) ^ id);
+        Self { id, prompt_len: prompt.len(), tokens: prompt, sampler }
+    }
 }
 
 pub struct Engine<'a> {
@@ -48,8 +71,7 @@ pub struct Engine<'a> {
     pages: PageAllocator,
     waiting: VecDeque<Request>,
     running: Vec<Request>,
-    max_batch: usize,
-    max_tokens: usize,
+    settings: Settings,
     pub prefill: Pace,
     pub decode: Pace,
 }
@@ -58,10 +80,16 @@ impl<'a> Engine<'a> {
     /// Allocates the cache and compiles every program, so that serving does neither.
     pub fn new(
         model: &'a Llama,
+        spec: Spec,
         prompts: Vec<Vec<u32>>,
-        max_batch: usize,
-        max_tokens: usize,
+        settings: Settings,
     ) -> Result<Self> {
+        let Settings { max_batch, max_tokens, samples, .. } = settings;
+        let seqs = max_batch.min(prompts.len()) * samples;
+        ensure!(
+            seqs <= PASS_TOKENS,
+            "{seqs} answers would be in progress, but a pass holds {PASS_TOKENS}: lower --max-batch"
+        );
         let limit = model.config.max_position_embeddings;
         for (index, len) in prompts.iter().map(Vec::len).enumerate() {
             ensure!(len > 0, "prompt {index} has no tokens");
@@ -72,36 +100,36 @@ impl<'a> Engine<'a> {
             );
         }
         // The cache holds the longest requests together, so none ever has to wait for a page.
-        let mut needs =
-            Vec::from_iter(prompts.iter().map(|p| (p.len() + max_tokens).div_ceil(PAGE_SIZE)));
-        needs.sort_unstable();
-        let pages: usize = needs.iter().rev().take(max_batch).sum();
+        let mut lens = Vec::from_iter(prompts.iter().map(Vec::len));
+        lens.sort_unstable();
+        let (mut pages, mut keys) = (0, PASS_TOKENS);
+        for len in lens.iter().rev().take(max_batch) {
+            let shared = (len - 1) / PAGE_SIZE;
+            pages += shared + samples * ((len + max_tokens).div_ceil(PAGE_SIZE) - shared);
+            keys += samples * (len + max_tokens);
+        }
 
-        let keys = (pages * PAGE_SIZE).max(PASS_TOKENS);
         let (tokens, all_keys) =
             (Ladder::linear(TOKEN_STEP, TOKEN_STEP, PASS_TOKENS)?, Ladder::new([keys])?);
-        let buckets = BucketSet::builder(Bucket::new(max_batch, PASS_TOKENS, PASS_TOKENS, keys))
-            .decode(&Ladder::new([max_batch])?, &all_keys)
+        let buckets = BucketSet::builder(Bucket::new(seqs, PASS_TOKENS, PASS_TOKENS, keys))
+            .decode(&Ladder::new([seqs])?, &all_keys)
             .merged_prefill(&tokens, &all_keys)
             .build()?;
-        let (runtime, spec) =
-            (heedful_candle::cpu::runtime()?, model.config.spec().paged(PAGE_SIZE));
+        let (runtime, spec) = (heedful_candle::cpu::runtime()?, spec.paged(PAGE_SIZE));
         runtime.warm_up([spec], &buckets, WarmUp::new())?;
         let attention = Attention::new(runtime, spec)?.with_buckets(&buckets)?;
 
         let cache = |_| KvCache::new(&attention, pages, KvLayout::TokenMajor);
-        let request =
-            |(tokens, id): (Vec<u32>, u64)| Request { id, prompt_len: tokens.len(), tokens };
+        let request = |(prompt, id)| Request::new(id, prompt, &settings);
         Ok(Self {
             model,
             caches: (0..model.config.num_hidden_layers).map(cache).collect::<Result<_, _>>()?,
             pages: PageAllocator::new(pages, PAGE_SIZE)?,
-            waiting: prompts.into_iter().zip(0..).map(request).collect(),
+            waiting: prompts.into_iter().zip((0..).step_by(samples)).map(request).collect(),
             running: Vec::new(),
             attention,
             buckets,
-            max_batch,
-            max_tokens,
+            settings,
             prefill: Pace::default(),
             decode: Pace::default(),
         })
@@ -113,7 +141,9 @@ impl<'a> Engine<'a> {
 
     /// Reads the next chunk of each unread prompt, and adds a token to every other answer.
     pub fn step(&mut self) -> Result<Vec<Event>> {
-        let admitted = self.waiting.len().min(self.max_batch - self.running.len());
+        let Settings { max_batch, samples, .. } = self.settings;
+        let prompts = BTreeSet::from_iter(self.running.iter().map(|r| r.id / samples as u64));
+        let admitted = self.waiting.len().min(max_batch - prompts.len());
         self.running.extend(self.waiting.drain(..admitted));
         let (reading, answering): (Vec<_>, Vec<_>) =
             (0..self.running.len()).partition(|&i| self.cached(i) < self.running[i].prompt_len);
@@ -199,17 +229,40 @@ impl<'a> Engine<'a> {
     }
 
     fn run(&mut self, pass: Pass, members: &[usize]) -> Result<Vec<Event>> {
+        // A sample that is about to write to a shared page has been given a new one.
+        let (device, copies) = (self.attention.runtime().device(), self.pages.take_copies());
+        self.caches.iter_mut().try_for_each(|cache| cache.copy_pages(device, &copies))?;
+
         let mut events = Vec::new();
-        for (&index, token) in members.iter().zip(self.model.next_tokens(pass, &mut self.caches)?) {
+        for (&index, logits) in members.iter().zip(self.model.logits(pass, &mut self.caches)?) {
             // What would follow a chunk in the middle of a prompt is of no use.
             if self.next_chunk(index).is_empty() {
+                self.fork_samples(index)?;
                 let request = &mut self.running[index];
+                let token = request.sampler.choose(&logits);
                 request.tokens.push(token);
                 let is_last = Some(token) == self.model.config.eos_token_id
-                    || request.tokens.len() == request.prompt_len + self.max_tokens;
+                    || request.tokens.len() == request.prompt_len + self.settings.max_tokens;
                 events.push(Event { request: request.id as usize, token, is_last });
             }
         }
         Ok(events)
+    }
+
+    /// Starts a prompt's other samples, if this is the first and has just read the prompt.
+    ///
+    /// Each takes back the prompt's last token, so that reading it again gives its first logits.
+    fn fork_samples(&mut self, index: usize) -> Result<()> {
+        let Request { id, prompt_len, ref tokens, .. } = self.running[index];
+        let samples = self.settings.samples as u64;
+        if id.is_multiple_of(samples) && tokens.len() == prompt_len {
+            let prompt = tokens.clone();
+            for sample in id + 1..id + samples {
+                self.pages.fork(id, sample)?;
+                self.pages.truncate(sample, prompt_len - 1)?;
+                self.running.push(Request::new(sample, prompt.clone(), &self.settings));
+            }
+        }
+        Ok(())
     }
 }

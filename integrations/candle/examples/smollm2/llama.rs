@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{D, DType, Device, Module, Tensor};
+use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::{Embedding, Linear, RmsNorm, VarBuilder, linear_no_bias, rms_norm, rotary_emb};
 use heedful::{AppendPlan, Cpu, KvCache, Plan, Spec};
 use heedful_candle::cpu::{self, Lent};
@@ -122,8 +122,8 @@ impl Llama {
         Ok(Self { config, embedding, layers, norm, head })
     }
 
-    /// Appends the pass's keys to `caches`, and gives the likeliest successor of each last token.
-    pub fn next_tokens(&self, mut pass: Pass, caches: &mut [KvCache<Cpu>]) -> Result<Vec<u32>> {
+    /// Appends the pass's keys to `caches`, and gives the logits that follow each last token.
+    pub fn logits(&self, mut pass: Pass, caches: &mut [KvCache<Cpu>]) -> Result<Vec<Vec<f32>>> {
         let rotation = self.rotation(&pass.positions)?;
         let mut x = self.embedding.forward(&Tensor::new(pass.tokens.as_slice(), &Device::Cpu)?)?;
         for (layer, cache) in self.layers.iter().zip(caches) {
@@ -132,7 +132,7 @@ impl Llama {
         }
         let last = Tensor::from_iter(pass.last_tokens.iter().map(|&i| i as u32), &Device::Cpu)?;
         let logits = x.index_select(&last, 0)?.apply(&self.norm)?.apply(&self.head)?;
-        Ok(logits.argmax(D::Minus1)?.to_vec1()?)
+        Ok(logits.to_vec2()?)
     }
 
     /// RoPE's cosines and sines, each `[tokens, head_dim / 2]`.

@@ -3,29 +3,34 @@
 //!
 //! ```sh
 //! cargo run --release --example smollm2 -- "What is the capital of France?" "Write a haiku."
+//! cargo run --release --example smollm2 -- --samples 4 --kv-dtype q8_0 "Name a colour."
 //! ```
 
 mod download;
 mod engine;
 mod llama;
+mod perplexity;
+mod sampler;
+mod storage;
 mod transcript;
 
-use std::{io, path::PathBuf};
+use std::{fs, io, path::PathBuf};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Parser, builder::RangedU64ValueParser};
 use tokenizers::Tokenizer;
 
 use crate::{
-    engine::{Engine, Pace},
+    engine::{Engine, Pace, Settings},
     llama::Llama,
+    storage::Storage,
     transcript::Transcript,
 };
 
 const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const SYSTEM_PROMPT: &str = "You are a helpful AI assistant named SmolLM, trained by Hugging Face";
 
-/// Answers several prompts at once with SmolLM2, greedily and in f32.
+/// Answers several prompts at once with SmolLM2, in f32.
 #[derive(Parser)]
 struct Options {
     /// What to ask.
@@ -44,6 +49,24 @@ struct Options {
     /// The most prompts in progress at once. The next one starts as soon as one ends.
     #[arg(long, default_value_t = 8, value_parser = count(256))]
     max_batch: usize,
+    /// How many answers to give to each prompt. They share its pages in the cache.
+    #[arg(long, default_value_t = 1, value_parser = count(64))]
+    samples: usize,
+    /// 0 takes the likeliest token [default: 0 for one sample, and 0.8 for more]
+    #[arg(long)]
+    temperature: Option<f32>,
+    /// The same seed gives the same samples.
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// How the cache stores keys and values.
+    #[arg(long, value_enum, default_value = "f32")]
+    kv_dtype: Storage,
+    /// How it stores values, if not as keys.
+    #[arg(long, value_enum)]
+    v_dtype: Option<Storage>,
+    /// Print the model's perplexity on the text in this file, in place of answering.
+    #[arg(long, value_name = "FILE", conflicts_with = "prompts")]
+    perplexity: Option<PathBuf>,
     /// Continue each prompt as it is, without the chat template.
     #[arg(long)]
     raw: bool,
@@ -63,15 +86,35 @@ fn main() -> Result<()> {
     let tokenizer = Tokenizer::from_file(&path)
         .map_err(|error| anyhow!(error))
         .with_context(|| format!("reading {}", path.display()))?;
-    let encode = |prompt: &String| {
-        let text = if options.raw { prompt.clone() } else { chat(prompt) };
+    let encode = |text: String| -> Result<_> {
         Ok(tokenizer.encode(text, false).map_err(|error| anyhow!(error))?.get_ids().to_vec())
     };
-    let prompts = options.prompts.iter().map(encode).collect::<Result<Vec<_>>>()?;
-
     let model = Llama::load(&folder)?;
-    let mut engine = Engine::new(&model, prompts, options.max_batch, options.max_tokens)?;
-    let mut transcript = Transcript::new(&tokenizer, &options.prompts);
+    let storage = [options.kv_dtype, options.v_dtype.unwrap_or(options.kv_dtype)];
+    let spec = Storage::apply(storage, model.config.spec());
+
+    if let Some(path) = &options.perplexity {
+        let text =
+            fs::read_to_string(path).with_context(|| format!("reading {}", path.display()))?;
+        let text = encode(text)?;
+        let perplexity = perplexity::measure(&model, spec, &text)?;
+        println!("{}", serde_json::json!({ "tokens": text.len(), "perplexity": perplexity }));
+        return Ok(());
+    }
+
+    let Options { max_batch, max_tokens, samples, seed, .. } = options;
+    let temperature = options.temperature.unwrap_or(if samples == 1 { 0.0 } else { 0.8 });
+    ensure!(
+        (0.0..=100.0).contains(&temperature),
+        "--temperature is {temperature}, but must be from 0 to 100"
+    );
+    let prompt = |prompt: &String| encode(if options.raw { prompt.clone() } else { chat(prompt) });
+    let prompts = options.prompts.iter().map(prompt).collect::<Result<_>>()?;
+    let settings = Settings { max_batch, max_tokens, samples, temperature, seed };
+    let mut engine = Engine::new(&model, spec, prompts, settings)?;
+    let asked = options.prompts.iter().flat_map(|prompt| vec![prompt.clone(); samples]);
+    let asked = Vec::from_iter(asked);
+    let mut transcript = Transcript::new(&tokenizer, &asked);
     while !engine.is_done() {
         transcript.extend(engine.step()?);
         if !options.json {
