@@ -25,7 +25,14 @@ KEYS = 40_000
 PROBES = (0, 20_000, 29_999)
 
 # Layers that keep a state in place of keys, and feed-forward blocks. They pass their input on.
-SKIPPED = ("Experts", "GatedDeltaNet", "DeltaAttention", "Mamba2Mixer", "MambaLayer", "V4SparseMoeBlock")
+SKIPPED = (
+    "Experts",
+    "GatedDeltaNet",
+    "DeltaAttention",
+    "Mamba2Mixer",
+    "MambaLayer",
+    "V4SparseMoeBlock",
+)
 
 Json = dict[str, Any]
 MaskFunction = Callable[..., torch.Tensor]

@@ -11,17 +11,16 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-24.04
+    # The checks take some of their tools from Debian 12's packages.
+    container: rust:1.95-bookworm
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+      - uses: actions/setup-node@v4
         with:
-          # The API is compared with the released commit.
-          fetch-depth: 0
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
+          node-version: 20
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
-      - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
+      - run: rustup component add clippy rustfmt
       - run: .ci/run
