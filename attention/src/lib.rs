@@ -87,7 +87,7 @@ pub use half::{bf16, f16};
 pub use heedful_hal as hal;
 pub use heedful_hal::{
     Device,
-    cpu::{Cpu, SimdLevel},
+    cpu::{Cpu, Products, SimdLevel},
 };
 pub use heedful_kernels::{Backend, Bucket, DType, Feature, KeyLists, KvFormat, Mask, Spec};
 pub use inputs::{Inputs, Outputs};

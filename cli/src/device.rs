@@ -103,6 +103,9 @@ impl DeviceName {
         if let Some(simd) = options.simd {
             cpu = cpu.simd(simd);
         }
+        if let Some(products) = options.products {
+            cpu = cpu.products(products);
+        }
         match self.family {
             #[cfg(feature = "cuda")]
             "cuda" => open_cuda(self.index, options).map(AnyDevice::new),

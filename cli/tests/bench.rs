@@ -208,7 +208,7 @@ fn a_regression_fails_the_command_only_if_asked_and_only_for_the_same_workload()
 fn a_compute_share_over_100_percent_is_doubted() {
     let Finished { stderr, .. } =
         Folder::new().heedful("bench w.json --seconds 0 --ceilings 0.001,1e9");
-    assert!(stderr.contains("% of the f32 compute ceiling"), "{stderr}");
+    assert!(stderr.contains("% of the compute ceiling"), "{stderr}");
 }
 
 #[test]

@@ -160,6 +160,7 @@ mod tests {
 
     fn change(saved: &str, median_ms: f64, spread: Option<f64>) -> Option<Change> {
         Baseline::parse(saved).unwrap().compare(&Measurement {
+            over_f32: 1.0,
             name: "w".into(),
             fingerprint: "f".into(),
             operations: 8,

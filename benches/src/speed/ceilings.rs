@@ -10,11 +10,11 @@ use std::{
 
 use heedful::{
     Cpu, Device, Result,
-    backend::cpu_ceilings::{fma_chains, read_all},
+    backend::cpu_ceilings::{self, fma_chains, read_all},
     dynamic::AnyDevice,
 };
 
-use super::host_memory;
+use super::{Workload, host_memory};
 
 /// A busy machine only ever lowers a rate, so the best of several tries is the ceiling.
 const TRIES: usize = 7;
@@ -39,9 +39,7 @@ impl Ceilings {
     /// Other devices give `None`: we could probe them only with our own attention kernels, and a
     /// kernel compared with itself would always look good.
     pub fn measure<D: Device>(device: &D) -> Result<Option<Self>> {
-        let device = device as &dyn Any;
-        let wrapped = || device.downcast_ref::<AnyDevice>()?.downcast_ref();
-        device.downcast_ref().or_else(wrapped).map(Self::of_cpu).transpose()
+        as_cpu(device).map(Self::of_cpu).transpose()
     }
 
     fn of_cpu(cpu: &Cpu) -> Result<Self> {
@@ -77,6 +75,17 @@ impl Ceilings {
     pub fn floor_ms(&self, operations: u64, bytes: u64) -> f64 {
         1e-6 * f64::max(operations as f64 / self.gflops, bytes as f64 / self.gbytes_per_s)
     }
+}
+
+/// How many times the f32 ceiling `workload` could reach: 2 if the CPU multiplies it in 16 bits.
+pub(super) fn over_f32<D: Device>(device: &D, workload: &Workload) -> f64 {
+    let most_new_tokens = workload.seqs.iter().map(|lengths| lengths.tokens).max().unwrap_or(0);
+    as_cpu(device)
+        .map_or(1.0, |cpu| cpu_ceilings::over_f32(cpu.limits(), &workload.spec, most_new_tokens))
+}
+
+fn as_cpu(device: &dyn Any) -> Option<&Cpu> {
+    device.downcast_ref().or_else(|| device.downcast_ref::<AnyDevice>()?.downcast_ref())
 }
 
 /// Runs `probe` on all threads at once, and gives the units that it counts in billions a second.

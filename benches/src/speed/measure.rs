@@ -7,6 +7,7 @@ use heedful_conformance::Comparison;
 
 use super::{
     Ceilings, Ratio, Step, Timing, Workload,
+    ceilings::over_f32,
     timing::{take_turns, time},
 };
 
@@ -32,6 +33,8 @@ pub struct Measurement {
     pub accuracy: Comparison,
     /// Its speed over that of the first workload, if they were timed [in turns](measure_in_turns).
     pub ratio: Option<Ratio>,
+    /// Its compute ceiling over that of f32.
+    pub(super) over_f32: f64,
 }
 
 impl Measurement {
@@ -48,7 +51,12 @@ impl Measurement {
     /// The share that it reached of whichever ceiling binds it. A workload that fits in the
     /// processor's cache can pass 1.
     pub fn fraction_of_limit(&self, ceilings: &Ceilings) -> f64 {
-        ceilings.floor_ms(self.operations, self.bytes) / self.timing.median_ms
+        self.own_ceilings(ceilings).floor_ms(self.operations, self.bytes) / self.timing.median_ms
+    }
+
+    /// The device's `ceilings` as they bind it: 16-bit products have twice the rate of f32.
+    pub fn own_ceilings(&self, ceilings: &Ceilings) -> Ceilings {
+        Ceilings { gflops: ceilings.gflops * self.over_f32, ..*ceilings }
     }
 }
 
@@ -98,6 +106,7 @@ pub fn measure_in_turns<D: Backend>(
             bytes: workload.bytes(),
             timing: Timing::of(&own),
             accuracy,
+            over_f32: over_f32(runtime.device(), workload),
             ratio: if has_ratio { Some(Ratio::of(&own, &layer_ms(0)?)) } else { None },
         })
     };

@@ -187,9 +187,10 @@ impl Args {
 
 fn replay_command(path: &Path, options: &Options) -> String {
     let simd = options.simd.map(|level| format!(" --simd {level}"));
+    let products = options.products.map(|format| format!(" --products {format}"));
     let tuning = options.tuning.as_ref().map(|file| format!(" --tuning {}", file.display()));
     let shapes = options.static_shapes.then(|| " --static-shapes".into());
-    let flags: String = simd.into_iter().chain(tuning).chain(shapes).collect();
+    let flags: String = [simd, products, tuning, shapes].into_iter().flatten().collect();
     // A port's program has a name of its own.
     let program = options.port.as_ref().and_then(|_| std::env::args().next());
     let program = program.as_deref().unwrap_or("heedful");

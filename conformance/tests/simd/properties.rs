@@ -11,10 +11,6 @@ use proptest::{
 
 type Property = fn(SimdLevel) -> Result<()>;
 
-macro_rules! named {
-    ($($property:ident),* $(,)?) => { &[$((stringify!($property), $property)),*] };
-}
-
 pub const ALL: &[(&str, Property)] = named![
     the_suite_passes,
     paged_equals_contiguous,

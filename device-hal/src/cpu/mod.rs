@@ -3,6 +3,7 @@
 mod buffer;
 mod executor;
 mod helpers;
+mod products;
 mod program;
 mod simd_level;
 
@@ -18,6 +19,7 @@ use std::{
 pub use buffer::HostBuffer;
 use executor::OwnPool;
 pub use executor::{AmbientRayon, Executor};
+pub use products::Products;
 use program::MAX_OUTPUTS;
 pub use program::{Block, CpuProgram, CpuSource, SharedOutput};
 pub use simd_level::SimdLevel;
@@ -41,6 +43,8 @@ pub struct Cpu {
 pub struct CpuLimits {
     /// The vector instructions to use.
     pub simd: SimdLevel,
+    /// The number format of prefill's matrix products.
+    pub products: Products,
     /// How many blocks can run at once.
     pub threads: usize,
     /// About how long it takes to get another thread working.
@@ -53,6 +57,7 @@ pub struct CpuLimits {
 pub struct CpuBuilder {
     threads: Option<usize>,
     simd: Option<SimdLevel>,
+    products: Option<Products>,
     executor: Option<Box<dyn Executor>>,
 }
 
@@ -72,6 +77,11 @@ impl CpuBuilder {
         Self { simd: Some(simd), ..self }
     }
 
+    /// Chooses the format that prefill multiplies in. The default is [`Products::best`].
+    pub fn products(self, products: Products) -> Self {
+        Self { products: Some(products), ..self }
+    }
+
     /// Starts the threads.
     pub fn build(self) -> Result<Cpu, DeviceError> {
         let simd = self.simd.unwrap_or_else(SimdLevel::best);
@@ -80,16 +90,24 @@ impl CpuBuilder {
             let message = format!("the SIMD level is {simd}, but this CPU has only {available}");
             return Err(DeviceError::Unsupported(message));
         }
+        let products = self.products.unwrap_or_else(|| Products::best(simd));
+        if !products.is_available(simd) {
+            return Err(DeviceError::Unsupported(format!(
+                "products is {products}, but at the SIMD level {simd} this CPU has only {}",
+                Products::available(simd)
+            )));
+        }
         let executor = match self.executor {
             Some(executor) => executor,
             None => Box::new(own_pool(self.threads)?),
         };
-        let limits =
-            CpuLimits { simd, threads: executor.threads().max(1), wake_time: executor.wake_time() };
+        let (threads, wake_time) = (executor.threads().max(1), executor.wake_time());
+        let limits = CpuLimits { simd, products, threads, wake_time };
         let info = DeviceInfo::new("cpu", &model_name(), DeviceKind::Cpu, simd.name())
             .with_detail("threads", limits.threads)
             .with_detail("simd", simd)
-            .with_detail("simd_levels", available);
+            .with_detail("simd_levels", available)
+            .with_detail("products", products);
         Ok(Cpu { info, limits, executor, workspaces: Mutex::default() })
     }
 }

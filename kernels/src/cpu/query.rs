@@ -154,14 +154,21 @@ impl Query {
         (self.token, self.keys) == (other.token, other.keys)
     }
 
-    /// Widens and scales it into `to`, and fills the last block with zeros.
+    /// Widens it into `to`, times `scale`, and fills the last block with zeros.
     #[inline(always)]
-    pub fn widen<S: Simd>(&self, simd: S, call: &Call<'_>, kv_head: usize, to: &mut [S::Vector]) {
+    pub fn widen<S: Simd>(
+        &self,
+        simd: S,
+        call: &Call<'_>,
+        kv_head: usize,
+        scale: f32,
+        to: &mut [S::Vector],
+    ) {
         let dim = call.spec.head_dim;
         let (values, padding) = to[..padded_vectors::<S>(dim)].split_at_mut(dim.div_ceil(S::LANES));
         widen_from(simd, call.spec.dtype, call.q.row(self.index(call, kv_head)), values);
         for value in values {
-            *value = simd.mul(*value, simd.splat(call.params.q_scale));
+            *value = simd.mul(*value, simd.splat(scale));
         }
         padding.fill(simd.zero());
     }

@@ -84,11 +84,13 @@ impl<'a> Report<'a> {
     }
 
     fn doubts(&self, Row { timed, change, .. }: &Row<'_>) -> impl Iterator<Item = String> {
-        let compute_share = self.ceilings.map(|ceilings| 100.0 * timed.gflops() / ceilings.gflops);
+        let compute_share = self
+            .ceilings
+            .map(|ceilings| 100.0 * timed.gflops() / timed.own_ceilings(&ceilings).gflops);
         let past_the_ceiling = compute_share.filter(|&share| share > 100.0).map(|share| {
             format!(
-                "it ran at {share:.0}% of the f32 compute ceiling. Over 100%, the ceiling is too \
-                 low, as when it is measured on a busy machine, or the kernel does not use f32"
+                "it ran at {share:.0}% of the compute ceiling. Over 100%, the ceiling is too \
+                 low, as when it is measured on a busy machine"
             )
         });
         let unmatched = (self.bench.args.fail_if_slower && change.is_none())
@@ -127,7 +129,7 @@ impl<'a> Report<'a> {
                 "fraction_of_limit",
                 json!(self.ceilings.map(|limit| timed.fraction_of_limit(&limit))),
             ),
-            ("limit_gflops", json!(self.ceilings.map(|limit| limit.gflops))),
+            ("limit_gflops", json!(self.ceilings.map(|limit| timed.own_ceilings(&limit).gflops))),
             ("limit_gbytes_per_s", json!(self.ceilings.map(|limit| limit.gbytes_per_s))),
             ("operations", json!(timed.operations)),
             ("bytes", json!(timed.bytes)),

@@ -16,6 +16,9 @@ pub const GROUP_KEYS: usize = 16;
 /// The most rows that a loop takes at once.
 pub const PASS_ROWS: usize = 4;
 
+/// Tokens that are shorter than this share a few pages of memory, in whichever order they are read.
+const LONG_TOKEN_BYTES: usize = 512;
+
 /// The most passes over a group.
 pub const MAX_PASSES: usize = 4;
 
@@ -100,45 +103,63 @@ unsafe fn read<S: Simd, F: Format, const R: usize, const VALUES: bool>(
 
     let (vectors, scores) = (vectors.as_mut_ptr(), scores.as_mut_ptr());
     let (data, scales) = (tensor.rows, tensor.scales);
+    // Memory is quickest when it is read in order. So where a token's heads lie side by side and
+    // memory is the limit, a quad is read for every head before the next quad.
+    let [_, token_stride, head_stride] = data.layout.byte_strides;
+    let by_tokens = passes == 1 && token_stride >= LONG_TOKEN_BYTES.max(head_stride);
+    let together = if by_tokens { 1 } else { quads.len() };
     simd.enter(
         #[inline(always)]
         move || {
-            for (index, head) in heads.enumerate() {
-                let data = data.bytes.as_ptr().wrapping_add(data.layout.offset([0, 0, head]));
-                let scales = scales.bytes.as_ptr().wrapping_add(scales.layout.offset([0, 0, head]));
-                let start = ahead.start + head * ahead.head_stride;
-                for (pass, turns) in TURNS[passes - 1][..passes].iter().enumerate() {
-                    let row = (index * passes + pass) * R;
-                    let vectors = from_fn(|r| vectors.wrapping_add((row + r) * stride));
-                    let scores = scores.wrapping_add(row * SCORE_STRIDE + first_slot);
-                    for (place, keys) in quads.iter().enumerate() {
-                        let next = &ahead.quads[usize::from(turns[place % 4]) % 4];
-                        let quad = Quad {
-                            rows: from_fn(|key| data.wrapping_add(keys[key][0])),
-                            scales: from_fn(|key| scales.wrapping_add(keys[key][1])),
-                            scale_of_block,
-                            ahead: from_fn(|key| start + next[key][0]),
-                        };
-                        let scores =
-                            from_fn(|r| scores.wrapping_add(r * SCORE_STRIDE + 4 * place).cast());
-                        // SAFETY: the checks above cover these `R` rows, and the caller the quad's.
-                        unsafe {
-                            // As many keys at once as share an operand, if the registers allow.
-                            match (VALUES, R == 1, 4 * (R + 3) <= S::REGISTERS) {
-                                (false, true, _) => quad.score::<S, F, R, 1>(simd, vectors, scores),
-                                (false, _, true) => quad.score::<S, F, R, 4>(simd, vectors, scores),
-                                (false, ..) => quad.score::<S, F, R, 2>(simd, vectors, scores),
-                                (true, true, _) => {
-                                    quad.add_to_one_row::<S, F>(simd, vectors[0], scores[0])
+            let mut first = 0;
+            while first < quads.len() {
+                let end = quads.len().min(first + together);
+                for (index, head) in heads.clone().enumerate() {
+                    let data = data.bytes.as_ptr().wrapping_add(data.layout.offset([0, 0, head]));
+                    let scales =
+                        scales.bytes.as_ptr().wrapping_add(scales.layout.offset([0, 0, head]));
+                    let start = ahead.start + head * ahead.head_stride;
+                    for (pass, turns) in TURNS[passes - 1][..passes].iter().enumerate() {
+                        let row = (index * passes + pass) * R;
+                        let vectors = from_fn(|r| vectors.wrapping_add((row + r) * stride));
+                        let scores = scores.wrapping_add(row * SCORE_STRIDE + first_slot);
+                        for (place, keys) in (first..end).zip(&quads[first..end]) {
+                            let next = &ahead.quads[usize::from(turns[place % 4]) % 4];
+                            let quad = Quad {
+                                rows: from_fn(|key| data.wrapping_add(keys[key][0])),
+                                scales: from_fn(|key| scales.wrapping_add(keys[key][1])),
+                                scale_of_block,
+                                ahead: from_fn(|key| start + next[key][0]),
+                            };
+                            let scores = from_fn(|r| {
+                                scores.wrapping_add(r * SCORE_STRIDE + 4 * place).cast()
+                            });
+                            // SAFETY: the checks above cover these `R` rows, and the caller the quad's.
+                            unsafe {
+                                // As many keys at once as share an operand, if the registers allow.
+                                match (VALUES, R == 1, 4 * (R + 3) <= S::REGISTERS) {
+                                    (false, true, _) => {
+                                        quad.score::<S, F, R, 1>(simd, vectors, scores)
+                                    }
+                                    (false, _, true) => {
+                                        quad.score::<S, F, R, 4>(simd, vectors, scores)
+                                    }
+                                    (false, ..) => quad.score::<S, F, R, 2>(simd, vectors, scores),
+                                    (true, true, _) => {
+                                        quad.add_to_one_row::<S, F>(simd, vectors[0], scores[0])
+                                    }
+                                    (true, _, true) => {
+                                        quad.add_values::<S, F, R, 4>(simd, vectors, scores)
+                                    }
+                                    (true, ..) => {
+                                        quad.add_values::<S, F, R, 2>(simd, vectors, scores)
+                                    }
                                 }
-                                (true, _, true) => {
-                                    quad.add_values::<S, F, R, 4>(simd, vectors, scores)
-                                }
-                                (true, ..) => quad.add_values::<S, F, R, 2>(simd, vectors, scores),
                             }
                         }
                     }
                 }
+                first = end;
             }
         },
     );

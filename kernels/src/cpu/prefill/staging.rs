@@ -1,14 +1,22 @@
-//! Widens one head of a leaf into the strips that [`Product`](super::product::Product) streams.
+//! Widens one head of a leaf into the strips that a [`Panel`](super::multiply::Panel) is multiplied by.
 
-use super::product::Order;
+use std::ops::Range;
+
+use super::{
+    multiply::{Order, Strips},
+    panels::Task,
+};
 use crate::{
     Spec,
     cpu::{
-        call::Call,
         format::{Offsets, Pairs, Stored, padded_vectors},
-        leaf::{LEAF_KEYS, Leaf, span},
+        leaf::{LEAF_KEYS, Leaf, Slots, span},
         lookahead::Lookahead,
-        simd::{Simd, lanes, summed_lane},
+        product::{
+            Product,
+            pack::{self, Bound},
+        },
+        simd::{Simd, lanes, lanes_mut, summed_lane},
         workspace::Workspace,
     },
 };
@@ -25,8 +33,18 @@ pub struct Staging<'a, S: Simd> {
     key_strip_len: usize,
     /// A strip for each two vectors of dimensions.
     values: &'a mut [[S::Vector; 2]],
-    /// One vector's worth of keys, before they are transposed.
+    /// Up to two vectors' worth of keys, before they are transposed or packed.
     rows: &'a mut [[S::Vector; 2]],
+    /// What an integer stands for, in each key's row of K and of V.
+    key_units: &'a mut [S::Vector],
+    value_units: &'a mut [S::Vector],
+}
+
+/// The vectors of slots from the first that is seen to the last, in whole pairs if `P` takes pairs.
+#[inline(always)]
+pub fn columns<S: Simd, P: Product<S>>(seen: Slots) -> Range<usize> {
+    let whole = span(seen, P::DEPTH * S::LANES);
+    whole.start * P::DEPTH..whole.end * P::DEPTH
 }
 
 impl<'a, S: Simd> Staging<'a, S> {
@@ -36,16 +54,23 @@ impl<'a, S: Simd> Staging<'a, S> {
             keys: workspace.take(LEAF_KEYS / (2 * S::LANES) * key_strip_len),
             key_strip_len,
             values: workspace.take(padded_vectors::<S>(spec.v_head_dim) / 2 * VALUE_STRIP_LEN),
-            rows: workspace.take(S::LANES * padded_vectors::<S>(spec.head_dim) / 2),
+            rows: workspace
+                .take(S::LANES * padded_vectors::<S>(spec.head_dim.max(spec.v_head_dim))),
+            key_units: workspace.take(LEAF_KEYS / S::LANES),
+            value_units: workspace.take(LEAF_KEYS / S::LANES),
         }
     }
 
-    pub fn keys(&self) -> (&[[S::Vector; 2]], usize) {
-        (self.keys, self.key_strip_len)
+    pub fn keys(&self) -> Strips<'_, S> {
+        Strips { pairs: self.keys, stride: self.key_strip_len, units: Some(self.key_units) }
     }
 
-    pub fn values(&self) -> (&[[S::Vector; 2]], usize) {
-        (self.values, VALUE_STRIP_LEN)
+    pub fn values(&self) -> Strips<'_, S> {
+        Strips { pairs: self.values, stride: VALUE_STRIP_LEN, units: None }
+    }
+
+    pub fn value_units(&self) -> &[S::Vector] {
+        self.value_units
     }
 
     /// About how many steps of prefetching [`fill`](Self::fill) takes.
@@ -53,35 +78,86 @@ impl<'a, S: Simd> Staging<'a, S> {
         2 * span(leaf.seen, KEYS_TO_A_STEP).len()
     }
 
-    /// Stages the vectors of slots from the first that is seen to the last.
-    pub fn fill(
+    /// Stages the [`columns`] that are seen.
+    pub fn fill<P: Product<S>>(
         &mut self,
         simd: S,
-        call: &Call<'_>,
+        product: P,
+        &Task { call, order, .. }: &Task<'_>,
         leaf: &Leaf<'_>,
-        order: Order,
         ahead: &mut Lookahead<'_>,
     ) {
-        let (table, row_len) = (leaf.table(), self.rows.len() / S::LANES);
-        for column in span(leaf.seen, S::LANES) {
+        let (table, columns) = (leaf.table(), columns::<S, P>(leaf.seen));
+        let row_len = padded_vectors::<S>(call.k.dim) / 2;
+        for column in columns.clone() {
             let slots = column * S::LANES..(column + 1) * S::LANES;
             let rows = Pairs { pairs: self.rows, key_stride: row_len, pair_stride: 1 };
-            widen(simd, &call.k, &table.k[slots.clone()], leaf.kv_head, rows, ahead);
-            self.transpose(simd, column, order);
+            widen(simd, &call.k, &table.k[slots], leaf.kv_head, rows, ahead);
+            if const { P::DEPTH > 1 } {
+                self.pack_keys(simd, product, column, row_len);
+            }
+            self.transpose(
+                simd,
+                column,
+                [row_len, call.k.dim.div_ceil(P::DEPTH * S::LANES)],
+                order,
+            );
         }
-        let columns = span(leaf.seen, S::LANES);
+
         let slots = columns.start * S::LANES..columns.end * S::LANES;
-        let strips = Pairs {
-            pairs: &mut self.values[slots.start..],
-            key_stride: 1,
-            pair_stride: VALUE_STRIP_LEN,
-        };
-        widen(simd, &call.v, &table.v[slots], leaf.kv_head, strips, ahead);
+        if const { P::DEPTH == 1 } {
+            let pairs = &mut self.values[slots.start..];
+            let strips = Pairs { pairs, key_stride: 1, pair_stride: VALUE_STRIP_LEN };
+            return widen(simd, &call.v, &table.v[slots], leaf.kv_head, strips, ahead);
+        }
+        let row_len = padded_vectors::<S>(call.v.dim) / 2;
+        for first in slots.step_by(2 * S::LANES) {
+            let rows = Pairs { pairs: self.rows, key_stride: row_len, pair_stride: 1 };
+            widen(simd, &call.v, &table.v[first..][..2 * S::LANES], leaf.kv_head, rows, ahead);
+            self.pack_values(simd, product, first, row_len);
+        }
     }
 
-    fn transpose(&mut self, simd: S, column: usize, order: Order) {
-        let (rows, vectors) = (lanes(self.rows.as_flattened()), self.key_strip_len / S::LANES);
-        let strip = &mut self.keys[column / 2 * self.key_strip_len..][..self.key_strip_len];
+    fn pack_keys<P: Product<S>>(&mut self, simd: S, product: P, column: usize, row_len: usize) {
+        let units = lanes_mut(&mut self.key_units[column..=column]);
+        let rows = self.rows.chunks_exact_mut(row_len);
+        product.enter(
+            #[inline(always)]
+            move || {
+                for (unit, row) in units.iter_mut().zip(rows) {
+                    *unit = pack::row(simd, product, row.as_flattened_mut());
+                }
+            },
+        );
+    }
+
+    /// Pairs each of the vector of keys from slot `first` with the key that is a vector later.
+    fn pack_values<P: Product<S>>(&mut self, simd: S, product: P, first: usize, row_len: usize) {
+        let units = &mut lanes_mut(self.value_units)[first..][..2 * S::LANES];
+        let (rows, strips) = (&mut self.rows[..2 * S::LANES * row_len], &mut *self.values);
+        product.enter(
+            #[inline(always)]
+            move || {
+                for (unit, row) in units.iter_mut().zip(rows.chunks_exact_mut(row_len)) {
+                    *unit = pack::fit::<S, P>(simd, Bound::Peak, row.as_flattened_mut());
+                }
+                let (low, high) = rows.split_at(S::LANES * row_len);
+                let keys = low.chunks_exact(row_len).zip(high.chunks_exact(row_len));
+                for (step, (low, high)) in (first / 2..).zip(keys) {
+                    for (strip, (low, high)) in low.iter().zip(high).enumerate() {
+                        strips[strip * VALUE_STRIP_LEN + step] =
+                            [product.pack([low[0], high[0]]), product.pack([low[1], high[1]])];
+                    }
+                }
+            },
+        );
+    }
+
+    /// Makes a column of the first `vectors` of each row, of which one starts every `row_len` pairs.
+    fn transpose(&mut self, simd: S, column: usize, [row_len, vectors]: [usize; 2], order: Order) {
+        assert!(vectors <= 2 * row_len);
+        let rows = lanes(self.rows[..S::LANES * row_len].as_flattened());
+        let strip = &mut self.keys[column / 2 * self.key_strip_len..][..vectors * S::LANES];
         let (row_len, half) = (rows.len() / S::LANES, column % 2);
         simd.enter(
             #[inline(always)]

@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use heedful_hal::cpu::SimdLevel;
 
-use super::{Simd, VectorBytes, lanewise, vector_of};
+use super::{Simd, VectorBytes, enter, lanewise, vector_of};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -41,16 +41,7 @@ impl Simd for Avx512 {
         SimdLevel::Avx512.is_available().then_some(Self(()))
     }
 
-    #[inline(always)]
-    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c")]
-        #[inline(never)]
-        fn enabled<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
-        // SAFETY: `self` proves that the CPU has the instructions.
-        unsafe { enabled(work) }
-    }
+    enter!("avx512f,avx512bw,avx512dq,avx512vl,avx2,fma,f16c");
 
     #[inline(always)]
     fn splat(self, value: f32) -> Vector {

@@ -234,6 +234,25 @@ macro_rules! with_simd {
 }
 pub(super) use with_simd;
 
+/// Implements `enter`, for a token that proves these target features.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! enter {
+    ($features:literal) => {
+        #[inline(always)]
+        fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+            #[target_feature(enable = $features)]
+            #[inline(never)]
+            fn enabled<R>(work: impl FnOnce() -> R) -> R {
+                work()
+            }
+            // SAFETY: `self` proves that the CPU has the instructions.
+            unsafe { enabled(work) }
+        }
+    };
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) use enter;
+
 /// Declares `Vector`, a register type that may be cast to and from its lanes.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! vector_of {

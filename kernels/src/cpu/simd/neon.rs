@@ -4,7 +4,7 @@ use std::arch::{aarch64::*, asm};
 
 use heedful_hal::cpu::SimdLevel;
 
-use super::{Simd, VectorBytes, lanewise, vector_of};
+use super::{Simd, VectorBytes, enter, lanewise, vector_of};
 
 #[derive(Clone, Copy)]
 pub struct Neon(());
@@ -35,16 +35,7 @@ impl Simd for Neon {
         SimdLevel::Neon.is_available().then_some(Self(()))
     }
 
-    #[inline(always)]
-    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "neon")]
-        #[inline(never)]
-        fn enabled<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
-        // SAFETY: `self` proves that the CPU has the instructions.
-        unsafe { enabled(work) }
-    }
+    enter!("neon");
 
     #[inline(always)]
     fn splat(self, value: f32) -> Vector {

@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use crate::cpu::{
     lookahead::Lookahead,
+    product::Product,
     simd::{MAX_LANES, Simd, lanes, summed_lane},
 };
 
@@ -29,13 +30,26 @@ pub enum Order {
     /// One after another, which is the faster.
     Plain,
     /// As decode adds a score's: a chain for each lane, and then the chains as a tree. The strip
-    /// must hold its steps chain by chain.
+    /// must hold its steps chain by chain, in f32.
     ByLanes,
 }
 
-/// A panel, to be multiplied by strips.
-pub struct Product<'a, S: Simd> {
-    pub panel: &'a [S::Vector],
+/// K or V, staged. Column `c` is half `c % 2` of strip `c / 2`.
+#[derive(Clone, Copy)]
+pub struct Strips<'a, S: Simd> {
+    pub pairs: &'a [[S::Vector; 2]],
+    /// The pairs from one strip to the next.
+    pub stride: usize,
+    /// What an integer stands for in each lane of each column, if that is not 1.
+    pub units: Option<&'a [S::Vector]>,
+}
+
+/// A panel, to be multiplied by strips in format `P`.
+pub struct Panel<'a, S: Simd, P> {
+    pub product: P,
+    pub vectors: &'a [S::Vector],
+    /// If the values are in pairs, the factor on each row's results.
+    pub units: &'a [f32],
     /// The rows that are in use. A few more may be computed.
     pub rows: usize,
     /// The steps, in units of [`unroll`]. By lanes, they are whole vectors from the first.
@@ -43,59 +57,68 @@ pub struct Product<'a, S: Simd> {
     pub order: Order,
 }
 
-impl<S: Simd> Product<'_, S> {
-    /// The rows that are computed for a panel of which `rows` are in use.
-    pub fn computed_rows(rows: usize) -> usize {
-        rows.next_multiple_of(S::PANEL_ROWS / 3)
-    }
+/// The rows that are computed for a panel of which `rows` are in use.
+pub fn computed_rows<S: Simd>(rows: usize) -> usize {
+    rows.next_multiple_of(S::PANEL_ROWS / 3)
+}
 
-    /// Writes `columns` of the panel `out`. Column `c` is half `c % 2` of strip `c / 2`, and the
-    /// strips lie `strip_len` pairs apart.
+impl<S: Simd, P: Product<S>> Panel<'_, S, P> {
+    /// Writes `columns` of the panel `out`.
     pub fn write(
         &self,
         simd: S,
-        (strips, strip_len): (&[[S::Vector; 2]], usize),
+        strips: Strips<'_, S>,
         columns: Range<usize>,
         out: &mut [S::Vector],
         ahead: &mut Lookahead<'_>,
     ) {
-        let run = match (self.rows.div_ceil(S::PANEL_ROWS / 3), self.order) {
-            (1, Order::Plain) => Self::write_columns::<1, false>,
-            (2, Order::Plain) => Self::write_columns::<2, false>,
-            (_, Order::Plain) => Self::write_columns::<3, false>,
-            (1, Order::ByLanes) => Self::write_columns::<1, true>,
-            (2, Order::ByLanes) => Self::write_columns::<2, true>,
-            (_, Order::ByLanes) => Self::write_columns::<3, true>,
+        let thirds = self.rows.div_ceil(S::PANEL_ROWS / 3);
+        let run = if const { P::DEPTH == 1 } && self.order == Order::ByLanes {
+            [
+                Self::write_columns::<1, true>,
+                Self::write_columns::<2, true>,
+                Self::write_columns::<3, true>,
+            ]
+        } else {
+            [
+                Self::write_columns::<1, false>,
+                Self::write_columns::<2, false>,
+                Self::write_columns::<3, false>,
+            ]
         };
-        run(self, simd, (strips, strip_len), columns, out, ahead);
+        run[thirds - 1](self, simd, strips, columns, out, ahead);
     }
 
     fn write_columns<const THIRDS: usize, const BY_LANES: bool>(
         &self,
         simd: S,
-        (strips, strip_len): (&[[S::Vector; 2]], usize),
+        strips: Strips<'_, S>,
         mut columns: Range<usize>,
         out: &mut [S::Vector],
         ahead: &mut Lookahead<'_>,
     ) {
         let steps = self.steps.end * unroll::<S>();
-        assert!(steps.div_ceil(S::LANES) * S::PANEL_ROWS <= self.panel.len());
+        assert!(steps.div_ceil(S::LANES) * S::PANEL_ROWS <= self.vectors.len());
         assert!(self.steps.start < self.steps.end && (!BY_LANES || steps.is_multiple_of(S::LANES)));
-        simd.enter(
+        self.product.enter(
             #[inline(always)]
             move || {
                 while !columns.is_empty() {
-                    let (strip, half) =
-                        (&strips[columns.start / 2 * strip_len..][..steps], columns.start % 2);
-                    let strip = &strip.as_flattened()[half..];
+                    let (strip, half) = (
+                        &strips.pairs[columns.start / 2 * strips.stride..][..steps],
+                        columns.start % 2,
+                    );
+                    let strip = strip.as_flattened()[half..].as_ptr();
                     let out = &mut out[columns.start * S::PANEL_ROWS..];
+                    let units =
+                        strips.units.filter(|_| P::IS_INTEGER).map(|units| &units[columns.start..]);
                     // SAFETY: both the panel and the strip hold `steps` steps.
                     columns.start += unsafe {
                         match (half, columns.len()) {
                             (0, 2..) => {
-                                self.tile::<THIRDS, 2, BY_LANES>(simd, strip.as_ptr(), out, ahead)
+                                self.tile::<THIRDS, 2, BY_LANES>(simd, strip, units, out, ahead)
                             }
-                            _ => self.tile::<THIRDS, 1, BY_LANES>(simd, strip.as_ptr(), out, ahead),
+                            _ => self.tile::<THIRDS, 1, BY_LANES>(simd, strip, units, out, ahead),
                         }
                     };
                 }
@@ -113,11 +136,12 @@ impl<S: Simd> Product<'_, S> {
         &self,
         simd: S,
         strip: *const S::Vector,
+        column_units: Option<&[S::Vector]>,
         out: &mut [S::Vector],
         ahead: &mut Lookahead<'_>,
     ) -> usize {
         let rows = THIRDS * S::PANEL_ROWS / 3;
-        let (panel, vector_len) = (lanes(self.panel).as_ptr(), S::PANEL_ROWS * S::LANES);
+        let (panel, vector_len) = (lanes(self.vectors).as_ptr(), S::PANEL_ROWS * S::LANES);
         let mut sums: Sums<S> = [[simd.zero(); 2]; MAX_PANEL_ROWS];
         macro_rules! step {
             ($scalars:expr, $step:expr, $is_first:literal) => {
@@ -129,7 +153,7 @@ impl<S: Simd> Product<'_, S> {
                         for n in 0..N {
                             sums[r][n] = match $is_first {
                                 true => simd.mul(scalar, vectors[n]),
-                                false => simd.mul_add(scalar, vectors[n], sums[r][n]),
+                                false => self.product.mul_add(scalar, vectors[n], sums[r][n]),
                             };
                         }
                     }
@@ -188,9 +212,16 @@ impl<S: Simd> Product<'_, S> {
         }
         *ahead = lookahead;
         let out = &mut out[..N * S::PANEL_ROWS];
+        let row_units = &self.units[..rows];
         for n in 0..N {
+            let column_unit = column_units.map_or(simd.splat(1.0), |units| units[n]);
             for r in 0..rows {
-                out[n * S::PANEL_ROWS + r] = sums[r][n];
+                let mut sum = self.product.to_f32(sums[r][n]);
+                if P::DEPTH > 1 {
+                    sum = simd.mul(sum, simd.splat(row_units[r]));
+                }
+                out[n * S::PANEL_ROWS + r] =
+                    if P::IS_INTEGER { simd.mul(sum, column_unit) } else { sum };
             }
         }
         N
