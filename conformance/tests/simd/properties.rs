@@ -16,6 +16,7 @@ pub const ALL: &[(&str, Property)] = named![
     paged_equals_contiguous,
     packed_equals_separate,
     decode_equals_the_last_row_of_prefill,
+    a_head_that_ends_within_a_block_is_invariant,
     bits_do_not_depend_on_page_order,
     bits_do_not_depend_on_the_thread_count,
     poison_in_unused_memory_changes_no_bit,
@@ -122,6 +123,18 @@ fn decode_equals_the_last_row_of_prefill(level: SimdLevel) -> Result<()> {
         assert!(out.passed() && lse.passed(), "out: {out}; lse: {lse}");
         Ok(())
     });
+    Ok(())
+}
+
+fn a_head_that_ends_within_a_block_is_invariant(level: SimdLevel) -> Result<()> {
+    let runtime = cpu(level, 2)?;
+    for (head_dim, v_head_dim) in [(31, 33), (33, 31), (48, 72), (80, 63), (100, 100), (575, 40)] {
+        let spec = Spec::new(4, 2, head_dim, DType::F32).with_v_head_dim(v_head_dim);
+        let sequences = vec![CaseSequence::new(20, 140)];
+        let mut recipe = Recipe::new(spec.with_invariant(), Mask::causal(), sequences);
+        recipe.check = Some(Check::Cuts);
+        recipe.case()?.verify(&runtime)?;
+    }
     Ok(())
 }
 

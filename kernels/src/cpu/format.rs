@@ -4,12 +4,12 @@
 //! result depends on whether a kernel widened them in registers or through memory. A new format is
 //! an implementation of [`Format`] and an arm of [`with_format`].
 
-use std::marker::PhantomData;
+use std::{marker::PhantomData, mem::MaybeUninit};
 
 use super::{
     element::{Element, widen_from},
     rows::{Rows, f32_at},
-    simd::{Simd, lanes_mut},
+    simd::{Simd, VectorBytes, lanes_mut},
 };
 use crate::{
     DType, KvFormat,
@@ -24,6 +24,39 @@ const MAX_BLOCKS: usize = 576 / BLOCK_LEN;
 /// The vectors that hold `dim` values and the zeros that fill their last block.
 pub fn padded_vectors<S: Simd>(dim: usize) -> usize {
     dim.next_multiple_of(BLOCK_LEN) / S::LANES
+}
+
+/// How many values of a head's last block belong to the block before it.
+///
+/// Decode reads whole blocks and no byte outside a row. So if a head ends within a block, its last
+/// block is its last 32 values, for which a query has zeros where they overlap.
+pub fn overlap(dim: usize) -> usize {
+    if dim < BLOCK_LEN { 0 } else { dim.next_multiple_of(BLOCK_LEN) - dim }
+}
+
+/// Lays a widened key out as decode reads it, by its [`overlap`].
+#[inline(always)]
+pub fn overlap_key(row: &mut [f32], dim: usize) {
+    if let overlap @ 1.. = overlap(dim) {
+        row.copy_within(dim - BLOCK_LEN..dim, dim + overlap - BLOCK_LEN);
+    }
+}
+
+/// Lays a widened query out to meet such a key.
+#[inline(always)]
+pub fn overlap_query(row: &mut [f32], dim: usize) {
+    if let overlap @ 1.. = overlap(dim) {
+        overlap_key(row, dim);
+        row[dim + overlap - BLOCK_LEN..][..overlap].fill(0.0);
+    }
+}
+
+/// Undoes [`overlap_key`], for a sum of values.
+#[inline(always)]
+pub fn remove_overlap(row: &mut [f32], dim: usize) {
+    if let overlap @ 1.. = overlap(dim) {
+        row.copy_within(dim + overlap - BLOCK_LEN..dim + overlap, dim - BLOCK_LEN);
+    }
 }
 
 /// A way of storing values, as a parameter of the loops that read it.
@@ -126,7 +159,7 @@ impl<const BYTES: usize> Format for Ggml<BYTES> {
 }
 
 /// `Some($body)`, evaluated with `$F` as the [`Format`] of a [`Stored`] tensor, or `None` if its
-/// heads or its groups are not whole blocks, or it is too rare to have loops of its own.
+/// blocks do not each have one scale, or it is too rare to have loops of its own.
 macro_rules! with_format {
     ($stored:expr, $F:ident => $body:expr) => {{
         use $crate::{
@@ -147,7 +180,7 @@ macro_rules! with_format {
     }};
     ($stored:expr, $F:ident => $body:expr; $($pattern:pat => $format:ty),+) => {
         match ($stored.format, $stored.dtype) {
-            _ if !$stored.is_in_blocks => None,
+            _ if !$stored.has_scale_per_block => None,
             $($pattern => {
                 type $F = $format;
                 Some($body)
@@ -167,7 +200,7 @@ pub struct Stored<'a> {
     pub dtype: DType,
     pub format: KvFormat,
     pub dim: usize,
-    pub is_in_blocks: bool,
+    pub has_scale_per_block: bool,
     /// Where each block's scale is in its row of scales, in bytes.
     pub scale_of_block: [u8; MAX_BLOCKS],
 }
@@ -184,13 +217,13 @@ impl<'a> Stored<'a> {
         dim: usize,
     ) -> Self {
         let group_len = dim / (scales.layout.row_bytes / size_of::<f32>()).max(1);
-        let is_in_blocks = group_len.is_multiple_of(BLOCK_LEN);
+        let has_scale_per_block = group_len == dim || group_len.is_multiple_of(BLOCK_LEN);
         let mut scale_of_block = [0; MAX_BLOCKS];
-        if is_in_blocks && group_len < dim {
+        if has_scale_per_block && group_len < dim {
             let groups = scale_of_block.chunks_mut(group_len / BLOCK_LEN);
             groups.zip(0..).for_each(|(blocks, group)| blocks.fill(group * size_of::<f32>() as u8));
         }
-        Self { rows, scales, dtype, format, dim, is_in_blocks, scale_of_block }
+        Self { rows, scales, dtype, format, dim, has_scale_per_block, scale_of_block }
     }
 
     #[inline(always)]
@@ -226,12 +259,20 @@ impl<'a> Stored<'a> {
         let done = with_format!(self, F => for (key, &offsets) in keys.iter().enumerate() {
             between(key);
             let [row, scales] = self.row(offsets, head);
+            let whole = self.dim / BLOCK_LEN;
+            let (start, tail) = row.split_at(whole * F::BLOCK_BYTES);
+            let mut padded = MaybeUninit::<[VectorBytes; 2]>::uninit();
+            if whole < blocks {
+                let (first, second) = tail.split_at(tail.len().min(size_of::<VectorBytes>()));
+                padded.write([simd.pad_with_zeros(first), simd.pad_with_zeros(second)]);
+            }
             for index in 0..blocks {
                 let scale = scales.as_ptr().wrapping_add(self.scale_of_block[index].into());
-                // SAFETY: the row has `blocks` blocks and a scale for each, and no pair that is
-                // written lies past `last`.
+                let in_row = start.as_ptr().wrapping_add(index * F::BLOCK_BYTES);
+                let block = if index < whole { in_row } else { padded.as_ptr().cast() };
+                // SAFETY: the block is whole, in the row or in `padded`, the row has a scale for
+                // it, and no pair that is written lies past `last`.
                 unsafe {
-                    let block = row.as_ptr().add(index * F::BLOCK_BYTES);
                     let scale = F::scale(simd, block, scale);
                     for pair in 0..per_block {
                         let place = key * key_stride + (index * per_block + pair) * pair_stride;

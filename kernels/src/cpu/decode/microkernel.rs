@@ -4,7 +4,7 @@ use std::{array::from_fn, ops::Range};
 
 use super::quad::Quad;
 use crate::cpu::{
-    format::{BLOCK_LEN, Format, Offsets, Stored},
+    format::{BLOCK_LEN, Format, Offsets, Stored, padded_vectors},
     leaf::LEAF_KEYS,
     lookahead::LINE_BYTES,
     simd::{Simd, lanes_mut},
@@ -94,11 +94,12 @@ unsafe fn read<S: Simd, F: Format, const R: usize, const VALUES: bool>(
     let Rows { vectors, stride, scores, passes } = rows;
     let (&Group { tensor, first_slot, quads, ahead, .. }, heads) = (group, group.heads.clone());
     let scores = lanes_mut(scores);
-    let scale_of_block = &tensor.scale_of_block[..tensor.dim / BLOCK_LEN];
+    let scale_of_block = &tensor.scale_of_block[..tensor.dim.div_ceil(BLOCK_LEN)];
+    let last_block =
+        tensor.rows.layout.row_bytes.checked_sub(F::BLOCK_BYTES).expect("a row has a block");
 
     let last_row = heads.len() * passes * R - 1;
-    assert!(scale_of_block.len() * F::BLOCK_BYTES <= tensor.rows.layout.row_bytes);
-    assert!(last_row * stride + tensor.dim / S::LANES <= vectors.len());
+    assert!(last_row * stride + padded_vectors::<S>(tensor.dim) <= vectors.len());
     assert!(last_row * SCORE_STRIDE + first_slot + 4 * quads.len() <= scores.len());
 
     let (vectors, scores) = (vectors.as_mut_ptr(), scores.as_mut_ptr());
@@ -129,6 +130,7 @@ unsafe fn read<S: Simd, F: Format, const R: usize, const VALUES: bool>(
                                 rows: from_fn(|key| data.wrapping_add(keys[key][0])),
                                 scales: from_fn(|key| scales.wrapping_add(keys[key][1])),
                                 scale_of_block,
+                                last_block,
                                 ahead: from_fn(|key| start + next[key][0]),
                             };
                             let scores = from_fn(|r| {

@@ -18,6 +18,8 @@ pub struct Quad<'a> {
     pub rows: [*const u8; 4],
     pub scales: [*const u8; 4],
     pub scale_of_block: &'a [u8],
+    /// Where the last block starts in a row. It may [overlap](crate::cpu::format::overlap).
+    pub last_block: usize,
     /// The rows to prefetch.
     pub ahead: [usize; 4],
 }
@@ -187,7 +189,8 @@ impl Quad<'_> {
         block: usize,
         mut visit: impl FnMut(usize, [[S::Vector; 2]; N]),
     ) {
-        let (start, scale) = (block * F::BLOCK_BYTES, self.scale_of_block[block].into());
+        let start = self.last_block.min(block * F::BLOCK_BYTES);
+        let scale = self.scale_of_block[block].into();
         let blocks: [_; N] = from_fn(|n| self.rows[first + n].wrapping_add(start));
         let mut scales = [simd.zero(); N];
         for n in 0..N {

@@ -9,7 +9,7 @@ use crate::{
     DType, KvFormat,
     cpu::{
         element::F32,
-        format::{Offsets, Pairs, Stored, padded_vectors, with_format},
+        format::{BLOCK_LEN, Offsets, Pairs, Stored, padded_vectors, with_format},
         leaf::{LEAF_KEYS, Slots, span},
         lookahead::{LINE_BYTES, prefetch_row},
         rows::{self, RowLayout},
@@ -54,6 +54,7 @@ impl<S: Simd> Reader<S> {
         // Each pass would dequantize again.
         let is_cheaper_once = passes > 2 && tensor.dtype.size() == 1;
         if S::READS_IN_REGISTERS
+            && tensor.dim >= BLOCK_LEN
             && !is_cheaper_once
             && let Some(direct) = with_format!(tensor, F => select::<S, F, VALUES>(pass_rows))
         {
@@ -105,7 +106,7 @@ impl<'a, S: Simd> Stream<'a, S> {
         }
     }
 
-    /// Prefetches the scales of `quads`, which are few, and says where their rows are.
+    /// Prefetches the scales of `quads` and the start of each key, and says where their rows are.
     #[inline(always)]
     fn look_ahead<'q>(&self, tensor: &Stored<'_>, quads: &'q Quads) -> Ahead<'q> {
         let Stored { rows, scales, .. } = tensor;
@@ -118,6 +119,9 @@ impl<'a, S: Simd> Stream<'a, S> {
                     .for_each(|key| prefetch(start + head * stride + key[1]));
             }
         }
+        // A prefetch that misses the TLB holds up what follows it. In a burst, such misses overlap.
+        let first = rows.bytes.as_ptr().addr() + self.heads.start * rows.layout.byte_strides[2];
+        quads.as_flattened().iter().for_each(|key| prefetch(first + key[0]));
         Ahead { start: rows.bytes.as_ptr().addr(), head_stride: rows.layout.byte_strides[2], quads }
     }
 
@@ -136,8 +140,14 @@ impl<'a, S: Simd> Stream<'a, S> {
             bytes: &[],
             layout: RowLayout { row_bytes, byte_strides: [0; 3] },
         };
-        let dim = row_bytes / size_of::<f32>();
-        let form = Stored::new(plain(row_bytes), plain(0), DType::F32, KvFormat::Elements, dim);
+        let dim = tensor.dim.max(BLOCK_LEN);
+        let form = Stored::new(
+            plain(dim * size_of::<f32>()),
+            plain(0),
+            DType::F32,
+            KvFormat::Elements,
+            dim,
+        );
         let head_rows = rows.scores.len() * S::LANES / SCORE_STRIDE / group.heads.len();
 
         for (index, head) in group.heads.clone().enumerate() {

@@ -9,7 +9,7 @@ use super::{
 use crate::{
     Spec,
     cpu::{
-        format::{Offsets, Pairs, Stored, padded_vectors},
+        format::{Offsets, Pairs, Stored, overlap, overlap_key, padded_vectors},
         leaf::{LEAF_KEYS, Leaf, Slots, span},
         lookahead::Lookahead,
         product::{
@@ -47,9 +47,18 @@ pub fn columns<S: Simd, P: Product<S>>(seen: Slots) -> Range<usize> {
     whole.start * P::DEPTH..whole.end * P::DEPTH
 }
 
+/// The vectors of a staged query or key that are multiplied.
+#[inline(always)]
+pub fn key_vectors<S: Simd, P: Product<S>>(dim: usize, order: Order) -> usize {
+    match order {
+        Order::Plain => dim.div_ceil(P::DEPTH * S::LANES),
+        Order::ByLanes => (dim + overlap(dim)).div_ceil(S::LANES),
+    }
+}
+
 impl<'a, S: Simd> Staging<'a, S> {
     pub fn new(workspace: &mut Workspace<'a>, spec: &Spec) -> Self {
-        let key_strip_len = spec.head_dim.next_multiple_of(S::LANES);
+        let key_strip_len = padded_vectors::<S>(spec.head_dim) * S::LANES;
         Self {
             keys: workspace.take(LEAF_KEYS / (2 * S::LANES) * key_strip_len),
             key_strip_len,
@@ -95,13 +104,12 @@ impl<'a, S: Simd> Staging<'a, S> {
             widen(simd, &call.k, &table.k[slots], leaf.kv_head, rows, ahead);
             if const { P::DEPTH > 1 } {
                 self.pack_keys(simd, product, column, row_len);
+            } else if order == Order::ByLanes {
+                for row in self.rows.chunks_exact_mut(row_len).take(S::LANES) {
+                    overlap_key(lanes_mut(row.as_flattened_mut()), call.k.dim);
+                }
             }
-            self.transpose(
-                simd,
-                column,
-                [row_len, call.k.dim.div_ceil(P::DEPTH * S::LANES)],
-                order,
-            );
+            self.transpose(simd, column, [row_len, key_vectors::<S, P>(call.k.dim, order)], order);
         }
 
         let slots = columns.start * S::LANES..columns.end * S::LANES;

@@ -193,7 +193,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn pad_with_zeros(self, bytes: &[u8]) -> VectorBytes {
-        let wanted = (1 << bytes.len().min(63)) - 1;
+        let wanted = u64::MAX.unbounded_shr(64 - bytes.len().min(64) as u32);
         // SAFETY: `self` proves the instructions, and the mask keeps the load within `bytes`.
         bytemuck::cast(Vector(unsafe {
             _mm512_castsi512_ps(_mm512_maskz_loadu_epi8(wanted, bytes.as_ptr().cast()))

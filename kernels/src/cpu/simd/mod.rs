@@ -158,7 +158,7 @@ pub trait Simd: Copy + 'static {
     /// The lanes rounded to f16, at the start of the result.
     fn to_f16(self, a: Self::Vector) -> VectorBytes;
 
-    /// `bytes`, which are fewer than a vector's, followed by zeros.
+    /// `bytes`, which are at most the widest vector's, followed by zeros.
     #[inline(always)]
     fn pad_with_zeros(self, bytes: &[u8]) -> VectorBytes {
         let mut padded = [0; size_of::<VectorBytes>()];
