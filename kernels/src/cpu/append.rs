@@ -9,7 +9,7 @@ use heedful_hal::{
 
 use super::{
     CpuDevice,
-    element::{narrow, widen_from},
+    element::{narrow, widen},
     launch::{self, params_of},
     rows::{RowLayout, Rows, RowsMut, f32_at},
     simd::{Simd, lanes, lanes_mut},
@@ -158,7 +158,7 @@ impl<S: Simd> Appender<'_, S> {
     /// Widens one head of a new token, and divides it by the whole tensor's scale.
     #[inline(always)]
     fn widen(&mut self, [row, token]: [usize; 2], head: usize) {
-        widen_from(self.simd, self.params.new_dtype, self.new.row([row, token, head]), self.head);
+        widen(self.simd, self.params.new_dtype, self.new.row([row, token, head]), self.head);
         for value in self.head.iter_mut() {
             *value = self.simd.div(*value, self.simd.splat(self.params.scale));
         }

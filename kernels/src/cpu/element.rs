@@ -1,6 +1,6 @@
 //! Moving rows of stored elements to and from f32 vectors.
 
-use super::simd::{E4M3_DIVISOR, Simd, lanes};
+use super::simd::{E4M3_DIVISOR, Simd, VectorBytes, lanes};
 use crate::DType;
 
 /// A stored type, as a parameter of the loops that read it.
@@ -98,62 +98,98 @@ pub fn widening_factor(dtype: DType) -> f32 {
     if dtype == DType::F8E4M3 { E4M3_DIVISOR } else { 1.0 }
 }
 
-/// Widens `row` into the start of `to`, and fills the last vector's spare lanes with zeros.
+/// Gives `visit` each vector of `row`, after its index. The last one's spare lanes are zeros.
 #[inline(always)]
-pub fn widen<S: Simd, E: Element>(simd: S, row: &[u8], to: &mut [S::Vector]) {
-    let whole = row.chunks_exact(S::LANES * E::SIZE);
-    let (count, tail) = (whole.len(), whole.remainder());
-    for (elements, to) in whole.zip(&mut to[..count]) {
-        // SAFETY: each chunk holds `LANES` elements.
-        *to = unsafe { E::load(simd, elements.as_ptr()) };
-    }
-    if !tail.is_empty() {
-        to[count] = E::load_tail(simd, tail);
-    }
+pub fn widen_each<S: Simd>(
+    simd: S,
+    dtype: DType,
+    row: &[u8],
+    mut visit: impl FnMut(usize, S::Vector),
+) {
+    with_element!(dtype, E => {
+        let whole = row.chunks_exact(S::LANES * E::SIZE);
+        let (count, tail) = (whole.len(), whole.remainder());
+        for (index, elements) in whole.enumerate() {
+            // SAFETY: each chunk holds `LANES` elements.
+            visit(index, unsafe { E::load(simd, elements.as_ptr()) });
+        }
+        if !tail.is_empty() {
+            visit(count, E::load_tail(simd, tail));
+        }
+    });
 }
 
-/// [`widen`] for a type that is known only at run time.
+/// Widens `row` into the start of `to`.
 #[inline(always)]
-pub fn widen_from<S: Simd>(simd: S, dtype: DType, row: &[u8], to: &mut [S::Vector]) {
-    with_element!(dtype, E => widen::<S, E>(simd, row, to));
+pub fn widen<S: Simd>(simd: S, dtype: DType, row: &[u8], to: &mut [S::Vector]) {
+    widen_each(
+        simd,
+        dtype,
+        row,
+        #[inline(always)]
+        |index, vector| to[index] = vector,
+    );
+}
+
+/// Fills `row` with the lanes of `vector(0)`, `vector(1)` and so on, rounded to `dtype`.
+#[inline(always)]
+pub fn narrow_each<S: Simd>(
+    simd: S,
+    dtype: DType,
+    row: &mut [u8],
+    vector: impl Fn(usize) -> S::Vector,
+) {
+    macro_rules! fill {
+        ($size:literal, $from:ident => $bytes:expr) => {{
+            let mut whole = row.chunks_exact_mut($size * S::LANES);
+            let count = whole.len();
+            for (index, to) in whole.by_ref().enumerate() {
+                let $from = vector(index);
+                to.copy_from_slice(&$bytes[..$size * S::LANES]);
+            }
+            if let tail @ [_, ..] = whole.into_remainder() {
+                let $from = vector(count);
+                tail.copy_from_slice(&$bytes[..tail.len()]);
+            }
+        }};
+    }
+    match dtype {
+        DType::F32 => fill!(4, from => bytemuck::bytes_of(&from)),
+        DType::F16 => fill!(2, from => simd.to_f16(from)),
+        DType::BF16 => fill!(2, from => to_bf16::<S>(from)),
+        DType::F8E4M3 | DType::F8E5M2 | DType::I8 => {
+            for (index, to) in row.chunks_mut(S::LANES).enumerate() {
+                for (to, &value) in to.iter_mut().zip(lanes(&[vector(index)])) {
+                    *to = dtype.encode(value) as u8;
+                }
+            }
+        }
+        DType::Bool | DType::U8 | DType::I32 => unreachable!("a checked spec has no such elements"),
+    }
 }
 
 /// Rounds the first lanes of `from` to `dtype`, as many as fill `row`.
 #[inline(always)]
 pub fn narrow<S: Simd>(simd: S, from: &[S::Vector], dtype: DType, row: &mut [u8]) {
-    match dtype {
-        DType::F32 => {
-            let mut vectors = row.chunks_exact_mut(size_of::<S::Vector>());
-            let count = vectors.len();
-            for (to, vector) in vectors.by_ref().zip(from) {
-                to.copy_from_slice(bytemuck::bytes_of(vector));
-            }
-            if let tail @ [_, ..] = vectors.into_remainder() {
-                tail.copy_from_slice(&bytemuck::bytes_of(&from[count])[..tail.len()]);
-            }
-        }
-        DType::F16 => {
-            let mut vectors = row.chunks_exact_mut(2 * S::LANES);
-            let count = vectors.len();
-            for (to, &vector) in vectors.by_ref().zip(from) {
-                to.copy_from_slice(&simd.to_f16(vector)[..2 * S::LANES]);
-            }
-            if let tail @ [_, ..] = vectors.into_remainder() {
-                tail.copy_from_slice(&simd.to_f16(from[count])[..tail.len()]);
-            }
-        }
-        DType::BF16 => {
-            for (to, &value) in row.as_chunks_mut().0.iter_mut().zip(lanes(from)) {
-                *to = half::bf16::from_f32_const(value).to_le_bytes();
-            }
-        }
-        DType::F8E4M3 | DType::F8E5M2 | DType::I8 => {
-            for (to, &value) in row.iter_mut().zip(lanes(from)) {
-                *to = dtype.encode(value) as u8;
-            }
-        }
-        DType::Bool | DType::U8 | DType::I32 => unreachable!("a checked spec has no such elements"),
+    narrow_each(
+        simd,
+        dtype,
+        row,
+        #[inline(always)]
+        |index| from[index],
+    );
+}
+
+/// The lanes rounded to bf16, at the start of the result. With no branch, this is vectorised.
+#[inline(always)]
+fn to_bf16<S: Simd>(vector: S::Vector) -> VectorBytes {
+    let mut halves = [0u16; size_of::<VectorBytes>() / 2];
+    for (half, value) in halves.iter_mut().zip(lanes(&[vector])) {
+        let bits = value.to_bits();
+        let to_nearest_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+        *half = (if value.is_nan() { bits | 1 << 22 } else { to_nearest_even } >> 16) as u16;
     }
+    bytemuck::cast(halves)
 }
 
 #[cfg(test)]
@@ -177,7 +213,7 @@ mod tests {
             with_simd!(level, S => {
                 let simd = S::detect().unwrap();
                 let mut wide = vec![simd.zero(); patterns.len()];
-                widen_from(simd, dtype, &patterns, &mut wide);
+                widen(simd, dtype, &patterns, &mut wide);
                 for (&got, exact) in lanes(&wide).iter().zip(dtype.decode_all(&patterns)) {
                     assert!(same(got * widening_factor(dtype), exact), "{level} {dtype}: {exact}");
                 }
@@ -206,7 +242,7 @@ mod tests {
             with_simd!(level, S => {
                 let simd = S::detect().unwrap();
                 let mut wide = vec![simd.zero(); values.len().div_ceil(S::LANES)];
-                widen::<S, F32>(simd, bytemuck::cast_slice(&values), &mut wide);
+                widen(simd, DType::F32, bytemuck::cast_slice(&values), &mut wide);
                 for dtype in [DType::F16, DType::BF16] {
                     let mut row = vec![0; 2 * values.len()];
                     narrow(simd, &wide, dtype, &mut row);

@@ -7,7 +7,7 @@
 use std::{marker::PhantomData, mem::MaybeUninit};
 
 use super::{
-    element::{Element, widen_from},
+    element::{Element, I8, widen},
     rows::{Rows, f32_at},
     simd::{Simd, VectorBytes, lanes_mut},
 };
@@ -152,7 +152,8 @@ impl<const BYTES: usize> Format for Ggml<BYTES> {
         unsafe {
             match BYTES {
                 Q4_0_BYTES => simd.load_q4_pair(block.add(2), pair, scale),
-                _ => Scaled::<super::element::I8>::pair(simd, block.add(2), pair, scale),
+                Q8_0_BYTES => Scaled::<I8>::pair(simd, block.add(2), pair, scale),
+                _ => unreachable!("ggml has no such block"),
             }
         }
     }
@@ -289,7 +290,7 @@ impl<'a> Stored<'a> {
         for (key, &offsets) in keys.iter().enumerate() {
             between(key);
             let [row, scales] = self.row(offsets, head);
-            widen_from(simd, self.dtype, row, wide.as_flattened_mut());
+            widen(simd, self.dtype, row, wide.as_flattened_mut());
             if let KvFormat::Scaled { groups } = self.format {
                 let values = &mut lanes_mut(wide.as_flattened_mut())[..self.dim];
                 for (group, values) in values.chunks_exact_mut(self.dim / groups).enumerate() {

@@ -7,7 +7,7 @@ use heedful_hal::{
 
 use super::{
     CpuDevice,
-    element::{narrow, widen_from},
+    element::{narrow, widen},
     launch::{self, params_of},
     rows::{RowLayout, Rows, RowsMut, f32_at},
     simd::Simd,
@@ -88,7 +88,7 @@ unsafe fn run<S: Simd>(block: Block<'_>) {
                 total.fill(simd.zero());
                 for (state, lse) in with_keys {
                     let weight = simd.splat((lse - max).exp() / sum);
-                    widen_from(simd, params.dtype, outs.row([state, token, head]), wide);
+                    widen(simd, params.dtype, outs.row([state, token, head]), wide);
                     for (total, &value) in total.iter_mut().zip(wide.iter()) {
                         *total = simd.mul_add(weight, value, *total);
                     }

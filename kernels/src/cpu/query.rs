@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{call::Call, element::widen_from, format::padded_vectors, simd::Simd};
+use super::{call::Call, element::widen_each, format::padded_vectors, simd::Simd};
 use crate::{CheckedSequence, work::Row};
 
 /// Stands for a result that goes to the output.
@@ -154,22 +154,25 @@ impl Query {
         (self.token, self.keys) == (other.token, other.keys)
     }
 
-    /// Widens it into `to`, times `scale`, and fills the last block with zeros.
+    /// Widens it, times `scale`, into every `stride`th of `to`, and fills the last block with zeros.
     #[inline(always)]
     pub fn widen<S: Simd>(
         &self,
         simd: S,
         call: &Call<'_>,
-        kv_head: usize,
-        scale: f32,
-        to: &mut [S::Vector],
+        (kv_head, scale): (usize, f32),
+        (to, stride): (&mut [S::Vector], usize),
     ) {
-        let dim = call.spec.head_dim;
-        let (values, padding) = to[..padded_vectors::<S>(dim)].split_at_mut(dim.div_ceil(S::LANES));
-        widen_from(simd, call.spec.dtype, call.q.row(self.index(call, kv_head)), values);
-        for value in values {
-            *value = simd.mul(*value, simd.splat(scale));
+        let (row, dim) = (call.q.row(self.index(call, kv_head)), call.spec.head_dim);
+        widen_each(
+            simd,
+            call.spec.dtype,
+            row,
+            #[inline(always)]
+            |index, vector| to[index * stride] = simd.mul(vector, simd.splat(scale)),
+        );
+        for index in dim.div_ceil(S::LANES)..padded_vectors::<S>(dim) {
+            to[index * stride] = simd.zero();
         }
-        padding.fill(simd.zero());
     }
 }

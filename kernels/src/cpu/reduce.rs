@@ -16,15 +16,11 @@ use crate::{KernelKey, Spec, work::Row};
 pub const REDUCE_ROWS: usize = 16;
 
 pub fn source<S: Simd>(key: &KernelKey) -> CpuSource {
-    CpuSource::new(run::<S>, Workspace::measure(|workspace| _ = buffers::<S>(workspace, &key.spec)))
+    CpuSource::new(run::<S>, Workspace::measure(|workspace| _ = trees::<S>(workspace, &key.spec)))
 }
 
-fn buffers<'a, S: Simd>(
-    workspace: &mut Workspace<'a>,
-    spec: &Spec,
-) -> (&'a mut [S::Vector], Trees<'a, S>) {
-    let spare = workspace.take(spec.v_head_dim.div_ceil(S::LANES));
-    (spare, Trees::new(workspace, [1, REDUCE_ROWS, spec.v_head_dim], Adjacent::Vectors))
+fn trees<'a, S: Simd>(workspace: &mut Workspace<'a>, spec: &Spec) -> Trees<'a, S> {
+    Trees::new(workspace, [1, REDUCE_ROWS, spec.v_head_dim], Adjacent::Vectors)
 }
 
 /// # Safety
@@ -35,7 +31,7 @@ unsafe fn run<S: Simd>(block: Block<'_>) {
     let (simd, call) = (S::token(), unsafe { Call::unpack(&block) });
     // SAFETY: only the rows that the schedule gives this block are read and written below.
     let mut results = unsafe { Results::new(&block, &call) };
-    let (spare, mut trees) = buffers::<S>(&mut Workspace::new(block.workspace), call.spec);
+    let mut trees = trees::<S>(&mut Workspace::new(block.workspace), call.spec);
     let schedule = call.params.schedule;
     let (sequence, rows) = schedule.rows_to_reduce(block.index[0] as usize, call.spec);
     let work = &schedule.work.sequences[sequence];
@@ -63,7 +59,7 @@ unsafe fn run<S: Simd>(block: Block<'_>) {
                 let (query, head) = (row / call.group_size, row % call.group_size);
                 let query =
                     Query::new(&call, Row { sequence, query, head, partial: None }, &(0..0));
-                results.write(simd, (&query, kv_head, 0), (&state, index), spare);
+                results.write(simd, (&query, kv_head, 0), (&state, index));
             }
         },
     );

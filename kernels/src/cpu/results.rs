@@ -5,7 +5,7 @@ use heedful_hal::cpu::Block;
 
 use super::{
     call::Call,
-    element::narrow,
+    element::narrow_each,
     query::Query,
     rows::{RowLayout, RowsMut, f32_at},
     simd::{MAX_LANES, Simd},
@@ -90,15 +90,12 @@ impl<'a> Results<'a> {
     }
 
     /// Stores what `row` of `state` holds for a query, whose split starts in `leaf`.
-    ///
-    /// `spare` has room for the row's values.
     #[inline(always)]
     pub fn write<S: Simd>(
         &mut self,
         simd: S,
         (query, kv_head, leaf): (&Query, usize, usize),
         (state, row): (&State<'_, S>, usize),
-        spare: &mut [S::Vector],
     ) {
         let (call, max) = (self.call, state.maxima[row]);
         let sums = |vector: usize| state.sums[state.strides.at(row, vector)];
@@ -120,12 +117,14 @@ impl<'a> Results<'a> {
         if sum == 0.0 {
             return out.fill(0);
         }
-        let values = &mut spare[..call.spec.v_head_dim.div_ceil(S::LANES)];
-        for (vector, value) in values.iter_mut().enumerate() {
+        narrow_each(
+            simd,
+            call.spec.dtype,
+            out,
             // Adding zero drops the sign of a zero, which hidden keys may have changed.
-            *value = simd.mul_add(sums(1 + vector), simd.splat(factor), simd.zero());
-        }
-        narrow(simd, values, call.spec.dtype, out);
+            #[inline(always)]
+            |vector| simd.mul_add(sums(1 + vector), simd.splat(factor), simd.zero()),
+        );
     }
 
     /// Writes `lse` if it is wanted, and gives the share of probability that the sink leaves.
