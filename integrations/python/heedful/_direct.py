@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from types import ModuleType
 
 from . import _native
@@ -28,18 +29,19 @@ def empty_lse(library: ModuleType, tokens: int, heads: int) -> AnyArray:
 
 
 def for_kernels(call: Call) -> Call:
-    return call._replace(
-        q=readable(call.q),
-        k=readable(call.k),
-        v=readable(call.v),
-        sinks=as_float32("sinks", call.sinks),
-        alibi_slopes=as_float32("alibi_slopes", call.alibi_slopes),
-        mask=readable(call.mask),
-        bias=as_float32("bias", call.bias),
-        key_indices=as_int32("key_indices", call.key_indices),
-        k_scales=as_float32("k_scales", call.k_scales),
-        v_scales=as_float32("v_scales", call.v_scales),
-    )
+    fields = list(call)
+    for index, name, convert in _CONVERSIONS:
+        if fields[index] is not None:
+            fields[index] = convert(name, fields[index])
+    return Call._make(fields)
+
+
+_CONVERTERS: dict[str, Callable[[str, AnyArray], AnyArray]] = {
+    **dict.fromkeys(("q", "k", "v", "mask"), lambda name, array: readable(array)),
+    **dict.fromkeys(("sinks", "alibi_slopes", "bias", "k_scales", "v_scales"), as_float32),
+    "key_indices": as_int32,
+}
+_CONVERSIONS = [(Call._fields.index(name), name, x) for name, x in _CONVERTERS.items()]
 
 
 def attend(

@@ -16,9 +16,8 @@ _PREFIX = 8
 
 
 def to_tensor(torch: ModuleType, plan: _native.Plan) -> AnyArray:
-    encoded = plan.encode()
-    buffer = bytearray(len(encoded).to_bytes(_PREFIX, "little"))
-    buffer += encoded
+    buffer = plan.encode(_PREFIX)
+    buffer[:_PREFIX] = (len(buffer) - _PREFIX).to_bytes(_PREFIX, "little")
     return torch.frombuffer(buffer, dtype=torch.uint8)
 
 

@@ -25,16 +25,22 @@ def writable(name: str, array: AnyArray) -> AnyArray:
 
 
 def as_float32(name: str, array: AnyArray) -> AnyArray:
-    """Sinks, slopes, biases and scales in the type that kernels read. Only others are copied."""
+    """Sinks, slopes, biases and scales in the type that kernels read. Others are copied."""
     if array is None:
         return None
     library, array = library_of(name, array), readable(array)
-    if array.dtype == library.float32:
+    steps = strides(library, array)
+    is_permuted = is_torch(library) and array.ndim > 1 and steps[-1] > 1 and array.shape[-1] > 1
+    if array.dtype == library.float32 and not is_permuted:
         return array
     if not (array.is_floating_point() if is_torch(library) else array.dtype.kind == "f"):
         raise TypeError(f"{name} is {array.dtype}, but must be a floating-point type")
     # Axes that are broadcast stay so, or the copy could be far larger than the array.
-    stored = array[tuple(slice(None if stride else 1) for stride in strides(library, array))]
+    stored = array[tuple(slice(None if stride else 1) for stride in steps)]
+    if is_permuted:
+        # T5's bias has its heads innermost. In this order it is read once, on all of the threads.
+        order = [*sorted(range(array.ndim - 1), key=lambda axis: -steps[axis]), array.ndim - 1]
+        stored = stored.permute(order).contiguous().movedim(list(range(array.ndim)), order)
     return library.broadcast_to(library.asarray(stored, dtype=library.float32), array.shape)
 
 

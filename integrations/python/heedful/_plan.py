@@ -131,7 +131,7 @@ class Plan:
         return f"Plan({', '.join(fields)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_native": self._plan().encode(), "_encoded": None}
+        return vars(self) | {"_native": bytes(self._plan().encode(0)), "_encoded": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

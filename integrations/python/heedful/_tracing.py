@@ -21,19 +21,30 @@ def is_traced(torch: ModuleType) -> bool:
     )
 
 
+def is_unwatched(torch: ModuleType) -> bool:
+    """Whether a call on plain tensors that need no gradient may skip the dispatcher."""
+    return not (
+        is_traced(torch)
+        or torch._C._autograd._profiler_enabled()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 def needs_operator(library: ModuleType, arguments: Iterable[AnyArray]) -> bool:
     """`library` is the query's. `arguments` may hold other things than tensors."""
     if not is_torch(library):
         return False
-    if library.autograd.forward_ad._current_level >= 0:
-        _refuse_tangents(library, arguments)
-    if is_traced(library) or library._C._autograd._profiler_enabled():
+    if not is_unwatched(library):
+        if library.autograd.forward_ad._current_level >= 0:
+            _refuse_tangents(library, arguments)
         return True
-    # Fake tensors stay fake outside their mode.
+    tensor = library.Tensor
     for argument in arguments:
-        if isinstance(argument, library.Tensor) and (
-            type(argument) not in (library.Tensor, library.nn.Parameter)
-            or (argument.requires_grad and library.is_grad_enabled())
+        if argument is None or not isinstance(argument, tensor):
+            continue
+        # Fake tensors stay fake outside their mode.
+        if type(argument) not in (tensor, library.nn.Parameter) or (
+            argument.requires_grad and library.is_grad_enabled()
         ):
             return True
     return False

@@ -20,7 +20,7 @@ struct Entry {
 }
 
 pub fn write(path: &Path, step: &Step, call: &Call, expected_out: Option<&Input>) -> Result<()> {
-    let mut entries = step_entries(step, last_axes("k", call.tensor(&call.k)?.shape())?[0]);
+    let mut entries = step_entries(step, last_axes("k", call.tensor(&call.k)?.shape())?[0])?;
     for input in call.arrays().chain(expected_out) {
         let (array, dtype) = (input.foreign(), file_dtype(input.dtype())?);
         let name = match array.name {
@@ -41,7 +41,7 @@ pub fn write(path: &Path, step: &Step, call: &Call, expected_out: Option<&Input>
     Ok(heedful::write_atomically(path, &bytes)?)
 }
 
-fn step_entries(step: &Step, page_size: usize) -> Vec<Entry> {
+fn step_entries(step: &Step, page_size: usize) -> Result<Vec<Entry>> {
     let (all, seqs) = (|| step.sequences.iter(), step.sequences.len());
     let ends = all().scan(0, |end, sequence| {
         *end += sequence.query_len as i64;
@@ -60,8 +60,9 @@ fn step_entries(step: &Step, page_size: usize) -> Vec<Entry> {
     if let Some(table) = &step.block_table {
         let pages = |sequence: &Lengths| sequence.seq_len.div_ceil(page_size);
         let width = all().map(pages).max().unwrap_or(0);
-        let row = |seq| table.row(seq, width).chain(iter::repeat(-1)).take(width);
-        entries.push(indices("block_table", &[seqs, width], (0..seqs).flat_map(row)));
+        let rows: Vec<_> = (0..seqs).map(|seq| table.row(seq, width)).collect::<Result<_>>()?;
+        let padded = |row: Vec<i64>| row.into_iter().chain(iter::repeat(-1)).take(width);
+        entries.push(indices("block_table", &[seqs, width], rows.into_iter().flat_map(padded)));
     }
     if let Some(ranges) = &step.key_ranges {
         let bounds = ranges.bounds();
@@ -69,7 +70,7 @@ fn step_entries(step: &Step, page_size: usize) -> Vec<Entry> {
         let bounds = bounds.into_iter().flatten().flatten().map(i64::from);
         entries.push(indices("key_ranges", &shape, bounds));
     }
-    entries
+    Ok(entries)
 }
 
 fn indices(name: &'static str, shape: &[usize], values: impl Iterator<Item = i64>) -> Entry {

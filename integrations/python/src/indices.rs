@@ -5,6 +5,7 @@
 use dlpark::ffi::DLDataTypeCode;
 use heedful::hal::cpu::HostBuffer;
 use pyo3::{exceptions::PyTypeError, intern, prelude::*};
+use serde::{Deserialize, Serialize};
 
 use crate::{
     array::{Foreign, wrong_type},
@@ -44,7 +45,7 @@ pub fn extend(
 ) -> Result<()> {
     if is_array(object)? {
         let array = Integers::borrow(name, object, 1, most)?;
-        return array.extend(values, array.row(0));
+        return array.kind.extend(values, array.row(0));
     }
     let count = len(name, object)?.min(most);
     values.try_reserve(count)?;
@@ -63,17 +64,41 @@ pub fn not_integers(name: &str, error: &PyErr) -> PyErr {
     PyTypeError::new_err(format!("{name} must be a list or an array of 64-bit integers ({error})"))
 }
 
-#[derive(Clone, Copy)]
-enum Kind {
+/// How the entries of an array are stored.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub enum Kind {
     I32,
     U32,
+    #[default]
     I64,
+}
+
+impl Kind {
+    /// The bytes of an entry.
+    pub fn size(self) -> usize {
+        match self {
+            Self::I32 | Self::U32 => 4,
+            Self::I64 => 8,
+        }
+    }
+
+    /// Adds the entries in `bytes` to `values`.
+    pub fn extend(self, values: &mut Vec<i64>, bytes: &[u8]) -> Result<()> {
+        values.try_reserve(bytes.len() / self.size())?;
+        let words = bytes.as_chunks().0.iter().copied();
+        match self {
+            Self::I32 => values.extend(words.map(i32::from_ne_bytes).map(i64::from)),
+            Self::U32 => values.extend(words.map(u32::from_ne_bytes).map(i64::from)),
+            Self::I64 => values.extend(bytes.as_chunks().0.iter().copied().map(i64::from_ne_bytes)),
+        }
+        Ok(())
+    }
 }
 
 /// An array of integers, seen as rows along its last axis.
 pub struct Integers {
     array: Foreign,
-    kind: Kind,
+    pub kind: Kind,
     /// The array's shape, with the last axis cut to what is read.
     pub shape: Vec<usize>,
     /// In elements, for the array or for `copy`.
@@ -110,29 +135,9 @@ impl Integers {
         Ok(Self { array, kind, shape, row_stride, copy })
     }
 
-    /// The bytes of an entry.
-    pub fn size(&self) -> usize {
-        match self.kind {
-            Kind::I32 | Kind::U32 => 4,
-            Kind::I64 => 8,
-        }
-    }
-
     pub fn row(&self, row: usize) -> &[u8] {
         let bytes = self.copy.as_deref().unwrap_or_else(|| self.array.bytes());
         let width = self.shape[self.shape.len() - 1];
-        &bytes[row * self.row_stride * self.size()..][..width * self.size()]
-    }
-
-    /// Adds the entries in `bytes`, which are part of a row, to `values`.
-    pub fn extend(&self, values: &mut Vec<i64>, bytes: &[u8]) -> Result<()> {
-        values.try_reserve(bytes.len() / self.size())?;
-        let words = bytes.as_chunks().0.iter().copied();
-        match self.kind {
-            Kind::I32 => values.extend(words.map(i32::from_ne_bytes).map(i64::from)),
-            Kind::U32 => values.extend(words.map(u32::from_ne_bytes).map(i64::from)),
-            Kind::I64 => values.extend(bytes.as_chunks().0.iter().copied().map(i64::from_ne_bytes)),
-        }
-        Ok(())
+        &bytes[row * self.row_stride * self.kind.size()..][..width * self.kind.size()]
     }
 }

@@ -10,6 +10,7 @@ mod error;
 mod indices;
 mod merge;
 mod openmp;
+mod plain;
 mod plan;
 mod runtime;
 mod step;
@@ -18,8 +19,8 @@ mod step;
 mod _native {
     #[pymodule_export]
     use crate::{
-        append::append, array::contents, merge::merge_states, plan::Plan, runtime::Runtime,
-        step::key_ranges::ranges_from_mask,
+        append::append, array::contents, merge::merge_states, plain::attend_plain, plan::Plan,
+        runtime::Runtime, step::key_ranges::ranges_from_mask,
     };
 
     #[pymodule_export]

@@ -2,7 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc};
 
-use pyo3::prelude::*;
+use pyo3::{prelude::*, types::PyByteArray};
 
 use crate::{
     array::{Input, Results},
@@ -37,8 +37,8 @@ impl Plan {
         Ok(Self(Step::decode(bytes)?.into()))
     }
 
-    fn encode(&self) -> Result<Vec<u8>> {
-        self.0.encode()
+    fn encode<'py>(&self, py: Python<'py>, spare: usize) -> PyResult<Bound<'py, PyByteArray>> {
+        self.0.encode(py, spare)
     }
 
     #[getter]

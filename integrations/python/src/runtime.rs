@@ -25,7 +25,8 @@ pub struct Runtime {
 struct Planned {
     step: Weak<Step>,
     spec: Spec,
-    plan: Plan<Cpu>,
+    /// Boxed, since every run moves it out and back.
+    plan: Box<Plan<Cpu>>,
 }
 
 #[pymethods]
@@ -56,13 +57,14 @@ impl Runtime {
         spec: Spec,
         run: impl FnOnce(&mut Plan<Cpu>) -> heedful::Result<()>,
     ) -> Result<()> {
-        let mut plan = self.take(step, spec).map_or_else(|| step.plan(&self.cpu, spec), Ok)?;
+        let mut plan =
+            self.take(step, spec).map_or_else(|| step.plan(&self.cpu, spec).map(Box::new), Ok)?;
         run(&mut plan)?;
         self.idle().push(Planned { step: Arc::downgrade(step), spec, plan });
         Ok(())
     }
 
-    fn take(&self, step: &Arc<Step>, spec: Spec) -> Option<Plan<Cpu>> {
+    fn take(&self, step: &Arc<Step>, spec: Spec) -> Option<Box<Plan<Cpu>>> {
         let mut idle = self.idle();
         idle.retain(|kept| kept.step.strong_count() > 0);
         let fits = |kept: &Planned| kept.step.as_ptr() == Arc::as_ptr(step) && kept.spec == spec;

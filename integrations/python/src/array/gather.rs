@@ -32,7 +32,7 @@ pub fn gather(
     if bytes > 0 {
         let scalar = Axis { len: 1, source_step: size as isize, target_step: size };
         let row = if axes.is_empty() { scalar } else { axes.remove(0) };
-        // Following the source's order, a permuted array such as T5's bias is read from memory
+        // Following the source's order, a permuted array is read from memory
         // once, and not once for each head.
         axes.sort_by_key(|axis| Reverse(axis.source_step.unsigned_abs()));
         copy_rows(source, origin, &axes, row, &mut target);

@@ -31,7 +31,8 @@ impl Ranges {
                 shape[2] == 2 && shape[1] <= MAX_KEY_RANGES,
                 "{NAME} has shape {shape:?}, but must be [tokens, ranges <= {MAX_KEY_RANGES}, 2]"
             );
-            (0..tokens * shape[1]).try_for_each(|row| array.extend(&mut bounds, array.row(row)))?;
+            (0..tokens * shape[1])
+                .try_for_each(|row| array.kind.extend(&mut bounds, array.row(row)))?;
             return Ok(Self(KeyRanges::from_array(&bounds, tokens, shape[1])?));
         }
         let mut ranges = KeyRanges::new();
@@ -85,20 +86,20 @@ impl Step {
     pub fn ranges_from_spans(&self, spans: &[Bound<'_, PyAny>]) -> Result<Bounds> {
         let read = |(seq, spans)| pairs(&format!("spans[{seq}]"), spans);
         let spans: Vec<_> = spans.iter().enumerate().map(read).collect::<Result<_>>()?;
-        Ok(Ranges(KeyRanges::from_spans(&self.batch(None), &spans)?).bounds())
+        Ok(Ranges(KeyRanges::from_spans(&self.batch(None)?, &spans)?).bounds())
     }
 
     pub fn ranges_causal_for(&self, causal: &[bool]) -> Result<Bounds> {
-        Ok(Ranges(KeyRanges::causal_for(&self.batch(None), causal)?).bounds())
+        Ok(Ranges(KeyRanges::causal_for(&self.batch(None)?, causal)?).bounds())
     }
 
     pub fn ranges_first_keys_and_window(&self, first: usize, window: usize) -> Result<Bounds> {
-        Ok(Ranges(KeyRanges::first_keys_and_window(&self.batch(None), first, window)?).bounds())
+        Ok(Ranges(KeyRanges::first_keys_and_window(&self.batch(None)?, first, window)?).bounds())
     }
 
     pub fn ranges_from_parents(&self, parents: &Bound<'_, PyAny>) -> Result<Bounds> {
         let parents = indices::vector("parents", parents, self.tokens(), "query_start_loc")?;
-        Ok(Ranges(KeyRanges::from_parents(&self.batch(None), &parents)?).bounds())
+        Ok(Ranges(KeyRanges::from_parents(&self.batch(None)?, &parents)?).bounds())
     }
 }
 

@@ -9,7 +9,8 @@ use heedful::{
     limits::{MAX_KEYS, MAX_SEQS, MAX_TOKENS},
 };
 use key_ranges::Ranges;
-use pyo3::{exceptions::PyValueError, prelude::*};
+use postcard::ser_flavors::Size;
+use pyo3::{exceptions::PyValueError, prelude::*, types::PyByteArray};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -108,8 +109,13 @@ impl Step {
         })
     }
 
-    pub fn encode(&self) -> Result<Vec<u8>> {
-        postcard::to_extend(self, vec![ENCODING]).map_err(|error| not_a_plan(error).into())
+    /// The encoded step, after `spare` bytes that the caller fills.
+    pub fn encode<'py>(&self, py: Python<'py>, spare: usize) -> PyResult<Bound<'py, PyByteArray>> {
+        let size = postcard::serialize_with_flavor(self, Size::default()).map_err(not_a_plan)?;
+        PyByteArray::new_with(py, spare + 1 + size, |bytes| {
+            bytes[spare] = ENCODING;
+            postcard::to_slice(self, &mut bytes[spare + 1..]).map(drop).map_err(not_a_plan)
+        })
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self> {
@@ -131,7 +137,7 @@ impl Step {
 
     /// Checks the step for a layer whose arrays imply `spec`, and prepares it to run.
     pub fn plan(&self, runtime: &Runtime<Cpu>, mut spec: Spec) -> Result<heedful::Plan<Cpu>> {
-        let mut batch = self.batch(spec.page_size);
+        let mut batch = self.batch(spec.page_size)?;
         if let Some(Ranges(ranges)) = &self.key_ranges {
             // Rounded up, so that steps share programs.
             spec = spec.with_key_ranges(ranges.most_per_query().next_power_of_two());
@@ -150,7 +156,7 @@ impl Step {
         mask
     }
 
-    fn batch(&self, page_size: Option<usize>) -> Batch {
+    fn batch(&self, page_size: Option<usize>) -> Result<Batch> {
         let mut batch = Batch::new();
         for (seq, given) in self.sequences.iter().enumerate() {
             let mut sequence =
@@ -163,12 +169,13 @@ impl Step {
             }
             match self.block_table.as_ref().zip(page_size) {
                 Some((table, size)) => {
-                    batch.push_paged(sequence, table.row(seq, given.seq_len.div_ceil(size.max(1))));
+                    batch
+                        .push_paged(sequence, table.row(seq, given.seq_len.div_ceil(size.max(1)))?);
                 }
                 None => batch.push(sequence),
             }
         }
-        batch
+        Ok(batch)
     }
 }
 
