@@ -86,10 +86,7 @@ impl<D: Backend> AppendPlan<D> {
     /// Replaces the slot mapping, keeping device addresses as they are.
     pub fn refill(&mut self, slot_mapping: &[impl Copy + Into<i64>]) -> Result<()> {
         let (tokens, capacity, page_size) = (slot_mapping.len(), self.capacity, self.page_size);
-        ensure!(
-            tokens <= capacity,
-            "slot_mapping has {tokens} tokens, but the plan holds {capacity}"
-        );
+        self.check_fits(tokens)?;
         let numbered = slot_mapping.iter().map(|&slot| slot.into()).zip(0..);
         let is_padding = |slot: i64| self.padding_page == Some(slot as usize / page_size);
         let mut written: Vec<(i64, usize)> =
@@ -117,6 +114,32 @@ impl<D: Backend> AppendPlan<D> {
         self.mapping = None;
         self.runtime.device().write(ViewMut::new(&mut self.slots), bytemuck::cast_slice(&slots))?;
         self.mapping = Some(Mapping { tokens, highest: written.last().copied() });
+        Ok(())
+    }
+
+    /// Hands out the plan's slots, so that the device can fill them and the host need not wait to
+    /// read a slot mapping. They then stand for `tokens` tokens, in place of the last refill's.
+    ///
+    /// # Errors
+    ///
+    /// If `tokens` is over the plan's [`capacity`](Self::capacity).
+    ///
+    /// # Safety
+    ///
+    /// Before each later [`write`](Self::write), the view must hold `capacity` [`Slot`]s. Each is
+    /// skipped or lies inside the caches of that write, and no two that are kept are the same.
+    pub unsafe fn slots_mut(&mut self, tokens: usize) -> Result<ViewMut<'_, D::Memory>> {
+        self.check_fits(tokens)?;
+        self.mapping = Some(Mapping { tokens, highest: None });
+        Ok(ViewMut::new(&mut self.slots))
+    }
+
+    fn check_fits(&self, tokens: usize) -> Result<()> {
+        let capacity = self.capacity;
+        ensure!(
+            tokens <= capacity,
+            "slot_mapping has {tokens} tokens, but the plan holds {capacity}"
+        );
         Ok(())
     }
 

@@ -88,6 +88,11 @@ impl Cuda {
         unsafe { self.queue.set_stream(stream) }
     }
 
+    /// Whether the caller is capturing the device's stream, so that only launches can be queued.
+    pub fn is_captured(&self) -> Result<bool, DeviceError> {
+        queue::is_captured(&self.queue.enter()?, self.queue.stream())
+    }
+
     fn address(&self, view: View<'_, CudaMemory>) -> Result<u64, DeviceError> {
         view.memory().check_owner(&self.queue)?;
         Ok(view.memory().address() + view.byte_range().start as u64)

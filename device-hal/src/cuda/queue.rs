@@ -219,7 +219,7 @@ impl Queue {
     }
 }
 
-fn is_captured(_: &Current, stream: sys::Stream) -> Result<bool, DeviceError> {
+pub(super) fn is_captured(_: &Current, stream: sys::Stream) -> Result<bool, DeviceError> {
     let mut status = sys::STREAM_CAPTURE_STATUS_NONE;
     // SAFETY: a queue's streams outlive their use, and the pointer is to a local.
     unsafe { call!(cuStreamIsCapturing(stream, &mut status)) }?;

@@ -1,4 +1,4 @@
-"""Fast CPU attention for LLM inference, on PyTorch tensors and NumPy arrays."""
+"""Fast attention for LLM inference, on PyTorch tensors and NumPy arrays."""
 
 import sys as _sys
 

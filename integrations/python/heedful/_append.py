@@ -29,6 +29,9 @@ def append(
     and is skipped if its slot is negative. Values are rounded to the cache's type, and 8-bit types
     saturate. Give `Plan.run` the same scales and formats. No gradient flows into a cache.
 
+    A `slot_mapping` on a GPU is never read by the host, so it is not checked: a slot beyond the
+    cache is skipped, and no slot may be repeated.
+
     Args:
         k_scale: What K is divided by before it is stored.
         kv_layout: As for a `Plan`.
@@ -56,7 +59,9 @@ def append(
     values = Written(v, v_cache, v_scale, v_format, v_scales)
     if not needs_operator(library, (*keys, *values)):
         return _direct.append(library, keys, values, slot_mapping, heads_first, padding_page)
-    slots = library.as_tensor(slot_mapping, device="cpu")
+    slots = slot_mapping
+    if not isinstance(slots, library.Tensor):
+        slots = library.as_tensor(slots, device="cpu")
     sides = for_operator(library, (*keys, *values))
     with library.no_grad():
         operators(library).append(*sides, slots, heads_first, padding_page)

@@ -31,8 +31,8 @@ def library_of(name: str, array: AnyArray) -> ModuleType:
             raise TypeError(f"{name} is a {kind} tensor, but must be a dense one")
         if type(array) is not torch.Tensor and type(array) is not torch.nn.Parameter:
             _check_subclass(name, type(array), torch.Tensor)
-        if not array.is_cpu:
-            raise ValueError(f"{name} is on {array.device}, but must be on the CPU")
+        if not (array.is_cpu or array.is_cuda):
+            raise ValueError(f"{name} is on {array.device}, but must be on the CPU or on CUDA")
         return torch
     numpy = sys.modules.get("numpy")
     if numpy is not None and isinstance(array, numpy.ndarray):
@@ -58,6 +58,15 @@ def _check_subclass(name: str, kind: type, base: type) -> None:
 
 def is_array(value: object) -> bool:
     return hasattr(value, "__dlpack__")
+
+
+def is_on_gpu(value: object) -> bool:
+    return getattr(value, "is_cuda", False)
+
+
+def on_host(value: AnyArray) -> AnyArray:
+    """A copy of a CUDA tensor, which waits for the GPU, and anything else as it is."""
+    return value.cpu() if is_on_gpu(value) else value
 
 
 def is_torch(library: ModuleType) -> bool:

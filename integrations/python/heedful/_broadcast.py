@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import NamedTuple
 
-from ._arrays import AnyArray, is_torch, library_of
+from ._arrays import AnyArray, is_on_gpu, is_torch, library_of
 
 _MAX_HEADS = 1024
 
@@ -46,8 +46,9 @@ def as_rows(q: AnyArray, k: AnyArray, v: AnyArray, enable_gqa: bool) -> Rows:
 def in_one_type(
     library: ModuleType, q: AnyArray, k: AnyArray, v: AnyArray
 ) -> tuple[AnyArray, AnyArray, AnyArray]:
-    if is_torch(library) and library.is_autocast_enabled("cpu"):
-        dtype = library.get_autocast_dtype("cpu")
+    device = "cuda" if is_on_gpu(q) else "cpu"
+    if is_torch(library) and library.is_autocast_enabled(device):
+        dtype = library.get_autocast_dtype(device)
         q, k, v = (x if x.dtype == library.float64 else x.to(dtype) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ._arrays import AnyArray, Indices, Ranges, Table
+from ._arrays import AnyArray, Indices, Ranges, Table, on_host
 
 
 class Rules(NamedTuple):
@@ -24,6 +24,10 @@ class Layout(NamedTuple):
     q_offsets: Indices | None = None
     k_offsets: Indices | None = None
     key_ranges: Ranges | None = None
+
+    def on_host(self) -> "Layout":
+        """The planner runs on the CPU."""
+        return Layout._make(map(on_host, self))
 
 
 class Call(NamedTuple):

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from types import ModuleType
 
 from . import _native
-from ._arrays import AnyArray, empty, library_of
+from ._arrays import AnyArray, empty, is_on_gpu, is_torch, library_of, on_host
 from ._call import Call, RowsCall, Written
 from ._memory import as_float32, as_int32, readable, writable
-from ._threads import runtime_for
+from ._places import place_of
 
 _BLOCK_BYTES = {"q8_0": 34, "q4_0": 18}
 _BLOCK_LEN = 32
@@ -23,9 +23,10 @@ def out_shape(call: Call) -> tuple[int, int, int]:
     return tokens, q_heads, dim
 
 
-def empty_lse(library: ModuleType, tokens: int, heads: int) -> AnyArray:
+def empty_lse(library: ModuleType, like: AnyArray, *shape: int) -> AnyArray:
     """That of rows which see no key, as padding tokens are left."""
-    return library.full((tokens, heads), -math.inf, dtype=library.float32, device="cpu")
+    full = like.new_full if is_torch(library) else library.full
+    return full(shape, -math.inf, dtype=library.float32)
 
 
 def for_kernels(call: Call) -> Call:
@@ -52,8 +53,12 @@ def attend(
         out = target = empty(library, call.q, *out_shape(call))
     else:
         target = writable("out", out)
-    plan.run(runtime_for(library), for_kernels(call), target, lse)
-    if target.shape[0] > plan.tokens:
+    # A replay may follow a refill with more tokens or fewer.
+    is_captured = is_on_gpu(target) and library.cuda.is_current_stream_capturing()
+    if is_captured:
+        target.zero_()
+    plan.run(place_of(library, call.q), for_kernels(call), target, lse)
+    if not is_captured and target.shape[0] > plan.tokens:
         target[plan.tokens :] = 0
     return out
 
@@ -69,22 +74,22 @@ def attend_rows(library: ModuleType, call: RowsCall) -> AnyArray:
     mask, bias = None, as_float32("bias", call.bias)
     if call.attn_mask is not None:
         if call.attn_mask.dtype == library_of("attn_mask", call.attn_mask).bool:
-            mask = call.attn_mask
+            mask = readable(call.attn_mask)
         else:
             added = as_float32("attn_mask", call.attn_mask)
-            bias = added if bias is None else bias + added
+            bias = added if bias is None else readable(bias + added)
     if 0 in out.shape:
         return out
 
     q, k, v = readable(call.q), readable(call.k), readable(call.v)
     batch, _, tokens, _ = q.shape
     ranges = call.key_ranges
-    bounds = None if ranges is None else _native.contents(ranges.long().contiguous())
+    bounds = None if ranges is None else _native.contents(on_host(ranges).long().contiguous())
     plan = plan_of_rows((batch, tokens, k.shape[2]), call.causal_offset, bounds)
     sinks, lists = as_float32("sinks", call.sinks), as_int32("key_indices", call.key_indices)
     options = call.scale, call.softcap, sinks, None, mask, bias, lists, call.index_block
     target = out.swapaxes(1, 2) if call.token_major else out
-    plan.run(runtime_for(library), Call(q, k, v, True, *options), target, None)
+    plan.run(place_of(library, q), Call(q, k, v, True, *options), target, None)
     return out
 
 
@@ -101,7 +106,9 @@ def append(
     padding_page: int | None,
 ) -> None:
     sides = _for_writing("k", k), _for_writing("v", v)
-    _native.append(runtime_for(library), sides, slot_mapping, heads_first, padding_page)
+    place, slots_on_gpu = place_of(library, k.new), is_on_gpu(slot_mapping)
+    slots = readable(slot_mapping) if slots_on_gpu else slot_mapping
+    _native.append(place, sides, slots, slots_on_gpu, heads_first, padding_page)
 
 
 def _for_writing(name: str, side: Written) -> Written:
@@ -110,10 +117,11 @@ def _for_writing(name: str, side: Written) -> Written:
 
 
 def empty_merged(library: ModuleType, outs: AnyArray) -> tuple[AnyArray, AnyArray]:
-    return empty(library, outs, *outs.shape[1:]), empty_lse(library, *outs.shape[1:3])
+    return empty(library, outs, *outs.shape[1:]), empty_lse(library, outs, *outs.shape[1:3])
 
 
 def merge_states(library: ModuleType, outs: AnyArray, lses: AnyArray) -> tuple[AnyArray, AnyArray]:
     out, lse = empty_merged(library, outs)
-    _native.merge_states(runtime_for(library), readable(outs), as_float32("lses", lses), out, lse)
+    states = readable(outs), as_float32("lses", lses)
+    _native.merge_states(place_of(library, outs), *states, out, lse)
     return out, lse

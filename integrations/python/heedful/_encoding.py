@@ -6,6 +6,7 @@ it. It starts with the number of bytes that are in use.
 
 import functools
 import sys
+import weakref
 from types import ModuleType
 
 from . import _native
@@ -24,16 +25,28 @@ def to_tensor(torch: ModuleType, plan: _native.Plan) -> AnyArray:
 def to_input(torch: ModuleType, plan: _native.Plan) -> AnyArray:
     """Like `to_tensor`. A compiled function takes the next step's too, whatever its length."""
     tensor = to_tensor(torch, plan)
+    _sources[id(tensor)] = plan
+    weakref.finalize(tensor, _sources.pop, id(tensor))
     if "torch._dynamo" in sys.modules:
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return tensor
 
 
 def from_tensor(tensor: AnyArray) -> _native.Plan:
+    if (plan := _sources.get(id(tensor))) is not None:
+        return plan
     tensor = tensor.contiguous()
     size = int.from_bytes(_native.contents(tensor, _PREFIX), "little")
     return _decode(_native.contents(tensor, min(_PREFIX + size, sys.maxsize))[_PREFIX:])
 
+
+def shared(plan: _native.Plan) -> _native.Plan:
+    """The same object for equal plans, and so the same tables on a GPU."""
+    return _decode(bytes(plan.encode(0)))
+
+
+# An operator must run the very plan that it was given, or a refill would miss its graphs.
+_sources: dict[int, _native.Plan] = {}
 
 # A step's first layer decodes its plan, and the others find it here.
 _decode = functools.lru_cache(maxsize=16)(_native.Plan.decode)
@@ -57,7 +70,7 @@ def _as_tensor(torch: ModuleType, value: AnyArray, filler: object) -> AnyArray:
     if value is None:
         return None
     if is_array(value):
-        return torch.as_tensor(value)
+        return value if isinstance(value, torch.Tensor) else torch.as_tensor(value, device="cpu")
     if filler is not None:
         width = max([1, *(len(row) for row in value)])
         value = [[*row, *[filler] * (width - len(row))] for row in value]

@@ -41,7 +41,7 @@ def _packed(name: str, tensor: AnyArray) -> AnyArray:
     import torch
 
     if getattr(tensor, "layout", None) != torch.jagged:
-        raise TypeError(f"query is a nested tensor, so {name} must be one with layout=torch.jagged")
+        raise TypeError(f"with nested tensors, {name} must be one with layout=torch.jagged")
     if tensor.ndim not in (3, 4) or tensor._ragged_idx != tensor.ndim - 2:
         raise ValueError(
             f"{name} has shape {list(tensor.shape)}, but must be [batch, heads, ragged tokens, dim]"

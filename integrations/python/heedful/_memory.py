@@ -1,5 +1,7 @@
 """Arrays in the form that the native module borrows. Each function passes `None` through."""
 
+from types import ModuleType
+
 from ._arrays import AnyArray, is_torch, library_of, strides
 
 _INT32_MAX = 2**31 - 1
@@ -11,7 +13,10 @@ def readable(array: AnyArray) -> AnyArray:
         return array
     if array.requires_grad:
         array = array.detach()
-    return array.resolve_neg() if array.is_neg() else array
+    if array.is_neg():
+        array = array.resolve_neg()
+    # On the CPU, the native module makes this copy.
+    return _with_contiguous_rows(array) if array.is_cuda and _has_spread_rows(array) else array
 
 
 def writable(name: str, array: AnyArray) -> AnyArray:
@@ -21,7 +26,7 @@ def writable(name: str, array: AnyArray) -> AnyArray:
     if array.is_neg():
         raise ValueError(f"{name} is lazily negated, so it cannot be written in place")
     library_of(name, array).autograd.graph.increment_version(array)
-    return readable(array)
+    return array.detach() if array.requires_grad else array
 
 
 def as_float32(name: str, array: AnyArray) -> AnyArray:
@@ -29,19 +34,16 @@ def as_float32(name: str, array: AnyArray) -> AnyArray:
     if array is None:
         return None
     library, array = library_of(name, array), readable(array)
-    steps = strides(library, array)
-    is_permuted = is_torch(library) and array.ndim > 1 and steps[-1] > 1 and array.shape[-1] > 1
-    if array.dtype == library.float32 and not is_permuted:
+    if is_torch(library) and _has_spread_rows(array):
+        # T5's bias has its heads innermost. PyTorch copies it on all of its threads.
+        array = _with_contiguous_rows(array)
+    if array.dtype == library.float32:
         return array
     if not (array.is_floating_point() if is_torch(library) else array.dtype.kind == "f"):
         raise TypeError(f"{name} is {array.dtype}, but must be a floating-point type")
     # Axes that are broadcast stay so, or the copy could be far larger than the array.
-    stored = array[tuple(slice(None if stride else 1) for stride in steps)]
-    if is_permuted:
-        # T5's bias has its heads innermost. In this order it is read once, on all of the threads.
-        order = [*sorted(range(array.ndim - 1), key=lambda axis: -steps[axis]), array.ndim - 1]
-        stored = stored.permute(order).contiguous().movedim(list(range(array.ndim)), order)
-    return library.broadcast_to(library.asarray(stored, dtype=library.float32), array.shape)
+    stored = array[tuple(slice(None if stride else 1) for stride in strides(library, array))]
+    return library.broadcast_to(_converted(library, stored, library.float32), array.shape)
 
 
 def as_int32(name: str, array: AnyArray) -> AnyArray:
@@ -51,7 +53,24 @@ def as_int32(name: str, array: AnyArray) -> AnyArray:
     library = library_of(name, array)
     if array.dtype == library.int64:
         # An entry that names no key must not wrap round to one that does.
-        return library.asarray(array.clip(-1, _INT32_MAX), dtype=library.int32)
+        array = _converted(library, array.clip(-1, _INT32_MAX), library.int32)
     if array.dtype != library.int32:
         raise TypeError(f"{name} is {array.dtype}, but must be int32 or int64")
-    return array
+    return readable(array)
+
+
+def _converted(library: ModuleType, array: AnyArray, dtype: AnyArray) -> AnyArray:
+    return array.to(dtype) if is_torch(library) else array.astype(dtype)
+
+
+def _has_spread_rows(tensor: AnyArray) -> bool:
+    return bool(tensor.ndim and tensor.shape[-1] > 1 and tensor.stride(-1) != 1)
+
+
+def _with_contiguous_rows(tensor: AnyArray) -> AnyArray:
+    """A copy whose other axes keep their order in memory, so that the tensor is read once."""
+    steps, last = tensor.stride(), tensor.ndim - 1
+    stored = tensor[tuple(slice(None if step else 1) for step in steps[:last])]
+    order = [*sorted(range(last), key=lambda axis: -steps[axis]), last]
+    copy = stored.permute(order).contiguous().movedim(list(range(tensor.ndim)), order)
+    return copy.expand(tensor.shape)

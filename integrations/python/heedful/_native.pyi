@@ -4,6 +4,7 @@ from typing import TypeAlias, final
 
 from ._arrays import AnyArray, Indices
 from ._call import Call, Layout, Rules, Written
+from ._places import Place
 
 VERSION: str
 
@@ -12,6 +13,10 @@ _Bounds: TypeAlias = list[list[list[int]]]
 @final
 class Runtime:
     def __new__(cls, threads: int | None, openmp_host: str | None) -> Runtime: ...
+
+@final
+class Gpu:
+    def __new__(cls, index: int, nvrtc_dirs: Sequence[PathLike[str]]) -> Gpu: ...
 
 @final
 class Plan:
@@ -30,7 +35,8 @@ class Plan:
     def tokens(self) -> int: ...
     @property
     def keys(self) -> int: ...
-    def run(self, runtime: Runtime, call: Call, out: AnyArray, lse: AnyArray | None) -> None: ...
+    def run(self, place: Place, call: Call, out: AnyArray, lse: AnyArray | None) -> None: ...
+    def hand_over(self, place: Place, next: Plan) -> None: ...
     def save_case(
         self, path: str | PathLike[str], call: Call, expected_out: AnyArray | None
     ) -> None: ...
@@ -49,12 +55,13 @@ def attend_plain(
 ) -> bool: ...
 def contents(array: AnyArray, most: int = ...) -> bytes: ...
 def append(
-    runtime: Runtime,
+    place: Place,
     sides: tuple[Written, Written],
     slot_mapping: Indices,
+    slots_on_gpu: bool,
     heads_first: bool,
     padding_page: int | None,
 ) -> None: ...
 def merge_states(
-    runtime: Runtime, outs: AnyArray, lses: AnyArray, out: AnyArray, lse: AnyArray
+    place: Place, outs: AnyArray, lses: AnyArray, out: AnyArray, lse: AnyArray
 ) -> None: ...

@@ -18,10 +18,12 @@ from ._arrays import (
     check_array,
     is_array,
     library_of,
+    on_host,
 )
 from ._call import Call, Layout, Rules
 from ._checks import KvLayout, cache_axes, check_count, check_shape
 from ._memory import as_float32
+from ._places import open_gpus
 from ._tracing import for_operator, is_traced, needs_operator, operators
 
 if TYPE_CHECKING:
@@ -52,8 +54,8 @@ class Plan:
 
     Sequence `s` has the tokens of `q` from `query_start_loc[s]` to `query_start_loc[s + 1]`, and
     `seq_lens[s]` keys, the new ones included. Keys lie in the pages `block_table[s]`, or without a
-    table are packed end to end. These are vLLM's arrays; lists will do too. They are copied, and
-    checked against heads and page size by the first run.
+    table are packed end to end. These are vLLM's arrays; lists will do too. They are copied, which
+    waits for a GPU if they are on one, and checked against heads and page size by the first run.
 
     A sequence's first key has position `k_offsets[s]`, or 0. Its first query has position
     `q_offsets[s]`; by default its last query stands at its last key. A key is visible if every
@@ -103,23 +105,36 @@ class Plan:
         cache_axes(kv_layout)
         if block_table is None and kv_layout == "HND":
             raise ValueError("kv_layout is 'HND', but there is no block_table, and so no cache")
-        layout = Layout(query_start_loc, seq_lens, block_table, q_offsets, k_offsets, key_ranges)
-        for name, value in zip(Layout._fields, layout, strict=True):
-            if is_array(value):
-                check_array(name, value)
-
         self._kv_layout = None if block_table is None else kv_layout
         self._rules = Rules(causal, window_left, window_right, chunk, invariant)
         self._has_key_ranges = key_ranges is not None
         # The step in two forms, for direct calls and for operators. One is always there.
         self._native: _native.Plan | None = None
         self._encoded: AnyArray = None
-        torch = sys.modules.get("torch")
-        if torch is not None and _has_no_values(torch, layout):
-            arrays = _encoding.as_tensors(torch, layout)
-            self._encoded = operators(torch).plan(*arrays, *self._rules)
-        else:
-            self._hold(_native.Plan.packed(self._rules, layout))
+        self._fill(Layout(query_start_loc, seq_lens, block_table, q_offsets, k_offsets, key_ranges))
+
+    def refill(
+        self,
+        query_start_loc: Indices,
+        seq_lens: Indices,
+        block_table: Table | None = None,
+        *,
+        key_ranges: Ranges | None = None,
+        q_offsets: Indices | None = None,
+        k_offsets: Indices | None = None,
+    ) -> None:
+        """Replaces the step and keeps the rules. CUDA graphs that ran this plan replay the new one.
+
+        It must then fit the graphs' tensors, and be no larger than the step that they captured in
+        sequences, in new tokens or in keys. A step that is refused changes nothing.
+        """
+        for name, value, had in (
+            ("block_table", block_table, self._kv_layout is not None),
+            ("key_ranges", key_ranges, self._has_key_ranges),
+        ):
+            if (value is not None) != had:
+                raise ValueError(f"{name} must be given if and only if the plan was made with it")
+        self._fill(Layout(query_start_loc, seq_lens, block_table, q_offsets, k_offsets, key_ranges))
 
     def __repr__(self) -> str:
         plan = self._plan()
@@ -192,15 +207,35 @@ class Plan:
 
         With `expected`, the result that the call should have, `heedful run` checks it too.
         """
-        call = _direct.for_kernels(self._call(q, k, v, **options))
+        call = _direct.for_kernels(Call._make(map(on_host, self._call(q, k, v, **options))))
         if expected is not None:
             check_array("expected", expected)
             check_shape("expected", expected, _direct.out_shape(call))
         # Running it refuses whatever `heedful run` would.
         plan = self._plan()
         _direct.attend(library_of("q", q), plan, call, None, None)
-        wanted = _first_rows(as_float32("expected", expected), plan.tokens)
+        wanted = _first_rows(as_float32("expected", on_host(expected)), plan.tokens)
         plan.save_case(path, _unpadded(call, plan, self._kv_layout is not None), wanted)
+
+    def _fill(self, layout: Layout) -> None:
+        for name, value in zip(Layout._fields, layout, strict=True):
+            if is_array(value):
+                check_array(name, value)
+        torch = sys.modules.get("torch")
+        if torch is not None and _has_no_values(torch, layout):
+            arrays = _encoding.as_tensors(torch, layout)
+            self._native, self._encoded = None, operators(torch).plan(*arrays, *self._rules)
+            return
+        plan = _native.Plan.packed(self._rules, layout.on_host())
+        if self._native is not None:
+            for place in open_gpus():
+                self._native.hand_over(place, plan)
+        self._hold(plan)
+
+    def _share(self) -> None:
+        """For a plan that is made anew in each layer, and never refilled."""
+        if self._native is not None:
+            self._hold(_encoding.shared(self._native))
 
     def _hold(self, plan: _native.Plan) -> None:
         self._native = plan
@@ -236,7 +271,7 @@ class Plan:
         library = library_of("q", call.q)
         check_array("out", out, "tokens", "q_heads", "v_head_dim")
         if not needs_operator(library, (*call, out)):
-            lse = _direct.empty_lse(library, *call.q.shape[:2]) if with_lse else None
+            lse = _direct.empty_lse(library, call.q, *call.q.shape[:2]) if with_lse else None
             return _direct.attend(library, self._plan(), call, out, lse), lse
 
         if self._encoded is None:
@@ -245,7 +280,7 @@ class Plan:
         if out is None:
             return result, lse
         check_shape("out", out, tuple(result.shape))
-        target = library.as_tensor(out)
+        (target,) = for_operator(library, [out])
         if target.dtype != result.dtype:
             raise ValueError(f"out is {target.dtype}, but must be {result.dtype}")
         target.copy_(result)

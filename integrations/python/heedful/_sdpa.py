@@ -116,6 +116,7 @@ def _attend_plain(
         torch is None
         or not is_unwatched(torch)
         or not type(q) is type(k) is type(v) is torch.Tensor
+        or not q.is_cpu
         or (q.requires_grad or k.requires_grad or v.requires_grad)
         or (q.is_neg() or k.is_neg() or v.is_neg())
         or torch.is_autocast_enabled("cpu")

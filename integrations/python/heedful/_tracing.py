@@ -43,7 +43,7 @@ def needs_operator(library: ModuleType, arguments: Iterable[AnyArray]) -> bool:
         if argument is None or not isinstance(argument, tensor):
             continue
         # Fake tensors stay fake outside their mode.
-        if type(argument) not in (tensor, library.nn.Parameter) or (
+        if type(argument).__torch_dispatch__ is not tensor.__torch_dispatch__ or (
             argument.requires_grad and library.is_grad_enabled()
         ):
             return True
@@ -59,7 +59,9 @@ def _refuse_tangents(torch: ModuleType, arguments: Iterable[AnyArray]) -> None:
 
 def for_operator(torch: ModuleType, arguments: Iterable[AnyArray]) -> list[AnyArray]:
     """The arguments, with any NumPy arrays among them as tensors."""
-    return [torch.as_tensor(x) if type(x).__name__ == "ndarray" else x for x in arguments]
+    return [
+        torch.as_tensor(x, device="cpu") if type(x).__name__ == "ndarray" else x for x in arguments
+    ]
 
 
 def operators(torch: ModuleType) -> AnyArray:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from . import _native
-from ._arrays import Indices, SupportsDLPack, check_array
+from ._arrays import Indices, SupportsDLPack, check_array, on_host
 from ._call import Layout, Rules
 from ._checks import check_count
 from ._memory import readable
@@ -49,7 +49,7 @@ def from_parents(query_start_loc: Indices, seq_lens: Indices, parents: Indices) 
     `parents` has an entry for each new token: its parent's index among its own sequence's new
     tokens, or -1 if it follows the context.
     """
-    return _step(query_start_loc, seq_lens).ranges_from_parents(parents)
+    return _step(query_start_loc, seq_lens).ranges_from_parents(on_host(parents))
 
 
 def from_mask(mask: SupportsDLPack, most_per_query: int = 8) -> Bounds | None:
@@ -59,8 +59,8 @@ def from_mask(mask: SupportsDLPack, most_per_query: int = 8) -> Bounds | None:
     """
     check_array("mask", mask)
     check_count("most_per_query", most_per_query, least=0)
-    return _native.ranges_from_mask(readable(mask), most_per_query)
+    return _native.ranges_from_mask(readable(on_host(mask)), most_per_query)
 
 
 def _step(query_start_loc: Indices, seq_lens: Indices) -> _native.Plan:
-    return _native.Plan.packed(Rules(), Layout(query_start_loc, seq_lens))
+    return _native.Plan.packed(Rules(), Layout(query_start_loc, seq_lens).on_host())

@@ -18,16 +18,17 @@ _TORCH = sys.modules["torch"]
 
 
 def _define(name: str, schema: str, kernel: Any, fake: Any, mutated: tuple[str, ...] = ()) -> Any:
-    operator = torch.library.custom_op(
-        f"heedful::{name}", kernel, mutates_args=mutated, device_types="cpu", schema=schema
-    )
+    # The graphs that Inductor captures by itself would replay one step's plan for every other.
+    tags = [torch.Tag.cudagraph_unsafe] if name in ("plan", "attend") else []
+    settings = {"mutates_args": mutated, "device_types": ("cpu", "cuda"), "tags": tags}
+    operator = torch.library.custom_op(f"heedful::{name}", kernel, schema=schema, **settings)
     operator.register_fake(fake)
     return operator
 
 
 def _plan(*arguments: Any) -> torch.Tensor:
     count = len(Layout._fields)
-    plan = _native.Plan.packed(Rules(*arguments[count:]), Layout(*arguments[:count]))
+    plan = _native.Plan.packed(Rules(*arguments[count:]), Layout(*arguments[:count]).on_host())
     encoded, room = _encoding.to_tensor(_TORCH, plan), _empty_plan(*arguments)
     room[: len(encoded)] = encoded
     return room
@@ -35,7 +36,7 @@ def _plan(*arguments: Any) -> torch.Tensor:
 
 def _empty_plan(*arguments: Any) -> torch.Tensor:
     size = _encoding.most_bytes(list(arguments[: len(Layout._fields)]))
-    return arguments[0].new_empty(size, dtype=torch.uint8)
+    return arguments[0].new_empty(size, dtype=torch.uint8, device="cpu")
 
 
 _define(
@@ -50,7 +51,7 @@ _define(
 
 def _attend(plan: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     call = Call(*arguments)
-    lse = _direct.empty_lse(_TORCH, *call.q.shape[:2])
+    lse = _direct.empty_lse(_TORCH, call.q, *call.q.shape[:2])
     return _direct.attend(_TORCH, _encoding.from_tensor(plan), call, None, lse), lse
 
 

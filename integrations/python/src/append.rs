@@ -1,13 +1,13 @@
 //! Writing new keys and values to a paged cache.
 
-use heedful::{AppendTensors, Attention, KvFormat, Spec};
+use heedful::{AppendPlan, AppendTensors, Attention, Backend, KvFormat, Runtime, Spec};
 use pyo3::{prelude::*, pybacked::PyBackedStr};
 
 use crate::{
-    array::{Foreign, Format, Input, Output, last_axes, tokens_first},
+    array::{ArrayMemory, Foreign, Format, Input, Location, Output, last_axes, tokens_first},
     error::{Result, require},
     indices,
-    runtime::Runtime,
+    place::{Device, Place},
 };
 
 /// Python's `heedful._call.Written`: what is appended for K, or for V.
@@ -38,15 +38,16 @@ enum Scales {
 #[pyfunction]
 pub fn append(
     py: Python<'_>,
-    runtime: &Runtime,
+    place: Place<'_>,
     sides: [Written<'_>; 2],
     slot_mapping: &Bound<'_, PyAny>,
+    slots_on_gpu: bool,
     heads_first: bool,
     padding_page: Option<usize>,
 ) -> Result<()> {
-    let slot_axis = if heads_first { 2 } else { 1 };
-    let mut k = Side::borrow(["k", "k_cache", "k_format", "k_scales"], &sides[0], slot_axis)?;
-    let mut v = Side::borrow(["v", "v_cache", "v_format", "v_scales"], &sides[1], slot_axis)?;
+    let (slot_axis, on) = (if heads_first { 2 } else { 1 }, place.location());
+    let mut k = Side::borrow(["k", "k_cache", "k_format", "k_scales"], &sides[0], slot_axis, on)?;
+    let mut v = Side::borrow(["v", "v_cache", "v_format", "v_scales"], &sides[1], slot_axis, on)?;
     for output in k.outputs().chain(v.outputs()) {
         output.check_apart(k.inputs().chain(v.inputs()))?;
     }
@@ -62,50 +63,100 @@ pub fn append(
     let tokens = new_shape[..new_shape.len() - 2].iter().fold(1, |n, &size| size.saturating_mul(n));
     let slots = indices::len("slot_mapping", slot_mapping)?;
     require!(slots == tokens, "there are {tokens} new tokens, but slot_mapping has {slots}");
-    let slots = indices::vector("slot_mapping", slot_mapping, tokens, "k")?;
 
     let mut spec = Spec::new(kv_heads, kv_heads, head_dim, k.new.dtype()).paged(k_shape[slot_axis]);
     spec.v_head_dim = last_axes("v", &v.new.foreign().shape)?[2];
     (spec.k_dtype, spec.v_dtype) = (k.cache.dtype(), v.cache.dtype());
     (spec.k_format, spec.v_format) = (k.format, v.format);
 
-    py.detach(|| {
-        let attention = Attention::new(runtime.cpu(), spec)?;
-        let plan = match padding_page {
-            Some(page) => attention.plan_append_with_padding(&slots, page)?,
-            None => attention.plan_append(&slots)?,
-        };
-        // SAFETY: every output is apart from every input. The two sides may interleave with each
-        // other, as the halves of one array do, so only one has tensors at a time.
-        unsafe {
-            plan.check(None, v.tensors(heads_first)?)?;
-            plan.write(k.tensors(heads_first)?, None)?;
-            plan.write(None, v.tensors(heads_first)?)?;
+    let pages = k_shape[0];
+
+    if let (Device::Gpu(stream), true) = (place.device(), slots_on_gpu) {
+        let mapping = Foreign::borrow("slot_mapping", slot_mapping, on)?;
+        return py.detach(|| {
+            let mut gpu = stream.enter()?;
+            let plan = gpu.plan_append(spec, &mapping, pages, padding_page)?;
+            // SAFETY: every output has been checked against every input.
+            unsafe { write(plan, &mut k, &mut v, heads_first) }
+        });
+    }
+    let (slots, device) =
+        (indices::vector("slot_mapping", slot_mapping, tokens, "k")?, place.device());
+    // SAFETY: as above.
+    py.detach(|| unsafe {
+        match device {
+            Device::Cpu(runtime) => write(
+                &plan(runtime.cpu(), spec, &slots, padding_page)?,
+                &mut k,
+                &mut v,
+                heads_first,
+            ),
+            Device::Gpu(stream) => {
+                let gpu = stream.enter()?;
+                gpu.check_uncaptured("slot_mapping is on the CPU: give a CUDA tensor")?;
+                write(&plan(&gpu.runtime, spec, &slots, padding_page)?, &mut k, &mut v, heads_first)
+            }
         }
-        Ok(())
     })
 }
 
+fn plan<D: Backend>(
+    runtime: &Runtime<D>,
+    spec: Spec,
+    slots: &[i64],
+    padding_page: Option<usize>,
+) -> Result<AppendPlan<D>> {
+    let attention = Attention::new(runtime, spec)?;
+    Ok(match padding_page {
+        Some(page) => attention.plan_append_with_padding(slots, page)?,
+        None => attention.plan_append(slots)?,
+    })
+}
+
+/// # Safety
+///
+/// Each side's outputs must be apart from the inputs of both.
+unsafe fn write<D: Backend<Memory: ArrayMemory>>(
+    plan: &AppendPlan<D>,
+    k: &mut Side,
+    v: &mut Side,
+    heads_first: bool,
+) -> Result<()> {
+    // SAFETY: the caller's promise. The two sides may interleave with each other, as the halves of
+    // one array do, so only one has tensors at a time.
+    unsafe {
+        plan.check(None, v.tensors(heads_first)?)?;
+        plan.write(k.tensors(heads_first)?, None)?;
+        plan.write(None, v.tensors(heads_first)?)?;
+    }
+    Ok(())
+}
+
 impl Side {
-    fn borrow(names: [&'static str; 4], given: &Written<'_>, slot_axis: usize) -> Result<Self> {
+    fn borrow(
+        names: [&'static str; 4],
+        given: &Written<'_>,
+        slot_axis: usize,
+        on: Location,
+    ) -> Result<Self> {
         let [new_name, cache_name, format_name, scales_name] = names;
         let format = Format::parse(format_name, given.format.as_deref())?;
-        let cache = Output::borrow(cache_name, &given.cache)?.stored_as(format)?;
+        let cache = Output::borrow(cache_name, &given.cache, on)?.stored_as(format)?;
         let slots = slot_shape(cache.foreign(), slot_axis)?;
         let (mut scales, mut scaled) = (None, None);
         if let Some(object) = &given.scales {
-            let input = Input::borrow(scales_name, object)?;
+            let input = Input::borrow(scales_name, object, on)?;
             let is_per_token = slot_shape(input.foreign(), slot_axis)? == slots;
             scaled = Some(KvFormat::Scaled { groups: input.foreign().shape[3] });
             scales = Some(if is_per_token {
-                let output = Output::borrow(scales_name, object)?;
+                let output = Output::borrow(scales_name, object, on)?;
                 output.check_apart([cache.foreign()])?;
                 Scales::Computed(output)
             } else {
                 Scales::Given(input)
             });
         }
-        let (new, format) = (Input::borrow(new_name, &given.new)?, format.blocks().or(scaled));
+        let (new, format) = (Input::borrow(new_name, &given.new, on)?, format.blocks().or(scaled));
         Ok(Self { new, cache, scale: given.scale, format: format.unwrap_or_default(), scales })
     }
 
@@ -124,7 +175,10 @@ impl Side {
     /// # Safety
     ///
     /// Its outputs must be apart from its inputs, and from any other tensor that is in use.
-    unsafe fn tensors(&mut self, heads_first: bool) -> Result<AppendTensors<'_>> {
+    unsafe fn tensors<M: ArrayMemory + ?Sized>(
+        &mut self,
+        heads_first: bool,
+    ) -> Result<AppendTensors<'_, M>> {
         // SAFETY: the caller rules out overlap with others, and `borrow` that with the scales.
         let cache = tokens_first(unsafe { self.cache.tensor() }?, heads_first)?;
         let tensors = AppendTensors::new(self.new.tensor()?, cache).scale(self.scale);

@@ -4,8 +4,9 @@ use heedful::{Inputs, Spec, Tensor};
 use pyo3::{prelude::*, pybacked::PyBackedStr};
 
 use crate::{
-    array::{Format, Input, last_axes, tokens_first},
+    array::{ArrayMemory, Format, Input, Location, last_axes, tokens_first},
     error::{Result, require},
+    step::Room,
 };
 
 /// Python's `heedful._call.Call`.
@@ -44,26 +45,37 @@ pub struct Call {
     pub v_scale: f32,
     pub k_format: Format,
     pub v_format: Format,
-    /// The arrays that are given besides Q, K and V, each with the method that takes it.
-    optional: Vec<(Input, Give)>,
+    /// The arrays that are given besides Q, K and V.
+    optional: Vec<(Role, Input)>,
 }
 
-type Give = for<'a> fn(Inputs<'a>, Tensor<'a>) -> Inputs<'a>;
+#[derive(Clone, Copy)]
+enum Role {
+    Sinks,
+    AlibiSlopes,
+    Mask,
+    Bias,
+    KeyIndices,
+    KScales,
+    VScales,
+}
 
 impl Call {
-    pub fn borrow(given: &Arguments<'_>) -> Result<Self> {
-        let arrays: [(_, _, Give); 7] = [
-            ("sinks", &given.sinks, |inputs, tensor| inputs.sinks(tensor)),
-            ("alibi_slopes", &given.alibi_slopes, |inputs, tensor| inputs.alibi_slopes(tensor)),
-            ("mask", &given.mask, |inputs, tensor| inputs.mask(tensor)),
-            ("bias", &given.bias, |inputs, tensor| inputs.bias(tensor)),
-            ("key_indices", &given.key_indices, |inputs, tensor| inputs.key_indices(tensor)),
-            ("k_scales", &given.k_scales, |inputs, tensor| inputs.k_scales(tensor)),
-            ("v_scales", &given.v_scales, |inputs, tensor| inputs.v_scales(tensor)),
+    pub fn borrow(given: &Arguments<'_>, on: Location) -> Result<Self> {
+        let arrays = [
+            ("sinks", &given.sinks, Role::Sinks),
+            ("alibi_slopes", &given.alibi_slopes, Role::AlibiSlopes),
+            ("mask", &given.mask, Role::Mask),
+            ("bias", &given.bias, Role::Bias),
+            ("key_indices", &given.key_indices, Role::KeyIndices),
+            ("k_scales", &given.k_scales, Role::KScales),
+            ("v_scales", &given.v_scales, Role::VScales),
         ];
         let mut optional = Vec::new();
-        for (name, object, give) in arrays {
-            optional.extend(Input::optional(name, object.as_ref())?.map(|input| (input, give)));
+        for (name, object, role) in arrays {
+            if let Some(object) = object {
+                optional.push((role, Input::borrow(name, object, on)?));
+            }
         }
         let (index_block, has_lists) = (given.index_block, given.key_indices.is_some());
         require!(
@@ -73,9 +85,9 @@ impl Call {
         let k_format = Format::parse("k_format", given.k_format.as_deref())?;
         let v_format = Format::parse("v_format", given.v_format.as_deref())?;
         Ok(Self {
-            q: Input::borrow("q", &given.q)?,
-            k: Input::borrow("k", &given.k)?.stored_as(k_format)?,
-            v: Input::borrow("v", &given.v)?.stored_as(v_format)?,
+            q: Input::borrow("q", &given.q, on)?,
+            k: Input::borrow("k", &given.k, on)?.stored_as(k_format)?,
+            v: Input::borrow("v", &given.v, on)?.stored_as(v_format)?,
             heads_first: given.heads_first,
             scale: given.scale,
             softcap: given.softcap,
@@ -89,15 +101,28 @@ impl Call {
     }
 
     pub fn arrays(&self) -> impl Iterator<Item = &Input> + Clone {
-        [&self.q, &self.k, &self.v].into_iter().chain(self.optional.iter().map(|(input, _)| input))
+        [&self.q, &self.k, &self.v].into_iter().chain(self.optional.iter().map(|(_, input)| input))
     }
 
-    pub fn tensor<'a>(&self, input: &'a Input) -> Result<Tensor<'a>> {
+    /// How much of a step these arrays can hold.
+    pub fn room(&self) -> Room {
+        let scores =
+            self.optional.iter().filter(|(role, _)| matches!(role, Role::Mask | Role::Bias));
+        let widths = scores.filter_map(|(_, input)| input.foreign().shape.last().copied());
+        let rows = |input: &Input| input.foreign().shape.first().copied().unwrap_or(0);
+        Room {
+            tokens: rows(&self.q),
+            k_rows: rows(&self.k),
+            seq_len: widths.min().unwrap_or(usize::MAX),
+        }
+    }
+
+    pub fn tensor<'a, M: ArrayMemory + ?Sized>(&self, input: &'a Input) -> Result<Tensor<'a, M>> {
         tokens_first(input.tensor()?, self.heads_first)
     }
 
     /// The inputs, and the spec that takes just those.
-    pub fn inputs(&self, paged: bool) -> Result<(Spec, Inputs<'_>)> {
+    pub fn inputs<M: ArrayMemory + ?Sized>(&self, paged: bool) -> Result<(Spec, Inputs<'_, M>)> {
         let (q, k, v) = (self.tensor(&self.q)?, self.tensor(&self.k)?, self.tensor(&self.v)?);
         let mut inputs = Inputs::new(q, k, v).kv_scales(self.k_scale, self.v_scale);
         inputs = self.scale.map_or(inputs, |scale| inputs.scale(scale));
@@ -105,7 +130,16 @@ impl Call {
         inputs = self.index_block.map_or(inputs, |keys| inputs.index_block(keys));
         inputs = self.k_format.blocks().map_or(inputs, |format| inputs.k_format(format));
         inputs = self.v_format.blocks().map_or(inputs, |format| inputs.v_format(format));
-        for (input, give) in &self.optional {
+        for (role, input) in &self.optional {
+            let give = match role {
+                Role::Sinks => Inputs::sinks,
+                Role::AlibiSlopes => Inputs::alibi_slopes,
+                Role::Mask => Inputs::mask,
+                Role::Bias => Inputs::bias,
+                Role::KeyIndices => Inputs::key_indices,
+                Role::KScales => Inputs::k_scales,
+                Role::VScales => Inputs::v_scales,
+            };
             inputs = give(inputs, self.tensor(input)?);
         }
         let mut spec = inputs.spec()?;

@@ -20,7 +20,8 @@ struct Entry {
 }
 
 pub fn write(path: &Path, step: &Step, call: &Call, expected_out: Option<&Input>) -> Result<()> {
-    let mut entries = step_entries(step, last_axes("k", call.tensor(&call.k)?.shape())?[0])?;
+    let mut entries =
+        step_entries(step, last_axes("k", call.tensor::<[u8]>(&call.k)?.shape())?[0])?;
     for input in call.arrays().chain(expected_out) {
         let (array, dtype) = (input.foreign(), file_dtype(input.dtype())?);
         let name = match array.name {

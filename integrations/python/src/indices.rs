@@ -8,7 +8,7 @@ use pyo3::{exceptions::PyTypeError, intern, prelude::*};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    array::{Foreign, wrong_type},
+    array::{Foreign, Location, wrong_type},
     error::{Result, require},
 };
 
@@ -74,6 +74,17 @@ pub enum Kind {
 }
 
 impl Kind {
+    pub fn of(array: &Foreign) -> Result<Self> {
+        Ok(match (array.dtype.code, array.dtype.bits) {
+            (DLDataTypeCode::INT, 32) => Self::I32,
+            (DLDataTypeCode::UINT, 32) => Self::U32,
+            (DLDataTypeCode::INT, 64) => Self::I64,
+            // An empty list makes an array of floats.
+            _ if array.shape.contains(&0) => Self::I64,
+            _ => return Err(wrong_type(array, "int32, uint32 or int64").into()),
+        })
+    }
+
     /// The bytes of an entry.
     pub fn size(self) -> usize {
         match self {
@@ -114,18 +125,10 @@ impl Integers {
         rank: usize,
         most: usize,
     ) -> Result<Self> {
-        let array = Foreign::borrow(name, object)?;
+        let array = Foreign::borrow(name, object, Location::Host)?;
         let mut shape = array.shape.clone();
         require!(shape.len() == rank, "{name} has shape {shape:?}, but must be {rank}-dimensional");
-        let kind = match (array.dtype.code, array.dtype.bits) {
-            (DLDataTypeCode::INT, 32) => Kind::I32,
-            (DLDataTypeCode::UINT, 32) => Kind::U32,
-            (DLDataTypeCode::INT, 64) => Kind::I64,
-            // An empty list makes an array of floats.
-            _ if shape.contains(&0) => Kind::I64,
-            _ => return Err(wrong_type(&array, "int32, uint32 or int64").into()),
-        };
-        let width = shape[rank - 1].min(most);
+        let (kind, width) = (Kind::of(&array)?, shape[rank - 1].min(most));
         shape[rank - 1] = width;
         let (row_stride, copy) = match array.kernel_strides().as_deref() {
             _ if width == 0 => (0, None),

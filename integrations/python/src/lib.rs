@@ -7,9 +7,11 @@ mod array;
 mod call;
 mod case_file;
 mod error;
+mod gpu;
 mod indices;
 mod merge;
 mod openmp;
+mod place;
 mod plain;
 mod plan;
 mod runtime;
@@ -19,8 +21,8 @@ mod step;
 mod _native {
     #[pymodule_export]
     use crate::{
-        append::append, array::contents, merge::merge_states, plain::attend_plain, plan::Plan,
-        runtime::Runtime, step::key_ranges::ranges_from_mask,
+        append::append, array::contents, gpu::Gpu, merge::merge_states, plain::attend_plain,
+        plan::Plan, runtime::Runtime, step::key_ranges::ranges_from_mask,
     };
 
     #[pymodule_export]

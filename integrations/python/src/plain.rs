@@ -8,7 +8,7 @@ use heedful::Inputs;
 use pyo3::prelude::*;
 
 use crate::{
-    array::{Input, Results},
+    array::{Input, Location::Host, Results},
     error::Result,
     runtime::Runtime,
     step::Step,
@@ -36,7 +36,11 @@ pub fn attend_plain(
     let [q, k, v, out] = &arrays;
     let attend = || -> Result<bool> {
         let py = q.py();
-        let qkv = [Input::borrow("q", q)?, Input::borrow("k", k)?, Input::borrow("v", v)?];
+        let qkv = [
+            Input::borrow("q", q, Host)?,
+            Input::borrow("k", k, Host)?,
+            Input::borrow("v", v, Host)?,
+        ];
         let [q, k, v] = &qkv;
         let (&[rows, q_heads, tokens, _], &[kv_rows, kv_heads, keys, _]) =
             (&q.foreign().shape[..], &k.foreign().shape[..])
@@ -56,7 +60,7 @@ pub fn attend_plain(
         let inputs = Inputs::new(q?, k?, v?);
         let inputs = scale.map_or(inputs, |scale| inputs.scale(scale));
         let (spec, step) = (inputs.spec()?, step(([rows, tokens, keys], causal))?);
-        let mut results = Results::borrow(out, None)?;
+        let mut results = Results::borrow(out, None, Host)?;
         // SAFETY: Q, K and V are the only other arrays in use.
         let outputs = unsafe { results.outputs(qkv.iter(), true) }?;
         py.detach(|| runtime.with_plan(&step, spec, |plan| plan.run(inputs, outputs)))?;

@@ -2,14 +2,15 @@
 
 use std::{path::PathBuf, sync::Arc};
 
+use heedful::{Inputs, Outputs, Spec};
 use pyo3::{prelude::*, types::PyByteArray};
 
 use crate::{
-    array::{Input, Results},
+    array::{ArrayMemory, Input, Location::Host, Results},
     call::{Arguments, Call},
     case_file,
     error::Result,
-    runtime::Runtime,
+    place::{Device, Place},
     step::{Layout, Rules, Step, key_ranges::Bounds},
 };
 
@@ -61,16 +62,29 @@ impl Plan {
     fn run(
         &self,
         py: Python<'_>,
-        runtime: &Runtime,
+        place: Place<'_>,
         call: Arguments<'_>,
         out: &Bound<'_, PyAny>,
         lse: Option<&Bound<'_, PyAny>>,
     ) -> Result<()> {
-        let (call, mut results) = (Call::borrow(&call)?, Results::borrow(out, lse)?);
-        let (spec, inputs) = call.inputs(self.0.block_table.is_some())?;
-        // SAFETY: the call's arrays are the only others in use.
-        let outputs = unsafe { results.outputs(call.arrays(), call.heads_first) }?;
-        py.detach(|| runtime.with_plan(&self.0, spec, |plan| plan.run(inputs, outputs)))
+        let (step, device, on) = (&self.0, place.device(), place.location());
+        let (call, mut results) = (Call::borrow(&call, on)?, Results::borrow(out, lse, on)?);
+        py.detach(|| match device {
+            Device::Cpu(runtime) => {
+                let (spec, inputs, outputs) = tensors(step, &call, &mut results)?;
+                runtime.with_plan(step, spec, |plan| plan.run(inputs, outputs))
+            }
+            Device::Gpu(stream) => {
+                let (spec, inputs, outputs) = tensors(step, &call, &mut results)?;
+                stream.enter()?.attend(step, spec, call.room(), |plan| plan.run(inputs, outputs))
+            }
+        })
+    }
+
+    /// Gives what this step has on a GPU to the `next`, at the addresses that graphs know.
+    fn hand_over(&self, py: Python<'_>, place: Place<'_>, next: &Self) -> Result<()> {
+        let Device::Gpu(stream) = place.device() else { return Ok(()) };
+        py.detach(|| stream.enter()?.refill(&self.0, &next.0))
     }
 
     /// The call must be one that [`run`](Self::run) accepts, with no padding.
@@ -81,8 +95,8 @@ impl Plan {
         call: Arguments<'_>,
         expected_out: Option<&Bound<'_, PyAny>>,
     ) -> Result<()> {
-        let (call, expected) =
-            (Call::borrow(&call)?, Input::optional("expected_out", expected_out)?);
+        let call = Call::borrow(&call, Host)?;
+        let expected = expected_out.map(|x| Input::borrow("expected_out", x, Host)).transpose()?;
         py.detach(|| case_file::write(&path, &self.0, &call, expected.as_ref()))
     }
 
@@ -101,4 +115,14 @@ impl Plan {
     fn ranges_from_parents(&self, parents: &Bound<'_, PyAny>) -> Result<Bounds> {
         self.0.ranges_from_parents(parents)
     }
+}
+
+fn tensors<'a, M: ArrayMemory + ?Sized>(
+    step: &Step,
+    call: &'a Call,
+    results: &'a mut Results,
+) -> Result<(Spec, Inputs<'a, M>, Outputs<'a, M>)> {
+    let (spec, inputs) = call.inputs(step.block_table.is_some())?;
+    // SAFETY: the call's arrays are the only others in use.
+    Ok((spec, inputs, unsafe { results.outputs(call.arrays(), call.heads_first) }?))
 }

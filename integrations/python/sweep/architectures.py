@@ -20,7 +20,7 @@ from transformers.models.auto import modeling_auto
 
 import heedful
 
-SECONDS_EACH = 120
+SECONDS_EACH = 20
 MOST_PARAMETERS = 30_000_000
 
 MATCHES, NO_BACK_END, DIFFERS = "matches", "matches, but never calls a back end", "DIFFERS"
@@ -105,7 +105,7 @@ def count_calls() -> list[None]:
 
 
 def give_up(*_: object) -> None:
-    raise Unbuildable(f"it took over {SECONDS_EACH} s")
+    raise Unbuildable(f"it took over {SECONDS_EACH} s of a core")
 
 
 def main() -> int:
@@ -120,13 +120,13 @@ def main() -> int:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
-    signal.signal(signal.SIGALRM, give_up)
+    signal.signal(signal.SIGPROF, give_up)
     heedful.transformers.register()
     calls, by_verdict = count_calls(), collections.defaultdict(list)
     for model_type in chosen:
-        signal.alarm(SECONDS_EACH)
+        signal.setitimer(signal.ITIMER_PROF, SECONDS_EACH)
         verdict, detail = compare(model_type, classes[model_type], calls)
-        signal.alarm(0)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         by_verdict[verdict].append(model_type)
         print(f"{model_type} {verdict}{detail and ': '}{detail}", file=sys.stderr, flush=True)
 

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from heedful import flash_attn
 from heedful.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 
 OPTIONS = [
@@ -14,6 +15,16 @@ OPTIONS = [
     {"window_size": (-1, 2), "alibi_slopes": torch.tensor([0.5, 0.25, 0.1, 0.0])},
     {"causal": True, "window_size": (4, -1), "alibi_slopes": torch.arange(12.0).view(3, 4) / 20},
 ]
+
+
+@pytest.fixture(params=["planned", "listed", "padded"])
+def any_route(request, monkeypatch):
+    """Lengths that stay on a GPU become key lists or padded rows. Those work on the CPU too."""
+    if request.param != "planned":
+        monkeypatch.setattr(flash_attn, "_stay_on_gpu", lambda *_: True)
+    if request.param == "padded":
+        monkeypatch.setattr(flash_attn._device_lengths, "_MOST_LISTED_TOKENS", 0)
+        monkeypatch.setattr(flash_attn._device_lengths, "_MOST_MASK_BYTES", 120)
 
 
 def reference(
@@ -62,7 +73,7 @@ def as_pages(rows):
 
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("paged", [False, True])
-def test_ragged_batches(options, paged):
+def test_ragged_batches(options, paged, any_route):
     q, rows, lengths = torch.randn(9, 4, 16), torch.randn(2, 3, 15, 2, 16), [7, 2, 15]
     ks, vs = ([x[:n] for x, n in zip(side, lengths, strict=True)] for side in rows)
     (k, table), (v, _) = map(as_pages, rows) if paged else [(torch.cat(x), None) for x in (ks, vs)]
@@ -73,6 +84,14 @@ def test_ragged_batches(options, paged):
     sequences = enumerate(zip(q.split([4, 4, 1]), ks, vs, strict=True))
     outs, lses = zip(*(reference(seq, *x, **options) for seq, x in sequences), strict=True)
     torch.testing.assert_close((out, lse), (torch.cat(outs), torch.cat(lses, 1)))
+
+
+def test_padding_tokens_and_empty_sequences_give_zeros(any_route):
+    q, (k, v) = torch.randn(7, 4, 16), torch.randn(2, 9, 2, 16)
+    v[6:], bounds = math.nan, torch.tensor([[0, 0, 2, 5], [0, 2, 2, 6]], dtype=torch.int32)
+    out = flash_attn_varlen_func(q, k, v, *bounds, 3, 4)
+    torch.testing.assert_close(out[2:5], reference(2, q[2:5], k[2:6], v[2:6])[0])
+    assert not out[:2].any() and not out[5:].any()
 
 
 def rotated(x, angles, interleaved):
@@ -86,7 +105,7 @@ def rotated(x, angles, interleaved):
 
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("form", ["rows", "paged", "interleaved", "halves"])
-def test_new_keys_are_written_to_the_cache_and_seen(options, form):
+def test_new_keys_are_written_to_the_cache_and_seen(options, form, any_route):
     q, (k, v) = torch.randn(3, 2, 4, 16), torch.randn(2, 3, 2, 2, 16)
     rows, held, angles = torch.randn(2, 3, 15, 2, 16), [4, 13, 0], torch.rand(15, 4) * 6
     arguments, caches = {"cache_seqlens": torch.tensor(held, dtype=torch.int32)}, rows.clone()

@@ -138,6 +138,17 @@ def test_a_plan_describes_itself_and_survives_pickling():
     assert repr(plan) == repr(copy) == f"Plan({fields}, kv_layout='HND')"
 
 
+def test_a_refill_keeps_the_rules_and_a_refused_one_the_step():
+    plan, (q, k, v) = heedful.Plan([0, 1], [5], causal=True), packed()
+    plan.run(q, k, v)
+    plan.refill(STARTS, SEQ_LENS)
+    with pytest.raises(ValueError, match="block_table must be given if and only if"):
+        plan.refill(STARTS, SEQ_LENS, TABLE)
+    with pytest.raises(ValueError, match="query_start_loc has 2 entries"):
+        plan.refill([0, 1], SEQ_LENS)
+    torch.testing.assert_close(plan.run(q, k, v), reference(q, k, v)[0])
+
+
 def test_out_is_written_in_place_and_padding_gives_zeros():
     (q, k, v), plan = packed(), heedful.Plan(STARTS, SEQ_LENS, causal=True)
     out = torch.ones(15, 4, 8)

@@ -16,7 +16,9 @@ def step_mask(**arguments: Any) -> torch.Tensor:
     batch, tokens, keys = arguments["batch_size"], arguments["q_length"], arguments["kv_length"]
     dtype, padding = arguments.get("dtype", torch.float32), arguments.get("attention_mask")
     key_ranges = ranges = None
-    if keys > 0 and (padding is None or padding.shape[:-1] == (batch,)):
+    # Ranges are planned on the host, which would have to wait for a GPU to read them.
+    is_on_host = torch.device(arguments.get("device") or "cpu").type == "cpu"
+    if is_on_host and keys > 0 and (padding is None or padding.shape[:-1] == (batch,)):
         kv_offset, real = arguments.get("kv_offset", 0), None
         if padding is not None:
             # A static cache has more keys than the padding covers; those are not real either.

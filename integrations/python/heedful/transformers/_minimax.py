@@ -37,6 +37,8 @@ def causal_keys(
     A row of `key_counts` ends with the number of real keys up to each of the new tokens. Before
     the count at the first key, it counts up to zero through a static cache's unused slots.
     """
+    if not key_counts.is_cpu:
+        raise NotImplementedError("Heedful serves MiniMax-M3's sparse layers only on the CPU")
     unused, width = -key_counts[:, :1], key_counts.shape[1] - 1
     queries = torch.arange(width - tokens, width) - unused
     real = (key_counts.diff() > 0).gather(1, (torch.arange(keys) + unused).clamp(max=width - 1))

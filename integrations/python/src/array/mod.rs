@@ -5,13 +5,17 @@ mod format;
 mod gather;
 
 use dlpark::ffi::{DLDataType, DLDataTypeCode};
-pub use foreign::Foreign;
+pub use foreign::{ArrayMemory, Foreign, Location};
 pub use format::Format;
 use heedful::{
     DType, Strided, Tensor, TensorMut,
     hal::{View, ViewMut, cpu::HostBuffer},
 };
-use pyo3::{exceptions::PyTypeError, prelude::*, types::PyBytes};
+use pyo3::{
+    exceptions::{PyTypeError, PyValueError},
+    prelude::*,
+    types::PyBytes,
+};
 
 use crate::error::{Result, require};
 
@@ -24,11 +28,14 @@ pub struct Input {
 }
 
 impl Input {
-    pub fn borrow(name: &'static str, object: &Bound<'_, PyAny>) -> Result<Self> {
-        let array = Foreign::borrow(name, object)?;
+    pub fn borrow(name: &'static str, object: &Bound<'_, PyAny>, on: Location) -> Result<Self> {
+        let array = Foreign::borrow(name, object, on)?;
         let dtype = dtype(&array)?;
         if let Some(strides) = array.kernel_strides() {
             return Ok(Self { array, dtype, strides, copy: None });
+        }
+        if on != Location::Host {
+            return Err(unusable_strides(&array).into());
         }
         // Outer axes that are broadcast stay so, or the copy could be far larger than the array.
         let (mut stored, mut strides, mut stride) = (array.shape.clone(), vec![], 1usize);
@@ -42,13 +49,10 @@ impl Input {
         Ok(Self { array, dtype, strides, copy })
     }
 
-    pub fn optional(name: &'static str, object: Option<&Bound<'_, PyAny>>) -> Result<Option<Self>> {
-        object.map(|object| Self::borrow(name, object)).transpose()
-    }
-
-    pub fn tensor(&self) -> Result<Tensor<'_>> {
-        let bytes = self.copy.as_deref().unwrap_or_else(|| self.array.bytes());
-        Ok(Tensor::strided(View::new(bytes), self.dtype, &self.array.shape, &self.strides)?)
+    pub fn tensor<M: ArrayMemory + ?Sized>(&self) -> Result<Tensor<'_, M>> {
+        let memory = M::of(&self.array, self.copy.as_deref());
+        let memory = memory.ok_or_else(|| elsewhere(self.array.name))?;
+        Ok(Tensor::strided(View::new(memory), self.dtype, &self.array.shape, &self.strides)?)
     }
 
     pub fn foreign(&self) -> &Foreign {
@@ -73,16 +77,11 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn borrow(name: &'static str, object: &Bound<'_, PyAny>) -> Result<Self> {
-        let array = Foreign::borrow(name, object)?;
+    pub fn borrow(name: &'static str, object: &Bound<'_, PyAny>, on: Location) -> Result<Self> {
+        let array = Foreign::borrow(name, object, on)?;
         require!(!array.is_read_only(), "{name} is read-only, but must be writable");
-        let strides = array.kernel_strides();
-        require!(
-            strides.is_some(),
-            "{name} has strides {:?}, but must be aligned, with no negative stride and a last of 1",
-            array.strides
-        );
-        Ok(Self { dtype: dtype(&array)?, array, strides: strides.unwrap_or_default() })
+        let strides = array.kernel_strides().ok_or_else(|| unusable_strides(&array))?;
+        Ok(Self { dtype: dtype(&array)?, array, strides })
     }
 
     /// Writes K or V as `format` says.
@@ -103,10 +102,11 @@ impl Output {
     ///
     /// It must have passed [`check_apart`](Self::check_apart) with every array whose tensor is in
     /// use at the same time.
-    pub unsafe fn tensor(&mut self) -> Result<TensorMut<'_>> {
-        let shape = self.array.shape.clone();
+    pub unsafe fn tensor<M: ArrayMemory + ?Sized>(&mut self) -> Result<TensorMut<'_, M>> {
+        let (name, shape) = (self.array.name, self.array.shape.clone());
         // SAFETY: the caller has ruled out overlap.
-        let view = ViewMut::new(unsafe { self.array.bytes_mut() });
+        let view =
+            ViewMut::new(unsafe { M::of_mut(&mut self.array) }.ok_or_else(|| elsewhere(name))?);
         Ok(TensorMut::strided(view, self.dtype, &shape, &self.strides)?)
     }
 
@@ -126,19 +126,23 @@ pub struct Results {
 }
 
 impl Results {
-    pub fn borrow(out: &Bound<'_, PyAny>, lse: Option<&Bound<'_, PyAny>>) -> Result<Self> {
-        let lse = lse.map(|lse| Output::borrow("lse", lse)).transpose()?;
-        Ok(Self { out: Output::borrow("out", out)?, lse })
+    pub fn borrow(
+        out: &Bound<'_, PyAny>,
+        lse: Option<&Bound<'_, PyAny>>,
+        on: Location,
+    ) -> Result<Self> {
+        let lse = lse.map(|lse| Output::borrow("lse", lse, on)).transpose()?;
+        Ok(Self { out: Output::borrow("out", out, on)?, lse })
     }
 
     /// # Safety
     ///
     /// `inputs` must be all the other arrays whose tensors are in use at the same time.
-    pub unsafe fn outputs<'a>(
+    pub unsafe fn outputs<'a, M: ArrayMemory + ?Sized>(
         &mut self,
         inputs: impl Iterator<Item = &'a Input> + Clone,
         heads_first: bool,
-    ) -> Result<heedful::Outputs<'_>> {
+    ) -> Result<heedful::Outputs<'_, M>> {
         let inputs = inputs.map(Input::foreign);
         self.out.check_apart(inputs.clone())?;
         if let Some(lse) = &self.lse {
@@ -171,7 +175,7 @@ pub fn last_axes(name: &str, shape: &[usize]) -> Result<[usize; 3]> {
 #[pyfunction]
 #[pyo3(signature = (array, most = usize::MAX))]
 pub fn contents<'py>(array: &Bound<'py, PyAny>, most: usize) -> Result<Bound<'py, PyBytes>> {
-    let borrowed = Foreign::borrow("the plan", array)?;
+    let borrowed = Foreign::borrow("the plan", array, Location::Host)?;
     let bytes = borrowed.bytes();
     Ok(PyBytes::new(array.py(), &bytes[..most.min(bytes.len())]))
 }
@@ -190,6 +194,16 @@ fn dtype(array: &Foreign) -> Result<DType> {
         (DLDataTypeCode::INT, 32, 1) => DType::I32,
         _ => return Err(wrong_type(array, "float32, float16 or bfloat16").into()),
     })
+}
+
+fn unusable_strides(Foreign { name, strides, .. }: &Foreign) -> PyErr {
+    PyValueError::new_err(format!(
+        "{name} has strides {strides:?}, but must be aligned, with no negative stride and a last of 1"
+    ))
+}
+
+fn elsewhere(name: &str) -> PyErr {
+    PyValueError::new_err(format!("{name} is not on the device that runs the call"))
 }
 
 pub fn wrong_type(array: &Foreign, wanted: &str) -> PyErr {

@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::Step;
 use crate::{
-    array::Input,
+    array::{Input, Location},
     error::{Result, require},
     indices::{self, Integers},
 };
@@ -105,6 +105,9 @@ impl Step {
 
 #[pyfunction]
 pub fn ranges_from_mask(mask: &Bound<'_, PyAny>, most_per_query: usize) -> Result<Option<Bounds>> {
-    let ranges = KeyRanges::from_mask(Input::borrow("mask", mask)?.tensor()?, most_per_query)?;
+    let ranges = KeyRanges::from_mask(
+        Input::borrow("mask", mask, Location::Host)?.tensor()?,
+        most_per_query,
+    )?;
     Ok(ranges.map(|ranges| Ranges(ranges).bounds()))
 }

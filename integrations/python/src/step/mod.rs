@@ -5,7 +5,7 @@ pub mod key_ranges;
 
 use block_table::BlockTable;
 use heedful::{
-    Attention, Batch, Cpu, KeyRanges, Mask, Runtime, Sequence, Spec,
+    Attention, Backend, Batch, KeyRanges, Mask, Runtime, Sequence, Spec,
     limits::{MAX_KEYS, MAX_SEQS, MAX_TOKENS},
 };
 use key_ranges::Ranges;
@@ -59,6 +59,27 @@ pub struct Step {
     in_rows: bool,
     pub block_table: Option<BlockTable>,
     pub key_ranges: Option<Ranges>,
+}
+
+/// How much of a step a layer's arrays can hold.
+#[derive(Clone, Copy)]
+pub struct Room {
+    pub tokens: usize,
+    /// Pages, or without a block table keys.
+    pub k_rows: usize,
+    /// The keys that masks and biases cover.
+    pub seq_len: usize,
+}
+
+impl Room {
+    /// What both can hold.
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            tokens: self.tokens.min(other.tokens),
+            k_rows: self.k_rows.min(other.k_rows),
+            seq_len: self.seq_len.min(other.seq_len),
+        }
+    }
 }
 
 impl Step {
@@ -136,17 +157,39 @@ impl Step {
     }
 
     /// Checks the step for a layer whose arrays imply `spec`, and prepares it to run.
-    pub fn plan(&self, runtime: &Runtime<Cpu>, mut spec: Spec) -> Result<heedful::Plan<Cpu>> {
-        let mut batch = self.batch(spec.page_size)?;
+    pub fn plan<D: Backend>(
+        &self,
+        runtime: &Runtime<D>,
+        mut spec: Spec,
+    ) -> Result<heedful::Plan<D>> {
+        let batch = self.batch(spec.page_size)?;
         if let Some(Ranges(ranges)) = &self.key_ranges {
             // Rounded up, so that steps share programs.
             spec = spec.with_key_ranges(ranges.most_per_query().next_power_of_two());
-            batch.set_key_ranges(ranges.clone());
         }
         if self.rules.invariant {
             spec = spec.with_invariant();
         }
         Ok(Attention::new(runtime, spec)?.plan(&batch, self.mask())?)
+    }
+
+    /// Refuses to reach past the arrays that a graph has recorded, since a replay checks nothing.
+    pub fn check_fits(&self, room: Room, page_size: Option<usize>) -> Result<()> {
+        let check = |what: &str, needed: usize, held: usize| -> Result<()> {
+            require!(needed <= held, "the step needs {needed} {what}, but the graph's has {held}");
+            Ok(())
+        };
+        let seq_lens = self.sequences.iter().map(|sequence| sequence.seq_len);
+        check("tokens of q", self.tokens(), room.tokens)?;
+        check("keys of a mask or bias", seq_lens.clone().max().unwrap_or(0), room.seq_len)?;
+        let Some((table, page_size)) = self.block_table.as_ref().zip(page_size) else {
+            return check("keys of k", seq_lens.sum(), room.k_rows);
+        };
+        seq_lens.enumerate().try_for_each(|(seq, seq_len)| {
+            let highest = table.row(seq, seq_len.div_ceil(page_size))?.into_iter().max();
+            let pages = highest.and_then(|page| usize::try_from(page).ok()).map_or(0, |x| x + 1);
+            check("pages of the cache", pages, room.k_rows)
+        })
     }
 
     fn mask(&self) -> Mask {
@@ -156,7 +199,7 @@ impl Step {
         mask
     }
 
-    fn batch(&self, page_size: Option<usize>) -> Result<Batch> {
+    pub fn batch(&self, page_size: Option<usize>) -> Result<Batch> {
         let mut batch = Batch::new();
         for (seq, given) in self.sequences.iter().enumerate() {
             let mut sequence =
@@ -174,6 +217,9 @@ impl Step {
                 }
                 None => batch.push(sequence),
             }
+        }
+        if let Some(Ranges(ranges)) = &self.key_ranges {
+            batch.set_key_ranges(ranges.clone());
         }
         Ok(batch)
     }
