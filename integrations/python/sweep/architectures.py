@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from tiny import Unbuildable, inputs_for, tiny_config
+from inputs import Inputs, guesses
+from tiny import Unbuildable, tiny_config
 from transformers import AttentionInterface
 from transformers.models.auto import modeling_auto
 
@@ -24,6 +25,7 @@ SECONDS_EACH = 20
 MOST_PARAMETERS = 30_000_000
 
 MATCHES, NO_BACK_END, DIFFERS = "matches", "matches, but never calls a back end", "DIFFERS"
+LIKE_SDPA = "matches sdpa, which differs from eager"
 REFUSED, CRASHES, NOT_BUILT = "is refused", "CRASHES", "could not be built or run with eager"
 
 
@@ -47,7 +49,7 @@ def build(model_class: Any, model_type: str, implementation: str) -> Any:
     return model.float().eval()
 
 
-def results(model: Any, inputs: dict[str, Any]) -> Iterator[torch.Tensor]:
+def results(model: Any, inputs: Inputs) -> Iterator[torch.Tensor]:
     """The model's floating-point outputs, without those of padding tokens."""
     torch.manual_seed(0)
     outputs, real = model(**inputs), inputs.get("attention_mask")
@@ -55,6 +57,22 @@ def results(model: Any, inputs: dict[str, Any]) -> Iterator[torch.Tensor]:
         if isinstance(x, torch.Tensor) and x.is_floating_point():
             is_padded = real is not None and x.ndim > 2 and x.shape[:2] == real.shape
             yield x[real.bool()] if is_padded and real is not None else x
+
+
+def first_that_runs(eager: Any) -> tuple[Inputs, list[torch.Tensor]]:
+    fault = "no input is known for it"
+    for inputs in guesses(eager):
+        try:
+            expected = list(results(eager, inputs))
+        except Unbuildable:
+            raise
+        except Exception as error:  # noqa: BLE001 - a model may raise anything
+            fault = describe(error)
+            continue
+        if expected and all(x.isfinite().all() for x in expected):
+            return inputs, expected
+        fault = "eager gives no finite result"
+    raise Unbuildable(fault)
 
 
 def compare(model_type: str, class_name: str, calls: list[None]) -> Outcome:
@@ -65,26 +83,33 @@ def compare(model_type: str, class_name: str, calls: list[None]) -> Outcome:
         if parameters > MOST_PARAMETERS:
             raise Unbuildable(f"it still has {parameters} parameters")
         eager = build(model_class, model_type, "eager")
-        inputs = inputs_for(eager)
-        expected = list(results(eager, inputs))
-        if not expected or not all(x.isfinite().all() for x in expected):
-            raise Unbuildable("eager gives no finite result")
+        inputs, expected = first_that_runs(eager)
     except Exception as error:  # noqa: BLE001 - a model may raise anything
         return Outcome(NOT_BUILT, describe(error))
 
+    def run_with(implementation: str) -> list[torch.Tensor]:
+        model = build(model_class, model_type, implementation)
+        model.load_state_dict(eager.state_dict())
+        return list(results(model, inputs))
+
     calls.clear()
     try:
-        model = build(model_class, model_type, "heedful")
-        model.load_state_dict(eager.state_dict())
-        ours = list(results(model, inputs))
+        ours = run_with("heedful")
     except Exception as error:  # noqa: BLE001 - a model may raise anything
         # A model with its own table of attention classes does not find Heedful's name in it.
         is_refusal = isinstance(error, NotImplementedError) or "heedful" in str(error).lower()
         return Outcome(REFUSED if is_refusal else CRASHES, describe(error))
-    for out, wanted in zip(ours, expected, strict=True):
-        if out.shape != wanted.shape or not (out - wanted).norm() <= 1e-3 * wanted.norm():
-            return Outcome(DIFFERS, f"in an output of shape {list(wanted.shape)}")
-    return Outcome(MATCHES if calls else NO_BACK_END)
+    if agree(ours, expected):
+        return Outcome(MATCHES if calls else NO_BACK_END)
+    # A token that sees no key gets zeros from both, and a few models let that reach real tokens.
+    if model_class._supports_sdpa and agree(ours, run_with("sdpa")):
+        return Outcome(LIKE_SDPA)
+    return Outcome(DIFFERS)
+
+
+def agree(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
+    pairs = zip(ours, theirs, strict=True)
+    return all(a.shape == b.shape and (a - b).norm() <= 1e-3 * b.norm() for a, b in pairs)
 
 
 def describe(error: Exception) -> str:

@@ -1,12 +1,10 @@
-"""Shrinks any model's default configuration, and makes inputs for the model."""
+"""Shrinks any model's default configuration."""
 
-import inspect
 from typing import Any
 
-import torch
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-VOCABULARY, TOKENS, LAYERS, HEADS, WIDTH = 128, 20, 4, 4, 64
+VOCABULARY, LAYERS, HEADS, WIDTH = 128, 4, 4, 64
 
 # For each size, the names that configurations give it.
 SIZES = {
@@ -20,13 +18,25 @@ SIZES = {
     " encoder_hidden_size output_hidden_size out_hidden_size",
     HEADS: "num_attention_heads n_head n_heads num_heads encoder_attention_heads attention_heads"
     " decoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts"
-    " swa_num_attention_heads index_block_size",
+    " swa_num_attention_heads index_block_size index_kpool",
     WIDTH // HEADS: "head_dim d_kv v_head_dim kv_lora_rank q_lora_rank o_lora_rank qk_head_dim"
     " index_head_dim swa_head_dim global_head_dim kv_channels",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim index_topk sliding_window attention_chunk_size"
     " local_attention index_budget",
     2: "num_experts_per_tok moe_topk moe_k top_k_experts index_topk_blocks swa_num_key_value_heads",
     1: "n_group topk_group first_k_dense_replace",
+    0: "num_kv_shared_layers",
+}
+# What some default configurations leave unset, though their models need it.
+UNSET: dict[str, Any] = {
+    "attn_layer_indices": [1],
+    "moe_intermediate_size": WIDTH,
+    "n_routed_experts": HEADS,
+    "n_shared_experts": 1,
+    "num_experts": HEADS,
+    "num_experts_per_tok": 2,
+    "top_k_experts": 2,
+    "vocab_size": VOCABULARY,
 }
 DEPTHS = "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers depth"
 DEPTHS += " num_decoder_layers num_encoder_layers"
@@ -42,7 +52,7 @@ def tiny_config(model_type: str) -> PreTrainedConfig:
 
 def shrunk(config: PreTrainedConfig) -> PreTrainedConfig:
     old = {name: value for name, value in vars(config).items() if not name.startswith("_")}
-    new = dict(old)
+    new = {name: UNSET.get(name) if value is None else value for name, value in old.items()}
     for size, names in SIZES.items():
         new |= {name: min(size, old[name]) for name in names.split() if type(old.get(name)) is int}
     if type(old.get("num_key_value_heads")) is int:
@@ -81,31 +91,3 @@ def each_kind(layers: list[Any]) -> list[Any]:
     kept = layers[:LAYERS]
     missing = [kind for at, kind in enumerate(layers) if kind not in kept + layers[:at]][:2]
     return kept[: len(kept) - len(missing)] + missing
-
-
-def inputs_for(model: Any) -> dict[str, Any]:
-    torch.manual_seed(1)
-    config, taken = model.config, inspect.signature(model.forward).parameters
-    needed = {name for name, x in taken.items() if x.default is x.empty} | {model.main_input_name}
-    inputs: dict[str, Any] = {}
-    if "input_ids" in taken:
-        inputs["input_ids"] = torch.randint(3, 30, (2, TOKENS))
-        # Some models pool at the end token or at the highest, which must not be padding.
-        end = getattr(config.get_text_config(), "eos_token_id", None)
-        inputs["input_ids"][:, -2:] = torch.tensor([30, end if type(end) is int else 3])
-        if "attention_mask" in taken:
-            inputs["attention_mask"] = (torch.arange(TOKENS) >= torch.tensor([[0], [5]])).long()
-    # Models that compare a text with an image need both. Others take images only as extra tokens.
-    if "pixel_values" in needed or ("pixel_values" in taken and "return_loss" in taken):
-        vision = getattr(config, "vision_config", config)
-        size = getattr(vision, "image_size", 64)
-        shape = (size, size) if isinstance(size, int) else size
-        inputs["pixel_values"] = torch.randn(2, getattr(vision, "num_channels", 3), *shape)
-    if "input_values" in needed:
-        inputs["input_values"] = torch.randn(2, 4000)
-    if "input_features" in needed and hasattr(config, "max_source_positions"):
-        frames = 2 * config.max_source_positions
-        inputs["input_features"] = torch.randn(2, config.num_mel_bins, frames)
-    if "decoder_input_ids" in taken:
-        inputs["decoder_input_ids"] = torch.randint(3, 30, (2, 11))
-    return inputs

@@ -36,13 +36,33 @@ def test_smollm2_gives_vllms_own_tokens(engine):
     assert ours["cached"] >= 128
 
 
-def test_minilm_gives_vllms_own_embeddings(engine):
-    ours, theirs = (torch.tensor(engine(switch, "embed")["embeddings"]) for switch in "10")
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
+def test_minilm_gives_eagers_embeddings(engine):
+    results = engine("1", "embed")
+    torch.testing.assert_close(results["embeddings"], results["expected"], rtol=0, atol=1e-4)
 
 
 def test_an_8_bit_cache_with_scales_for_each_token_still_answers(engine):
     assert "Paris" in engine("1", "generate", "int8_per_token_head")["texts"][0]
+
+
+TINY_MODELS = {
+    "gemma2": {"sliding_window": 20, "attn_logit_softcapping": 2.0, "intermediate_size": 64}
+    | {"num_key_value_heads": 2, "head_dim": 40, "tie_word_embeddings": True},
+    "bloom": {},
+}
+
+
+@pytest.mark.parametrize("name", TINY_MODELS)
+def test_windows_softcap_and_alibi_give_eagers_tokens(engine, tmp_path, name):
+    results = engine("1", "tiny", name, json.dumps(TINY_MODELS[name]), tmp_path / "model")
+    assert results["tokens"] == results["expected"]
+
+
+def test_latent_attention_is_refused_at_start_up(engine, tmp_path, capfd):
+    settings = {"first_k_dense_replace": 2, "intermediate_size": 64, "num_key_value_heads": 4}
+    with pytest.raises(subprocess.CalledProcessError):
+        engine("1", "tiny", "deepseek_v3", json.dumps(settings), tmp_path / "model")
+    assert "Heedful does not serve vLLM's latent attention" in capfd.readouterr().err
 
 
 def test_the_server_answers_from_an_fp8_cache(tmp_path):
@@ -55,6 +75,7 @@ def test_the_server_answers_from_an_fp8_cache(tmp_path):
     ]
     command += f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager".split()
     command += ["--max-model-len", "256", "--max-num-seqs", "4", "--kv-cache-dtype", "fp8"]
+    command += ["--max-num-batched-tokens", "256"]
     body = {"prompt": "The capital of France is", "max_tokens": 8, "temperature": 0}
     request = urllib.request.Request(
         f"http://127.0.0.1:{port}/v1/completions",
