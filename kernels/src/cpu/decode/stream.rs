@@ -26,13 +26,31 @@ pub struct Side<'a> {
     pub seen: Slots,
 }
 
+/// The groups of a leaf.
+const GROUPS: usize = LEAF_KEYS / GROUP_KEYS;
+
+/// How far prefetching stays ahead of reading: a core's share of bandwidth times memory's latency,
+/// with room for TLB misses.
+const BYTES_AHEAD: usize = 12 << 10;
+
+/// The indices of the bits that are set, from the lowest.
+fn set_bits(mut bits: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lowest = bits.trailing_zeros() as usize;
+        bits &= bits.checked_sub(1)?;
+        Some(lowest)
+    })
+}
+
 impl<'a> Side<'a> {
-    /// The groups that have a slot which is seen, each with its quads from the first such to the last.
-    fn groups(self) -> impl Iterator<Item = (usize, Range<usize>)> {
-        (0..LEAF_KEYS / GROUP_KEYS).filter_map(move |group| {
-            let seen = Slots::from((self.seen >> (group * GROUP_KEYS)) as u16);
-            (seen != 0).then(|| (group, span(seen, 4)))
-        })
+    /// The slots of a group that are seen.
+    fn seen_in(self, group: usize) -> Slots {
+        Slots::from((self.seen >> (group * GROUP_KEYS)) as u16)
+    }
+
+    /// A bit for each group that has a slot which is seen.
+    fn groups(self) -> u32 {
+        (0..GROUPS).map(|group| u32::from(self.seen_in(group) != 0) << group).sum()
     }
 
     fn quads(self, group: usize) -> &'a Quads {
@@ -75,7 +93,26 @@ impl<'a, S: Simd> Stream<'a, S> {
         Self { heads, widened: workspace.take(GROUP_KEYS * padded_vectors::<S>(dim) / 2) }
     }
 
-    /// Reads `side` for `rows`. Its last group prefetches the first of `then`.
+    /// How many groups lie between one that is read and the one that it prefetches.
+    fn groups_ahead(&self, tensor: &Stored<'_>) -> usize {
+        let group_bytes = GROUP_KEYS * self.heads.len() * tensor.rows.layout.row_bytes;
+        BYTES_AHEAD.div_ceil(group_bytes).min(GROUPS)
+    }
+
+    /// Prefetches the groups of a block's first leaf that no other group will.
+    pub fn prime(&self, side: Side<'_>) {
+        let rows::Rows { bytes, layout } = side.tensor.rows;
+        for group in set_bits(side.groups()).take(self.groups_ahead(side.tensor)).skip(1) {
+            for key in side.quads(group).as_flattened() {
+                for head in self.heads.clone() {
+                    let start = bytes.as_ptr().addr() + key[0] + layout.offset([0, 0, head]);
+                    prefetch_row([start, start + layout.row_bytes]);
+                }
+            }
+        }
+    }
+
+    /// Reads `side` for `rows`. Its last groups prefetch the first of `then`.
     pub fn read(
         &mut self,
         simd: S,
@@ -85,11 +122,14 @@ impl<'a, S: Simd> Stream<'a, S> {
         rows: Rows<'_, S>,
     ) {
         let Rows { vectors, stride, scores, passes } = rows;
-        let mut groups = side.groups().peekable();
-        while let Some((group, quads)) = groups.next() {
-            let following = groups.peek().map(|(next, _)| (side, *next));
-            let following = following.or_else(|| Some((then?, then?.groups().next()?.0)));
-            let (next_side, next_group) = following.unwrap_or((side, group));
+        let (own, later) = (side.groups(), then.map_or(0, Side::groups));
+        let mut ahead = set_bits(own | later << GROUPS).skip(self.groups_ahead(side.tensor));
+        for group in set_bits(own) {
+            let (next_side, next_group) = match (ahead.next(), then) {
+                (Some(next @ GROUPS..), Some(then)) => (then, next - GROUPS),
+                (next, _) => (side, next.unwrap_or(group)),
+            };
+            let quads = span(side.seen_in(group), 4);
             let group = Group {
                 tensor: side.tensor,
                 heads: self.heads.clone(),
