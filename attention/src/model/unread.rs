@@ -38,8 +38,8 @@ const HARMLESS_WORDS: &[&str] = &[
     "qkv_bias", "rope_local", "rope_parameters", "rope_scaling", "rope_theta", "sinkhorn",
     "softmax_in_fp32", "use_flash",
     // Towers and heads, and the layers that draft further tokens.
-    "audio", "image", "medusa", "mm_", "mtp", "pooler", "projector", "query_tokens", "speech",
-    "video", "vision", "visual",
+    "audio", "image", "medusa", "mm_", "mtp", "pooler", "projector", "query_tokens", "reward",
+    "speech", "video", "vision", "visual",
     // Bookkeeping.
     "_plan", "auto_map", "compression_config", "convers", "convert", "id2label", "label2id",
     "local_files", "ngram", "quant", "task_specific_params", "transformers.js", "unsloth",

@@ -89,6 +89,13 @@ fn a_searched_llama_has_the_attention_that_each_block_states() {
 }
 
 #[test]
+fn a_converters_name_for_a_family_and_a_reward_head_change_nothing() {
+    let layers = |model_type, fields| read(model_type, fields).unwrap().layers().to_vec();
+    assert_eq!(layers("deepseek_ref", ""), layers("deepseek_v4", ""));
+    assert_eq!(layers("minimax_m3", r#""num_reward_heads": 1"#), layers("minimax_m3", ""));
+}
+
+#[test]
 fn mimos_own_fields_give_its_sliding_layers() {
     let fields = r#""num_hidden_layers": 2, "hybrid_layer_pattern": [1.0, 0], "sliding_window": 64,
         "swa_num_key_value_heads": 4, "add_full_attention_sink_bias": true"#;

@@ -61,7 +61,7 @@ pub(super) fn named(model_type: &str) -> Option<Family> {
         "deepseek_v2" => (deepseek, sizes(32, 4096, 32, 2048)),
         "deepseek_v3" | "kimi_k2" | "kimi_k25" => (deepseek, sizes(61, 7168, 128, 4096)),
         "deepseek_v32" => (|c| indexed(c, DEEPSEEK_HEADS), sizes(61, 7168, 128, 163_840)),
-        "deepseek_v4" => (deepseek_v4, sizes(43, 4096, 64, 1_048_576).kv(1).dim(512).window(128)),
+        "deepseek_v4" | "deepseek_ref" => (deepseek_v4, sizes(43, 4096, 64, 1_048_576).kv(1).dim(512).window(128)),
         "kimi_linear" | "kimi_k3" => (kimi_linear, sizes(27, 2304, 32, 1_048_576)),
 
         "glm" | "glm4" => (plain, sizes(40, 4096, 32, 131_072).kv(2).dim(128)),
@@ -102,7 +102,7 @@ pub(super) fn named(model_type: &str) -> Option<Family> {
 
 /// Whether transformers has the family, and so can say which of its fields are ignored.
 pub(super) fn in_transformers(model_type: &str) -> bool {
-    !matches!(model_type, "mimo_v2" | "nemotron-nas")
+    !matches!(model_type, "deepseek_ref" | "mimo_v2" | "nemotron-nas")
 }
 
 /// Whether a wrapper lets an image's tokens, or a whole prompt's, see each other in every layer.
