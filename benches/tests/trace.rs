@@ -143,6 +143,8 @@ fn a_row_of_totals_is_refused_with_any_label_or_none() {
         let on_top = format!("{header}\n{label},4135,12\n{rows}");
         assert_refused(&on_top, &format!("line 2: {sums} 2 rows below"));
     }
+    let as_long_as_an_id = "id,isl,osl\nreq-1,100,10\nreq-2,200,20\nSumme,300,30";
+    assert_refused(as_long_as_an_id, &format!("line 4: {sums} 2 rows above"));
     let beyond_any_request = "input,output\n9000000,1\n9000000,2\n7,3\n18000007,6";
     assert_refused(beyond_any_request, &format!("line 5: {sums} 3 rows above"));
 }
@@ -150,9 +152,12 @@ fn a_row_of_totals_is_refused_with_any_label_or_none() {
 #[test]
 fn a_request_that_happens_to_be_the_sum_of_two_others_is_kept() {
     let with_a_time = format!("{AZURE}2024-01-01 09:00:01.2,4135,12\n");
-    for table in
-        [&with_a_time, "input,output\n100,10\n200,20\n300,30", "id,isl,osl\na,1,1\nb,1,1\nc,2,2"]
-    {
+    for table in [
+        &with_a_time,
+        "input,output\n100,10\n200,20\n300,30",
+        "id,isl,osl\na,1,1\nb,1,1\nc,2,2",
+        "isl,osl,ttft\n1,1,0.25\n1,1,0.31\n2,2,NaN",
+    ] {
         assert_eq!(read(table).map(|requests| requests.len()), Ok(3), "{table}");
     }
 }

@@ -49,7 +49,10 @@ pub fn choose(model: &Model, demand: &Demand, options: &Options) -> Result<Bucke
         }
         Buckets::Listed(buckets) => set.buckets(buckets.iter().copied()).build(),
         Buckets::Set(set) => {
-            let too_small = |error| Error::Invalid(format!("in the trace's largest step, {error}"));
+            let too_small = |error| {
+                let way_out = "give the limits on sequences and tokens that the set was made for";
+                Error::Invalid(format!("in the trace's largest step, {error}: {way_out}"))
+            };
             set.select(&envelope(demand.prefill, demand.decode)).map_err(too_small)?;
             Ok(set.clone())
         }

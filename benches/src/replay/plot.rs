@@ -14,7 +14,7 @@ const BINS: usize = 200;
 /// The rungs' values stand above the chart, in rows, so that close ones do not collide.
 const LABEL_ROWS: usize = 8;
 const LABEL_HEIGHT: i32 = 15;
-const DIGIT_WIDTH: i32 = 8;
+const DIGIT_WIDTH: usize = 8;
 
 /// Writes an SVG file with a bar for each range of `lengths`, and a line at each ladder value.
 pub fn plot_ladder(path: &Path, ladder: &Ladder, lengths: &[usize]) -> Result<()> {
@@ -46,12 +46,17 @@ fn draw(area: &Area<'_>, [x_name, y_name]: [&str; 2], rungs: &[usize], lengths: 
     lengths.iter().for_each(|length| counts[length.saturating_sub(1) / bin_width] += 1);
     let height = counts.iter().max().map_or(1, |most| most + most / 20 + 1);
 
+    let (left, y_axis, right) = (20, 60, 56);
+    let width = area.dim_in_pixel().0 as usize - (left + y_axis + right) as usize;
+    let labels = label_rows(rungs, |rung| rung * width / (bins * bin_width));
+    let rows = labels.iter().map(|&(_, row)| row + 1).max().unwrap_or(0);
+
     let mut chart = ChartBuilder::on(area)
-        .margin(20)
-        .margin_right(40)
-        .margin_top(LABEL_ROWS as i32 * LABEL_HEIGHT + 8)
+        .margin(left)
+        .margin_right(right)
+        .margin_top(rows as i32 * LABEL_HEIGHT + 16)
         .x_label_area_size(45)
-        .y_label_area_size(60)
+        .y_label_area_size(y_axis)
         .build_cartesian_2d(0..bins * bin_width, 0usize..height)?;
     let mut mesh = chart.configure_mesh();
     mesh.disable_mesh().label_style(font(15));
@@ -63,20 +68,26 @@ fn draw(area: &Area<'_>, [x_name, y_name]: [&str; 2], rungs: &[usize], lengths: 
     chart.draw_series(counts.into_iter().enumerate().filter(|&(_, count)| count > 0).map(bar))?;
     chart.draw_series(rungs.iter().map(|&x| PathElement::new([(x, 0), (x, height)], ORANGE)))?;
 
-    // A label hangs to the right of its line, so from the right, each needs a row above any label
-    // that it would reach. A rung that finds no row goes without.
     let style = font(14).color(&ORANGE).pos(Pos::new(HPos::Left, VPos::Bottom));
-    let mut leftmost = [i32::MAX; LABEL_ROWS];
-    for &rung in rungs.iter().rev() {
-        let (x, label) = (chart.backend_coord(&(rung, height)).0, rung.to_string());
-        let end = x + DIGIT_WIDTH * label.len() as i32 + 4;
-        let row = leftmost.iter().rposition(|&start| start < end).map_or(0, |row| row + 1);
-        let Some(start) = leftmost.get_mut(row) else { continue };
-        *start = x;
+    for (rung, row) in labels {
         let bottom = -(row as i32) * LABEL_HEIGHT;
         let stem = PathElement::new([(0, 0), (0, bottom - LABEL_HEIGHT + 2)], ORANGE);
-        let label = Text::new(label, (3, bottom - 2), style.clone());
+        let label = Text::new(rung.to_string(), (3, bottom - 2), style.clone());
         chart.draw_series([EmptyElement::at((rung, height)) + stem + label])?;
     }
     Ok(())
+}
+
+/// Each rung with the row of its label. A rung that finds no row goes without.
+///
+/// A label hangs to the right of its line, so it needs a row above any label that it would reach.
+fn label_rows(rungs: &[usize], pixel: impl Fn(usize) -> usize) -> Vec<(usize, usize)> {
+    let mut leftmost = [usize::MAX; LABEL_ROWS];
+    let place = |&rung: &usize| {
+        let end = pixel(rung) + DIGIT_WIDTH * rung.to_string().len() + 6;
+        let row = leftmost.iter().rposition(|&start| start < end).map_or(0, |row| row + 1);
+        *leftmost.get_mut(row)? = pixel(rung);
+        Some((rung, row))
+    };
+    rungs.iter().rev().filter_map(place).collect()
 }

@@ -98,10 +98,13 @@ impl Sums {
         others: usize,
         is_at_an_end: bool,
     ) -> bool {
-        // A word or a blank stands where a request has its time or id, which are of like length.
+        // A word or a blank stands where a request has its time or id, which has digits or is as
+        // long as other ids. `NaN` is a request's missing figure, and no word.
         let is_label = |(cell, usual): (&str, &str)| {
-            !cell.contains(char::is_numeric)
-                && cell.trim().chars().count() != usual.trim().chars().count()
+            let (cell, usual) = (cell.trim(), usual.trim());
+            let is_word = !cell.contains(char::is_numeric) && cell.parse::<f64>().is_err();
+            let is_unlike = cell.chars().count() != usual.chars().count();
+            is_word && (is_unlike || usual.contains(char::is_numeric))
         };
         let is_labelled = row.iter().zip(request).any(is_label);
         others >= 2 && is_labelled

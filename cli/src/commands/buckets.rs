@@ -115,6 +115,13 @@ fn fit_set(args: &Args, options: &Options) -> Outcome {
     let (traffic, count) = (Traffic::new(&model, &requests, &settings)?, args.count.unwrap_or(0));
     let fit_with = |count| traffic.fit(count, args.step, args.decode_count.unwrap_or(DECODE_COUNT));
     let fit = fit_with(count)?;
+    let sizes = fit.prefill.values().len();
+    if sizes < count {
+        output::note(format_args!(
+            "note: --count is {count}, but these steps round up to only {sizes} of the multiples \
+             of --step"
+        ));
+    }
 
     let doubling = (0..).map(|power| 1 << power).take_while(|&k| k <= MOST_TRIED.max(2 * count));
     let mut others =

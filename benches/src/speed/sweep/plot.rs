@@ -125,7 +125,10 @@ fn draw_chart(
         .draw()?;
     for (index, line) in lines.iter().enumerate() {
         let (stroke, marker) = style(index);
-        chart.draw_series(LineSeries::new(line.points.iter().copied(), stroke))?;
+        // Nothing lies between two types.
+        if axis != Axis::KvTypes {
+            chart.draw_series(LineSeries::new(line.points.iter().copied(), stroke))?;
+        }
         let mark = |&point| EmptyElement::at(point) + Polygon::new(marker.clone(), stroke.filled());
         chart.draw_series(line.points.iter().map(mark))?;
     }
