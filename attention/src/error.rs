@@ -8,6 +8,15 @@ use heedful_hal::DeviceError;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call was refused or failed. A call that is refused has written nothing.
+///
+/// ```
+/// use heedful::{Attention, DType, Error, Runtime, Spec};
+///
+/// // Three KV heads cannot serve eight query heads.
+/// let refusal = Attention::new(&Runtime::cpu()?, Spec::new(8, 3, 64, DType::F32));
+/// assert!(matches!(refusal, Err(Error::Invalid(why)) if why.contains("kv_heads")));
+/// # Ok::<(), heedful::Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -7,6 +7,12 @@ use heedful_hal::DeviceError;
 /// Which keys a query sees, by position. A key is visible if every rule that is set holds.
 ///
 /// A mask is a few numbers, never a matrix, and keys that it hides cost nothing.
+///
+/// ```
+/// # use heedful_kernels::Mask;
+/// // The query at position 10 sees its own key, and the three before it.
+/// assert_eq!(Mask::sliding_window(4).visible_positions(10), 7..11);
+/// ```
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[must_use]
 pub struct Mask {

@@ -16,6 +16,14 @@ use crate::{Bucket, KeyRanges, Result};
 ///
 /// Decode is one new token; prefill has as many new tokens as keys, or fewer on a cached prefix;
 /// cross attention has any number of each.
+///
+/// ```
+/// use heedful::{Batch, Sequence};
+///
+/// // A prompt of 30 tokens, 8 more on a cached prefix of 100, and a decode after 499 keys.
+/// let step = [Sequence::new(30, 30), Sequence::new(8, 108), Sequence::new(1, 500)];
+/// let batch = Batch::from_iter(step);
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[must_use]
 pub struct Sequence {

@@ -22,6 +22,13 @@ const MAX_STEPS: usize = 1 << 24;
 ///
 /// It parses from `linear:MIN,STEP,MAX`, `exponential:MIN,STEP,MAX,LIMIT` and
 /// `padding-aware:MIN,STEP,MAX,PAD_MAX,PAD_PERCENT`.
+///
+/// ```
+/// let ladder: heedful::bucket::Ladder = "exponential:100,64,1000,4".parse()?;
+/// assert_eq!(ladder.values(), [128, 256, 512, 1000]);
+/// assert_eq!(ladder.round_up(300), Some(512));
+/// # Ok::<(), heedful::Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Ladder {
     values: Vec<usize>,

@@ -8,6 +8,16 @@ use crate::{Bucket, Result, error::ensure, limits::check_bucket};
 /// The buckets that a server compiles for. Every shape within its limits has one.
 ///
 /// It never changes, so a shape's bucket does not depend on the shapes before it. Clones are cheap.
+///
+/// ```
+/// use heedful::{Bucket, bucket::{BucketSet, Ladder}};
+///
+/// let (seqs, keys) = (Ladder::new([8, 64])?, Ladder::new([4096])?);
+/// let set = BucketSet::builder(Bucket::new(64, 64, 1, 4096)).decode(&seqs, &keys).build()?;
+/// // Five decodes, with 900 keys between them.
+/// assert_eq!(set.select(&Bucket::new(5, 5, 1, 900))?, Bucket::new(8, 8, 1, 4096));
+/// # Ok::<(), heedful::Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 pub struct BucketSet {
     limits: Bucket,

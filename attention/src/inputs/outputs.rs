@@ -9,6 +9,16 @@ use crate::{
 };
 
 /// Where results go. A [`TensorMut`] converts to this when `lse` is not wanted.
+///
+/// ```
+/// use heedful::{Outputs, TensorMut};
+///
+/// // Three tokens, with 8 heads of size 64.
+/// let (mut out, mut lse) = ([0f32; 3 * 8 * 64], [0f32; 3 * 8]);
+/// let outputs = Outputs::new(TensorMut::from_slice(&mut out, &[3, 8, 64])?)
+///     .lse(TensorMut::from_slice(&mut lse, &[3, 8])?);
+/// # Ok::<(), heedful::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct Outputs<'a, M: Memory + ?Sized = [u8]> {

@@ -45,6 +45,13 @@ pub const MAX_LAYERS: usize = 4096;
 const MAX_CONFIG_BYTES: u64 = 64 << 20;
 
 /// The attention of each layer of a model. Layers without softmax attention are left out.
+///
+/// ```
+/// let model = heedful::model::Model::from_json(r#"{"model_type": "mistral"}"#)?;
+/// let layer = model.layers()[0];
+/// assert_eq!((layer.spec.kv_heads, layer.mask), (8, heedful::Mask::sliding_window(4096)));
+/// # Ok::<(), heedful::Error>(())
+/// ```
 #[derive(Debug, Clone, PartialEq)]
 pub struct Model {
     layers: Vec<Layer>,
