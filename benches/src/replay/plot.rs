@@ -12,7 +12,7 @@ use crate::picture::{self, Area, BLUE, Drawn, ORANGE, font};
 
 const BINS: usize = 200;
 /// The rungs' values stand above the chart, in rows, so that close ones do not collide.
-const LABEL_ROWS: usize = 8;
+const LABEL_ROWS: usize = 16;
 const LABEL_HEIGHT: i32 = 15;
 const DIGIT_WIDTH: usize = 8;
 
