@@ -48,22 +48,21 @@ DEVICE void write_scaled(const Token& token) {
   const int heads = params.heads_of_a_scale;
   for (int task = warp(); task < KV_HEADS / heads * GROUPS; task += THREADS / WARP) {
     const int first_head = task / GROUPS, group = task % GROUPS;
-    const auto for_each_element = [&](auto visit) {
-      for (int i = lane(); i < heads * SIZE; i += WARP) {
-        const int head = first_head + i / SIZE, column = group * SIZE + i % SIZE;
-        visit(token.value(token.from(head)[column]), reinterpret_cast<T*>(token.to(head))[column]);
-      }
-    };
+    const auto head = [&](int i) { return first_head + i / SIZE; };
+    const auto column = [&](int i) { return group * SIZE + i % SIZE; };
+    const auto value = [&](int i) { return token.value(token.from(head(i))[column(i)]); };
     float scale = 0.0f;
     if (params.computes_scales) {
-      for_each_element([&](float value, T&) { scale = fmaxf(scale, fabsf(value)); });
+      for (int i = lane(); i < heads * SIZE; i += WARP) scale = fmaxf(scale, fabsf(value(i)));
       scale = max_over_lanes<1, WARP>(scale) / T::LARGEST;
       if (lane() == 0) params.scales.at(token.computed_scales, 0, 0, first_head)[group] = scale;
     } else {
       scale = params.scales.at(token.given_scales, 0, 0, first_head)[group];
     }
-    for_each_element(
-        [&](float value, T& to) { to = scale == 0.0f ? T{} : T::round(value / scale); });
+    for (int i = lane(); i < heads * SIZE; i += WARP) {
+      T* const to = reinterpret_cast<T*>(token.to(head(i)));
+      to[column(i)] = scale == 0.0f ? T{} : T::round(value(i) / scale);
+    }
   }
 }
 
@@ -95,7 +94,7 @@ DEVICE void write(const Token& token) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     append(const Slot* __restrict__ slots, const Q* __restrict__ fresh,
            const float* __restrict__ given_scales, char* __restrict__ cache,
            float* __restrict__ computed_scales, const Params params) {

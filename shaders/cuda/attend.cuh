@@ -41,9 +41,9 @@ DEVICE void sum_keys(Kernel& kernel, const Step& step, const Work& work) {
       await_tile();
       values.start(place);
       if (HAS_LISTS && threadIdx.x % (THREADS / TILE_KEYS) == 0) listed_key(own_key) = place.key;
-      // The next page's number is then loaded during the arithmetic.
+      // The compiler may then load the next page's number during the arithmetic.
       cursor.advance();
-      place = cursor.place(own_key);
+      place = kept(cursor.place(own_key));
       Keys::widen();
       float scores[Kernel::ROWS][Kernel::KEYS];
       if (has_rows) kernel.multiply_keys(scores);

@@ -38,6 +38,11 @@ struct Place {
   int key, row, token;
 };
 
+DEVICE Place kept(Place place) {
+  const auto keep = [](int value) { return static_cast<int>(kept(value)); };
+  return {keep(place.key), keep(place.row), keep(place.token)};
+}
+
 // Walks over the tiles that hold a key which some row of an item may see.
 class Cursor {
  public:

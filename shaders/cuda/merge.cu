@@ -39,7 +39,7 @@ DEVICE void merge_row(const Q* outs, const float* lses, Q* out, float* lse, cons
   if (params.has_lse && lane() == 0) *params.lse.at(lse, 0, token, head) = max + logf(sum);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     merge(const Q* __restrict__ outs, const float* __restrict__ lses, Q* __restrict__ out,
           float* __restrict__ lse, const Params params) {
   const int token = blockIdx.x;

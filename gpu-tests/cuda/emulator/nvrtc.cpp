@@ -48,7 +48,7 @@ std::string quoted(const fs::path& path) {
 // that declares ours.
 std::string exports(const std::string& source) {
   static const std::regex kernel(
-      R"((?:^|\n)(?:extern "C" __global__ void (?:__launch_bounds__\(\w+\))?\s*)"
+      R"((?:^|\n)(?:extern "C" __global__ void (?:__launch_bounds__\([^)]+\))?\s*)"
       R"(|STEP_KERNEL\()(\w+))");
   std::string lines;
   for (std::sregex_iterator it(source.begin(), source.end(), kernel), end; it != end; ++it) {

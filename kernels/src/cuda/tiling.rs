@@ -105,25 +105,26 @@ impl<'a> Tiling<'a> {
         bytes + widened + (listed + weights) * size_of::<u32>()
     }
 
-    /// Whether a lane's scores and outputs leave it registers for everything else.
-    fn fits_registers(&self) -> bool {
-        let (spec, [k, v]) = (self.spec, Stored::both(self.spec));
-        let score_copies = if k.groups() > 1 { 2 } else { 1 };
+    /// The registers that a lane's scores and outputs take.
+    fn registers(&self) -> usize {
+        let score_copies = if Stored::both(self.spec)[0].groups() > 1 { 2 } else { 1 };
         let per_row = self.column_warps().1 + score_copies * self.tile.keys;
-        let has_terms = spec.softcap || spec.alibi || spec.mask || spec.bias;
-        let is_plain = !has_terms && spec.key_ranges.is_none() && !k.is_narrow() && !v.is_narrow();
-        let most = match self.family {
-            Family::General => 80,
-            Family::TensorCore if is_plain => 192,
-            Family::TensorCore => 160,
-        };
-        self.tile.rows / self.row_warps() * per_row / WARP <= most
+        self.tile.rows / self.row_warps() * per_row / WARP
+    }
+
+    /// How many of those leave enough for everything else, and how many are still worth a try,
+    /// although a few may spill.
+    fn register_limits(&self) -> [usize; 2] {
+        match self.family {
+            Family::TensorCore => [160, 192],
+            Family::General => [80, 80],
+        }
     }
 
     fn fits(&self, limits: &CudaLimits) -> bool {
         // Each key of a tile needs a thread to find its address.
         (self.tile.keys..=MAX_WARPS * WARP).contains(&self.threads())
-            && self.fits_registers()
+            && self.registers() <= self.register_limits()[1]
             && self.shared_bytes() <= limits.shared_bytes
     }
 }
@@ -151,8 +152,10 @@ fn ranked(limits: &CudaLimits, spec: &Spec, phase: Phase) -> Vec<Tile> {
         Phase::Decode => (DECODE_BYTES, largest),
     };
     tiles.sort_by_key(|&tile| {
-        let is_over = tile.rows < least_rows || Tiling::new(spec, tile).shared_bytes() > budget;
-        (is_over, phase == Phase::Prefill && !is_over && tile.keys < 32)
+        let tiling = Tiling::new(spec, tile);
+        let may_spill = tiling.registers() > tiling.register_limits()[0];
+        let is_over = tile.rows < least_rows || tiling.shared_bytes() > budget;
+        (is_over, phase == Phase::Prefill && !is_over && tile.keys < 32, may_spill)
     });
     tiles
 }
