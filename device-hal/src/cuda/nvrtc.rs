@@ -1,6 +1,7 @@
 //! Finding a copy of NVRTC whose output the driver can load.
 
 use std::{
+    collections::BTreeSet,
     env,
     ffi::{c_char, c_int, c_void},
     fs,
@@ -61,7 +62,8 @@ pub(super) fn find(driver: Version, dirs: &[PathBuf]) -> Result<&'static Nvrtc, 
         let suffix = if major == oldest.major { "-cu12" } else { "" };
         DeviceError::Missing(format!(
             "the driver has CUDA {driver}, but no NVRTC from {oldest} to {major}.x was found: \
-             install that toolkit, or `pip install 'nvidia-cuda-nvrtc{suffix}=={major}.*'`"
+             install that toolkit, or `pip install 'nvidia-cuda-nvrtc{suffix}=={major}.*'` in the \
+             virtual environment that is active"
         ))
     })?;
     Ok(*found.insert(Box::leak(Box::new(nvrtc))))
@@ -73,11 +75,22 @@ fn open(dir: &Path, name: &str) -> Option<Nvrtc> {
     unsafe {
         let api = Api::open(dir.join(name).as_os_str()).ok()?;
         (api.nvrtcVersion)(&mut version.major, &mut version.minor);
-        let builtins =
-            entries(dir, if cfg!(windows) { "nvrtc-builtins" } else { "libnvrtc-builtins.so" });
+        let start = if cfg!(windows) { "nvrtc-builtins" } else { "libnvrtc-builtins.so" };
+        let homes = [dir.to_owned()].into_iter().chain(loaded_dirs());
+        let builtins = homes.flat_map(|home| entries(&home, start));
         let builtins = builtins.filter_map(|path| libloading::Library::new(path.as_os_str()).ok());
         Some(Nvrtc { api, version, _builtins: builtins.collect() })
     }
+}
+
+/// The folders of the copies that this process has loaded, which a bare name does not tell.
+fn loaded_dirs() -> BTreeSet<PathBuf> {
+    let maps = fs::read("/proc/self/maps").unwrap_or_default();
+    let dir_of = |line: &str| {
+        let (dir, name) = line[line.find('/')?..].rsplit_once('/')?;
+        name.starts_with("libnvrtc.so").then(|| dir.into())
+    };
+    String::from_utf8_lossy(&maps).lines().filter_map(dir_of).collect()
 }
 
 /// Where NVIDIA's wheels and toolkits put it, for each Python and toolkit in the environment.

@@ -3,7 +3,7 @@
 //! A copy from pageable memory may wait for the stream, which would stop an engine from planning
 //! one step while the GPU runs the last. Here a write waits only if the GPU is a whole ring behind.
 
-use std::{collections::VecDeque, ffi::c_void, ptr};
+use std::{ffi::c_void, ptr};
 
 use super::{driver::call, queue::Current, sys};
 use crate::DeviceError;
@@ -13,14 +13,11 @@ const SLOTS: usize = 32;
 
 #[derive(Default)]
 pub(super) struct Staging {
-    /// Made as they are first needed, the least recently used first.
-    slots: VecDeque<Slot>,
-}
-
-struct Slot {
+    /// Null until the first write. Pinning memory may stall the GPU, so it is done only once.
     memory: *mut c_void,
-    /// Follows the last copy out of `memory`.
-    sent: sys::Event,
+    /// For each slot that has been used, the event that follows the last copy out of it.
+    sent: Vec<sys::Event>,
+    next: usize,
 }
 
 impl Staging {
@@ -35,12 +32,7 @@ impl Staging {
         data: &[u8],
     ) -> Result<(), DeviceError> {
         for (piece, to) in data.chunks(SLOT_BYTES).zip((to..).step_by(SLOT_BYTES)) {
-            if self.slots.len() < SLOTS {
-                self.slots.push_back(Slot::new(current)?);
-            } else {
-                self.slots.rotate_left(1);
-            }
-            let Slot { memory, sent } = self.slots[self.slots.len() - 1];
+            let (memory, sent) = self.next_slot(current)?;
             // SAFETY: once the event has passed nothing reads the slot, and the piece fits it.
             unsafe {
                 call!(cuEventSynchronize(sent))?;
@@ -52,28 +44,35 @@ impl Staging {
         Ok(())
     }
 
+    /// The memory and the event of the slot that was used longest ago.
+    fn next_slot(&mut self, _: &Current) -> Result<(*mut c_void, sys::Event), DeviceError> {
+        let (slot, mut made) = (self.next, ptr::null_mut());
+        if self.memory.is_null() {
+            // SAFETY: the context is current, and the pointer is to a local.
+            unsafe { call!(cuMemAllocHost_v2(&mut made, SLOTS * SLOT_BYTES)) }?;
+            self.memory = made;
+        }
+        if slot == self.sent.len() {
+            // SAFETY: as above.
+            unsafe { call!(cuEventCreate(&mut made, sys::EVENT_DISABLE_TIMING)) }?;
+            self.sent.push(made);
+        }
+        self.next = (slot + 1) % SLOTS;
+        Ok((self.memory.wrapping_byte_add(slot * SLOT_BYTES), self.sent[slot]))
+    }
+
     /// Errors are ignored: they mean a lost context, which has taken the memory with it.
     pub fn release(&mut self, _: &Current) {
-        for Slot { memory, sent } in self.slots.drain(..) {
-            // SAFETY: both are ours, and the last copy out of the memory is waited for.
-            unsafe {
-                let _ = call!(cuEventSynchronize(sent));
-                let _ = call!(cuEventDestroy_v2(sent));
+        let Self { memory, sent, .. } = std::mem::take(self);
+        // SAFETY: all of these are ours, and the last copies out of the memory are waited for.
+        unsafe {
+            for event in sent {
+                let _ = call!(cuEventSynchronize(event));
+                let _ = call!(cuEventDestroy_v2(event));
+            }
+            if !memory.is_null() {
                 let _ = call!(cuMemFreeHost(memory));
             }
         }
-    }
-}
-
-impl Slot {
-    fn new(_: &Current) -> Result<Self, DeviceError> {
-        let (mut memory, mut sent) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the context is current, and the pointers are to locals.
-        unsafe {
-            call!(cuEventCreate(&mut sent, sys::EVENT_DISABLE_TIMING))?;
-            call!(cuMemAllocHost_v2(&mut memory, SLOT_BYTES))
-                .inspect_err(|_| drop(call!(cuEventDestroy_v2(sent))))?;
-        }
-        Ok(Self { memory, sent })
     }
 }

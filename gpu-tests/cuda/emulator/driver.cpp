@@ -16,7 +16,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -76,7 +75,8 @@ thread_local std::vector<void*> contexts;
 thread_local const char* last_fault = "";
 std::mutex allocations_lock;
 std::map<char*, std::unique_ptr<Guarded>, std::greater<>> allocations;
-std::set<const void*> pinned;
+// The start and the size of each allocation of pinned host memory.
+std::map<const char*, size_t, std::greater<>> pinned;
 thread_local unsigned long waits;
 
 // The handles 0, 1 and 2 name the default streams.
@@ -247,14 +247,15 @@ Result cuMemAlloc_v2(char** address, size_t bytes) {
 
 Result cuMemFree_v2(char* address) { return cuMemFreeAsync(address, nullptr); }
 
-Result cuMemAllocHost_v2(void** memory, size_t bytes) {
+Result cuMemAllocHost_v2(char** memory, size_t bytes) {
   REQUIRE_CONTEXT();
+  ++waits;
   const std::lock_guard guard(allocations_lock);
-  pinned.insert(*memory = std::malloc(bytes));
+  pinned[*memory = static_cast<char*>(std::malloc(bytes))] = bytes;
   return SUCCESS;
 }
 
-Result cuMemFreeHost(void* memory) {
+Result cuMemFreeHost(char* memory) {
   const std::lock_guard guard(allocations_lock);
   REQUIRE(pinned.erase(memory), INVALID_VALUE);
   std::free(memory);
@@ -269,12 +270,13 @@ Result cuMemsetD8Async(char* address, unsigned char value, size_t bytes, Stream*
   return SUCCESS;
 }
 
-Result cuMemcpyHtoDAsync_v2(char* to, const void* from, size_t bytes, Stream* stream) {
+Result cuMemcpyHtoDAsync_v2(char* to, const char* from, size_t bytes, Stream* stream) {
   REQUIRE_UNCAPTURED(stream);
   REQUIRE(allocation_of(to, bytes), INVALID_VALUE);
   std::memcpy(to, from, bytes);
   const std::lock_guard guard(allocations_lock);
-  waits += !pinned.contains(from);
+  const auto found = pinned.lower_bound(from);
+  waits += found == pinned.end() || from - found->first + bytes > found->second;
   return SUCCESS;
 }
 

@@ -18,6 +18,7 @@ use heedful::{
         cuda::{Cuda, CudaSource},
     },
 };
+use libloading::Library;
 
 use crate::{
     Outcome,
@@ -61,6 +62,11 @@ pub fn run_job(job: &str) -> Outcome {
         }
         "ptx" => assert!(String::from_utf8_lossy(&image_of(&empty)?).contains(".target sm_121")),
         "empty" => drop(image_of(&empty)?),
+        "preloaded" => {
+            // SAFETY: this is NVIDIA's library, loaded as PyTorch loads it: by its path, alone.
+            let _nvrtc = unsafe { Library::new(toolkit()?.join("lib/libnvrtc.so.13")) }?;
+            image_of(&empty)?;
+        }
         "describe" => print!("{}", Cuda::new()?.info().driver),
         other => return Err(format!("there is no job {other}").into()),
     }
@@ -107,7 +113,9 @@ pub fn the_nvrtc_that_fits_the_driver_is_found_among_pythons_packages() -> Outco
     };
     let found = run("describe", "12")?;
     assert!(found.starts_with("CUDA 12.0, NVRTC 12."), "{found}");
-    run("empty", "13").map(drop)
+    run("empty", "13")?;
+    // A copy that the process has loaded serves too, wherever it lies.
+    stdout_of(child("preloaded")?.env("LD_LIBRARY_PATH", dir.path().join("driver"))).map(drop)
 }
 
 /// Compiles through the device, and takes the result from its disk cache.
@@ -157,6 +165,7 @@ fn count_instructions() -> Outcome {
     for (spec, keys, most) in [
         (llama, 1 << 16, 1010),
         (llama, 1 << 20, 1010),
+        (Spec::new(16, 16, 128, DType::BF16), 1 << 16, 1010),
         (Spec::new(12, 12, 64, DType::BF16), 1 << 16, 1220),
         (Spec::new(32, 8, 64, DType::F16).paged(16), 1 << 20, 1220),
     ] {
@@ -171,8 +180,17 @@ fn count_instructions() -> Outcome {
     assert!(fp8.1 == f16.1 && 2 * fp8.0 <= 3 * f16.0, "fp8 has {fp8:?}, and f16 {f16:?}");
 
     let latent = Spec::new(128, 1, 576, DType::BF16).with_v_head_dim(512).paged(64);
-    measure(latent.with_key_lists(2048, 1), 1 << 16, 0)?;
-    measure(llama.with_kv_format(KvFormat::Q8_0), 1 << 16, 0).map(drop)
+    // These have no limit, but must not spill either.
+    for spec in [
+        latent,
+        latent.with_key_lists(2048, 1),
+        Spec::new(32, 4, 512, DType::BF16).paged(16),
+        Spec::new(8, 4, 256, DType::F16).paged(16),
+        llama.with_kv_format(KvFormat::Q8_0),
+    ] {
+        measure(spec, 1 << 16, 0)?;
+    }
+    Ok(())
 }
 
 /// Each source file, with each of its options on, once.
