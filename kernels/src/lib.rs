@@ -22,7 +22,6 @@ mod mask;
 mod spec;
 #[cfg(feature = "wgpu")]
 mod wgsl;
-#[allow(dead_code, unused_imports)]
 mod work;
 
 pub use args::{AppendArgs, AppendScales, AttendArgs, MergeArgs, Operand, Slot};

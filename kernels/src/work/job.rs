@@ -54,6 +54,7 @@ pub struct Row {
 
 impl Job {
     /// Whether its rows come from several sequences. The pages of any of them hold its keys.
+    #[cfg(any(test, feature = "cuda", feature = "wgpu"))]
     pub fn is_shared(&self) -> bool {
         self.members.len() > 1
     }
@@ -131,11 +132,5 @@ impl Work {
             (row, head) = (row + 1, head + 1);
             Row { sequence, query, head: head - 1, partial }
         })
-    }
-
-    /// The tokens that an item's rows belong to, in order, each as its first row in the item.
-    pub fn tokens(&self, item: &Item<'_>) -> impl Iterator<Item = Row> + Clone + use<'_> {
-        let rows = self.rows(item).enumerate();
-        rows.filter(|(index, row)| *index == 0 || row.head == 0).map(|(_, row)| row)
     }
 }

@@ -15,7 +15,7 @@ mod bounds;
 mod job;
 mod policy;
 mod prefix;
-#[cfg(any(test, feature = "cuda", feature = "wgpu"))]
+#[cfg(any(test, feature = "cuda"))]
 mod segments;
 #[cfg(test)]
 mod tests;
@@ -25,8 +25,6 @@ use std::{cmp::Reverse, ops::Range};
 pub use job::{Item, Job, Row};
 pub use policy::{Joins, KernelPolicy, Policy};
 use prefix::{Candidate, Prefixes};
-#[cfg(any(test, feature = "cuda", feature = "wgpu"))]
-pub use segments::Segment;
 
 use crate::{CheckedBatch, CheckedSequence, Phase, Spec};
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Item, Work};
+use super::{Item, Row, Work};
 use crate::CheckedBatch;
 
 /// A run of keys that at least one row of an item sees by position.
@@ -14,6 +14,12 @@ pub struct Segment {
 }
 
 impl Work {
+    /// The tokens that an item's rows belong to, in order, each as its first row in the item.
+    pub fn tokens(&self, item: &Item<'_>) -> impl Iterator<Item = Row> + Clone + use<'_> {
+        let rows = self.rows(item).enumerate();
+        rows.filter(|(index, row)| *index == 0 || row.head == 0).map(|(_, row)| row)
+    }
+
     /// An item's segments, in order. No row sees a key between them, which may hold NaN.
     ///
     /// One sequence without key ranges has at most three. With key lists, which only the device reads,
