@@ -105,11 +105,13 @@ impl<'a> Tiling<'a> {
         bytes + widened + (listed + weights) * size_of::<u32>()
     }
 
-    /// The registers that a lane's scores and outputs take.
+    /// The registers that a lane's scores, outputs and scales take.
     fn registers(&self) -> usize {
-        let score_copies = if Stored::both(self.spec)[0].groups() > 1 { 2 } else { 1 };
+        let [k, v] = Stored::both(self.spec).map(Stored::groups);
+        let score_copies = if k > 1 { 2 } else { 1 };
         let per_row = self.column_warps().1 + score_copies * self.tile.keys;
-        self.tile.rows / self.row_warps() * per_row / WARP
+        let scales = if k + v > 0 { self.tile.keys / 4 } else { 0 };
+        self.tile.rows / self.row_warps() * per_row / WARP + scales
     }
 
     /// How many of those leave enough for everything else, and how many are still worth a try,
@@ -117,7 +119,7 @@ impl<'a> Tiling<'a> {
     fn register_limits(&self) -> [usize; 2] {
         match self.family {
             Family::TensorCore => [160, 192],
-            Family::General => [80, 80],
+            Family::General => [40, 80],
         }
     }
 
@@ -155,7 +157,7 @@ fn ranked(limits: &CudaLimits, spec: &Spec, phase: Phase) -> Vec<Tile> {
         let tiling = Tiling::new(spec, tile);
         let may_spill = tiling.registers() > tiling.register_limits()[0];
         let is_over = tile.rows < least_rows || tiling.shared_bytes() > budget;
-        (is_over, phase == Phase::Prefill && !is_over && tile.keys < 32, may_spill)
+        (may_spill, is_over, phase == Phase::Prefill && !is_over && tile.keys < 32)
     });
     tiles
 }

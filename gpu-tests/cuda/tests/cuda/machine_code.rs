@@ -185,7 +185,7 @@ fn count_instructions() -> Outcome {
         latent,
         latent.with_key_lists(2048, 1),
         Spec::new(32, 4, 512, DType::BF16).paged(16),
-        Spec::new(8, 4, 256, DType::F16).paged(16),
+        Spec::new(8, 4, 256, DType::F16).paged(16).with_kv_format(KvFormat::Q8_0),
         llama.with_kv_format(KvFormat::Q8_0),
     ] {
         measure(spec, 1 << 16, 0)?;
