@@ -3,15 +3,15 @@
 import sys
 from os import PathLike
 
-from . import _direct, _native
+from . import _direct
 from ._arrays import AnyArray, Array, SupportsDLPack, check_array, library_of, strides
 from ._broadcast import Rows, as_rows
 from ._call import RowsCall
 from ._checks import check_no_dropout, check_shape
 from ._jagged import attend_jagged
+from ._plain import plain_attention
 from ._plan import Plan
-from ._threads import runtime_for
-from ._tracing import for_operator, is_unwatched, needs_operator, operators
+from ._tracing import for_operator, needs_operator, operators
 
 
 def scaled_dot_product_attention(
@@ -44,8 +44,14 @@ def scaled_dot_product_attention(
         `[..., q_heads, tokens, v_head_dim]`, of `query`'s library and type.
     """
     result: Array
-    if attn_mask is None and dropout_p == 0:
-        result = _attend_plain(query, key, value, is_causal, scale, enable_gqa)
+    torch = sys.modules.get("torch")
+    if (
+        attn_mask is None
+        and dropout_p == 0
+        and torch is not None
+        and not torch.compiler.is_dynamo_compiling()
+    ):
+        result = plain_attention(torch)(query, key, value, is_causal, scale, enable_gqa)
         if result is not None:
             return result
     check_no_dropout("dropout_p", dropout_p)
@@ -105,26 +111,6 @@ def save_case(
     plan.save_case(
         path, _packed(q), _packed(k), _packed(v), expected=wanted, scale=scale, mask=mask, bias=bias
     )
-
-
-def _attend_plain(
-    q: AnyArray, k: AnyArray, v: AnyArray, is_causal: bool, scale: float | None, enable_gqa: bool
-) -> AnyArray:
-    """The usual call on tensors, or None for any other. Checks cost more than a short decode."""
-    torch = sys.modules.get("torch")
-    if (
-        torch is None
-        or not is_unwatched(torch)
-        or not type(q) is type(k) is type(v) is torch.Tensor
-        or not q.is_cpu
-        or (q.requires_grad or k.requires_grad or v.requires_grad)
-        or (q.is_neg() or k.is_neg() or v.is_neg())
-        or torch.is_autocast_enabled("cpu")
-    ):
-        return None
-    out, runtime = torch.empty_like(q), runtime_for(torch)
-    done = _native.attend_plain(runtime, (q, k, v, out), bool(is_causal), scale, bool(enable_gqa))
-    return out if done else None
 
 
 def _causal_offset_and_mask(

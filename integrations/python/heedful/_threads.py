@@ -26,25 +26,26 @@ def set_num_threads(threads: int | None) -> None:
     if threads != _chosen_threads:
         _chosen_threads = threads
         # A pool's threads end as soon as no call is running on them.
-        _runtime.cache_clear()
+        _runtime_beside.cache_clear()
 
 
 def runtime_for(library: ModuleType) -> _native.Runtime:
     """Calls on tensors borrow PyTorch's threads, rather than compete with them for the cores."""
-    torch_threads = library.get_num_threads() if is_torch(library) else None
-    threads = _chosen_threads or torch_threads
-    borrows = torch_threads is not None and threads == torch_threads and not _is_forked
-    return _runtime(threads, library._C.__file__ if borrows else None)
+    return _runtime_beside(library, library.get_num_threads() if is_torch(library) else None)
 
 
 # One for NumPy and one for PyTorch, with room for Python threads that have counts of their own.
-_runtime = functools.lru_cache(maxsize=4)(_native.Runtime)
+@functools.lru_cache(maxsize=4)
+def _runtime_beside(library: ModuleType, torch_threads: int | None) -> _native.Runtime:
+    threads = _chosen_threads or torch_threads
+    borrows = torch_threads is not None and threads == torch_threads and not _is_forked
+    return _native.Runtime(threads, library._C.__file__ if borrows else None)
 
 
 def _forget_threads() -> None:
     global _is_forked
     _is_forked = True
-    _runtime.cache_clear()
+    _runtime_beside.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,15 +4,11 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
+use dlpark::python::consumer::exchange::ExchangeApi;
 use heedful::Inputs;
 use pyo3::prelude::*;
 
-use crate::{
-    array::{Input, Location::Host, Results},
-    error::Result,
-    runtime::Runtime,
-    step::Step,
-};
+use crate::{array::Viewed, error::Result, runtime::Runtime, step::Step};
 
 /// A step's first layer makes it, and the others find it here. The latest is last.
 static RECENT: Mutex<Vec<(Key, Arc<Step>)>> = Mutex::new(Vec::new());
@@ -28,45 +24,32 @@ type Key = ([usize; 3], bool);
 #[pyfunction]
 pub fn attend_plain(
     runtime: &Runtime,
-    arrays: [Bound<'_, PyAny>; 4],
+    arrays: (Bound<'_, PyAny>, Bound<'_, PyAny>, Bound<'_, PyAny>, Bound<'_, PyAny>),
     causal: bool,
     scale: Option<f32>,
     enable_gqa: bool,
 ) -> bool {
-    let [q, k, v, out] = &arrays;
-    let attend = || -> Result<bool> {
-        let py = q.py();
-        let qkv = [
-            Input::borrow("q", q, Host)?,
-            Input::borrow("k", k, Host)?,
-            Input::borrow("v", v, Host)?,
-        ];
-        let [q, k, v] = &qkv;
-        let (&[rows, q_heads, tokens, _], &[kv_rows, kv_heads, keys, _]) =
-            (&q.foreign().shape[..], &k.foreign().shape[..])
-        else {
-            return Ok(false);
-        };
+    let (q, k, v, out) = &arrays;
+    let attend = || {
+        let (py, api) = (q.py(), ExchangeApi::from_object(q.as_borrowed()).ok()??);
+        [k, v, out].iter().all(|x| x.get_type_ptr() == q.get_type_ptr()).then_some(())?;
+        let (q, k, v) = (Viewed::of(&api, q)?, Viewed::of(&api, k)?, Viewed::of(&api, v)?);
+        let ([rows, tokens, q_heads, _], [kv_rows, keys, kv_heads, _]) = (q.shape, k.shape);
         let is_plain = rows == kv_rows
             && (enable_gqa || q_heads == kv_heads)
-            && k.foreign().shape == v.foreign().shape
-            && q.dtype() == k.dtype()
-            && q.dtype() == v.dtype();
-        if !is_plain {
-            return Ok(false);
-        }
-        let [q, k, v] =
-            [q, k, v].map(|input| -> Result<_> { Ok(input.tensor()?.transpose(1, 2)?) });
-        let inputs = Inputs::new(q?, k?, v?);
+            && k.shape == v.shape
+            && q.dtype == k.dtype
+            && q.dtype == v.dtype;
+        is_plain.then_some(())?;
+        let inputs = Inputs::new(q.tensor()?, k.tensor()?, v.tensor()?);
         let inputs = scale.map_or(inputs, |scale| inputs.scale(scale));
-        let (spec, step) = (inputs.spec()?, step(([rows, tokens, keys], causal))?);
-        let mut results = Results::borrow(out, None, Host)?;
+        let (spec, step) = (inputs.spec().ok()?, step(([rows, tokens, keys], causal)).ok()?);
+        let mut out = Viewed::of(&api, out)?;
         // SAFETY: Q, K and V are the only other arrays in use.
-        let outputs = unsafe { results.outputs(qkv.iter(), true) }?;
-        py.detach(|| runtime.with_plan(&step, spec, |plan| plan.run(inputs, outputs)))?;
-        Ok(true)
+        let out = unsafe { out.tensor_mut([&q, &k, &v]) }?;
+        py.detach(|| runtime.with_plan(&step, spec, |plan| plan.run(inputs, out))).ok()
     };
-    attend().unwrap_or(false)
+    attend().is_some()
 }
 
 /// The lock is only ever held with the GIL, so a fork never finds it taken.

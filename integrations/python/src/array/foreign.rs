@@ -1,4 +1,4 @@
-//! Memory that Python owns, borrowed through DLPack. Every raw pointer to it is in this file.
+//! Memory that Python owns, borrowed through DLPack.
 
 use std::{ffi::c_void, fmt, ops::Range, slice};
 

@@ -3,6 +3,7 @@
 mod foreign;
 mod format;
 mod gather;
+mod viewed;
 
 use dlpark::ffi::{DLDataType, DLDataTypeCode};
 pub use foreign::{ArrayMemory, Foreign, Location};
@@ -16,6 +17,7 @@ use pyo3::{
     prelude::*,
     types::PyBytes,
 };
+pub use viewed::Viewed;
 
 use crate::error::{Result, require};
 
@@ -181,8 +183,11 @@ pub fn contents<'py>(array: &Bound<'py, PyAny>, most: usize) -> Result<Bound<'py
 }
 
 fn dtype(array: &Foreign) -> Result<DType> {
-    let DLDataType { code, bits, lanes } = array.dtype;
-    Ok(match (code, bits, lanes) {
+    Ok(known_dtype(array.dtype).ok_or_else(|| wrong_type(array, "float32, float16 or bfloat16"))?)
+}
+
+fn known_dtype(DLDataType { code, bits, lanes }: DLDataType) -> Option<DType> {
+    Some(match (code, bits, lanes) {
         (DLDataTypeCode::FLOAT, 32, 1) => DType::F32,
         (DLDataTypeCode::FLOAT, 16, 1) => DType::F16,
         (DLDataTypeCode::BFLOAT, 16, 1) => DType::BF16,
@@ -192,7 +197,7 @@ fn dtype(array: &Foreign) -> Result<DType> {
         (DLDataTypeCode::INT, 8, 1) => DType::I8,
         (DLDataTypeCode::UINT, 8, 1) => DType::U8,
         (DLDataTypeCode::INT, 32, 1) => DType::I32,
-        _ => return Err(wrong_type(array, "float32, float16 or bfloat16").into()),
+        _ => return None,
     })
 }
 
