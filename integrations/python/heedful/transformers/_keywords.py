@@ -26,9 +26,11 @@ _UNRELATED = (
     "shift_labels",
     "use_cache",
     # Inputs that tokenizers and processors make for other parts.
+    "grid_thw",
     "input_features",
     "input_ids",
     "mm_token_type_ids",
+    "special_tokens_mask",
     "token_type_ids",
 )
 _UNRELATED_PREFIXES = ("audio_", "decoder_", "image_", "output_", "pixel_", "video_", "vision_")
