@@ -33,9 +33,10 @@ fn no_recipe_has_a_feature_that_is_not_claimed() {
 
 #[test]
 fn a_device_that_refuses_what_it_claims_does_not_conform() {
-    let report = short().run(&first_release(Fault::RefusesAllButF16)).unwrap();
+    // These few cases have the fixed specs, of which only one in bf16 has sinks.
+    let report = short().cases(12).run(&first_release(Fault::RefusesAllButF16)).unwrap();
     assert!(report.passed() && !report.conforms(), "{report}");
-    assert!(report.unproven().any(|feature| feature == Feature::Sinks));
+    assert!(report.unproven().any(|feature| feature == Feature::Sinks), "{report}");
 
     let honest: Vec<_> = Feature::BASELINE.iter().filter(|&&f| f != Feature::Softcap).collect();
     let honest = claiming(Fault::RefusesSoftcap, honest.into_iter().copied().collect());
