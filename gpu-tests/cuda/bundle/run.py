@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ HERE = Path(__file__).resolve().parent
 HEEDFUL, TESTS = str(HERE / "heedful"), str(HERE / "cuda-tests")
 # Seconds. The checks run side by side and each benchmark alone, so these add up to 460.
 DEVICES_LIMIT, CHECKS_LIMIT, BENCH_LIMIT, TORCH_LIMIT = 20, 220, 140, 80
+# The exit code of a step that lacks what it needs.
+COULD_NOT_RUN = 77
 
 
 @dataclass
@@ -50,7 +53,8 @@ def run(name: str, command: list[str], limit: int) -> Step:
         try:
             child = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
             code = child.wait(limit)
-            verdict = "passed" if code == 0 else f"FAILED with exit code {code}"
+            verdicts = {0: "passed", COULD_NOT_RUN: "not run: see its output"}
+            verdict = verdicts.get(code, f"FAILED with exit code {code}")
         except subprocess.TimeoutExpired:
             os.killpg(child.pid, signal.SIGKILL)
             verdict = f"FAILED to finish in {limit} s"
@@ -61,33 +65,40 @@ def run(name: str, command: list[str], limit: int) -> Step:
         return Step(name, verdict, time.monotonic() - start, log.read())
 
 
-def prepare_environment(out: Path) -> None:
-    """Shows Heedful the NVRTC of PyTorch's wheels, and shows wgpu the GPU."""
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+def prepare_environment(scratch: Path) -> None:
+    """Shows Python the wheel, Heedful the NVRTC of PyTorch's wheels, and wgpu the GPU."""
+    for wheel in HERE.glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(scratch)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(scratch), *sys.path]))
     os.environ["HEEDFUL_REQUIRE_DEVICES"] = "1"
     folders = [os.environ.get("LD_LIBRARY_PATH"), str(HERE / "vulkan")]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     # A container is often given NVIDIA's Vulkan driver without the file that names it.
-    manifest = out.resolve() / "nvidia_icd.json"
+    manifest = scratch / "nvidia_icd.json"
     driver = {"library_path": "libEGL_nvidia.so.0", "api_version": "1.3.0"}
     manifest.write_text(json.dumps({"file_format_version": "1.0.1", "ICD": driver}))
     os.environ.setdefault("VK_ADD_DRIVER_FILES", str(manifest))
 
 
 def run_checks(emulated: bool, failures: Path, shapes: Path) -> list[Step]:
-    cases = ["--cases", "8", "--waive", "real-sizes"] if emulated else ["--cases", "128"]
+    # Sixteen specs meet every feature, and compiling them takes most of the time.
+    in_full = ["--cases", "128", "--cases-per-spec", "8", "--strict"]
+    cases = ["--cases", "8", "--waive", "real-sizes"] if emulated else in_full
     verify = [HEEDFUL, "verify", *cases, "--out-dir", str(failures)]
     bench = [HEEDFUL, "bench", str(shapes), "--device", "cuda", "--seconds", "0.1"]
     commands = {
         "primitives against the PTX ISA": [TESTS, "primitives::"],
         "the device": [TESTS, "device::", "--test-threads", "1"],
         "graph replay": [TESTS, "graphs::", "--test-threads", "1"],
+        "head sizes, tiles and layouts": [TESTS, "attention::", "--skip", "the_suite_passes"],
         "quantized formats": [TESTS, "formats::"],
         "long sums and invariance": [TESTS, "long_sums::"],
         # This also leaves the benchmark's programs in the disk cache.
         "the workloads, without graphs": bench,
         "verify on cuda": [*verify, "--device", "cuda"],
         "verify on wgpu": [*verify, "--device", "wgpu"],
+        "PyTorch's CUDA tensors": [sys.executable, str(HERE / "cuda_checks.py")],
     }
     skipped = []
     sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
@@ -136,13 +147,7 @@ def report(steps: list[Step], speeds: list[str], emulated: bool) -> str:
     return "\n".join(lines) + "\n"
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out-dir", type=Path, default=Path("heedful-report"))
-    out: Path = parser.parse_args().out_dir
-    out.mkdir(parents=True, exist_ok=True)
-    prepare_environment(out)
-
+def run_all(out: Path) -> int:
     devices = run("devices", [HEEDFUL, "devices", "--json"], DEVICES_LIMIT)
     emulated = any(d["device"] == "cuda" and d.get("emulated") for d in devices.json_lines())
     dense = workloads.dense(emulated)
@@ -162,6 +167,16 @@ def main() -> int:
     unfinished.write_text(report(steps, speeds, emulated))
     print(f"The report is {unfinished.replace(out / 'report.md')}")
     return int(any(step.verdict.startswith("FAILED") for step in steps))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out-dir", type=Path, default=Path("heedful-report"))
+    out: Path = parser.parse_args().out_dir
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        prepare_environment(Path(scratch))
+        return run_all(out)
 
 
 if __name__ == "__main__":
