@@ -5,7 +5,7 @@ project(heedful VERSION 0.1.0 LANGUAGES C)
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-set(HEEDFUL_FEATURES "" CACHE STRING "The devices besides the CPU, between commas: cuda, wgpu")
+set(HEEDFUL_FEATURES cuda,wgpu CACHE STRING "The devices besides the CPU, between commas")
 set(HEEDFUL_PROFILE release CACHE STRING "The cargo profile")
 set(HEEDFUL_TARGET_DIR "${PROJECT_BINARY_DIR}/cargo" CACHE PATH "Where cargo builds")
 find_program(CARGO cargo HINTS "$ENV{HOME}/.cargo/bin" REQUIRED)

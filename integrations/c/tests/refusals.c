@@ -76,6 +76,7 @@ static void an_option_is_never_dropped(void) {
     FAILS(heedful_runtime_create(OPTIONS(.device = "cpu:1"), &no_runtime), HEEDFUL_NO_DEVICE, ":1");
     REFUSED(heedful_runtime_create(OPTIONS(.device = "cuda", .threads = 2), &no_runtime), "cpu");
     REFUSED(heedful_runtime_create(OPTIONS(.simd = "mmx"), &no_runtime), "mmx");
+    REFUSED(heedful_runtime_create(OPTIONS(.products = "int4"), &no_runtime), "int4");
     REFUSED(heedful_runtime_create(OPTIONS(.tuning_file = "absent.json"), &no_runtime), "absent");
     REFUSED(heedful_runtime_create(OPTIONS(.thread_pool = pool), &no_runtime), "run is NULL");
     REFUSED(heedful_runtime_set_cuda_stream(runtime, NULL), "the device is cpu");
