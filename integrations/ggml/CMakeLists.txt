@@ -17,13 +17,14 @@ file(STRINGS "${ggml_dir}/src/ggml-backend-impl.h" api_version
     REGEX "#define +GGML_BACKEND_API_VERSION")
 string(REGEX MATCH "[0-9]+" api_version "${api_version}")
 if(NOT api_version EQUAL 3)
-    message(FATAL_ERROR "${LLAMA_CPP_DIR} has version ${api_version} of ggml's back-end API, but "
+    message(FATAL_ERROR "Version ${api_version} of ggml's back-end API is in ${LLAMA_CPP_DIR}, but "
         "this plug-in is written for version 3")
 endif()
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS
     "${ggml_dir}/src/ggml-backend-impl.h")
 
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+set(HEEDFUL_FEATURES "" CACHE STRING "The plug-in uses only the CPU")
 add_subdirectory(../c heedful)
 
 add_library(ggml-heedful MODULE
@@ -32,7 +33,6 @@ target_compile_features(ggml-heedful PRIVATE cxx_std_17)
 target_compile_options(ggml-heedful PRIVATE -Wall -Wextra -Wpedantic)
 target_include_directories(ggml-heedful SYSTEM PRIVATE "${ggml_dir}/include" "${ggml_dir}/src")
 target_link_libraries(ggml-heedful PRIVATE heedful::static OpenMP::OpenMP_CXX)
-set_target_properties(ggml-heedful PROPERTIES COMPILE_WARNING_AS_ERROR ON)
 # ggml's functions come from the host. They are bound lazily, because LD_PRELOAD also reaches
 # programs that have none, such as a shell.
 target_link_options(ggml-heedful PRIVATE

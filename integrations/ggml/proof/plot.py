@@ -6,10 +6,13 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
+# Tokens a second by cache, phase, depth and whether the plug-in was on.
+Speeds = dict[tuple[str, str, int, bool], float]
+
 _ENGINES = [(True, "with Heedful", "#1f68ba"), (False, "llama.cpp alone", "#6a717d")]
 
 
-def draw(speeds: dict[tuple[str, str, int, bool], float], title: str, path: Path) -> None:
+def draw(speeds: Speeds, title: str, path: Path) -> None:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     figure.suptitle(title, fontweight="bold")
     caches, depths = sorted({key[0] for key in speeds}), sorted({key[2] for key in speeds})

@@ -1,7 +1,7 @@
-# Makes llama.cpp quick to compile, and no slower where it is timed: ggml keeps its usual flags, and
-# so, nearly, do the files that run in every step. Give it as CMAKE_PROJECT_llama.cpp_INCLUDE.
+# Makes llama.cpp's tools quick to compile. What is timed, libllama and ggml, keeps the flags of a
+# usual release build. Give it as CMAKE_PROJECT_llama.cpp_INCLUDE.
 function(build_quickly)
-    foreach(target llama llama-common mtmd server-context llama-server-impl llama-cli-impl
+    foreach(target llama-common mtmd server-context llama-server-impl llama-cli-impl
             llama-bench-impl llama-perplexity-impl cpp-httplib)
         target_compile_options(${target} PRIVATE -O0 -w)
     endforeach()
@@ -15,12 +15,7 @@ function(build_quickly)
     foreach(target llama llama-common mtmd server-context)
         target_precompile_headers(${target} PRIVATE ${headers})
     endforeach()
-    set_target_properties(llama mtmd PROPERTIES UNITY_BUILD_BATCH_SIZE 48)
-
-    foreach(part batch context graph kv-cache)
-        set_source_files_properties("${CMAKE_SOURCE_DIR}/src/llama-${part}.cpp"
-            TARGET_DIRECTORY llama PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
-    endforeach()
+    set_target_properties(mtmd PROPERTIES UNITY_BUILD_BATCH_SIZE 48)
 endfunction()
 
 cmake_language(DEFER CALL build_quickly)

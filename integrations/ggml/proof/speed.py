@@ -4,18 +4,17 @@ import argparse
 import json
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import engine
 import one_layer
 import plot
 
-# Tokens a second in each repetition, by cache, phase, depth and whether the plug-in was on.
-Samples = dict[tuple[str, str, int, bool], list[float]]
 
-
-def measure(model: list[str], arguments: argparse.Namespace) -> Samples:
-    samples: Samples = defaultdict(list)
+def measure(model: list[str], arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """llama-bench's record of each test, with `heedful` to say whether the plug-in was on."""
     for round_ in range(arguments.rounds):
         for cache in arguments.caches.split(","):
             options = ["-fa", "on", "-p", "256", "-n", "32", "-d", arguments.depths, "-o", "json"]
@@ -25,10 +24,15 @@ def measure(model: list[str], arguments: argparse.Namespace) -> Samples:
                 result = engine.run("llama-bench", *model, *options, loader=loader)
                 if engine.has_served(result.stderr) != is_on:
                     raise SystemExit(f"the plug-in does not serve a {cache} cache")
-                for test in json.loads(result.stdout):
-                    phase = "prompt" if test["n_prompt"] else "generation"
-                    samples[cache, phase, test["n_depth"], is_on] += test["samples_ts"]
-    return samples
+                yield from (test | {"heedful": is_on} for test in json.loads(result.stdout))
+
+
+def medians(tests: list[dict[str, Any]]) -> plot.Speeds:
+    samples: dict[tuple[str, str, int, bool], list[float]] = defaultdict(list)
+    for test in tests:
+        phase = "prompt" if test["n_prompt"] else "generation"
+        samples[test["type_k"], phase, test["n_depth"], test["heedful"]] += test["samples_ts"]
+    return {key: statistics.median(runs) for key, runs in samples.items()}
 
 
 def main() -> None:
@@ -40,18 +44,25 @@ def main() -> None:
     parser.add_argument("--depths", default="0,4096", help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=2, help="runs with, and without")
     parser.add_argument("--repetitions", type=int, default=3, help="of each test in a run")
+    parser.add_argument("--log", type=Path, help="a JSON Lines file of one model's runs, to add to")
     parser.add_argument("--plot", type=Path, help="draws the speeds in this SVG or PNG file")
+    parser.add_argument("--title", help="of the plot; default: the model's name")
     arguments = parser.parse_args()
 
     options = one_layer.options() if arguments.large else ["-m", str(arguments.model)]
-    speeds = {key: statistics.median(runs) for key, runs in measure(options, arguments).items()}
+    tests = list(measure(options, arguments))
+    if arguments.log:
+        with arguments.log.open("a") as log:
+            log.writelines(json.dumps(test) + "\n" for test in tests)
+        tests = [json.loads(line) for line in arguments.log.read_text().splitlines()]
+    speeds = medians(tests)
     print("| Cache | Phase | Depth | ggml | Heedful | Gain |\n|---|---|---:|---:|---:|---:|")
     for cache, phase, depth, _ in sorted(key for key in speeds if key[-1]):
         ggml, ours = speeds[cache, phase, depth, False], speeds[cache, phase, depth, True]
         print(f"| {cache} | {phase} | {depth:,} | {ggml:.1f} | {ours:.1f} | {ours / ggml:.2f} |")
     if arguments.plot:
         name = "One layer of Llama 3 8B" if arguments.large else arguments.model.stem
-        plot.draw(speeds, name, arguments.plot)
+        plot.draw(speeds, arguments.title or name, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -44,8 +44,9 @@ def test_preloading_leaves_other_programs_alone() -> None:
 
 
 def perplexity(cache: str, loader: str | None) -> float:
-    text = engine.FOLDER / "source" / "CONTRIBUTING.md"
-    options = ["-c", "512", "--chunks", "4", "-fa", "on", "-ctk", cache, "-ctv", cache]
+    # The least change flips roundings in later layers, so a short text gives mostly noise.
+    text = engine.FOLDER / "source" / "docs" / "build.md"
+    options = ["-c", "512", "--chunks", "16", "-fa", "on", "-ctk", cache, "-ctv", cache]
     result = engine.run("llama-perplexity", "-m", engine.MODEL, "-f", text, *options, loader=loader)
     assert engine.has_served(result.stderr) == (loader is not None)
     return float(re.findall(r"PPL = ([\d.]+)", result.stdout + result.stderr)[-1])

@@ -75,10 +75,10 @@ bool supports_op(ggml_backend_dev_t, const ggml_tensor *node) {
     if (node->op != GGML_OP_FLASH_ATTN_EXT) {
         return ggml_op_is_empty(node->op);
     }
-    return !is_on_trial && or_else(false, [&] { return can_serve(*node); });
+    return !is_on_trial && can_serve(*node);
 }
 
-const char *get_description(ggml_backend_dev_t) { return or_else(name, describe_cpu); }
+const char *get_description(ggml_backend_dev_t) { return describe_cpu(); }
 
 void get_props(ggml_backend_dev_t device, ggml_backend_dev_props *props) {
     *props = {};

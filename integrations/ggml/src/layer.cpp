@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <optional>
+#include <string>
 
 #include "handles.h"
 
@@ -36,14 +37,27 @@ std::optional<Storage> storage(ggml_type type) {
     }
 }
 
-// Whether heads are contiguous, and every other stride and the offset are aligned for the type.
-bool is_readable(const ggml_tensor *tensor) {
+void require(bool holds, const char *otherwise) {
+    if (!holds) {
+        throw std::runtime_error(otherwise);
+    }
+}
+
+// Heads must be contiguous, and every other stride and the offset aligned for the type. Without
+// `only`, any type of cache will do.
+void check_readable(const char *name, const ggml_tensor *tensor,
+                    std::optional<ggml_type> only = {}) {
     const std::optional<Storage> stored = storage(tensor->type);
-    if (!stored || tensor->nb[0] != ggml_type_size(tensor->type)) {
-        return false;
+    if (only ? tensor->type != *only : !stored) {
+        const char *served = only ? ggml_type_name(*only) : "f32, f16, bf16, f8_e4m3, q8_0 or q4_0";
+        throw std::runtime_error(std::string(name) + " is " + ggml_type_name(tensor->type) +
+                                 ", but must be " + served);
     }
     const size_t steps = tensor->nb[1] | tensor->nb[2] | tensor->nb[3] | tensor->view_offs;
-    return steps % std::max<size_t>(stored->element_bytes, 2) == 0;
+    if (tensor->nb[0] != ggml_type_size(tensor->type) ||
+        steps % std::max<size_t>(stored->element_bytes, 2) != 0) {
+        throw std::runtime_error(std::string(name) + " has rows that are strided or misaligned");
+    }
 }
 
 // The tensor with ggml's axes `outer` first, in that order, and then its heads' elements.
@@ -75,13 +89,16 @@ bool has_unknown_parts(const ggml_tensor &node) {
            std::any_of(node.op_params + known_params, std::end(node.op_params), is_set);
 }
 
-bool is_understood_mask(const Layer &layer) {
+void check_mask(const Layer &layer) {
     const ggml_tensor *mask = layer.mask;
+    check_readable("the mask", mask, GGML_TYPE_F16);
+    require(!ggml_is_empty(mask) && size_t(mask->ne[0]) >= layer.keys() &&
+                size_t(mask->ne[1]) >= layer.tokens(),
+            "the mask is smaller than the scores");
     const double bias_bytes =
         double(layer.streams()) * layer.tokens() * layer.heads() * layer.keys() * sizeof(float);
-    return mask->type == GGML_TYPE_F16 && is_readable(mask) && !ggml_is_empty(mask) &&
-           size_t(mask->ne[0]) >= layer.keys() && size_t(mask->ne[1]) >= layer.tokens() &&
-           (!layer.has_bias_for_each_head() || bias_bytes <= most_bias_bytes);
+    require(!layer.has_bias_for_each_head() || bias_bytes <= most_bias_bytes,
+            "a bias for each head would take over 1 GiB");
 }
 
 } // namespace
@@ -91,17 +108,24 @@ Layer::Layer(const ggml_tensor &node)
       sinks(node.src[4]), rows(node.src[5]), scale(param(node, 0)), max_bias(param(node, 1)),
       softcap(param(node, 2)) {}
 
-bool Layer::is_understood() const {
-    const bool tensors = q->type == GGML_TYPE_F32 && node->type == GGML_TYPE_F32 &&
-                         is_readable(q) && is_readable(k) && is_readable(v) && is_readable(node);
-    const bool shapes = std::equal(k->ne + 1, std::end(k->ne), v->ne + 1) &&
-                        k->ne[3] == (rows ? 1 : q->ne[3]);
-    const bool numbers =
-        std::isfinite(scale) && (softcap == 0 || (std::isnormal(softcap) && softcap > 0));
-    return tensors && shapes && numbers && !has_unknown_parts(*node) &&
-           (!mask || is_understood_mask(*this)) &&
-           (!sinks || (sinks->type == GGML_TYPE_F32 && is_readable(sinks))) &&
-           (!rows || (mask && rows->type == GGML_TYPE_I32 && ggml_is_contiguous(rows)));
+void Layer::check_understood() const {
+    require(!has_unknown_parts(*node), "the node has an operand or a parameter of a later ggml");
+    check_readable("Q", q, GGML_TYPE_F32);
+    check_readable("K", k);
+    check_readable("V", v);
+    check_readable("the result", node, GGML_TYPE_F32);
+    require(std::equal(k->ne + 1, std::end(k->ne), v->ne + 1), "K and V differ in cells or heads");
+    require(k->ne[3] == (rows ? 1 : q->ne[3]), "K and Q differ in streams");
+    require(std::isfinite(scale), "the scale is not finite");
+    require(softcap == 0 || (std::isnormal(softcap) && softcap > 0), "the softcap is not positive");
+    if (mask) {
+        check_mask(*this);
+    }
+    if (sinks) {
+        check_readable("the tensor of sinks", sinks, GGML_TYPE_F32);
+    }
+    require(!rows || (mask && rows->type == GGML_TYPE_I32 && ggml_is_contiguous(rows)),
+            "lists of cells must be contiguous i32, and have a mask");
 }
 
 heedful_spec Layer::spec() const {

@@ -12,8 +12,9 @@ namespace ggml_heedful {
 struct Layer {
     explicit Layer(const ggml_tensor &node);
 
-    // Whether a spec can say all that the node asks for. The library has limits of its own.
-    bool is_understood() const;
+    // Throws the reason unless a spec can say all that the node asks for. The library has limits
+    // of its own.
+    void check_understood() const;
 
     // The heads, types and options, without those that depend on what the mask holds.
     heedful_spec spec() const;

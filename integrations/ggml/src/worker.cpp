@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <mutex>
+#include <string>
 
 namespace ggml_heedful {
 namespace {
@@ -15,11 +17,16 @@ constexpr size_t most_masks = 4;
 // ggml's threads spin between the splits of a graph, so this is only the time to fork and join.
 constexpr uint64_t wake_nanoseconds = 3000;
 
-// OpenMP gives the calling thread the same team that ggml's CPU back end has just used. All of it is
-// asked for even if fewer would do, since libgomp ends the threads that are left out.
+// OpenMP gives the calling thread the same team that ggml's CPU back end has just used. All of it
+// is asked for even if fewer would do, since libgomp ends the threads that are left out.
 void run_on_ggmls_team(void *threads, size_t, void (*work)(void *), void *job) {
 #pragma omp parallel num_threads(*static_cast<const int *>(threads))
     work(job);
+}
+
+const char *setting(const char *variable) {
+    const char *value = std::getenv(variable);
+    return value && *value ? value : nullptr;
 }
 
 // `threads` must outlive the runtime.
@@ -31,7 +38,14 @@ Owned<heedful_runtime> open_cpu(const int &threads) {
     pool.wake_nanoseconds = wake_nanoseconds;
     auto options = defaults<heedful_runtime_options>();
     options.thread_pool = &pool;
-    return create<heedful_runtime>(heedful_runtime_create, &options);
+    options.simd = setting("HEEDFUL_SIMD");
+    options.products = setting("HEEDFUL_PRODUCTS");
+    try {
+        return create<heedful_runtime>(heedful_runtime_create, &options);
+    } catch (const std::runtime_error &error) {
+        const std::string reason = error.what();
+        throw std::runtime_error(reason + "; see HEEDFUL_SIMD and HEEDFUL_PRODUCTS");
+    }
 }
 
 // Answers questions that come before there is a back end. It is never freed, since a host may ask
@@ -42,8 +56,8 @@ const heedful_runtime *idle_runtime() {
     return runtime;
 }
 
-// This goes to stderr because llama.cpp's tools hide ggml's log unless they are verbose.
-void announce() {
+// These go to stderr because llama.cpp's tools hide ggml's log unless they are verbose.
+void announce_serving() {
     static std::once_flag once;
     std::call_once(once, [] {
         std::fprintf(stderr, "Heedful %s is computing flash attention on %s\n", heedful_version(),
@@ -51,24 +65,37 @@ void announce() {
     });
 }
 
-} // namespace
-
-const char *describe_cpu() {
-    const char *description = nullptr;
-    check(heedful_runtime_describe(idle_runtime(), &description));
-    return description;
+void announce_declining(const char *reason) {
+    static std::once_flag once;
+    std::call_once(once, [reason] {
+        std::fprintf(stderr, "Heedful leaves a layer's flash attention to ggml: %s\n", reason);
+    });
 }
 
-bool can_serve(const ggml_tensor &node) {
-    const Layer layer(node);
-    if (!layer.is_understood()) {
+} // namespace
+
+const char *describe_cpu() noexcept {
+    try {
+        const char *description = nullptr;
+        check(heedful_runtime_describe(idle_runtime(), &description));
+        return description;
+    } catch (const std::exception &) {
+        // can_serve gives the reason.
+        return "unavailable";
+    }
+}
+
+bool can_serve(const ggml_tensor &node) noexcept {
+    try {
+        const Layer layer(node);
+        layer.check_understood();
+        const heedful_spec spec = layer.spec();
+        create<heedful_attention>(heedful_attention_create, idle_runtime(), &spec);
+        return true;
+    } catch (const std::exception &reason) {
+        announce_declining(reason.what());
         return false;
     }
-    const heedful_spec spec = layer.spec();
-    heedful_attention *attention = nullptr;
-    const heedful_status status = heedful_attention_create(idle_runtime(), &spec, &attention);
-    heedful_attention_destroy(attention);
-    return status == HEEDFUL_OK;
 }
 
 void Worker::set_threads(int count) { threads = std::clamp(count, 1, GGML_MAX_N_THREADS); }
@@ -99,12 +126,13 @@ void Worker::compute(const ggml_cgraph &graph) {
             !(node.flags & GGML_TENSOR_FLAG_COMPUTE)) {
             continue;
         }
-        if (node.op != GGML_OP_FLASH_ATTN_EXT || !Layer(node).is_understood()) {
+        if (node.op != GGML_OP_FLASH_ATTN_EXT) {
             throw std::runtime_error(std::string(node.name) + " is a node that was declined");
         }
         const Layer layer(node);
+        layer.check_understood();
         step_for(layer).run(runtime(), layer);
-        announce();
+        announce_serving();
     }
 }
 

@@ -11,10 +11,10 @@
 namespace ggml_heedful {
 
 // The hardware's name and SIMD level.
-const char *describe_cpu();
+const char *describe_cpu() noexcept;
 
-// Whether Worker::compute would serve this FLASH_ATTN_EXT node.
-bool can_serve(const ggml_tensor &node);
+// Whether Worker::compute would serve this FLASH_ATTN_EXT node. The first refusal is logged.
+bool can_serve(const ggml_tensor &node) noexcept;
 
 class Worker {
   public:
