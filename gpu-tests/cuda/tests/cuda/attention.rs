@@ -6,7 +6,7 @@ use heedful::{
     Attention, Backend, Batch, Bucket, DType, DeviceTensor, Inputs, KvCache, KvFormat, KvLayout,
     Mask, Runtime, Sequence, Spec,
     backend::{Kernels, Role, Tiles},
-    hal::cuda::CudaSource,
+    hal::cuda::{Cuda, CudaSource},
     tuning::Tuning,
 };
 use heedful_conformance::{Case, CaseSequence, Check, HostTensor, Recipe, Staging, Suite};
@@ -78,6 +78,21 @@ pub fn neither_layout_nor_bucket_nor_batch_mates_change_a_bit() -> Outcome {
             recipe.staging = [Staging::RoomyBucket, staging].into();
             assert!(bits(&recipe)? == aligned, "{staging:?} changes the bits of {spec:?}");
         }
+    }
+    Ok(())
+}
+
+pub fn static_shapes_change_no_bit() -> Outcome {
+    let (shared, fixed) = (runtime()?, Runtime::new(Cuda::builder().static_shapes(true).build()?));
+    let spec = Spec::new(4, 2, 32, DType::F16).paged(16).with_mask();
+    for check in [Check::Append, Check::Merge] {
+        let sequences = MIXED.map(|(tokens, keys)| CaseSequence::new(tokens, keys)).into();
+        let mut recipe = Recipe::new(spec, Mask::causal(), sequences);
+        recipe.check = Some(check);
+        let case = recipe.case()?;
+        let results = case.run(&fixed)?;
+        case.judge(&fixed, &results)?;
+        assert!(results == case.run(&shared)?);
     }
     Ok(())
 }

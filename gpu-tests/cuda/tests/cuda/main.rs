@@ -57,6 +57,7 @@ fn main() -> ExitCode {
             the_suite_passes,
             tensor_cores_serve_heads_of_every_size,
             neither_layout_nor_bucket_nor_batch_mates_change_a_bit,
+            static_shapes_change_no_bit,
             every_tile_candidate_is_right,
             a_group_wider_than_a_tile_is_split_and_joined,
             extreme_biases_and_softcaps_keep_their_meaning,
