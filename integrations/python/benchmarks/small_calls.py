@@ -22,6 +22,8 @@ def calls() -> Iterator[tuple[str, tuple[Any, ...]]]:
         return torch.randn(1, q_heads, tokens, 64), k, v
 
     yield "Decode, 9 heads over 3 of 64, 32 keys", qkv(9, 3, 1, 32)
+    real = torch.arange(32).view(1, 1, 1, 32) >= 5
+    yield "The same with a padding mask", (*qkv(9, 3, 1, 32), real)
     yield "Decode, 12 heads of 64, head-major, 1,024 keys", qkv(12, 12, 1, 1024)
     bias = torch.randn(768, 768, 8).permute(2, 0, 1)[None]
     yield "T5's permuted bias, 8 heads of 64, 768 tokens", (*qkv(8, 8, 768, 768), bias)

@@ -30,11 +30,11 @@ def empty_lse(library: ModuleType, like: AnyArray, *shape: int) -> AnyArray:
 
 
 def for_kernels(call: Call) -> Call:
-    fields = list(call)
     for index, name, convert in _CONVERSIONS:
-        if fields[index] is not None:
-            fields[index] = convert(name, fields[index])
-    return Call._make(fields)
+        given = call[index]
+        if given is not None and (converted := convert(name, given)) is not given:
+            call = call._replace(**{name: converted})
+    return call
 
 
 _CONVERTERS: dict[str, Callable[[str, AnyArray], AnyArray]] = {

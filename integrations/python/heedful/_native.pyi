@@ -49,6 +49,7 @@ def ranges_from_mask(mask: AnyArray, most_per_query: int) -> _Bounds | None: ...
 def attend_plain(
     runtime: Runtime,
     arrays: tuple[AnyArray, AnyArray, AnyArray, AnyArray],
+    attn_mask: AnyArray | None,
     causal: bool,
     scale: float | None,
     enable_gqa: bool,

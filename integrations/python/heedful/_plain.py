@@ -24,8 +24,17 @@ def plain_attention(torch: ModuleType) -> Callable[..., AnyArray]:
     profiling, autocast = torch._C._autograd._profiler_enabled, torch._C._is_any_autocast_enabled
     is_neg, attend_plain = tensor.is_neg, _native.attend_plain
 
+    def is_read_as_it_lies(mask: AnyArray) -> bool:
+        return not (mask.requires_grad or is_neg(mask))
+
     def attend(
-        q: AnyArray, k: AnyArray, v: AnyArray, causal: bool, scale: float | None, gqa: bool
+        q: AnyArray,
+        k: AnyArray,
+        v: AnyArray,
+        mask: AnyArray,
+        causal: bool,
+        scale: float | None,
+        gqa: bool,
     ) -> AnyArray:
         if (
             not type(q) is type(k) is type(v) is tensor
@@ -34,10 +43,13 @@ def plain_attention(torch: ModuleType) -> Callable[..., AnyArray]:
             or (q.requires_grad or k.requires_grad or v.requires_grad)
             or (is_neg(q) or is_neg(k) or is_neg(v))
             or not q.is_cpu
+            or not (mask is None or (type(mask) is tensor and is_read_as_it_lies(mask)))
         ):
             return None
         out = empty_like(q)
-        done = attend_plain(runtime_for(torch), (q, k, v, out), bool(causal), scale, bool(gqa))
+        done = attend_plain(
+            runtime_for(torch), (q, k, v, out), mask, bool(causal), scale, bool(gqa)
+        )
         return out if done else None
 
     return attend

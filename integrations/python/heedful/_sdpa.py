@@ -45,13 +45,8 @@ def scaled_dot_product_attention(
     """
     result: Array
     torch = sys.modules.get("torch")
-    if (
-        attn_mask is None
-        and dropout_p == 0
-        and torch is not None
-        and not torch.compiler.is_dynamo_compiling()
-    ):
-        result = plain_attention(torch)(query, key, value, is_causal, scale, enable_gqa)
+    if dropout_p == 0 and torch is not None and not torch.compiler.is_dynamo_compiling():
+        result = plain_attention(torch)(query, key, value, attn_mask, is_causal, scale, enable_gqa)
         if result is not None:
             return result
     check_no_dropout("dropout_p", dropout_p)

@@ -9,6 +9,8 @@ from types import ModuleType
 
 from ._arrays import AnyArray, is_torch
 
+_NUMBERS = frozenset([type(None), bool, int, float])
+
 
 def is_traced(torch: ModuleType) -> bool:
     """Whether operators are being recorded or intercepted, so that tensors may have no values."""
@@ -40,7 +42,8 @@ def needs_operator(library: ModuleType, arguments: Iterable[AnyArray]) -> bool:
         return True
     tensor = library.Tensor
     for argument in arguments:
-        if argument is None or not isinstance(argument, tensor):
+        # Asking whether a number is a tensor is slow.
+        if type(argument) in _NUMBERS or not isinstance(argument, tensor):
             continue
         # Fake tensors stay fake outside their mode.
         if type(argument).__torch_dispatch__ is not tensor.__torch_dispatch__ or (

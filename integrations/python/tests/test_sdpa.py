@@ -76,6 +76,13 @@ def test_masks_broadcast_and_rows_with_no_key_give_zeros(shape, dtype):
     check(*qkv(dtype=dtype), torch.randn(shape).masked_fill(~visible, -math.inf).to(dtype))
 
 
+@pytest.mark.parametrize("shape", [(5, 10), (6, 9), (3, 5, 9), (3, 1, 5, 9), (1, 1, 1, 5, 9)])
+def test_a_mask_of_the_wrong_shape_is_refused(shape):
+    q, (k, v) = torch.randn(2, 4, 5, 16), torch.randn(2, 2, 4, 9, 16)
+    with pytest.raises(ValueError, match="attn_mask has shape"):
+        sdpa(q, k, v, torch.ones(shape, dtype=torch.bool))
+
+
 @pytest.mark.parametrize("tokens", [1, 20])
 def test_the_lowest_float_is_a_bias_and_not_a_mask(tokens):
     bias = torch.zeros(2, 1, tokens, 9)

@@ -1,4 +1,4 @@
-//! A quick look at a tensor of four axes, which allocates nothing and takes no ownership.
+//! A quick look at a tensor of up to four axes, which allocates nothing and takes no ownership.
 
 use std::{marker::PhantomData, ops::Range, slice};
 
@@ -15,7 +15,8 @@ use pyo3::prelude::*;
 /// `[batch, heads, tokens, dim]` on the host, with its axes in Heedful's order.
 pub struct Viewed<'a> {
     pub dtype: DType,
-    /// `[batch, tokens, heads, dim]`
+    pub rank: usize,
+    /// `[batch, tokens, heads, dim]`, where an axis that it lacks has size 1.
     pub shape: [usize; 4],
     strides: [usize; 4],
     origin: *mut u8,
@@ -34,11 +35,13 @@ impl<'a> Viewed<'a> {
         // SAFETY: the producer keeps both arrays alive while its view is lent.
         let (shape, strides) = unsafe { (view.shape().ok()?, view.strides().ok()??) };
         let in_order = |axes: &[i64]| {
-            let &[batch, heads, tokens, dim] = axes else { return None };
+            let mut padded = [1; 4];
+            padded[4usize.checked_sub(axes.len())?..].copy_from_slice(axes);
+            let [batch, heads, tokens, dim] = padded;
             let axes = [batch, tokens, heads, dim];
             axes.iter().all(|&axis| axis >= 0).then(|| axes.map(|axis| axis as usize))
         };
-        let (shape, strides) = (in_order(shape)?, in_order(strides)?);
+        let (rank, shape, strides) = (shape.len(), in_order(shape)?, in_order(strides)?);
         let dtype = super::known_dtype(view.dtype)?;
         let elements = shape.iter().zip(strides).try_fold(1usize, |sum, (size, stride)| {
             sum.checked_add(size.checked_sub(1)?.checked_mul(stride)?)
@@ -49,7 +52,15 @@ impl<'a> Viewed<'a> {
             && !view.data.is_null()
             && origin.addr().is_multiple_of(dtype.size())
             && strides[3] == 1;
-        is_usable.then_some(Self { dtype, shape, strides, origin, bytes, tensor: PhantomData })
+        is_usable.then_some(Self {
+            dtype,
+            rank,
+            shape,
+            strides,
+            origin,
+            bytes,
+            tensor: PhantomData,
+        })
     }
 
     pub fn tensor(&self) -> Option<Tensor<'_>> {
@@ -64,10 +75,13 @@ impl<'a> Viewed<'a> {
     /// # Safety
     ///
     /// They must be all the other arrays whose tensors are in use at the same time.
-    pub unsafe fn tensor_mut(&mut self, others: [&Self; 3]) -> Option<TensorMut<'_>> {
+    pub unsafe fn tensor_mut(
+        &mut self,
+        mut others: impl Iterator<Item = &'a Self>,
+    ) -> Option<TensorMut<'_>> {
         let own = self.addresses();
         let is_apart = |other: Range<usize>| other.end <= own.start || own.end <= other.start;
-        others.map(Self::addresses).into_iter().all(is_apart).then_some(())?;
+        others.all(|other| is_apart(other.addresses())).then_some(())?;
         // SAFETY: as in `tensor`, and no other slice that is in use overlaps this one.
         let bytes = unsafe { slice::from_raw_parts_mut(self.origin, self.bytes) };
         TensorMut::strided(ViewMut::new(bytes), self.dtype, &self.shape, &self.strides).ok()
