@@ -11,9 +11,13 @@ from ctypes import byref, c_void_p
 import torch
 from cuda_checks import Gpu
 
+from heedful import _places
+
 DL_CUDA = 2
 # In a DLManagedTensorVersioned, the version, owner, deleter, flags and address come first.
 DEVICE_TYPE_OFFSET = 40
+# Kept from other tests, in which a refill would ask the real PyTorch for these GPUs' streams.
+OPEN_GPUS = {}
 
 capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -78,6 +82,7 @@ class EmulatedGpu(Gpu):
         # While capturing, the tensors that the graph uses, which PyTorch would keep in a pool.
         self.pool = None
         monkeypatch.setattr(OnEmulator, "gpu", self)
+        monkeypatch.setattr(_places, "_gpus", OPEN_GPUS)
         current = torch._C, "_cuda_getCurrentRawStream", lambda index: self.stream.value or 0
         monkeypatch.setattr(*current, raising=False)
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", self._is_capturing)
