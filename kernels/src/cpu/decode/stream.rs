@@ -122,6 +122,10 @@ impl<'a, S: Simd> Stream<'a, S> {
         rows: Rows<'_, S>,
     ) {
         let Rows { vectors, stride, scores, passes } = rows;
+        if let Some(then) = then {
+            // A group is often a page, whose entries in the page table are then one line of memory.
+            self.touch(then.tensor, then.table.iter().step_by(GROUP_KEYS));
+        }
         let (own, later) = (side.groups(), then.map_or(0, Side::groups));
         let mut ahead = set_bits(own | later << GROUPS).skip(self.groups_ahead(side.tensor));
         for group in set_bits(own) {
@@ -146,6 +150,15 @@ impl<'a, S: Simd> Stream<'a, S> {
         }
     }
 
+    /// Prefetches the start of each of `keys`. A prefetch that misses the TLB holds up what follows
+    /// it, but in a burst such misses overlap.
+    #[inline(always)]
+    fn touch<'k>(&self, tensor: &Stored<'_>, keys: impl Iterator<Item = &'k Offsets>) {
+        let rows::Rows { bytes, layout } = tensor.rows;
+        let first = bytes.as_ptr().addr() + layout.offset([0, 0, self.heads.start]);
+        keys.for_each(|key| prefetch(first + key[0]));
+    }
+
     /// Prefetches the scales of `quads` and the start of each key, and says where their rows are.
     #[inline(always)]
     fn look_ahead<'q>(&self, tensor: &Stored<'_>, quads: &'q Quads) -> Ahead<'q> {
@@ -159,9 +172,7 @@ impl<'a, S: Simd> Stream<'a, S> {
                     .for_each(|key| prefetch(start + head * stride + key[1]));
             }
         }
-        // A prefetch that misses the TLB holds up what follows it. In a burst, such misses overlap.
-        let first = rows.bytes.as_ptr().addr() + self.heads.start * rows.layout.byte_strides[2];
-        quads.as_flattened().iter().for_each(|key| prefetch(first + key[0]));
+        self.touch(tensor, quads.as_flattened().iter());
         Ahead { start: rows.bytes.as_ptr().addr(), head_stride: rows.layout.byte_strides[2], quads }
     }
 
