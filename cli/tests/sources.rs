@@ -39,9 +39,9 @@ fn each_program_gets_a_whole_file_of_its_own_in_the_folder() {
         assert!(files.insert(file));
         roles.insert(role);
     }
-    for role in ["prefill", "decode", "merge", "append_keys", "append_values"] {
-        assert!(roles.contains(role), "{role}");
-    }
+    // One program appends both K and V.
+    let expected = ["prefill", "decode", "reduce", "merge", "append_keys"];
+    assert_eq!(roles, expected.map(String::from).into());
 }
 
 #[test]
