@@ -150,6 +150,32 @@ fn a_row_of_totals_is_refused_with_any_label_or_none() {
 }
 
 #[test]
+fn an_object_of_totals_is_refused() {
+    let request =
+        |time, isl, osl| format!(r#"{{"timestamp": {time}, "isl": {isl}, "osl": {osl}}}"#);
+    let two = format!("{}\n{}\n", request("0", 100, 10), request("5", 200, 20));
+    let sums = "this row's lengths are the sums of the";
+    for totals in [request(r#""Gesamt""#, 300, 30), r#"{"osl": 30, "isl": 300}"#.into()] {
+        assert_refused(&format!("{two}{totals}"), &format!("line 3: {sums} 2 rows above"));
+    }
+    let on_top = format!("{}\n{two}", request("null", 300, 30));
+    assert_refused(&on_top, &format!("line 1: {sums} 2 rows below"));
+    assert_eq!(read(&(two + &request("9", 300, 30))).map(|requests| requests.len()), Ok(3));
+}
+
+#[test]
+fn a_row_of_averages_is_refused_but_an_average_request_is_kept() {
+    let table = |last: &str| format!("id,isl,osl\n1,100,10\n2,301,31\n{last}");
+    for last in ["Mittelwert,200,20", "平均,201,21", ",200.5,20.5"] {
+        assert_refused(&table(last), "line 4: this row's lengths are the averages of the 2 rows");
+    }
+    let all_alike = "id,isl,osl\n1,100,10\n2,100,10\nlast,100,10";
+    for kept in [&table("3,200,20"), &table("last,7,7"), all_alike] {
+        assert_eq!(read(kept).map(|requests| requests.len()), Ok(3), "{kept}");
+    }
+}
+
+#[test]
 fn a_request_that_happens_to_be_the_sum_of_two_others_is_kept() {
     let with_a_time = format!("{AZURE}2024-01-01 09:00:01.2,4135,12\n");
     for table in [

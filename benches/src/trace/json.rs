@@ -1,9 +1,16 @@
 //! Traces of JSON objects, a line each or in one list. An object is a request, or holds a list of
 //! prompt lengths and a list of output lengths.
 
+use csv::StringRecord;
 use jiter::{Jiter, JiterError};
 
-use super::{Fault, Request, Trace, block_ids, count, names, summary};
+use super::{
+    Fault, Request, Trace, block_ids, count, names,
+    summary::{self, Sums},
+};
+
+/// How many of an object's fields are searched for the label of a row of totals.
+const MAX_COLUMNS: usize = 16;
 
 /// The text of an object's values at any depth, under dotted names such as `usage.prompt_tokens`.
 type Fields<'a> = Vec<(String, &'a str)>;
@@ -25,18 +32,38 @@ pub(super) fn parse(text: &str) -> Result<Trace, Fault> {
     let ending = if is_list { "]" } else { "" };
     rest = skip_gap(&rest[usize::from(is_list)..]);
 
-    let (mut trace, mut is_first) = (Trace::default(), true);
+    let mut trace = Trace::default();
+    // The first object's names make a table of the rest, in which totals can be found.
+    let mut table: Option<(Vec<String>, Sums)> = None;
     while rest != ending {
-        let here = Fault::at(byte_of(rest));
+        let byte = byte_of(rest);
+        let here = Fault::at(byte);
         if rest.is_empty() {
             return Err(here("the list ends with no ]".into()));
         }
         let (fields, len) = first_object(rest).map_err(|error| here(syntax_cause(error)))?;
         rest = skip_gap(&rest[len..]);
-        add(&mut trace, &fields, is_first && rest == ending).map_err(here)?;
-        is_first = false;
+        let (before, is_last) = (trace.requests.len(), rest == ending);
+        add(&mut trace, &fields, table.is_none() && is_last).map_err(here)?;
+
+        let (names, sums) = table.get_or_insert_with(|| {
+            let names = fields.iter().take(MAX_COLUMNS).map(|(name, _)| name.clone());
+            let sums = Sums::new([names.len(), names.len() + 1]);
+            (names.collect(), sums)
+        });
+        if let [request] = trace.requests[before..] {
+            sums.add(byte, &row(names, &fields, request), is_last)?;
+        }
     }
     Ok(trace)
+}
+
+/// An object's value for each of `names`, blank if it has none, and then its request's lengths.
+fn row(names: &[String], fields: &Fields<'_>, request: Request) -> StringRecord {
+    let value_of =
+        |name: &String| fields.iter().find(|field| field.0 == *name).map_or("", |field| field.1);
+    let lengths = [request.prompt_tokens, request.output_tokens].map(|length| length.to_string());
+    names.iter().map(value_of).chain(lengths.iter().map(String::as_str)).collect()
 }
 
 /// The fields of the object that `text` starts with, and the object's length.

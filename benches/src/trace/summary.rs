@@ -31,7 +31,16 @@ pub(super) fn refuse_totals<'a>(
     }
 }
 
-/// Finds a table's row of totals by its arithmetic, so that its label may be in any language.
+/// Refuses a table's row whose first cell says that it is a summary.
+pub(super) fn refuse_label(row: &StringRecord) -> Result<(), String> {
+    let label = row.iter().map(str::trim).find(|cell| !cell.is_empty()).unwrap_or_default();
+    match LABELS.iter().any(|word| word.eq_ignore_ascii_case(label.trim_end_matches(':'))) {
+        false => Ok(()),
+        true => Err(format!("{} marks a summary and not a request: remove the row", quoted(label))),
+    }
+}
+
+/// Finds a row of totals or averages by its arithmetic, so that its label may be in any language.
 pub(super) struct Sums {
     /// The columns of the two lengths.
     columns: [usize; 2],
@@ -48,14 +57,8 @@ impl Sums {
         Self { columns, lengths: [0.0; 2], rows: 0, first: None, previous: StringRecord::new() }
     }
 
-    /// Takes the next row. Fails if it sums up those above, or if the first sums up all the rest.
+    /// Takes the next row. Fails if it summarizes those above, or the first sums up all the rest.
     pub fn add(&mut self, byte: usize, row: &StringRecord, is_last: bool) -> Result<(), Fault> {
-        let label = row.iter().map(str::trim).find(|cell| !cell.is_empty()).unwrap_or_default();
-        if LABELS.iter().any(|word| word.eq_ignore_ascii_case(label.trim_end_matches(':'))) {
-            let cause =
-                format!("{} marks a summary and not a request: remove the row", quoted(label));
-            return Err(Fault { byte, cause });
-        }
         let refuse = |byte, others: usize, side: &str| {
             let cause = format!(
                 "this row's lengths are the sums of the {others} rows {side}, so it is a row of \
@@ -66,6 +69,14 @@ impl Sums {
         let own = self.lengths_of(row);
         if own == self.lengths && self.is_no_chance(row, &self.previous, self.rows, is_last) {
             return refuse(byte, self.rows, "above");
+        }
+        if is_last && self.is_average(row) {
+            let cause = format!(
+                "this row's lengths are the averages of the {} rows above, and it has no time or \
+                 id like theirs, so it is not a request: remove it",
+                self.rows
+            );
+            return Err(Fault { byte, cause });
         }
         self.lengths = [0, 1].map(|i| self.lengths[i] + own[i]);
         self.rows += usize::from(own != [0.0; 2]);
@@ -90,6 +101,17 @@ impl Sums {
             .map(|i| row.get(i).and_then(|cell| spelt_value(cell.trim())).unwrap_or(f64::NAN))
     }
 
+    /// A request may well be average, so the row must also lack the time or id that starts the
+    /// one above, and the lengths must vary.
+    fn is_average(&self, row: &StringRecord) -> bool {
+        let own = self.lengths_of(row);
+        let is_mean = |i: usize| (own[i] - self.lengths[i] / self.rows as f64).abs() < 1.0;
+        let first_cells = row.get(0).zip(self.previous.get(0));
+        (0..2).all(is_mean)
+            && own != self.lengths_of(&self.previous)
+            && first_cells.is_some_and(|(cell, usual)| is_word(cell) && !is_word(usual))
+    }
+
     /// Whether a row that equals the sum of `others` rows is more than a request that happens to.
     fn is_no_chance(
         &self,
@@ -99,15 +121,19 @@ impl Sums {
         is_at_an_end: bool,
     ) -> bool {
         // A word or a blank stands where a request has its time or id, which has digits or is as
-        // long as other ids. `NaN` is a request's missing figure, and no word.
+        // long as other ids.
         let is_label = |(cell, usual): (&str, &str)| {
             let (cell, usual) = (cell.trim(), usual.trim());
-            let is_word = !cell.contains(char::is_numeric) && cell.parse::<f64>().is_err();
             let is_unlike = cell.chars().count() != usual.chars().count();
-            is_word && (is_unlike || usual.contains(char::is_numeric))
+            is_word(cell) && (is_unlike || usual.contains(char::is_numeric))
         };
         let is_labelled = row.iter().zip(request).any(is_label);
         others >= 2 && is_labelled
             || others >= ROWS_BEYOND_CHANCE && is_at_an_end && !self.lengths.contains(&0.0)
     }
+}
+
+/// A blank counts as a word. `NaN` is a request's missing figure, and does not.
+fn is_word(cell: &str) -> bool {
+    !cell.contains(char::is_numeric) && cell.trim().parse::<f64>().is_err()
 }

@@ -25,6 +25,7 @@ pub(super) fn parse(text: &str) -> Result<Trace, Fault> {
     while let Some((byte, row)) = rows.next() {
         let (here, is_last) = (Fault::at(byte), rows.peek().is_none());
         let row = row.map_err(|error| here(error.to_string()))?;
+        summary::refuse_label(&row).map_err(&here)?;
         sums.add(byte, &row, is_last)?;
         let request = header.request(&row, is_last && trace.requests.is_empty()).map_err(&here)?;
         let ids = header.block_ids.map(|i| block_ids::parse(header.names[i].trim(), &row[i]));
