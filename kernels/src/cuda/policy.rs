@@ -27,6 +27,7 @@ pub fn policy(spec: &Spec, prefill_rows: usize, decode_rows: usize) -> Policy {
         split_keys: 2 * LEAST_SPLIT..=1 << 24,
         keys_per_row: KEYS_PER_ROW,
         items_wanted: 256,
+        few_rows: None,
         joins_within_item: true,
     };
     let mut decode = KernelPolicy {
@@ -36,6 +37,7 @@ pub fn policy(spec: &Spec, prefill_rows: usize, decode_rows: usize) -> Policy {
         // One token always gets the shortest splits, however large its group.
         keys_per_row: if has_lists { 0 } else { KEYS_PER_ROW.min(LEAST_SPLIT / group) },
         items_wanted: 1024,
+        few_rows: None,
         // Whole prompts take this kernel when they have lists, and must not all be split.
         joins_within_item: has_lists,
     };

@@ -39,6 +39,7 @@ pub fn policy(
         },
         keys_per_row: 0,
         items_wanted: WORKGROUPS_WANTED.min(MAX_SPLITS_WANTED * spec.kv_heads),
+        few_rows: None,
         joins_within_item: false,
     };
     let group = spec.group_size();

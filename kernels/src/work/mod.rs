@@ -23,7 +23,7 @@ mod tests;
 use std::{cmp::Reverse, ops::Range};
 
 pub use job::{Item, Job, Row};
-pub use policy::{Joins, KernelPolicy, Policy};
+pub use policy::{FewRows, Joins, KernelPolicy, Policy};
 use prefix::{Candidate, Prefixes};
 
 use crate::{CheckedBatch, CheckedSequence, Phase, Spec};
@@ -123,7 +123,7 @@ impl Work {
                     let rows: usize = members.iter().map(|&i| self.sequences[i].rows).sum();
                     let tiles = rows.div_ceil(policy.kernel(phase).shared_rows);
                     // Together they have the rows of a prefill.
-                    Some(policy.prefill.split_len(tiles * self.spec.kv_heads, keys.len()))
+                    Some(policy.prefill.split_len(tiles * self.spec.kv_heads, rows, keys.len()))
                 }
             };
             self.add_jobs(batch, policy, members, keys, split_keys);
@@ -194,7 +194,7 @@ fn serve(
     let phase = if band_rows <= policy.most_decode_rows { Phase::Decode } else { Phase::Prefill };
     let kernel = policy.kernel(phase);
     let tiles = bands * parts(band_rows, kernel.rows);
-    let len = kernel.split_len(tiles * spec.kv_heads, keys.len());
+    let len = kernel.split_len(tiles * spec.kv_heads, band_rows, keys.len());
     let len = len.max((kernel.keys_per_row * rows).next_power_of_two());
     // Joined in order, splits decide the rounding, so an invariant row must always meet the same.
     let is_split = keys.len() > len || (spec.invariant && policy.joins == Joins::InOrder);

@@ -29,9 +29,18 @@ pub struct KernelPolicy {
     pub keys_per_row: usize,
     /// A sequence is split until it alone has about this many items, over all its KV heads.
     pub items_wanted: usize,
+    /// Where a sequence with few rows takes several KV heads at once, it wants more items.
+    pub few_rows: Option<FewRows>,
     /// Whether an item that has several splits' keys joins them just as the reduction would. A
     /// sequence that has enough items without splits is then left whole, however long it is.
     pub joins_within_item: bool,
+}
+
+/// A sequence with `at_most` this many rows wants its items for each of `heads_at_once`.
+#[derive(Debug, Clone, Copy)]
+pub struct FewRows {
+    pub at_most: usize,
+    pub heads_at_once: usize,
 }
 
 /// How a device joins the results of a row's splits.
@@ -56,9 +65,11 @@ impl Policy {
 }
 
 impl KernelPolicy {
-    /// The length of the splits that make enough items of `keys`, given the items in each split.
-    pub fn split_len(&self, items_per_split: usize, keys: usize) -> usize {
-        let len = match parts(self.items_wanted, items_per_split.max(1)) {
+    /// The length of the splits that make enough items of `rows` over `keys`, given the items in
+    /// each split.
+    pub fn split_len(&self, items_per_split: usize, rows: usize, keys: usize) -> usize {
+        let heads = self.few_rows.filter(|few| rows <= few.at_most).map_or(1, |x| x.heads_at_once);
+        let len = match parts(self.items_wanted * heads, items_per_split.max(1)) {
             1 => keys,
             splits => keys.div_ceil(splits),
         };

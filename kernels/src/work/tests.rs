@@ -55,6 +55,7 @@ fn kernel_policy(rows: usize, items_wanted: usize) -> KernelPolicy {
         split_keys,
         keys_per_row: 0,
         items_wanted,
+        few_rows: None,
         joins_within_item: false,
     }
 }
