@@ -194,9 +194,16 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn pad_with_zeros(self, bytes: &[u8]) -> VectorBytes {
         let wanted = u64::MAX.unbounded_shr(64 - bytes.len().min(64) as u32);
-        // SAFETY: `self` proves the instructions, and the mask keeps the load within `bytes`.
+        let start = bytes.as_ptr();
+        // SAFETY: `self` proves the instructions, and each load, or its mask, is within `bytes`.
         bytemuck::cast(Vector(unsafe {
-            _mm512_castsi512_ps(_mm512_maskz_loadu_epi8(wanted, bytes.as_ptr().cast()))
+            // A masked load waits for the cache line past the end too, which nobody prefetched.
+            _mm512_castsi512_ps(match bytes.len() {
+                0 => _mm512_setzero_si512(),
+                16 => _mm512_zextsi128_si512(_mm_loadu_si128(start.cast())),
+                32 => _mm512_zextsi256_si512(_mm256_loadu_si256(start.cast())),
+                _ => _mm512_maskz_loadu_epi8(wanted, start.cast()),
+            })
         }))
     }
 }

@@ -162,7 +162,14 @@ pub trait Simd: Copy + 'static {
     #[inline(always)]
     fn pad_with_zeros(self, bytes: &[u8]) -> VectorBytes {
         let mut padded = [0; size_of::<VectorBytes>()];
-        padded[..bytes.len()].copy_from_slice(bytes);
+        // The tails of the usual heads are copied with a few moves, rather than with a call.
+        match bytes.len() {
+            0 => {}
+            16 => padded[..16].copy_from_slice(bytes),
+            32 => padded[..32].copy_from_slice(bytes),
+            64 => padded.copy_from_slice(bytes),
+            len => padded[..len].copy_from_slice(bytes),
+        }
         padded
     }
 

@@ -48,3 +48,14 @@ fn each_bit_stands_for_its_own_lane_or_byte() {
         });
     }
 }
+
+#[test]
+fn bytes_of_every_length_are_padded_with_zeros() {
+    let bytes: VectorBytes = std::array::from_fn(|i| i as u8 + 1);
+    for (level, len) in SimdLevel::available().flat_map(|x| (0..=bytes.len()).map(move |n| (x, n)))
+    {
+        let padded = with_simd!(level, S => S::token().pad_with_zeros(&bytes[..len]));
+        let expected = std::array::from_fn(|i| if i < len { bytes[i] } else { 0 });
+        assert_eq!(padded, Some(expected), "{level}, {len} bytes");
+    }
+}
