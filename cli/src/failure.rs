@@ -12,6 +12,9 @@ pub enum Status {
     WrongResult = 1,
     BadInput = 2,
     Unavailable = 3,
+    /// These two are what a shell gives, since `exec` leaves all other codes to its program.
+    NotRunnable = 126,
+    NoProgram = 127,
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -3,6 +3,7 @@
 mod bench;
 mod buckets;
 mod devices;
+mod exec;
 mod inspect;
 mod replay;
 mod run;
@@ -14,6 +15,8 @@ use crate::{Options, failure::Outcome};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Run a program with Heedful switched on in ggml, PyTorch and vLLM
+    Exec(exec::Args),
     /// List the devices and their limits, and say why a missing one is missing
     Devices,
     /// Run case files, and compare with their expected values
@@ -37,6 +40,7 @@ pub enum Command {
 impl Command {
     pub fn run(self, options: &Options) -> Outcome {
         match self {
+            Self::Exec(args) => exec::run(args, options),
             Self::Devices => devices::run(options),
             Self::Run(args) => run::run(args, options),
             Self::Bench(args) => bench::run(args, options),

@@ -157,8 +157,8 @@ impl Row {
             Ok(()) if self.comparisons == [None; 2] => "ran",
             Ok(()) => "passed",
             Err(Status::WrongResult) => "failed",
-            Err(Status::BadInput) => "invalid",
             Err(Status::Unavailable) => "unsupported",
+            Err(_) => "invalid",
         }
     }
 
