@@ -58,6 +58,7 @@ pub mod bucket;
 pub mod dynamic;
 mod error;
 mod inputs;
+mod json_file;
 mod key_ranges;
 mod kv_cache;
 pub mod limits;
@@ -91,6 +92,8 @@ pub use heedful_hal::{
 };
 pub use heedful_kernels::{Backend, Bucket, DType, Feature, KeyLists, KvFormat, Mask, Spec};
 pub use inputs::{Inputs, Outputs};
+#[doc(hidden)]
+pub use json_file::parse_json;
 pub use key_ranges::KeyRanges;
 pub use kv_cache::{KvCache, KvLayout, kv_bytes_per_token};
 pub use merge::MergePlan;

@@ -1,16 +1,22 @@
 //! A trace gives the clean file's requests however it was saved, or an error with line and cause.
 
-use heedful_benches::trace::{self, Request, Trace};
+use heedful_benches::trace::{Request, Trace};
 
 const AZURE: &str = "TIMESTAMP,ContextTokens,GeneratedTokens\n\
                      2024-01-01 09:00:00.1,4100,12\n\
                      2024-01-01 09:00:00.7,35,0\n";
 
-fn read(content: impl AsRef<[u8]>) -> Result<Vec<Request>, String> {
+fn read_whole(content: impl AsRef<[u8]>) -> Result<Trace, String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, content).unwrap();
     let name = format!("{}: ", file.path().display());
-    trace::read(&file).map_err(|error| error.to_string().strip_prefix(&name).unwrap().into())
+    Trace::read(&file).map_err(|error| error.to_string().strip_prefix(&name).unwrap().into())
+}
+
+/// The requests, without their times.
+fn read(content: impl AsRef<[u8]>) -> Result<Vec<Request>, String> {
+    let lengths = |request: &Request| Request::new(request.prompt_tokens, request.output_tokens);
+    Ok(read_whole(content)?.requests.iter().map(lengths).collect())
 }
 
 #[track_caller]
@@ -231,4 +237,82 @@ fn the_ids_of_a_prompts_blocks_are_kept_from_json_and_from_a_table() {
         assert_eq!(Trace::read(&file).unwrap().block_ids, [vec![4, 5], vec![]]);
     }
     assert_refused("input,output,hash_ids\n1,1,x", "line 2: hash_ids is \"x\", but must be a list");
+}
+
+#[test]
+fn tokens_that_a_service_counts_apart_are_added_once() {
+    let second =
+        r#"{"usage": {"input_tokens": 35, "cache_read_input_tokens": null, "output_tokens": 0}}"#;
+    for first in [
+        // Anthropic, with a prompt that is mostly cached and one that is not.
+        r#""usage": {"input_tokens": 60, "cache_creation_input_tokens": 40, "output_tokens": 12,
+            "cache_read_input_tokens": 4000, "cache_creation": {"ephemeral_5m_input_tokens": 40}}"#,
+        r#""usage": {"input_tokens": 4000, "cache_read_input_tokens": 100, "output_tokens": 12}"#,
+        // Bedrock, which gives each count under two names.
+        r#""usage": {"inputTokens": 3000, "outputTokens": 12, "cacheReadInputTokens": 1000,
+            "cacheReadInputTokenCount": 1000, "cacheWriteInputTokens": 100, "totalTokens": 4112}"#,
+        r#""input": {"inputTokenCount": 4000, "cacheWriteInputTokenCount": 100},
+           "output": {"outputTokenCount": 12}"#,
+        // Gemini's prompt includes what is cached, but not the results of tools.
+        r#""usageMetadata": {"promptTokenCount": 4000, "cachedContentTokenCount": 3000,
+            "toolUsePromptTokenCount": 100, "candidatesTokenCount": 5, "thoughtsTokenCount": 7}"#,
+        // These include their cache counts already.
+        r#""usage": {"prompt_tokens": 4100, "completion_tokens": 12, "cache_read_input_tokens": 9}"#,
+        r#""gen_ai.usage.input_tokens": 4100, "gen_ai.usage.cache_read.input_tokens": 4000,
+           "gen_ai.usage.output_tokens": 12"#,
+        r#""input_tokens": 4100, "input_token_details": {"cache_read": 9}, "output_tokens": 12"#,
+        // Other logs are judged by their totals.
+        r#""inputTokens": 4000, "cacheReadTokens": 100, "outputTokens": 12, "totalTokens": 4112"#,
+        r#""inputTokens": 4100, "cacheReadTokens": 100, "outputTokens": 12, "totalTokens": 4112"#,
+    ] {
+        assert_clean(format!("{{{first}}}\n{second}"));
+    }
+    assert_clean("input_tokens,cache_read_input_tokens,output_tokens\n100,4000,12\n35,,0");
+    assert_clean(
+        r#"{"input_tokens": [100, 35], "cache_read_input_tokens": [4000, 0], "output_tokens": [12, 0]}"#,
+    );
+    let unsure = "input_tokens,cache_read_tokens,output_tokens\n4000,100,12";
+    assert_refused(unsure, "line 2: input_tokens may or may not include cache_read_tokens");
+}
+
+fn with_times(name: &str, times: [&str; 2]) -> Trace {
+    read_whole(format!("{name};isl;osl\n{};1;1\n{};2;2", times[0], times[1])).unwrap()
+}
+
+#[test]
+fn arrival_times_are_read_in_any_form_that_has_one_meaning() {
+    for (name, times) in [
+        ("TIMESTAMP", ["2024-01-31 23:59:59.5000000", "2024-02-01 00:00:01"]),
+        ("created_at", ["2024-01-31T23:59:59.5Z", "2024-02-01T01:00:01+01:00"]),
+        ("Time", ["31.01.2024 23:59:59,5", "01.02.2024 00:00:01"]),
+        ("timestamp", ["1/2/2024 9:00:00.5 AM", "1/2/2024 9:00:02 AM"]),
+        ("timestamp", ["Jan 31, 2024 09:00:00.5", "Jan 31, 2024 09:00:02"]),
+        ("timestamp", ["09:00:00.5", "09:00:02"]),
+        ("arrived_at", ["5", "6,5"]),
+        ("Arrival time (ms)", ["0", "1500"]),
+        ("created", ["1700000000000", "1700000001500"]),
+    ] {
+        let trace = with_times(name, times);
+        assert_eq!(trace.requests[1].arrival.as_millis(), 1500, "{times:?}: {trace:?}");
+    }
+    let mooncake = |ms, length| {
+        format!(r#"{{"timestamp": {ms}, "input_length": {length}, "output_length": 1}}"#)
+    };
+    let late_first = read_whole(mooncake(2000, 7) + &mooncake(500, 9)).unwrap().requests;
+    assert_eq!((late_first[1].prompt_tokens, late_first[1].arrival.as_millis()), (7, 1500));
+}
+
+#[test]
+fn times_that_cannot_be_known_are_left_out_with_the_cause() {
+    for (name, times, cause) in [
+        ("timestamp", ["1/2/2024 09:00:00", "1/3/2024 09:00:00"], "day and month"),
+        ("timestamp", ["15:46.7", "15:50.9"], "no time to the second"),
+        ("timestamp", ["45246.7609", "45246.7610"], "a spreadsheet's days"),
+        ("timestamp", ["3", ""], "no number"),
+        ("time", ["0.8", "0.3"], "a duration"),
+    ] {
+        let trace = with_times(name, times);
+        assert_eq!(trace.requests, [Request::new(1, 1), Request::new(2, 2)]);
+        assert!(trace.unread_times.is_some_and(|why| why.contains(cause)), "{times:?}");
+    }
 }

@@ -24,8 +24,8 @@ pub struct Form {
 }
 
 /// Reads a config, and prints what was assumed in doing so.
-pub fn read(path: &Path) -> Outcome<Model> {
-    let model = Model::read(path)?;
+pub fn read(path: &Path, family: Option<&str>) -> Outcome<Model> {
+    let model = Model::read_as(path, family)?;
     model.notes().iter().for_each(|note| output::note(format_args!("note: {note}")));
     Ok(model)
 }

@@ -75,13 +75,15 @@ fn the_latent_form_is_offered_and_the_expanded_one_is_the_default() {
 }
 
 #[test]
-fn an_unknown_model_is_noted_on_stderr_or_refused_as_unsupported() {
+fn an_unknown_model_is_refused_unless_its_family_is_named() {
     let sizes = r#""num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 2"#;
-    let (code, _, stderr) = inspect(&format!(r#"{{"model_type": "novel", {sizes}}}"#), &["--json"]);
-    assert!(code == 0 && stderr.contains("Llama's rules"), "{stderr}");
     let windowed = format!(r#"{{"model_type": "novel", {sizes}, "sliding_window": 8}}"#);
-    let (code, _, stderr) = inspect(&windowed, &[]);
-    assert!(code == 3 && stderr.contains("model.json") && stderr.contains("sliding_window"));
+    for (flags, cause) in [(&[][..], "--family"), (&["--family", "llama"], "sliding_window")] {
+        let (code, _, stderr) = inspect(&windowed, flags);
+        assert!(code == 3 && stderr.contains("model.json") && stderr.contains(cause), "{stderr}");
+    }
+    let (code, stdout, _) = inspect(&windowed, &["--family", "mistral"]);
+    assert!(code == 0 && stdout.contains("last 8 keys"), "{stdout}");
 }
 
 #[test]

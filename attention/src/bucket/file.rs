@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::{BucketSet, CostModel};
-use crate::{Bucket, Error, Result, error::ensure, read_text, write_atomically};
+use crate::{Bucket, Error, Result, error::ensure, parse_json, read_text, write_atomically};
 
 const FORMAT_VERSION: u64 = 1;
 
@@ -68,12 +68,12 @@ impl BucketSet {
 
 fn parse_set(text: &str) -> Result<BucketSet> {
     let invalid = |error| Error::Invalid(format!("this is not a saved bucket set: {error}"));
-    let Header { format_version } = serde_json::from_str(text).map_err(invalid)?;
+    let Header { format_version } = parse_json(text).map_err(invalid)?;
     ensure!(
         format_version == FORMAT_VERSION,
         "format_version is {format_version}, but this version of Heedful reads {FORMAT_VERSION}"
     );
-    let SavedSet { limits, costs, buckets, .. } = serde_json::from_str(text).map_err(invalid)?;
+    let SavedSet { limits, costs, buckets, .. } = parse_json(text).map_err(invalid)?;
     let prices = CostModel::new(costs.per_token, costs.per_pair, costs.per_launch)?;
     let buckets = buckets.into_iter().map(Bucket::from).collect();
     BucketSet::new(limits.into(), buckets, CostModel { dense: costs.dense, ..prices })

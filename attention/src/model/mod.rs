@@ -80,9 +80,16 @@ impl Model {
 
     /// Reads a `config.json`, or the one in a folder. See [`from_json`](Self::from_json).
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        Self::read_as(path, None)
+    }
+
+    /// Like [`read`](Self::read), but a config of an unknown type is read by the rules of `family`,
+    /// such as `llama`. The caller vouches that the model's attention is that family's.
+    pub fn read_as<'a>(path: impl AsRef<Path>, family: impl Into<Option<&'a str>>) -> Result<Self> {
         let path = path.as_ref();
         let path = if path.is_dir() { &path.join("config.json") } else { path };
-        Self::from_json(&read_text(path, MAX_CONFIG_BYTES)?).map_err(|error| match error {
+        let text = read_text(path, MAX_CONFIG_BYTES)?;
+        Self::from_json_as(&text, family).map_err(|error| match error {
             Error::Unsupported(why) => Error::Unsupported(format!("{}: {why}", path.display())),
             other => Error::file(path, other),
         })
@@ -90,15 +97,19 @@ impl Model {
 
     /// Reads the text of a `config.json` as transformers does, omitted fields included.
     ///
-    /// The specs have no cache, and have the config's `dtype`, or f32. An unknown `model_type` is
-    /// read as Llama, with a [note](Self::notes).
+    /// The specs have no cache, and have the config's `dtype`, or f32.
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](Error::Unsupported) if a field at any depth may change attention and is not
-    /// understood, and [`Invalid`](Error::Invalid) for a bad value. Both name the field.
+    /// [`Unsupported`](Error::Unsupported) for an unknown `model_type`, or if a field at any depth
+    /// may change attention and is not understood. [`Invalid`](Error::Invalid) for a bad value.
     pub fn from_json(text: &str) -> Result<Self> {
-        let (layers, origin) = parse::parse(text)?;
+        Self::from_json_as(text, None)
+    }
+
+    /// Like [`from_json`](Self::from_json), with a `family` as in [`read_as`](Self::read_as).
+    pub fn from_json_as<'a>(text: &str, family: impl Into<Option<&'a str>>) -> Result<Self> {
+        let (layers, origin) = parse::parse(text, family.into())?;
         Self::assemble(layers, origin)
     }
 

@@ -6,14 +6,15 @@ use serde_json::Value;
 
 use super::{
     Layer, Origin,
-    config::Config,
+    config::{Config, Defaults},
     families,
     fields::{Fields, abridged},
     unread::Unread,
 };
 use crate::{Error, Result};
 
-pub(super) fn parse(text: &str) -> Result<(Vec<Layer>, Origin)> {
+/// `read_as` names the family whose rules serve if the config's own type is unknown.
+pub(super) fn parse(text: &str, read_as: Option<&str>) -> Result<(Vec<Layer>, Origin)> {
     let json = python_json(text.trim_start_matches('\u{feff}'))?;
     let not_an_object = || format!("the config is {}, but must be an object", abridged(&json));
     let outer = Fields::new(json.as_object().ok_or_else(|| Error::Invalid(not_an_object()))?);
@@ -28,33 +29,34 @@ pub(super) fn parse(text: &str) -> Result<(Vec<Layer>, Origin)> {
         Some("mistral3") if inner.is_some() => fields.text("model_type")?.or(Some("mistral")),
         _ => fields.text("model_type")?.or(outer_type),
     };
-    let family = model_type.and_then(families::named);
-    let (rules, defaults) = family.unwrap_or(families::UNKNOWN);
-    let mut config = Config::new(fields, defaults, &outer)?;
-    config.origin.model_type = model_type.map(str::to_owned);
-
-    let mut layers = match model_type.filter(|_| family.is_some()) {
-        Some(name) => {
-            config.has_images = outer_type.is_some_and(families::wraps_images);
-            let layers = rules(&mut config)?;
-            let ignored =
-                Unread::find(&outer, fields).judge(name, families::in_transformers(name))?;
-            config.origin.notes.extend(ignored);
-            layers
+    let own = model_type.filter(|name| families::named(name).is_some());
+    let stated = model_type.map_or("missing".into(), |name| format!("{name:?}"));
+    let stated = format!("{} is {stated}", fields.path("model_type"));
+    let name = match (own, read_as) {
+        (Some(own), Some(other)) if own != other => {
+            let message =
+                format!("{stated}, which has rules of its own: do not read it as {other}");
+            return Err(Error::Invalid(message));
         }
-        None => {
-            let name =
-                model_type.map_or("missing".into(), |name| format!("{name:?}, an unknown one"));
-            let unknown = format!("{} is {name}", fields.path("model_type"));
-            let assumed = format!("{unknown}, so Llama's rules were applied");
-            let layers = rules(&mut config);
-            // A field that is not understood explains more than whatever went wrong without it.
-            Unread::find(&outer, fields).refuse_unknown(fields, &unknown)?;
-            let layers = layers.map_err(|error| Error::Invalid(format!("{assumed}: {error}")))?;
-            config.note(assumed);
-            layers
-        }
+        _ => own.or(read_as).ok_or_else(|| {
+            Error::Unsupported(format!(
+                "{stated}, whose attention is not known. If it is that of another family, name \
+                 that one: `--family llama`, or `Model::read_as`"
+            ))
+        })?,
     };
+    let (rules, defaults) = families::named(name).ok_or_else(|| {
+        Error::Invalid(format!("the family is {name:?}, but must be a known type, such as llama"))
+    })?;
+    // Another model has no reason to share a family's sizes.
+    let mut config = Config::new(fields, own.map_or(Defaults::NONE, |_| defaults), &outer)?;
+    config.origin.model_type = model_type.map(str::to_owned);
+    config.has_images = outer_type.is_some_and(families::wraps_images);
+
+    let mut layers = rules(&mut config)?;
+    let ignored =
+        Unread::find(&outer, fields).judge(name, own.is_some_and(families::in_transformers))?;
+    config.origin.notes.extend(ignored);
     if config.has_images {
         layers.iter_mut().for_each(|layer| layer.image_spans = layer.mask.causal);
     }

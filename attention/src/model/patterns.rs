@@ -2,8 +2,8 @@
 
 use super::{
     Layer, MAX_LAYERS,
-    config::{Config, Shape},
-    fields::Fields,
+    config::{Config, MAX_POSITIONS, Shape},
+    fields::{Fields, whole},
 };
 use crate::{
     Error, Mask, Result,
@@ -96,6 +96,44 @@ impl Config<'_> {
         is_local: impl Fn(usize) -> bool,
     ) -> Layers {
         self.mixed_layers(decoder, (SLIDING, sliding(decoder.1, keys)), is_local)
+    }
+
+    /// The layers, if their windows are given as a list. As in Mistral's own code and in vLLM, the
+    /// list repeats, and null is a full layer.
+    pub fn listed_windows(&self, (shape, full): (Shape, Layer)) -> Result<Option<Vec<Layer>>> {
+        const NAMES: [&str; 2] = ["interleaved_sliding_window", "sliding_window"];
+        let is_list = |name: &&str| self.fields.iter().any(|it| it.0 == *name && it.1.is_array());
+        let Some(name) = NAMES.into_iter().find(is_list) else { return Ok(None) };
+        self.fields.get("sliding_window");
+        let entries = self.fields.list(name)?.unwrap_or_default();
+        let layer = |entry: &serde_json::Value| {
+            let keys = whole(entry).filter(|keys| (1..=MAX_POSITIONS).contains(keys));
+            sliding(full, keys).map(|mask| full.with_mask(mask)).or(entry.is_null().then_some(full))
+        };
+        let pattern =
+            entries.iter().map(layer).collect::<Option<Vec<_>>>().filter(|it| !it.is_empty());
+        let pattern =
+            pattern.ok_or_else(|| self.fields.refuse(name, "a list of windows and nulls"))?;
+        let layers = Vec::from_iter(pattern.into_iter().cycle().take(shape.layers));
+        let slides = |index: usize| layers[index] != full;
+        if !self.pick_layers(shape, SLIDING, slides)?.into_iter().eq((0..shape.layers).map(slides))
+        {
+            return Err(self.fields.unsupported(name, "layer_types has other layers slide"));
+        }
+        Ok(Some(layers))
+    }
+
+    /// Layers with the [listed windows](Self::listed_windows), or else
+    /// [some](Self::sliding_layers) with the one `sliding_window`.
+    pub fn windowed_layers(
+        &mut self,
+        decoder: (Shape, Layer),
+        is_local: impl Fn(usize) -> bool,
+    ) -> Layers {
+        match self.listed_windows(decoder)? {
+            Some(layers) => Ok(layers),
+            None => self.sliding_layers(decoder, self.sliding_window()?, is_local),
+        }
     }
 
     /// Leaves out the layers that have no softmax attention, with a note that they are `others`.

@@ -14,9 +14,6 @@ const COUNT_ELSEWHERE: &[&str] = &[
     "sliding_window", "sliding_window_pattern", "sliding_window_size", "use_sliding_window",
 ];
 
-/// The attention fields that Llama's rules read, unless they stop at an error first.
-const COVERED: &[&str] = &["head_dim", "is_causal", "num_attention_heads", "num_key_value_heads"];
-
 /// A field is about attention, or about layers that replace it, if its name holds one of these.
 #[rustfmt::skip]
 const ATTENTION_WORDS: &[&str] = &[
@@ -94,7 +91,7 @@ impl Unread {
             name != "text_config"
                 && !text.has(name)
                 && !COUNT_ELSEWHERE.contains(&name)
-                && !COVERED.contains(&name)
+                && name != "num_attention_heads"
         };
         for (name, value) in outer.iter().filter(|(name, _)| is_wrappers_own(name)) {
             unread.judge_field(outer, Place::Field(outer, name), (name, value), false);
@@ -141,7 +138,7 @@ impl Unread {
         }
     }
 
-    /// Refuses a known family's fields that are not understood, and gives a note on those that
+    /// Refuses the fields that are not understood, and gives a note on those that
     /// transformers is known to ignore.
     pub fn judge(mut self, model_type: &str, in_transformers: bool) -> Result<Option<String>> {
         let ignored =
@@ -156,29 +153,11 @@ impl Unread {
             .map(|names| format!("{model_type} models ignore {names}, as they do in transformers")))
     }
 
-    /// Refuses a model of an unknown type if Llama's rules would miss something about its attention.
-    pub fn refuse_unknown(mut self, text: &Fields<'_>, unknown: &str) -> Result<()> {
-        let is_covered = |path: &String| COVERED.iter().any(|name| *path == text.path(name));
-        self.count_elsewhere.retain(|path| !is_covered(path));
-        self.others.retain(|path| !is_covered(path));
-        let encoder = || looks_like_an_encoder(text).then(|| "what looks like an encoder".into());
-        self.names().or_else(encoder).map_or(Ok(()), |names| {
-            Err(Error::Unsupported(format!("{unknown}, and Llama's rules do not cover {names}")))
-        })
-    }
-
     fn names(self) -> Option<String> {
         let more = (self.unnamed > 0).then(|| format!("and {} more", self.unnamed));
         let names = Vec::from_iter(self.count_elsewhere.into_iter().chain(self.others).chain(more));
         (!names.is_empty()).then(|| names.join(", "))
     }
-}
-
-/// Some encoders have just Llama's fields, and only their names say that they are not causal.
-fn looks_like_an_encoder(fields: &Fields<'_>) -> bool {
-    let names = ["model_type", "architectures"].into_iter().filter_map(|name| fields.get(name));
-    let names = String::from_iter(names.map(Value::to_string)).to_lowercase();
-    names.contains("bert") || names.contains("maskedlm")
 }
 
 fn is_off(name: &str, value: &Value) -> bool {

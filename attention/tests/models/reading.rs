@@ -12,6 +12,10 @@ pub fn read(model_type: &str, fields: &str) -> Result<Model, Error> {
     Model::from_json(&format!(r#"{{"model_type": "{model_type}"{comma} {fields}}}"#))
 }
 
+fn as_llama(model_type: &str, fields: &str) -> Result<Model, Error> {
+    Model::from_json_as(&format!(r#"{{"model_type": "{model_type}", {fields}}}"#), "llama")
+}
+
 #[test]
 fn layers_that_could_share_a_plan_are_one_kind() {
     let gemma = read("gemma3_text", r#""num_hidden_layers": 7"#).unwrap();
@@ -46,14 +50,19 @@ fn the_text_models_dtype_goes_before_its_wrappers() {
 }
 
 #[test]
-fn an_unknown_model_is_read_as_llama_and_says_so() {
+fn an_unknown_model_is_refused_unless_a_family_is_named() {
     let harmless = r#""num_key_value_heads": 2, "attention_bias": true, "attention_dropout": 0.1,
         "use_sliding_window": false, "sliding_window": 64, "max_window_layers": 1, "alibi": false,
         "layer_types": ["full_attention", "full_attention"], "final_logit_softcapping": 30,
         "use_qk_norm": true, "attn_logit_softcapping": null, "num_local_experts": 8"#;
-    let model = read("novel", &format!("{SIZES}, {harmless}")).unwrap();
+    let model = as_llama("novel", &format!("{SIZES}, {harmless}")).unwrap();
     assert_eq!(model.layers(), [Layer::new(Spec::new(8, 2, 64, DType::F32), Mask::causal()); 2]);
-    assert!(model.notes()[0].contains("\"novel\"") && model.notes()[0].contains("Llama"));
+    for refusal in [read("novel", SIZES), read("eurobert", SIZES), Model::from_json("{}")] {
+        assert!(
+            matches!(refusal, Err(Error::Unsupported(why)) if why.starts_with("model_type is"))
+        );
+    }
+    assert!(as_llama("gemma2", SIZES).is_err() && Model::from_json_as("{}", "lama").is_err());
 }
 
 #[test]
@@ -71,9 +80,9 @@ fn an_unknown_model_with_other_attention_fields_is_refused_by_their_names() {
         ("is_encoder_decoder", "true"),
         ("layer_types", r#"["linear_attention", "full_attention"]"#),
     ] {
-        let refusal = read("novel", &format!(r#"{SIZES}, "{name}": {value}"#));
+        let refusal = as_llama("novel", &format!(r#"{SIZES}, "{name}": {value}"#));
         let Err(Error::Unsupported(message)) = refusal else { panic!("{name}: {refusal:?}") };
-        assert!(message.ends_with(&format!("do not cover {name}")), "{message}");
+        assert!(message.starts_with(&format!("{name} may change attention")), "{message}");
     }
 }
 
@@ -88,7 +97,7 @@ fn a_field_that_is_not_understood_is_refused_at_any_depth_in_any_family() {
         (r#""per_layer_config": {"0": {"head_dim": 8}}"#, "per_layer_config"),
         (r#""attn_novelty": 2"#, "attn_novelty"),
     ] {
-        for model_type in ["novel", "llama", "deepseek_v3", "olmo_hybrid"] {
+        for model_type in ["llama", "deepseek_v3", "olmo_hybrid"] {
             let refusal = read(model_type, &format!("{SIZES}, {fields}"));
             let Err(Error::Unsupported(why)) = refusal else { panic!("{path}: {refusal:?}") };
             assert!(why.contains(path), "{why}");
@@ -118,17 +127,40 @@ fn pythons_nan_and_infinity_are_json_but_no_size() {
 }
 
 #[test]
-fn an_unknown_encoder_is_not_taken_for_a_decoder() {
-    let masked = format!(r#"{SIZES}, "architectures": ["NovelForMaskedLM"]"#);
-    for refusal in [read("eurobert", SIZES), read("novel", &masked)] {
-        assert!(matches!(refusal, Err(Error::Unsupported(why)) if why.ends_with("an encoder")));
+fn a_list_of_windows_repeats_over_the_layers() {
+    let (full, local) = (Mask::causal(), Mask::sliding_window(128));
+    for model_type in ["mistral", "mixtral", "gemma2", "cohere2"] {
+        for windows in [
+            r#""sliding_window": [null, 128]"#,
+            r#""sliding_window": 7, "interleaved_sliding_window": [null, 128.0]"#,
+        ] {
+            let model = read(model_type, &format!(r#""num_hidden_layers": 3, {windows}"#)).unwrap();
+            assert_eq!(
+                Vec::from_iter(model.layers().iter().map(|it| it.mask)),
+                [full, local, full]
+            );
+        }
     }
+    let other_layers = r#"[null, 8], "layer_types": ["sliding_attention", "full_attention"]"#;
+    for bad in ["[]", "[0]", r#"[8, "x"]"#, other_layers] {
+        let why = read("mistral", &format!(r#"{SIZES}, "sliding_window": {bad}"#)).unwrap_err();
+        assert!(why.to_string().starts_with("sliding_window is ["), "{why}");
+    }
+}
+
+#[test]
+fn mpnet_has_a_bias_and_distilbert_names_of_its_own() {
+    let layer = |spec| Layer::new(spec, Mask::full());
+    let mpnet = read("mpnet", r#""relative_attention_num_buckets": 32"#).unwrap();
+    assert_eq!(mpnet.layers(), [layer(Spec::new(12, 12, 64, DType::F32).with_bias()); 12]);
+    let distilbert = read("distilbert", r#""dim": 256, "n_heads": 8, "n_layers": 2"#).unwrap();
+    assert_eq!(distilbert.layers(), [layer(Spec::new(8, 8, 32, DType::F32)); 2]);
 }
 
 #[test]
 fn an_unknown_model_does_not_borrow_llamas_sizes() {
     for config in ["{}", r#"{"model_type": "novel", "num_key_value_heads": 8, "head_dim": 64}"#] {
-        let message = Model::from_json(config).unwrap_err().to_string();
+        let message = Model::from_json_as(config, "llama").unwrap_err().to_string();
         assert!(message.contains("num_hidden_layers is missing"), "{message}");
     }
 }

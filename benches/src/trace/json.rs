@@ -5,7 +5,9 @@ use csv::StringRecord;
 use jiter::{Jiter, JiterError};
 
 use super::{
-    Fault, Request, Trace, block_ids, count, names,
+    Fault, Record,
+    columns::Columns,
+    names,
     summary::{self, Sums},
 };
 
@@ -24,7 +26,7 @@ pub(super) fn recognises(text: &str) -> bool {
         || text.lines().nth(1).is_some_and(|line| line.starts_with("{\""))
 }
 
-pub(super) fn parse(text: &str) -> Result<Trace, Fault> {
+pub(super) fn parse(text: &str) -> Result<Vec<Record>, Fault> {
     let skip_gap = |text| str::trim_start_matches(text, |c: char| c.is_whitespace() || c == ',');
     let mut rest = text.trim();
     let byte_of = |rest: &str| text.trim_end().len() - rest.len();
@@ -32,7 +34,7 @@ pub(super) fn parse(text: &str) -> Result<Trace, Fault> {
     let ending = if is_list { "]" } else { "" };
     rest = skip_gap(&rest[usize::from(is_list)..]);
 
-    let mut trace = Trace::default();
+    let mut records = Vec::new();
     // The first object's names make a table of the rest, in which totals can be found.
     let mut table: Option<(Vec<String>, Sums)> = None;
     while rest != ending {
@@ -43,23 +45,24 @@ pub(super) fn parse(text: &str) -> Result<Trace, Fault> {
         }
         let (fields, len) = first_object(rest).map_err(|error| here(syntax_cause(error)))?;
         rest = skip_gap(&rest[len..]);
-        let (before, is_last) = (trace.requests.len(), rest == ending);
-        add(&mut trace, &fields, table.is_none() && is_last).map_err(here)?;
+        let is_last = rest == ending;
+        let found = records_of(&fields, table.is_none() && is_last).map_err(here)?;
 
         let (names, sums) = table.get_or_insert_with(|| {
             let names = fields.iter().take(MAX_COLUMNS).map(|(name, _)| name.clone());
             let sums = Sums::new([names.len(), names.len() + 1]);
             (names.collect(), sums)
         });
-        if let [request] = trace.requests[before..] {
-            sums.add(byte, &row(names, &fields, request), is_last)?;
+        if let [record] = &found[..] {
+            sums.add(byte, &row(names, &fields, record), is_last)?;
         }
+        records.extend(found);
     }
-    Ok(trace)
+    Ok(records)
 }
 
 /// An object's value for each of `names`, blank if it has none, and then its request's lengths.
-fn row(names: &[String], fields: &Fields<'_>, request: Request) -> StringRecord {
+fn row(names: &[String], fields: &Fields<'_>, Record { request, .. }: &Record) -> StringRecord {
     let value_of =
         |name: &String| fields.iter().find(|field| field.0 == *name).map_or("", |field| field.1);
     let lengths = [request.prompt_tokens, request.output_tokens].map(|length| length.to_string());
@@ -115,8 +118,8 @@ fn syntax_cause(error: JiterError) -> String {
     format!("this is not a JSON object: {}", error.error_type)
 }
 
-/// Adds the requests of one object, which `is_alone` if it is the whole file.
-fn add(trace: &mut Trace, fields: &Fields<'_>, is_alone: bool) -> Result<(), String> {
+/// The requests of one object, which `is_alone` if it is the whole file.
+fn records_of(fields: &Fields<'_>, is_alone: bool) -> Result<Vec<Record>, String> {
     // Lists that are not called lengths may be token ids, if anything else could be the requests.
     let single = fields.iter().filter(|(_, value)| !value.starts_with('['));
     let single = Vec::from_iter(single.map(|(name, _)| name.as_str()));
@@ -127,37 +130,32 @@ fn add(trace: &mut Trace, fields: &Fields<'_>, is_alone: bool) -> Result<(), Str
         .filter_map(|(name, value)| Some((name.as_str(), list_of_numbers(value)?)))
         .unzip();
     if names::lengths_named(&list_names) == 2 {
-        let found = names::locate(&list_names)?;
-        return add_lists(trace, found.map(|i| list_names[i]), found.map(|i| &lists[i][..]));
+        return records_of_lists(&list_names, &lists);
     }
 
-    let keys = Vec::from_iter(fields.iter().map(|(name, _)| name.as_str()));
-    let found = names::locate(&keys)?;
-    let names = found.map(|index| keys[index]);
+    let columns = Columns::locate(&Vec::from_iter(fields.iter().map(|(name, _)| name.as_str())))?;
     let numbers = fields.iter().map(|(name, value)| (name.as_str(), value.parse().ok()));
-    summary::refuse_totals(names, numbers, is_alone)?;
-    let ids = fields.iter().find(|(name, _)| names::is_block_ids(name));
-    let ids = ids.map(|(name, list)| block_ids::parse(name, list)).transpose()?;
-    trace.push(request(names, found.map(|index| fields[index].1))?, ids.unwrap_or_default());
-    Ok(())
+    summary::refuse_totals(columns.length_names(), numbers, is_alone)?;
+    let cells = Vec::from_iter(fields.iter().map(|(_, value)| value.trim_matches('"')));
+    Ok(vec![columns.record(&cells, false)?])
 }
 
-fn add_lists(trace: &mut Trace, names: [&str; 2], lists: [&[&str]; 2]) -> Result<(), String> {
-    let [prompts, outputs] = lists.map(<[_]>::len);
+/// Lists that are as long as those of the lengths are the columns of a table.
+fn records_of_lists(names: &[&str], lists: &[Vec<&str>]) -> Result<Vec<Record>, String> {
+    let [prompt, output] = names::locate(names)?;
+    let [prompts, outputs] = [lists[prompt].len(), lists[output].len()];
     if prompts != outputs {
-        return Err(format!("{} has {prompts} entries, but {} has {outputs}", names[0], names[1]));
+        let [prompt, output] = [names[prompt], names[output]];
+        return Err(format!("{prompt} has {prompts} entries, but {output} has {outputs}"));
     }
-    for index in 0..prompts {
-        let [prompt, output] = names.map(|name| format!("{name}[{index}]"));
-        trace.push(request([&prompt, &output], lists.map(|list| list[index]))?, Vec::new());
-    }
-    Ok(())
-}
-
-fn request(names: [&str; 2], lengths: [&str; 2]) -> Result<Request, String> {
-    let [prompt, output] = [0, 1].map(|i| match parser(lengths[i]).next_str() {
-        Ok(text) => count::parse(names[i], text, false),
-        Err(_) => count::parse(names[i], lengths[i], false),
-    });
-    Request::checked([prompt?, output?], names)
+    let (names, lists): (Vec<&str>, Vec<_>) =
+        names.iter().zip(lists).filter(|(_, list)| list.len() == prompts).unzip();
+    let columns = Columns::locate(&names)?;
+    let record = |index: usize| {
+        let cells = Vec::from_iter(lists.iter().map(|list| list[index].trim_matches('"')));
+        columns
+            .record(&cells, false)
+            .map_err(|why| why.replacen(" is ", &format!("[{index}] is "), 1))
+    };
+    (0..prompts).map(record).collect()
 }

@@ -86,18 +86,13 @@ pub(super) fn says_lengths(name: &str) -> bool {
     ["len", "lens", "length", "lengths"].iter().any(|unit| letters(name).ends_with(unit))
 }
 
-/// Whether this is Mooncake's list of the ids of a prompt's blocks.
-pub(super) fn is_block_ids(name: &str) -> bool {
-    letters(name) == "hashids"
-}
-
 /// A name without its case and punctuation.
-fn letters(name: &str) -> String {
+pub(super) fn letters(name: &str) -> String {
     name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
 /// `input_tokens`, of `gen_ai.usage.input_tokens`.
-fn last_part(name: &str) -> &str {
+pub(super) fn last_part(name: &str) -> &str {
     name.rsplit_once('.').map_or(name, |(_, last)| last)
 }
 
@@ -111,7 +106,10 @@ impl Length {
                 .filter_map(|(end, whole)| Some((self.fit(end)?, whole)))
                 .max()
         };
-        let fits: Vec<_> = names.iter().map(best_fit).collect();
+        // `cache_read.input_tokens` is at most a part of a length.
+        let is_whole = |name: &str| !name.to_lowercase().contains("cache");
+        let fits =
+            Vec::from_iter(names.iter().map(|name| best_fit(name).filter(|_| is_whole(name))));
         let best = fits.iter().copied().max().flatten();
         (0..names.len()).filter(|&index| best.is_some() && fits[index] == best).collect()
     }

@@ -3,7 +3,9 @@
 use csv::StringRecord;
 
 use super::{
-    Fault, Request, Trace, block_ids, count, names, quoted,
+    Fault, Record,
+    columns::Columns,
+    count, names, quoted,
     summary::{self, Sums},
 };
 
@@ -11,8 +13,8 @@ const DELIMITERS: [u8; 4] = [b',', b';', b'\t', b'|'];
 /// How far down the header is looked for.
 const MAX_TITLE_LINES: usize = 100;
 
-pub(super) fn parse(text: &str) -> Result<Trace, Fault> {
-    let Some(header) = Header::find(text)? else { return Ok(Trace::default()) };
+pub(super) fn parse(text: &str) -> Result<Vec<Record>, Fault> {
+    let Some(header) = Header::find(text)? else { return Ok(Vec::new()) };
     if let Some((byte, _)) = lines(&text[..header.byte]).find(|(_, line)| header.is_row(line)) {
         return Err(Fault {
             byte,
@@ -20,27 +22,23 @@ pub(super) fn parse(text: &str) -> Result<Trace, Fault> {
         });
     }
 
-    let (mut trace, mut sums) = (Trace::default(), Sums::new(header.columns));
+    let (mut records, mut sums) = (Vec::new(), Sums::new(header.columns.lengths));
     let mut rows = header.rows(text).peekable();
     while let Some((byte, row)) = rows.next() {
         let (here, is_last) = (Fault::at(byte), rows.peek().is_none());
         let row = row.map_err(|error| here(error.to_string()))?;
         summary::refuse_label(&row).map_err(&here)?;
         sums.add(byte, &row, is_last)?;
-        let request = header.request(&row, is_last && trace.requests.is_empty()).map_err(&here)?;
-        let ids = header.block_ids.map(|i| block_ids::parse(header.names[i].trim(), &row[i]));
-        trace.push(request, ids.transpose().map_err(here)?.unwrap_or_default());
+        records.push(header.request(&row, is_last && records.is_empty()).map_err(here)?);
     }
-    Ok(trace)
+    Ok(records)
 }
 
 struct Header {
     byte: usize,
     delimiter: u8,
     names: StringRecord,
-    /// The columns of the prompt's length and of the output's.
-    columns: [usize; 2],
-    block_ids: Option<usize>,
+    columns: Columns,
     /// The columns up to the last that has a name.
     width: usize,
 }
@@ -64,9 +62,8 @@ impl Header {
             }
         }
         let Some(((_, width), byte, delimiter, names)) = best else { return Ok(None) };
-        let columns = names::locate(&trimmed(&names)).map_err(Fault::at(byte))?;
-        let block_ids = names.iter().position(names::is_block_ids);
-        Ok(Some(Self { byte, delimiter, names, columns, block_ids, width }))
+        let columns = Columns::locate(&trimmed(&names)).map_err(Fault::at(byte))?;
+        Ok(Some(Self { byte, delimiter, names, columns, width }))
     }
 
     /// The rows that hold something, each with the byte at which it starts.
@@ -85,28 +82,31 @@ impl Header {
     }
 
     fn is_repeated_by(&self, row: &StringRecord) -> bool {
-        self.columns.iter().all(|&i| row.get(i).map(str::trim) == Some(self.names[i].trim()))
+        self.columns
+            .lengths
+            .iter()
+            .all(|&i| row.get(i).map(str::trim) == Some(self.names[i].trim()))
     }
 
     fn is_row(&self, line: &str) -> bool {
-        self.lengths(&split(line, self.delimiter)).is_ok()
+        self.record(&split(line, self.delimiter)).is_ok()
     }
 
     /// The request in a row, which `is_alone` if the table has no other.
-    fn request(&self, row: &StringRecord, is_alone: bool) -> Result<Request, String> {
+    fn request(&self, row: &StringRecord, is_alone: bool) -> Result<Record, String> {
         let mut swallowed = row.iter().flat_map(|cell| cell.lines().skip(1));
         if swallowed.any(|line| self.is_row(line)) {
             return Err(
                 "a quote opens here, and takes in the rows below: close or remove it".into()
             );
         }
-        let names = self.columns.map(|column| self.names[column].trim());
+        let names = self.columns.length_names();
         let numbers = row.iter().map(|cell| count::spelt_value(cell.trim()));
         summary::refuse_totals(names, self.names.iter().zip(numbers), is_alone)?;
-        self.lengths(row)
+        self.record(row)
     }
 
-    fn lengths(&self, row: &StringRecord) -> Result<Request, String> {
+    fn record(&self, row: &StringRecord) -> Result<Record, String> {
         // A cell too many or too few moves the lengths into other columns.
         if row.len() < self.width || width(row) > self.names.len() {
             return Err(format!(
@@ -116,11 +116,7 @@ impl Header {
                 quoted(&trimmed(row).join(&char::from(self.delimiter).to_string()))
             ));
         }
-        let names = self.columns.map(|column| self.names[column].trim());
-        let comma_groups = self.delimiter == b',';
-        let [prompt, output] =
-            [0, 1].map(|i| count::parse(names[i], &row[self.columns[i]], comma_groups));
-        Request::checked([prompt?, output?], names)
+        self.columns.record(&Vec::from_iter(row), self.delimiter == b',')
     }
 }
 

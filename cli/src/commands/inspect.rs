@@ -10,7 +10,7 @@ use heedful::{
 };
 use serde_json::{Value, json};
 
-use crate::{Options, device, failure::Outcome, output};
+use crate::{Options, device, failure::Outcome, model, output};
 
 /// A decoder is checked with a cache in pages of this size, the commonest in serving engines.
 const PAGE_SIZE: usize = 16;
@@ -19,7 +19,10 @@ const PAGE_SIZE: usize = 16;
 pub struct Args {
     /// A model's config.json, or the folder that holds it
     #[arg(value_name = "CONFIG.json")]
-    config: PathBuf,
+    model: PathBuf,
+    /// Read a config of an unknown model_type by the rules of this one, such as llama
+    #[arg(long, value_name = "MODEL_TYPE", requires = "model")]
+    family: Option<String>,
     /// Show DeepSeek-like layers in the latent form that engines decode with, not expanded
     #[arg(long)]
     latent: bool,
@@ -40,7 +43,7 @@ fn check(model: &Model, limits: TokenLimits, options: &Options) -> Outcome {
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
-    let expanded = Model::read(&args.config)?;
+    let expanded = model::read(&args.model, args.family.as_deref())?;
     let latent = expanded.has_latent_form().then(|| expanded.latent());
     if args.latent && latent.is_none() {
         output::note(format_args!(
@@ -53,7 +56,6 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     let default_total = own_limit.max(args.max_input_tokens.unwrap_or(0)).min(MAX_KEYS);
     let total = args.max_total_tokens.unwrap_or(default_total);
     let limits = TokenLimits::new(args.max_input_tokens.unwrap_or(total), total)?;
-    model.notes().iter().for_each(|note| output::note(format_args!("note: {note}")));
 
     // The layers are worth seeing even if the device is missing, or cannot serve them.
     let verdict = check(model, limits, options);
@@ -88,7 +90,7 @@ pub fn run(args: Args, options: &Options) -> Outcome {
 fn to_json((index, layer): (&usize, &Layer)) -> Value {
     let Layer { spec, mask, .. } = layer;
     let lists = if layer.list_for_each_kv_head { spec.kv_heads } else { 1 };
-    json!({
+    let mut fields = json!({
         "index": index,
         "q_heads": spec.q_heads,
         "kv_heads": spec.kv_heads,
@@ -112,7 +114,11 @@ fn to_json((index, layer): (&usize, &Layer)) -> Value {
         "shares_cache": layer.shares_cache,
         "cache_bytes_per_token": layer.cache_bytes_per_token(),
         "lasting_bytes_per_token": layer.lasting_bytes_per_token(),
-    })
+    });
+    if spec.bias {
+        fields["bias"] = true.into();
+    }
+    fields
 }
 
 fn print_layers(model: &Model) {
@@ -156,6 +162,7 @@ fn features(layer: &Layer) -> String {
         layer.softcap.map(|softcap| format!("softcap {softcap}")),
         layer.spec.sinks.then(|| "sinks".into()),
         layer.spec.alibi.then(|| "ALiBi".into()),
+        layer.spec.bias.then(|| "bias".into()),
         layer.latent.then(|| "V within K".into()),
         lists,
         compressed,

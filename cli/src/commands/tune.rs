@@ -22,6 +22,9 @@ pub struct Args {
     /// Tune for this model's layers [default: those of the built-in workloads]
     #[arg(long, value_name = "CONFIG.json")]
     model: Option<PathBuf>,
+    /// Read a config of an unknown model_type by the rules of this one, such as llama
+    #[arg(long, value_name = "MODEL_TYPE", requires = "model")]
+    family: Option<String>,
     /// Tune for the layers of these workloads
     #[arg(long, value_name = "WORKLOADS.json", conflicts_with = "model")]
     workloads: Option<PathBuf>,
@@ -76,7 +79,8 @@ fn specs(args: &Args) -> Outcome<BTreeSet<Spec>> {
     let Args { latent, dtype, kv_dtype, page_size, .. } = *args;
     Ok(match (&args.model, &args.workloads) {
         (Some(path), _) => {
-            let model = Form { latent, dtype, kv_dtype, page_size }.apply(&model::read(path)?)?;
+            let model = Form { latent, dtype, kv_dtype, page_size }
+                .apply(&model::read(path, args.family.as_deref())?)?;
             model.kinds().iter().map(|kind| kind.spec).collect()
         }
         (_, Some(path)) => Workload::read_all(path)?.iter().map(Workload::spec).collect(),

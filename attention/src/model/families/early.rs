@@ -34,6 +34,25 @@ pub fn bert(config: &mut Config<'_>) -> Layers {
     Ok(vec![layer; shape.layers])
 }
 
+pub fn distilbert(config: &mut Config<'_>) -> Layers {
+    let shape = config.shape(&Names {
+        layers: &["num_hidden_layers", "n_layers"],
+        hidden: &["hidden_size", "dim"],
+        heads: &["num_attention_heads", "n_heads"],
+        ..USUAL_NAMES
+    })?;
+    let layer = config.encoder_layer(shape, shape.heads, config.exact_hidden_per_head(shape)?);
+    Ok(vec![layer; shape.layers])
+}
+
+/// Every layer adds the same learned bias, which depends on the head and on a key's distance.
+pub fn mpnet(config: &mut Config<'_>) -> Layers {
+    config.fields.ignore(&["relative_attention_num_buckets", "type_vocab_size"]);
+    let shape = config.shape(&USUAL_NAMES)?;
+    let layer = config.encoder_layer(shape, shape.heads, config.exact_hidden_per_head(shape)?);
+    Ok(vec![layer.with_spec(layer.spec.with_bias()); shape.layers])
+}
+
 pub fn modernbert(config: &mut Config<'_>) -> Layers {
     config.fields.ignore(&["position_embedding_type", "causal_mask"]);
     let shape = config.shape(&USUAL_NAMES)?;

@@ -37,10 +37,10 @@ fn scaled_gemma(config: &mut Config<'_>) -> Result<(Shape, Layer)> {
 
 pub fn gemma2(config: &mut Config<'_>) -> Layers {
     refuse_bidirectional_switch(config)?;
-    let ((shape, full), keys) = (scaled_gemma(config)?, config.sliding_window()?);
+    let (shape, full) = scaled_gemma(config)?;
     let softcap = config.fields.nullable_positive("attn_logit_softcapping", Some(50.0))?;
     let full = softcap.map_or(full, |softcap| full.with_softcap(softcap as f32));
-    config.sliding_layers((shape, full), keys, |index| index.is_multiple_of(2))
+    config.windowed_layers((shape, full), |index| index.is_multiple_of(2))
 }
 
 /// Gemma 3 keeps an `attn_logit_softcapping` field, but never applies it.

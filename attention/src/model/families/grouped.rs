@@ -28,7 +28,8 @@ pub fn plain(config: &mut Config<'_>) -> Layers {
 /// A family that does not read `layer_types`: the window is in every layer or in none.
 pub fn all_sliding(config: &mut Config<'_>) -> Layers {
     let (shape, full) = config.grouped_decoder()?;
-    Ok(vec![with_window(full, config.sliding_window()?); shape.layers])
+    let all_alike = || Ok(vec![with_window(full, config.sliding_window()?); shape.layers]);
+    config.listed_windows((shape, full))?.map_or_else(all_alike, Ok)
 }
 
 pub fn with_window(full: Layer, keys: Option<usize>) -> Layer {
@@ -41,8 +42,8 @@ pub fn phi3(config: &mut Config<'_>) -> Layers {
 }
 
 pub fn mistral(config: &mut Config<'_>) -> Layers {
-    let (decoder, keys) = (config.grouped_decoder()?, config.sliding_window()?);
-    config.sliding_layers(decoder, keys, |_| true)
+    let decoder = config.grouped_decoder()?;
+    config.windowed_layers(decoder, |_| true)
 }
 
 /// Unless `layer_types` says otherwise, every layer slides but the last of each run, whose length
@@ -61,8 +62,11 @@ pub fn periodic(
 }
 
 pub fn exaone4(config: &mut Config<'_>) -> Layers {
-    let (decoder, keys) = (config.grouped_decoder()?, config.sliding_window()?);
-    periodic(config, decoder, keys, 4)
+    let decoder = config.grouped_decoder()?;
+    match config.listed_windows(decoder)? {
+        Some(layers) => Ok(layers),
+        None => periodic(config, decoder, config.sliding_window()?, 4),
+    }
 }
 
 pub fn cohere(config: &mut Config<'_>) -> Layers {
@@ -76,8 +80,8 @@ pub fn cohere2(config: &mut Config<'_>) -> Layers {
 }
 
 pub fn olmo3(config: &mut Config<'_>) -> Layers {
-    let (decoder, keys) = (config.grouped_decoder()?, config.sliding_window()?);
-    config.sliding_layers(decoder, keys, |index| !ends_period(index, 4))
+    let decoder = config.grouped_decoder()?;
+    config.windowed_layers(decoder, |index| !ends_period(index, 4))
 }
 
 pub fn granite_layer(config: &mut Config<'_>) -> Result<(Shape, Layer)> {
@@ -91,9 +95,9 @@ pub fn granite(config: &mut Config<'_>) -> Layers {
 }
 
 pub fn gpt_oss(config: &mut Config<'_>) -> Layers {
-    let ((shape, full), keys) = (config.grouped_decoder()?, config.sliding_window()?);
+    let (shape, full) = config.grouped_decoder()?;
     let full = full.with_spec(full.spec.with_sinks());
-    config.sliding_layers((shape, full), keys, |index| index.is_multiple_of(2))
+    config.windowed_layers((shape, full), |index| index.is_multiple_of(2))
 }
 
 fn qwen_window(config: &Config<'_>) -> Result<Option<usize>> {

@@ -18,9 +18,6 @@ use super::{
 
 type Family = (fn(&mut Config<'_>) -> Layers, Defaults);
 
-/// Llama's rules without its sizes, which another model has no reason to share.
-pub(super) const UNKNOWN: Family = (grouped::llama, Defaults::NONE);
-
 /// A wrapper's name stands beside its text model's, for configs that leave the latter out.
 #[rustfmt::skip]
 pub(super) fn named(model_type: &str) -> Option<Family> {
@@ -91,7 +88,9 @@ pub(super) fn named(model_type: &str) -> Option<Family> {
         "olmo_hybrid" => (olmo_hybrid, sizes(32, 3840, 30, 65_536)),
         "exaone4" => (exaone4, sizes(32, 4096, 32, 2048).kv(32).window(4096)),
 
-        "bert" | "roberta" | "xlm-roberta" => (bert, sizes(12, 768, 12, 512)),
+        "bert" | "roberta" | "xlm-roberta" | "camembert" => (bert, sizes(12, 768, 12, 512)),
+        "distilbert" => (distilbert, sizes(6, 768, 12, 512)),
+        "mpnet" => (mpnet, sizes(12, 768, 12, 512)),
         "modernbert" => (modernbert, sizes(22, 768, 12, 8192)),
         "gpt2" => (gpt2, sizes(12, 768, 12, 1024)),
         "bloom" => (bloom, Defaults::new(2, 64, 8)),

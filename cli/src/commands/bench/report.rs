@@ -33,7 +33,7 @@ impl<'a> Report<'a> {
         options: &'a Options,
     ) -> Self {
         let pages = if bench.args.no_huge_pages { ", no huge pages" } else { "" };
-        let machine = device::describe(info) + pages;
+        let machine = device::machine(info) + pages;
         if let Some(other) = bench.baseline.as_ref().and_then(|saved| saved.other_machine(&machine))
         {
             output::note(format!("warning: the baseline was measured on {other}"));

@@ -23,6 +23,9 @@ pub struct Args {
     /// Time every kind of this model's layers [default: 32 heads over 8, of 128, in f16]
     #[arg(long, value_name = "CONFIG.json")]
     pub model: Option<PathBuf>,
+    /// Read a config of an unknown model_type by the rules of this one, such as llama
+    #[arg(long, value_name = "MODEL_TYPE", requires = "model")]
+    family: Option<String>,
     /// Keys in each sequence, the new ones included [default: 1024]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_size)]
     keys: Vec<usize>,
@@ -59,7 +62,7 @@ impl Args {
             return Ok(None);
         }
         let model = match &self.model {
-            Some(path) => model::read(path)?,
+            Some(path) => model::read(path, self.family.as_deref())?,
             None => {
                 Model::new([Layer::new(Spec::new(32, 8, 128, DType::F16), Mask::causal()); 32])?
             }
