@@ -1,6 +1,9 @@
 //! Checks where a command will write, before it does any work.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::HashSet,
+    path::{Path, PathBuf},
+};
 
 use heedful::{Error, check_writable};
 
@@ -28,6 +31,21 @@ pub fn check(output: Option<&Path>, inputs: &[&Option<PathBuf>]) -> Outcome {
         return Ok(check_writable(output)?);
     };
     Err(Error::file(output, fault).into())
+}
+
+/// Likewise, and refuses outputs of which one would replace another.
+pub fn check_all(outputs: &[&Option<PathBuf>], inputs: &[&Option<PathBuf>]) -> Outcome {
+    let mut files = HashSet::new();
+    for output in outputs.iter().copied().flatten() {
+        check(Some(output), inputs)?;
+        let whole = output.canonicalize().or_else(|_| std::path::absolute(output));
+        if whole.is_ok_and(|path| (path.is_file() || !path.exists()) && !files.insert(path)) {
+            return Err(
+                Error::file(output, "two outputs have this name, and one would be lost").into()
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Refuses a `folder` that could not be made, or that files could not be written in.

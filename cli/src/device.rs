@@ -68,15 +68,28 @@ pub fn families(port: Option<&'static str>) -> impl Iterator<Item = &'static str
     port.into_iter().chain(Family::ALL.iter().map(|family| family.name()))
 }
 
-/// What a timing depends on, in one line.
-pub fn describe(info: &DeviceInfo) -> String {
-    let threads = info.details.iter().find(|(name, _)| name == "threads");
-    match (info.kind, threads) {
+/// The hardware and threads that a timing depends on. Baselines keep it.
+pub fn machine(info: &DeviceInfo) -> String {
+    match (info.kind, detail(info, "threads")) {
         (DeviceKind::Emulated, _) => format!("{}, emulated in software: not GPU speed", info.name),
-        (_, Some((_, one))) if one == "1" => format!("{}, {}, 1 thread", info.name, info.driver),
-        (_, Some((_, count))) => format!("{}, {}, {count} threads", info.name, info.driver),
+        (_, Some("1")) => format!("{}, {}, 1 thread", info.name, info.driver),
+        (_, Some(count)) => format!("{}, {}, {count} threads", info.name, info.driver),
         (_, None) => format!("{}, {}", info.name, info.driver),
     }
+}
+
+/// All that a result depends on, in one line.
+pub fn describe(info: &DeviceInfo) -> String {
+    machine(info) + &products(info).map(|name| format!(", {name} products")).unwrap_or_default()
+}
+
+/// What a CPU multiplies in, wherever the inputs suit it.
+pub fn products(info: &DeviceInfo) -> Option<&str> {
+    detail(info, "products")
+}
+
+fn detail<'a>(info: &'a DeviceInfo, wanted: &str) -> Option<&'a str> {
+    info.details.iter().find(|(name, _)| name == wanted).map(|(_, value)| value.as_str())
 }
 
 impl DeviceName {

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use heedful::{DType, model::Model};
+use heedful::{DType, bucket::CostModel, model::Model};
 use heedful_benches::{
     KvTypes, replay,
     trace::{Request, Trace, check_block_ids},
@@ -27,6 +27,9 @@ pub struct Args {
     /// The model's config.json [default: a small built-in model]
     #[arg(long, value_name = "CONFIG.json")]
     pub model: Option<PathBuf>,
+    /// Read a config of an unknown model_type by the rules of this one, such as llama
+    #[arg(long, value_name = "MODEL_TYPE", requires = "model")]
+    family: Option<String>,
     /// Use the latent form of a model such as DeepSeek's, as engines do in decode
     #[arg(long)]
     latent: bool,
@@ -63,6 +66,18 @@ pub struct Args {
     /// Compute every prompt in full, even if the trace has hash_ids
     #[arg(long, conflicts_with = "hash_block")]
     no_prefix_cache: bool,
+    /// A factor on the rate at which the trace's requests arrive; `inf` has all wait from the start [default: 1]
+    #[arg(long, value_name = "FACTOR")]
+    rate: Option<f64>,
+    /// Price attention as on a device that computes all of a bucket's pairs
+    #[arg(long)]
+    dense: bool,
+    /// Measured prices of a token, of a query-key pair and of a pass [default: from the model]
+    #[arg(long, value_name = "TOKEN,PAIR,PASS", value_parser = parse_prices)]
+    prices: Option<CostModel>,
+    /// The device's speed, in the prices' unit, which by default is a token [default: 20000]
+    #[arg(long, value_name = "N")]
+    tokens_per_s: Option<f64>,
 }
 
 /// What is served, and how.
@@ -76,12 +91,25 @@ impl Args {
     /// Reads the model and the trace. With no trace, one is generated.
     pub fn read(&self, trace: Option<&Path>) -> Outcome<Engine> {
         let model = match &self.model {
-            Some(path) => model::read(path)?,
+            Some(path) => model::read(path, self.family.as_deref())?,
             None => replay::builtin_model()?,
         };
         let Self { latent, dtype, kv_dtype, .. } = *self;
         let model = Form { latent, dtype, kv_dtype, page_size: None }.apply(&model)?;
-        let Trace { requests, block_ids, .. } = self.read_trace(trace)?;
+        let Trace { requests, block_ids, unread_times } = self.read_trace(trace)?;
+        let why_untimed = || unread_times.clone().unwrap_or("the trace has none".into());
+        let is_timed = requests.iter().any(|request| !request.arrival.is_zero());
+        match self.rate {
+            Some(rate) if rate.is_finite() && !is_timed && requests.len() > 1 => {
+                let message = format!("--rate needs arrival times, but {}", why_untimed());
+                return Err(Failure::new(Status::BadInput, message));
+            }
+            None if unread_times.is_some() => output::note(format_args!(
+                "warning: all requests wait from the start, as with --rate inf: {}",
+                why_untimed()
+            )),
+            _ => {}
+        }
 
         let mut settings = replay::Options::default();
         settings.max_batch_tokens = self.max_batch_tokens.unwrap_or(settings.max_batch_tokens);
@@ -90,6 +118,9 @@ impl Args {
         settings.max_total_tokens = self.max_total_tokens;
         settings.page_size = self.page_size.unwrap_or(settings.page_size);
         settings.pages = self.pages;
+        (settings.dense, settings.prices) = (self.dense, self.prices);
+        settings.rate = self.rate.unwrap_or(settings.rate);
+        settings.tokens_per_s = self.tokens_per_s.unwrap_or(settings.tokens_per_s);
         settings.block_tokens = self.hash_block.unwrap_or(settings.block_tokens);
         match check_block_ids(&requests, &block_ids, settings.block_tokens) {
             _ if self.no_prefix_cache => {}
@@ -119,4 +150,12 @@ impl Args {
         }
         Ok(trace)
     }
+}
+
+fn parse_prices(text: &str) -> Result<CostModel, String> {
+    let prices = Vec::from_iter(text.split(',').map(|price| price.trim().parse::<f64>()));
+    let [Ok(token), Ok(pair), Ok(pass)] = prices[..] else {
+        return Err("must be three numbers, as in 1,4e-5,64".into());
+    };
+    CostModel::new(token, pair, pass).map_err(|error| error.to_string())
 }

@@ -181,6 +181,10 @@ fn bad_input_exits_with_2_and_says_what_is_wrong() {
         ("buckets --ladder linear:1,1,8 --max-seqs 4", "cannot be used with"),
         ("buckets --fit trace.csv --count 2 --max-total-tokens 99", "needs 306 tokens"),
         ("replay --kv-dtype q3", "q8_0 or q4_0"),
+        ("replay trace.csv --rate 2", "--rate needs arrival times"),
+        ("replay --tokens-per-s 0", "tokens_per_s is 0"),
+        ("buckets --fit trace.csv --max-buckets 0", "max_buckets is 0"),
+        ("buckets --fit trace.csv --count 2 --out a --gaudi-out ./a", "one would be lost"),
         ("replay --layers 0", "layers is 0"),
         ("replay trace.csv --pages 5", "pages is 5, but request 1 of the trace needs 20"),
         ("replay trace.csv --max-input-tokens 299", "request 1 of the trace needs 300"),
@@ -270,4 +274,69 @@ fn quantized_latent_and_sparse_models_are_served_and_checked() {
         let report = folder.json(&format!("replay trace.csv --layers 2 {flags}"));
         assert!(number(&report["spot_checks"]) > 0.0, "{flags}");
     }
+}
+
+/// Requests of very different lengths, a tenth of a second apart.
+fn timed_trace(requests: std::ops::Range<usize>) -> String {
+    let row = |i: usize| {
+        format!("{},{},{}\n", i * 100, 1 + i * i * 37 % (200 << (i % 4)), 1 + i * 7 % 23)
+    };
+    "timestamp_ms,isl,osl\n".to_owned() + &String::from_iter(requests.map(row))
+}
+
+#[test]
+fn a_dense_set_of_few_buckets_beats_the_default_on_requests_that_it_has_not_seen() {
+    let folder = Folder::new();
+    folder.write("trace.csv", timed_trace(0..60));
+    folder.write("later.csv", timed_trace(60..120));
+    let engine = "--dense --max-batch-tokens 512 --max-seqs 16 --max-total-tokens 2000";
+    let fit = folder.json(&format!(
+        "buckets --fit trace.csv {engine} --max-buckets 24 --out set.json --gaudi-out gaudi.txt"
+    ));
+    assert!(number(&fit["buckets"]) <= 24.0 && number(&fit["key_padding"]) < 1.0, "{fit}");
+    assert!(number(&fit["held_out"]["cost"]) < number(&fit["held_out"]["default_cost"]), "{fit}");
+    let replay = |rest: &str| folder.json(&format!("replay --dry-run {engine} {rest}"));
+    assert_eq!(replay("trace.csv --buckets set.json")["cost"], fit["cost"]);
+    let [fitted, usual] = ["later.csv --buckets set.json", "later.csv"].map(replay);
+    assert!(number(&usual["buckets"]) > 48.0 && number(&fitted["cost"]) < number(&usual["cost"]));
+    assert_eq!(folder.text("buckets --file gaudi.txt --json").lines().count(), 23);
+}
+
+#[test]
+fn a_saved_set_is_priced_by_the_flags_and_its_padding_of_decodes_and_keys_is_shown() {
+    let folder = Folder::new();
+    folder.write_trace(&[(100, 2)]);
+    let limits = "--max-batch-tokens 128 --max-seqs 8 --max-total-tokens 1000";
+    folder.json(&format!(
+        "buckets --fit trace.csv --count 1 --decode-count 1 {limits} --out set.json"
+    ));
+    let replay = "replay trace.csv --dry-run --buckets set.json --prices 1,1,0";
+    // One row of 128 and one decode of 8, each with room for 8,000 keys.
+    assert_eq!(folder.json(replay)["cost"], 128.0 + 100.0 * 100.0 + 8.0 + 101.0);
+    let dense = folder.json(&format!("{replay} --dense"));
+    assert_eq!(dense["cost"], 128.0 + 128.0 * 8000.0 + 8.0 + 8000.0);
+    assert_eq!(
+        [&dense["decode_padding"], &dense["key_padding"]],
+        [7.0, (16_000.0 - 201.0) / 201.0]
+    );
+    assert!(String::from_utf8(folder.run(replay).stderr).unwrap().contains("priced anew"));
+}
+
+#[test]
+fn arrival_times_decide_the_steps_and_prices_the_waits() {
+    let folder = Folder::new();
+    folder.write("trace.csv", "arrival_time,isl,osl\n0,100,3\n10,100,3\n");
+    folder.write("buckets.txt", "(1, 128, 0)\n(2, 128, 0)\n(2, 1, 2)");
+    let replay =
+        "replay trace.csv --dry-run --buckets buckets.txt --prices 1,0,0 --tokens-per-s 128";
+    let waits = |report: &Value| {
+        ["time_to_first_token_ms", "time_between_tokens_ms"]
+            .map(|name| number(&report[name]["p99"]))
+    };
+    let apart = folder.json(replay);
+    assert_eq!((number(&apart["steps"]), waits(&apart)), (6.0, [1000.0, 15.625]));
+    // The second now comes half way through the first's prefill, and holds up its decode.
+    assert_eq!(waits(&folder.json(&format!("{replay} --rate 20"))), [1515.625, 1015.625]);
+    let backlog = folder.json(&format!("{replay} --rate inf"));
+    assert!(backlog["steps"] == 3 && backlog["time_to_first_token_ms"].is_null());
 }

@@ -1,5 +1,7 @@
 //! What it costs an engine to run a batch in a bucket.
 
+use std::fmt;
+
 use crate::{Bucket, Result, Spec, error::ensure};
 
 /// The width of the model that the default costs describe.
@@ -63,6 +65,14 @@ impl CostModel {
     pub fn cost(&self, bucket: &Bucket, pairs: u64) -> f64 {
         let pairs = if self.dense { dense_pairs(bucket) as f64 } else { pairs as f64 };
         self.per_launch + self.per_token * bucket.tokens as f64 + self.per_pair * pairs
+    }
+}
+
+impl fmt::Display for CostModel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { per_token, per_pair, per_launch, dense } = self;
+        let pairs = if *dense { "pair of a bucket" } else { "real pair" };
+        write!(f, "{per_token} a token, {per_pair:.3e} a {pairs}, {per_launch} a pass")
     }
 }
 

@@ -1,12 +1,13 @@
-//! Reads vllm-gaudi's bucket files. Their lines are Python expressions, which are parsed, not run.
+//! Reads and writes vllm-gaudi's bucket files. Their lines are Python expressions, which are parsed, not run.
 
 use std::{collections::BTreeSet, path::Path};
 
-use super::{MAX_BUCKETS, file::parse_file};
+use super::{BucketSet, MAX_BUCKETS, file::parse_file};
 use crate::{
     Bucket, Error, Result,
     error::ensure,
     limits::{MAX_KEYS, MAX_SEQS, MAX_TOKENS, check_bucket, check_range},
+    write_atomically,
 };
 
 /// The buckets of a vllm-gaudi bucket file, whose blocks each hold `block_size` keys.
@@ -17,6 +18,58 @@ use crate::{
 pub fn read_gaudi_file(path: impl AsRef<Path>, block_size: usize) -> Result<Vec<Bucket>> {
     check_range("block_size", block_size, 1..=MAX_KEYS)?;
     parse_file(path.as_ref(), |text| parse(text, block_size))
+}
+
+/// Writes `set` as a file that vllm-gaudi and [`read_gaudi_file`] read. Keys are rounded up to
+/// whole blocks.
+///
+/// It gives a sentence on each thing that this form cannot hold. The file has them as comments.
+pub fn write_gaudi_file(
+    path: impl AsRef<Path>,
+    set: &BucketSet,
+    block_size: usize,
+) -> Result<Vec<String>> {
+    check_range("block_size", block_size, 1..=MAX_KEYS)?;
+    let limits = set.limits();
+    // A dense set's last resort has the keys of a whole batch, which no row of vllm-gaudi's does.
+    let is_resort =
+        |bucket: &Bucket| *bucket == limits && set.costs().dense && set.buckets().len() > 1;
+    let buckets = Vec::from_iter(set.buckets().iter().filter(|it| it.tokens > 0 && !is_resort(it)));
+    let rows =
+        |bucket: &Bucket| (bucket.tokens / bucket.query_len.max(1)).clamp(1, bucket.seqs.max(1));
+    let line = |bucket: &&Bucket| {
+        let (rows, width) = (rows(bucket), bucket.query_len.clamp(1, bucket.tokens));
+        let context =
+            if width == 1 { bucket.keys } else { bucket.keys.div_ceil(rows).saturating_sub(width) };
+        (width, rows, context.div_ceil(block_size))
+    };
+
+    let merged = buckets.iter().filter(|bucket| bucket.seqs > rows(bucket)).count();
+    let notes = [
+        Some("limits or prices: vllm-gaudi pads to a bucket by rules of its own".to_owned()),
+        (merged > 0).then(|| {
+            format!(
+                "several sequences in a row: {merged} merged rows have a batch size of 1, and take \
+                 several prompts only with vllm-gaudi's merged prefill"
+            )
+        }),
+        set.buckets().iter().any(is_resort).then(|| {
+            format!("a bucket for any step: {limits} is left out, so a larger step compiles late")
+        }),
+        Some(format!(
+            "keys, but only blocks of {block_size}: a decode whose sequences end inside their \
+             blocks needs up to one more for each"
+        )),
+    ];
+    let notes = Vec::from_iter(
+        notes.into_iter().flatten().map(|what| format!("this form cannot hold {what}")),
+    );
+    let mut text = String::from_iter(notes.iter().map(|note| format!("# Note: {note}.\n")));
+    text += "# (batch size, query length, blocks)\n";
+    for (width, rows, blocks) in BTreeSet::from_iter(buckets.iter().map(line)) {
+        text += &format!("({rows}, {width}, {blocks})\n");
+    }
+    write_atomically(path.as_ref(), text.as_bytes()).map(|()| notes)
 }
 
 fn parse(text: &str, block_size: usize) -> Result<Vec<Bucket>> {

@@ -27,7 +27,7 @@ mod set;
 
 pub use builder::BucketSetBuilder;
 pub use cost::CostModel;
-pub use gaudi::read_gaudi_file;
+pub use gaudi::{read_gaudi_file, write_gaudi_file};
 pub use ladder::Ladder;
 pub use set::BucketSet;
 

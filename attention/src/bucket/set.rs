@@ -58,6 +58,11 @@ impl BucketSet {
         Ok(Self { limits, costs, buckets: buckets.into(), token_capacities: tokens.into() })
     }
 
+    /// The same buckets, ranked by other `costs`.
+    pub fn with_costs(&self, costs: CostModel) -> Result<Self> {
+        Self::new(self.limits, self.buckets.to_vec(), costs)
+    }
+
     /// The largest shape that the set serves.
     pub fn limits(&self) -> Bucket {
         self.limits

@@ -4,7 +4,7 @@ use std::fs;
 
 use heedful::{
     Bucket, Result,
-    bucket::{BucketSet, CostModel, read_gaudi_file},
+    bucket::{BucketSet, CostModel, read_gaudi_file, write_gaudi_file},
 };
 
 use crate::{assert_refused, ladder};
@@ -75,12 +75,17 @@ fn a_saved_set_loads_back_equal_unless_its_version_is_another() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("set.json");
     set.save(&path).unwrap();
-    assert_eq!(BucketSet::load(&path), Ok(set));
+    assert_eq!(BucketSet::load(&path).unwrap(), set);
 
     let text = fs::read_to_string(&path).unwrap();
+    let as_floats = text.replace(": 1,", ": 1.0,").replace(": 333,", ": 3.33e2,");
+    fs::write(&path, as_floats).unwrap();
+    assert_eq!(BucketSet::load(&path), Ok(set));
     for (from, to, cause) in [
         ("\"format_version\": 1", "\"format_version\": 2, \"new\": 0", "format_version is 2"),
         ("\"query_len\"", "\"query_length\"", "unknown field `query_length`"),
+        ("\"seqs\": 7", "\"seqs\": 7.5", ".seqs is 7.5, but must be a whole number"),
+        ("\"seqs\": 7", "\"seqs\": 7, \"seqs\": 8", "duplicate field `seqs`"),
         ("\"seqs\": 7", "\"seqs\": 7000000000", "seqs is 7000000000"),
     ] {
         fs::write(&path, text.replace(from, to)).unwrap();
@@ -95,4 +100,31 @@ fn a_set_from_0_1_opens_whole() {
     assert_eq!((set.limits(), set.buckets().len()), (Bucket::new(3, 128, 128, 190), 12));
     assert_eq!(set.costs(), CostModel::new(1.0, 1.0 / 1536.0, 64.0).unwrap().dense());
     assert_eq!(set.buckets()[..2], [Bucket::new(1, 1, 1, 8), Bucket::new(1, 1, 1, 31)]);
+}
+
+#[test]
+fn a_set_from_0_2_opens_whole() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/buckets-0.2.json");
+    let set = BucketSet::load(path).unwrap();
+    let shapes = [(256, 1), (1408, 1408), (2048, 2048)];
+    assert_eq!(set.buckets(), shapes.map(|(tokens, len)| Bucket::new(256, tokens, len, 1_906_432)));
+    assert_eq!(set.costs(), CostModel::new(1.0, 1.0 / 1536.0, 64.0).unwrap());
+}
+
+#[test]
+fn a_written_gaudi_file_reads_back_and_says_what_it_lost() {
+    let (decode, rectangle) = (Bucket::new(8, 8, 1, 1024), Bucket::new(2, 512, 256, 2 * 384));
+    let set =
+        BucketSet::builder(Bucket::new(8, 512, 512, 99_999)).costs(CostModel::default().dense());
+    let set = set.buckets([decode, rectangle, Bucket::new(8, 512, 512, 600)]).build().unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let notes = write_gaudi_file(&file, &set, 128).unwrap().join("\n");
+    assert_eq!(
+        read_gaudi_file(&file, 128).unwrap(),
+        [Bucket::new(1, 512, 512, 640), rectangle, decode]
+    );
+    assert!(
+        notes.contains("1 merged rows") && notes.contains("keys 99999) is left out"),
+        "{notes}"
+    );
 }

@@ -2,14 +2,14 @@
 
 use heedful::{
     Bucket, Error, Result,
-    bucket::{BucketSet, BucketSetBuilder, CostModel, Ladder},
+    bucket::{BucketSet, BucketSetBuilder, Ladder},
     limits::MAX_TOKENS,
     model::Model,
 };
 
 use super::{
     Buckets, Options,
-    schedule::{Demand, envelope},
+    schedule::{Demand, Schedule, envelope},
 };
 
 /// Rows of prefill are a multiple of this, as vllm-gaudi's are, unless the budget cuts them short.
@@ -23,7 +23,8 @@ const DECODE_HEIGHTS: usize = 5;
 /// Only a dense device pays for keys that a batch does not have. Any other gets one size.
 const DENSE_KEY_SIZES: usize = 3;
 
-pub fn choose(model: &Model, demand: &Demand, options: &Options) -> Result<BucketSet> {
+pub fn choose(model: &Model, schedule: &Schedule, options: &Options) -> Result<BucketSet> {
+    let (demand, costs) = (&schedule.demand(), options.costs(model));
     let round = |tokens: usize| {
         tokens.next_multiple_of(TOKEN_STEP).min(options.max_batch_tokens).max(tokens)
     };
@@ -31,8 +32,7 @@ pub fn choose(model: &Model, demand: &Demand, options: &Options) -> Result<Bucke
     (limits.tokens, limits.query_len) = (round(limits.tokens), round(limits.query_len));
     limits.keys = limits.keys.max(limits.tokens + demand.prefill_context);
 
-    let costs = CostModel::for_spec(&model.kinds()[0].spec);
-    let set = BucketSet::builder(limits).costs(if options.dense { costs.dense() } else { costs });
+    let set = BucketSet::builder(limits).costs(costs);
     let ladders = Ladders { demand, key_sizes: if options.dense { DENSE_KEY_SIZES } else { 1 } };
     // Rectangles start at two rows, since one row is a merged bucket already.
     let most_rows = demand.prefill.seqs.min(MAX_TOKENS / limits.query_len.max(1));
@@ -54,7 +54,7 @@ pub fn choose(model: &Model, demand: &Demand, options: &Options) -> Result<Bucke
                 Error::Invalid(format!("in the trace's largest step, {error}: {way_out}"))
             };
             set.select(&envelope(demand.prefill, demand.decode)).map_err(too_small)?;
-            Ok(set.clone())
+            set.with_costs(costs)
         }
     }
 }

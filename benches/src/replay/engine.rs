@@ -32,6 +32,7 @@ pub struct Engine<'a, D: Backend> {
     prefill: Option<Layout>,
     unchecked: Vec<Bucket>,
     is_dry: bool,
+    steps_served: usize,
     /// In a dry run, the shape of the last step that was planned, if that had only decodes.
     planned_decodes: Option<Bucket>,
     rng: fastrand::Rng,
@@ -81,7 +82,16 @@ impl<'a, D: Backend> Engine<'a, D> {
         }
         let (device, rng) = (runtime.device(), fastrand::Rng::with_seed(0));
         let (prefill, is_dry) = (options.prefill, options.dry_run);
-        Ok(Self { device, kinds, prefill, unchecked: buckets, is_dry, planned_decodes: None, rng })
+        Ok(Self {
+            device,
+            kinds,
+            prefill,
+            unchecked: buckets,
+            is_dry,
+            steps_served: 0,
+            planned_decodes: None,
+            rng,
+        })
     }
 
     pub fn serve(&mut self, step: &Step, report: &mut Report) -> Result<()> {
@@ -90,7 +100,8 @@ impl<'a, D: Backend> Engine<'a, D> {
         let untimed = self.needs_a_plan(step).then(|| self.run(step, report)).transpose()?;
         self.kinds.iter_mut().try_for_each(|kind| kind.free_pages(step))?;
         let time = untimed.map(|untimed| start.elapsed().saturating_sub(untimed));
-        report.step_times.extend(time.or(report.step_times.last().copied()));
+        report.step_times.add(time.or(report.step_times.last()).unwrap_or_default(), 1);
+        self.steps_served += 1;
         Ok(())
     }
 
@@ -108,8 +119,7 @@ impl<'a, D: Backend> Engine<'a, D> {
 
     /// Runs the step's passes, and gives the time that went on making and checking tensors.
     fn run(&mut self, step: &Step, report: &mut Report) -> Result<Duration> {
-        let index = report.step_times.len();
-        let is_checked = index.is_multiple_of(report.steps.div_ceil(CHECKED_STEPS));
+        let is_checked = self.steps_served.is_multiple_of(report.steps.div_ceil(CHECKED_STEPS));
         let mut untimed = Duration::ZERO;
         for pass in pass::split(step, &report.bucket_set, self.prefill)? {
             untimed += timed(|| self.fill(&pass))?;
@@ -139,7 +149,7 @@ impl<'a, D: Backend> Engine<'a, D> {
         for layers in self.kinds.iter().filter_map(|kind| kind.layers.as_ref()) {
             let comparison = layers.spot_check(self.device, pass, &mut self.rng)?;
             if !comparison.passed() {
-                let (step, bucket) = (report.step_times.len(), pass.group.bucket());
+                let (step, bucket) = (self.steps_served, pass.group.bucket());
                 return Err(Error::SelfCheck(format!(
                     "an output of step {step}, in bucket {bucket}, is wrong: {comparison}"
                 )));

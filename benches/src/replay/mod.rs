@@ -19,6 +19,7 @@ mod buckets;
 mod builtin;
 mod engine;
 mod fit;
+mod latency;
 mod layers;
 mod memory;
 mod options;
@@ -29,21 +30,21 @@ mod report;
 mod schedule;
 mod tensors;
 
-use heedful::{Backend, Error, KvFormat, LateCompile, Result, Runtime, WarmUp, model::Model};
+use heedful::{Backend, LateCompile, Result, Runtime, WarmUp, model::Model};
 
 pub use self::{
     builtin::{builtin_model, builtin_trace},
-    fit::{Fit, Traffic},
+    fit::{Grid, Traffic},
+    latency::{Latency, Times},
     options::{Buckets, Options},
     plot::plot_ladder,
     report::Report,
 };
 use self::{engine::Engine, schedule::Schedule};
-use crate::{KvTypes, trace::Request};
+use crate::trace::Request;
 
 /// How far a replay has come.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Progress {
     /// Whether it counts programs that are compiled, rather than steps that are served.
     pub warming_up: bool,
@@ -65,18 +66,15 @@ pub fn run<D: Backend>(
     options: &Options,
     mut on_progress: impl FnMut(Progress),
 ) -> Result<Report> {
-    let model = served(model, options)?;
+    let model = options.served(model)?;
     let schedule = Schedule::new(&model, requests, options)?;
     model.check(runtime, schedule.token_limits())?;
 
-    let demand = schedule.demand();
-    let buckets = buckets::choose(&model, &demand, options)?;
-    let mut report = Report::new(requests.len(), buckets);
-    for step in schedule.steps() {
-        report.count_step(&step, &pass::split(&step, &report.bucket_set, options.prefill)?);
-        report.shared_decode_keys += schedule.prefixes().shared_keys(&step.decodes);
-    }
-    let memory = memory::allot(&model, &demand, &report, options)?;
+    let buckets = buckets::choose(&model, &schedule, options)?;
+    let mut report = Report::survey(&schedule, buckets, options.prefill)?;
+    let latency = || Latency::of(&schedule, &report.bucket_set, options.prefill);
+    report.latency = schedule.is_timed().then(latency).transpose()?;
+    let memory = memory::allot(&model, &schedule.demand(), &report, options)?;
 
     let (device, before) = (runtime.device(), runtime.stats());
     let (late_before, mut disk_hits_before) = (runtime.compiles_after_warm_up(), 0);
@@ -104,20 +102,4 @@ pub fn run<D: Backend>(
     report.peak_pages = engine.peak_pages();
     report.caches = if model.is_encoder() { 0 } else { memory.iter().map(|kind| kind.sets).sum() };
     Ok(report)
-}
-
-/// The model with a cache in the options' pages, unless it is an encoder.
-fn served(model: &Model, options: &Options) -> Result<Model> {
-    options.check()?;
-    let mut types = model.kinds().iter().map(|kind| KvTypes::of(&kind.spec));
-    let quantized = types.find(|types| [types.k.format, types.v.format] != [KvFormat::Elements; 2]);
-    if let Some(types) = quantized.filter(|_| model.is_encoder()) {
-        let message = format!("kv_dtype is {types}, but an encoder has no cache to quantize");
-        return Err(Error::Invalid(message));
-    }
-    let page_size = (!model.is_encoder()).then_some(options.page_size);
-    model.map_specs(|mut spec| {
-        spec.page_size = page_size;
-        spec
-    })
 }

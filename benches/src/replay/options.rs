@@ -1,11 +1,14 @@
 //! What a replay can be told.
 
 use heedful::{
-    Bucket, Error, Result,
-    bucket::{BucketSet, Ladder},
+    Bucket, Error, KvFormat, Result,
+    bucket::{BucketSet, CostModel, Ladder},
     limits::{MAX_KEYS, MAX_PAGES, MAX_SEQS, MAX_TOKENS},
+    model::Model,
     prefill::Layout,
 };
+
+use crate::KvTypes;
 
 /// The settings of a replay. Start from the default, and set fields.
 #[derive(Debug, Clone, PartialEq)]
@@ -35,6 +38,12 @@ pub struct Options {
     pub buckets: Buckets,
     /// Whether to price attention as a device does that computes all of a bucket's pairs.
     pub dense: bool,
+    /// Measured prices. The default is an estimate from the model's sizes, in which a token costs 1.
+    pub prices: Option<CostModel>,
+    /// The cost that the device gets through in a second: 20,000, about as for an 8B model on a GPU.
+    pub tokens_per_s: f64,
+    /// The factor on the rate at which requests arrive: 1. At infinity, all wait from the start.
+    pub rate: f64,
     /// Whether the warm-up checks the device first: yes.
     pub self_check: bool,
     /// Whether to compile and plan only, with no tensors and no launches.
@@ -52,7 +61,7 @@ pub enum Buckets {
     Ladder(Ladder),
     /// These, and one more if they do not cover the trace's largest steps.
     Listed(Vec<Bucket>),
-    /// This set, with its own limits and costs.
+    /// This set, with its own limits. It is priced anew, as these options say.
     Set(BucketSet),
 }
 
@@ -71,6 +80,9 @@ impl Default for Options {
             prefill: None,
             buckets: Buckets::default(),
             dense: false,
+            prices: None,
+            tokens_per_s: 20_000.0,
+            rate: 1.0,
             self_check: true,
             dry_run: false,
         }
@@ -78,7 +90,32 @@ impl Default for Options {
 }
 
 impl Options {
-    pub(super) fn check(&self) -> Result<()> {
+    /// The prices of a pass through `model`.
+    pub fn costs(&self, model: &Model) -> CostModel {
+        if self.dense { self.unpadded_costs(model).dense() } else { self.unpadded_costs(model) }
+    }
+
+    pub(super) fn unpadded_costs(&self, model: &Model) -> CostModel {
+        self.prices.unwrap_or_else(|| CostModel::for_spec(&model.kinds()[0].spec))
+    }
+
+    /// The model with a cache in these pages, unless it is an encoder.
+    pub(super) fn served(&self, model: &Model) -> Result<Model> {
+        self.check()?;
+        let mut types = model.kinds().iter().map(|kind| KvTypes::of(&kind.spec));
+        let quantized = types.find(|it| [it.k.format, it.v.format] != [KvFormat::Elements; 2]);
+        if let Some(types) = quantized.filter(|_| model.is_encoder()) {
+            let message = format!("kv_dtype is {types}, but an encoder has no cache to quantize");
+            return Err(Error::Invalid(message));
+        }
+        let page_size = (!model.is_encoder()).then_some(self.page_size);
+        model.map_specs(|mut spec| {
+            spec.page_size = page_size;
+            spec
+        })
+    }
+
+    fn check(&self) -> Result<()> {
         for (name, value, max) in [
             ("max_batch_tokens", self.max_batch_tokens, MAX_TOKENS),
             ("max_seqs", self.max_seqs, MAX_SEQS),
@@ -88,6 +125,14 @@ impl Options {
         ] {
             if !(1..=max).contains(&value) {
                 let message = format!("{name} is {value}, but must be from 1 to {max}");
+                return Err(Error::Invalid(message));
+            }
+        }
+        for (name, value, max) in
+            [("rate", self.rate, f64::INFINITY), ("tokens_per_s", self.tokens_per_s, 1e12)]
+        {
+            if !(1e-6..=max).contains(&value) {
+                let message = format!("{name} is {value}, but must be from 1e-6 to {max:e}");
                 return Err(Error::Invalid(message));
             }
         }

@@ -28,19 +28,26 @@ pub fn split<'a>(
     layout: Option<Layout>,
 ) -> Result<Vec<Pass<'a>>> {
     // Decodes are prompts of one token, which go together in whatever bucket is cheapest.
-    let has_one_row = step.decodes.len() <= buckets.select(&shape(&step.decodes))?.query_len;
+    let cheapest = buckets.select(&shape(&step.decodes));
+    let has_one_row = cheapest.is_ok_and(|bucket| step.decodes.len() <= bucket.query_len);
     let decode_layout = if has_one_row { Layout::Merged } else { Layout::Padded };
 
     let mut passes = Vec::new();
     for (listed, layout, is_prefill) in
         [(&step.decodes, Some(decode_layout), false), (&step.prompts, layout, true)]
     {
-        let prompts = Vec::from_iter(listed.iter().map(|c| Prompt::new(c.tokens).after(c.context)));
-        let groups = match layout {
-            Some(layout) => prefill::group_as(layout, &prompts, buckets)?,
-            None => prefill::group(&prompts, buckets)?,
-        };
+        let groups = group(listed, buckets, layout)?;
         passes.extend(groups.into_iter().map(|group| Pass { group, is_prefill, listed }));
     }
     Ok(passes)
+}
+
+/// With no `layout`, each group gets the cheaper.
+pub fn group(chunks: &[Chunk], buckets: &BucketSet, layout: Option<Layout>) -> Result<Vec<Group>> {
+    let prompts = Vec::from_iter(chunks.iter().map(|it| Prompt::new(it.tokens).after(it.context)));
+    match layout {
+        _ if chunks.is_empty() => Ok(Vec::new()),
+        Some(layout) => prefill::group_as(layout, &prompts, buckets),
+        None => prefill::group(&prompts, buckets),
+    }
 }

@@ -1,17 +1,20 @@
 //! What a replay counts and measures.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
-use heedful::{Bucket, bucket::BucketSet, prefill::Layout};
+use heedful::{Bucket, Result, bucket::BucketSet, prefill::Layout};
 
 use super::{
-    pass::Pass,
-    schedule::{Step, shape},
+    latency::{Latency, Times},
+    pass::{self, Pass},
+    schedule::{Schedule, Step, shape},
 };
 
 /// The results of a replay.
 #[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
 pub struct Report {
     /// Requests in the trace, empty ones included.
     pub requests: usize,
@@ -29,6 +32,14 @@ pub struct Report {
     pub decode_tokens: u64,
     /// Tokens in the buckets of prefill, padding included.
     pub padded_prompt_tokens: u64,
+    /// Tokens in the buckets of decode, padding included.
+    pub padded_decode_tokens: u64,
+    /// The keys of every pass.
+    pub keys: u64,
+    /// The keys that those passes' buckets have room for.
+    pub padded_keys: u128,
+    /// How long requests wait, by the prices, if they have arrival times.
+    pub latency: Option<Latency>,
     /// Passes of prefill in which several prompts shared a row.
     pub merged_groups: u64,
     /// Passes of prefill in which several prompts each had a row.
@@ -58,13 +69,18 @@ pub struct Report {
     /// The largest error in those, over the error allowed.
     pub worst_share_of_tolerance: f64,
     /// Each step's time to plan, append and attend. Making and checking tensors is not counted.
-    pub step_times: Vec<Duration>,
+    pub step_times: Times,
 }
 
 impl Report {
-    pub(super) fn new(requests: usize, bucket_set: BucketSet) -> Self {
-        Self {
-            requests,
+    /// Counts and prices the steps in these buckets, and runs nothing.
+    pub(super) fn survey(
+        schedule: &Schedule,
+        bucket_set: BucketSet,
+        layout: Option<Layout>,
+    ) -> Result<Self> {
+        let mut report = Self {
+            requests: schedule.requests(),
             steps: 0,
             prompt_tokens: 0,
             cached_prompt_tokens: 0,
@@ -72,6 +88,10 @@ impl Report {
             shared_decode_keys: 0,
             decode_tokens: 0,
             padded_prompt_tokens: 0,
+            padded_decode_tokens: 0,
+            keys: 0,
+            padded_keys: 0,
+            latency: None,
             merged_groups: 0,
             padded_groups: 0,
             prefill_cost: 0.0,
@@ -86,15 +106,21 @@ impl Report {
             compile_time: Duration::ZERO,
             spot_checks: 0,
             worst_share_of_tolerance: 0.0,
-            step_times: Vec::new(),
+            step_times: Times::default(),
+        };
+        for step in schedule.steps() {
+            report.count_step(&step, &pass::split(&step, &report.bucket_set, layout)?);
+            report.shared_decode_keys += schedule.prefixes().shared_keys(&step.decodes);
         }
+        Ok(report)
     }
 
-    pub(super) fn count_step(&mut self, step: &Step, passes: &[Pass<'_>]) {
+    fn count_step(&mut self, step: &Step, passes: &[Pass<'_>]) {
         self.steps += 1;
         let cached: u64 = step.prefixes.resumed.iter().map(|link| link.keys as u64).sum();
         self.cached_prompt_tokens += cached;
         self.decode_keys += shape(&step.decodes).keys as u64;
+        self.keys += (shape(&step.decodes).keys + shape(&step.prompts).keys) as u64;
         self.prompt_tokens +=
             cached + step.prompts.iter().map(|chunk| chunk.tokens as u64).sum::<u64>();
         self.decode_tokens += step.decodes.len() as u64;
@@ -102,7 +128,9 @@ impl Report {
         let mut prefill_cost = 0.0;
         for Pass { group, is_prefill, .. } in passes {
             *self.buckets_used.entry(group.bucket()).or_default() += 1;
+            self.padded_keys += group.bucket().keys as u128;
             if !is_prefill {
+                self.padded_decode_tokens += group.bucket().tokens as u64;
                 self.decode_cost += group.cost();
                 continue;
             }
@@ -123,6 +151,31 @@ impl Report {
         (self.padded_prompt_tokens - computed) as f64 / computed.max(1) as f64
     }
 
+    /// Decode's extra tokens over its real ones.
+    pub fn decode_padding(&self) -> f64 {
+        (self.padded_decode_tokens - self.decode_tokens) as f64 / self.decode_tokens.max(1) as f64
+    }
+
+    /// The buckets' room for keys that their passes lack, over the real keys. A dense device pays for it.
+    pub fn key_padding(&self) -> f64 {
+        (self.padded_keys - u128::from(self.keys)) as f64 / self.keys.max(1) as f64
+    }
+
+    /// The lengths of the set's merged rows, rising.
+    pub fn row_lengths(&self) -> Vec<usize> {
+        self.sizes(|bucket| bucket.query_len == bucket.tokens && bucket.tokens > 1)
+    }
+
+    /// The numbers of sequences in the set's buckets for decode, rising.
+    pub fn decode_sizes(&self) -> Vec<usize> {
+        self.sizes(|bucket| bucket.query_len == 1)
+    }
+
+    fn sizes(&self, is_wanted: fn(&&Bucket) -> bool) -> Vec<usize> {
+        let sizes = self.bucket_set.buckets().iter().filter(is_wanted).map(|bucket| bucket.tokens);
+        BTreeSet::from_iter(sizes).into_iter().collect()
+    }
+
     /// The share of the decodes' keys that several of them have, and so are read once for all.
     pub fn keys_read_once(&self) -> f64 {
         self.shared_decode_keys as f64 / self.decode_keys.max(1) as f64
@@ -135,15 +188,7 @@ impl Report {
 
     /// Real tokens of prefill and decode, over the time of all the steps.
     pub fn tokens_per_s(&self) -> f64 {
-        let time = self.step_times.iter().sum::<Duration>().max(Duration::from_nanos(1));
+        let time = self.step_times.total().max(Duration::from_nanos(1));
         (self.prompt_tokens + self.decode_tokens) as f64 / time.as_secs_f64()
-    }
-
-    /// The shortest time within which `percent` of the steps ran.
-    pub fn step_time_percentile(&self, percent: usize) -> Duration {
-        let mut times = self.step_times.clone();
-        times.sort_unstable();
-        let rank = (times.len() * percent.min(100)).div_ceil(100);
-        times.get(rank.saturating_sub(1)).copied().unwrap_or_default()
     }
 }

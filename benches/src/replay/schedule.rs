@@ -1,9 +1,11 @@
 //! Continuous batching: which tokens of which requests each step serves.
 //!
-//! It depends on neither the buckets nor the layout of prefill, so those are compared on equal steps.
+//! Its clock runs as if nothing were padded. So the steps depend on neither the buckets nor the
+//! layout of prefill, and those are compared on equal terms.
 
 use heedful::{
     Bucket, Error, Result,
+    bucket::CostModel,
     limits::MAX_PAGES,
     model::{Kind, Layer, Model, TokenLimits},
 };
@@ -64,10 +66,15 @@ pub struct Schedule {
     pages: usize,
     /// An encoder's tokens all see each other, so its prompts cannot be cut.
     whole_prompts: bool,
+    costs: CostModel,
+    cost_per_s: f64,
+    demand: Demand,
 }
 
 #[derive(Debug, Clone, Copy)]
 struct Job {
+    /// In seconds, at the rate that was asked for.
+    arrival: f64,
     prompt: usize,
     /// All that goes through the model: the last token of the output never does.
     tokens: usize,
@@ -89,14 +96,15 @@ impl Schedule {
         let job = |request: &Request| {
             let tokens = request.prompt_tokens + output(request).saturating_sub(1);
             let pages = if has_cache { tokens.div_ceil(options.page_size) } else { 0 };
-            Job { prompt: request.prompt_tokens, tokens, pages }
+            let arrival = request.arrival.as_secs_f64() / options.rate;
+            Job { arrival, prompt: request.prompt_tokens, tokens, pages }
         };
         let jobs: Vec<_> = requests.iter().map(job).collect();
         let longest = limit("pages", "pages", options.pages, jobs.iter().map(|job| job.pages))?;
         // The number of layers plays no part, so that it changes neither steps nor programs.
         let widest = model.kinds().iter().map(|kind| page_bytes(model, kind)).max().unwrap_or(0);
         let affordable = (DEFAULT_CACHE_BYTES as u64 / widest.max(1)) as usize;
-        Ok(Self {
+        let schedule = Self {
             jobs,
             prefixes: if has_cache {
                 Prefixes::new(requests, options)?
@@ -108,7 +116,20 @@ impl Schedule {
             max_seqs: options.max_seqs,
             pages: options.pages.unwrap_or(longest.max(affordable).min(MAX_PAGES)),
             whole_prompts: !has_cache,
-        })
+            costs: options.unpadded_costs(model),
+            cost_per_s: options.tokens_per_s,
+            demand: Demand::default(),
+        };
+        Ok(Self { demand: schedule.largest_steps(), ..schedule })
+    }
+
+    pub fn requests(&self) -> usize {
+        self.jobs.len()
+    }
+
+    /// Whether any request comes after the start.
+    pub fn is_timed(&self) -> bool {
+        self.jobs.iter().any(|job| job.arrival > 0.0)
     }
 
     pub fn token_limits(&self) -> TokenLimits {
@@ -125,8 +146,13 @@ impl Schedule {
     }
 
     pub fn steps(&self) -> Steps<'_> {
-        let cache = PrefixCache::new(&self.prefixes);
-        Steps { schedule: self, next_request: 0, running: Vec::new(), cache }
+        self.steps_at(1.0)
+    }
+
+    /// The steps if requests came `rate` times as fast.
+    pub fn steps_at(&self, rate: f64) -> Steps<'_> {
+        let (cache, running) = (PrefixCache::new(&self.prefixes), Vec::new());
+        Steps { schedule: self, rate, now: 0.0, spent: 0.0, next_request: 0, running, cache }
     }
 
     /// The pages that a request shares with no other.
@@ -135,9 +161,21 @@ impl Schedule {
     }
 
     pub fn demand(&self) -> Demand {
+        self.demand
+    }
+
+    /// An engine that padding has slowed falls behind, so the steps of a backlog count too.
+    fn largest_steps(&self) -> Demand {
         let seq_len = self.jobs.iter().map(|job| job.tokens).max().unwrap_or(0);
         let mut most = Demand { seq_len, ..Demand::default() };
-        for step in self.steps() {
+        let backlog = self.is_timed().then(|| self.steps_at(f64::INFINITY));
+        if backlog.is_some() {
+            // Whatever the pace, a prompt's chunk is within this.
+            let longest = self.jobs.iter().map(|job| job.prompt).max().unwrap_or(0);
+            let chunk = if self.whole_prompts { longest } else { longest.min(self.budget) };
+            most.prefill = Bucket::new(1, chunk, chunk, seq_len);
+        }
+        for step in self.steps().chain(backlog.into_iter().flatten()) {
             let prefill = shape(&step.prompts);
             most.decode = envelope(most.decode, shape(&step.decodes));
             most.prefill = envelope(most.prefill, prefill);
@@ -194,6 +232,10 @@ pub fn envelope(a: Bucket, b: Bucket) -> Bucket {
 
 pub struct Steps<'a> {
     schedule: &'a Schedule,
+    rate: f64,
+    /// The seconds since the first request came.
+    now: f64,
+    spent: f64,
     next_request: usize,
     /// Each request that has been admitted and is not finished, with its tokens so far.
     running: Vec<(usize, usize)>,
@@ -223,9 +265,12 @@ impl Steps<'_> {
             self.next_request += 1;
         }
         let request = self.next_request;
+        if seqs == 0 {
+            self.now = self.now.max(self.arrival(request));
+        }
         let least =
             if schedule.whole_prompts && seqs > 0 { schedule.jobs[request].prompt } else { 1 };
-        if least > budget || seqs >= schedule.max_seqs {
+        if least > budget || seqs >= schedule.max_seqs || self.arrival(request) > self.now {
             return None;
         }
         let room = schedule.pages.checked_sub(step.reserved_pages + schedule.own_pages(request))?;
@@ -233,12 +278,32 @@ impl Steps<'_> {
         self.next_request += 1;
         Some((request, cached))
     }
-}
 
-impl Iterator for Steps<'_> {
-    type Item = Step;
+    fn arrival(&self, request: usize) -> f64 {
+        self.schedule.jobs[request].arrival / self.rate
+    }
 
-    fn next(&mut self) -> Option<Step> {
+    /// The cost of the steps so far.
+    pub fn spent(&self) -> f64 {
+        self.spent
+    }
+
+    /// Moves the clock on by the seconds that `cost` takes, and gives them.
+    pub fn spend(&mut self, cost: f64) -> f64 {
+        let seconds = cost / self.schedule.cost_per_s;
+        (self.spent, self.now) = (self.spent + cost, self.now + seconds);
+        seconds
+    }
+
+    /// The seconds since its request came, if `chunk` gives that request's first token.
+    pub fn wait_for_first_token(&self, chunk: &Chunk) -> Option<f64> {
+        let is_first =
+            chunk.context + chunk.tokens == self.schedule.jobs[chunk.request].prompt.max(1);
+        is_first.then(|| self.now - self.arrival(chunk.request))
+    }
+
+    /// The next step. It takes no time until its cost is [spent](Self::spend).
+    pub fn cut(&mut self) -> Option<Step> {
         let (mut step, mut budget) = (Step::default(), self.schedule.budget);
         // Each of these had a token of the last budget, and only the last can be in prefill, so
         // each gets a token of this one.
@@ -257,5 +322,18 @@ impl Iterator for Steps<'_> {
         self.running.clear();
         self.running.extend(unfinished.map(|chunk| (chunk.request, chunk.context + chunk.tokens)));
         (budget < self.schedule.budget).then_some(step)
+    }
+}
+
+impl Iterator for Steps<'_> {
+    type Item = Step;
+
+    fn next(&mut self) -> Option<Step> {
+        let step = self.cut()?;
+        for chunks in [&step.decodes, &step.prompts].into_iter().filter(|it| !it.is_empty()) {
+            let pairs = chunks.iter().map(|it| it.tokens as u64 * (it.context + it.tokens) as u64);
+            self.spend(self.schedule.costs.cost(&shape(chunks), pairs.sum()));
+        }
+        Some(step)
     }
 }

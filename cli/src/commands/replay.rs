@@ -6,9 +6,10 @@ use comfy_table::Cell;
 use heedful::{
     Device,
     bucket::{Ladder, read_gaudi_file},
+    hal::DeviceInfo,
     prefill::Layout,
 };
-use heedful_benches::replay::{self, Buckets, Progress, Report};
+use heedful_benches::replay::{self, Buckets, Progress, Report, Times};
 use serde_json::json;
 
 use crate::{
@@ -48,9 +49,6 @@ pub struct Args {
     /// Save the bucket set
     #[arg(long, value_name = "FILE.json")]
     save_buckets: Option<PathBuf>,
-    /// Price attention as on a device that computes all of a bucket's pairs
-    #[arg(long)]
-    dense: bool,
     #[command(flatten)]
     engine: engine::Args,
 }
@@ -66,7 +64,7 @@ enum Prefill {
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
-    let inputs = [&args.trace, &args.engine.model, &options.tuning];
+    let inputs = [&args.trace, &args.engine.model, &options.tuning, &args.buckets];
     destination::check(args.save_buckets.as_deref(), &inputs)?;
     let mut engine = args.engine.read(args.trace.as_deref())?;
     if let Some(count) = args.layers {
@@ -74,6 +72,14 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     }
     add_settings(&args, &mut engine.settings)?;
     let Engine { model, requests, settings } = &engine;
+    if let Buckets::Set(set) = &settings.buckets
+        && set.costs() != settings.costs(model)
+    {
+        let (own, here) = (set.costs(), settings.costs(model));
+        output::note(format_args!(
+            "note: the set was made for {own}. It is priced anew by the flags and the model, at {here}"
+        ));
+    }
     let longest = requests.iter().map(|request| request.prompt_tokens).max().unwrap_or(0);
     if let Some(limit) = model.max_positions().filter(|&limit| limit < longest) {
         output::note(format_args!(
@@ -92,19 +98,18 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     };
     let report = replay::run(&runtime, model, requests, settings, show)?;
     if options.json {
-        output::json(&to_json(&report));
+        output::json(&to_json(&report, runtime.device().info()));
     } else {
         let row = |(name, value)| vec![Cell::new(name), Cell::new(value)];
         let title = if settings.dry_run { "dry run" } else { "replay" };
-        let device = &runtime.device().info().name;
-        output::table(&[title, device], 2, rows(&engine, &report).into_iter().map(row));
+        let device = device::describe(runtime.device().info());
+        output::table(&[title, &device], 2, rows(&engine, &report).into_iter().map(row));
     }
     Ok(args.save_buckets.map_or(Ok(()), |path| report.bucket_set.save(path))?)
 }
 
 fn add_settings(args: &Args, settings: &mut replay::Options) -> Outcome {
     settings.max_memory = args.max_memory.saturating_mul(1 << 20);
-    settings.dense = args.dense;
     settings.dry_run = args.dry_run;
     settings.prefill = match args.prefill {
         Prefill::Auto => None,
@@ -122,26 +127,46 @@ fn add_settings(args: &Args, settings: &mut replay::Options) -> Outcome {
     Ok(())
 }
 
-fn rows(Engine { model, settings, .. }: &Engine, report: &Report) -> Vec<(&'static str, String)> {
+pub fn padding(report: &Report) -> String {
+    let [prompts, decodes, keys] =
+        [report.padding(), report.decode_padding(), report.key_padding()]
+            .map(|share| 100.0 * share);
+    format!(
+        "{prompts:.1}% of the prompts' tokens, {decodes:.1}% of the decodes, {keys:.1}% of the keys"
+    )
+}
+
+fn rows(engine: &Engine, report: &Report) -> Vec<(&'static str, String)> {
+    let Engine { model, settings, .. } = engine;
     let Report { requests, steps, prompt_tokens, decode_tokens, .. } = report;
     let Report { merged_groups, padded_groups, disk_hits, compile_time, .. } = report;
     let (used, all) = (report.buckets_used.len(), report.bucket_set.buckets().len());
     let timed = if settings.dry_run { "planning alone" } else { "attention alone" };
-    let times = PERCENTILES.map(|p| format!("p{p} {:.2?}", report.step_time_percentile(p)));
+    let in_words = |times: &Times| {
+        let each = PERCENTILES.iter().zip(times.percentiles(PERCENTILES));
+        Vec::from_iter(each.map(|(percent, time)| format!("p{percent} {time:.2?}"))).join(", ")
+    };
     let peaks = Vec::from_iter(report.peak_pages.iter().map(usize::to_string));
     let (programs, late) = (report.programs_compiled, report.compiles_after_warm_up);
     let mut rows = vec![
         ("requests", format!("{requests} in {steps} steps")),
         ("tokens", format!("{prompt_tokens} of prompts, {decode_tokens} decoded")),
         ("throughput", format!("{:.0} tokens/s, {timed}", report.tokens_per_s())),
-        ("step time", times.join(", ")),
-        ("padding", format!("{:.1}% of the prompts' tokens", 100.0 * report.padding())),
+        ("step time", in_words(&report.step_times)),
+        ("padding", padding(report)),
         ("groups", format!("{merged_groups} merged, {padded_groups} padded")),
         ("cost", format!("{:.0}, of which prefill {:.0}", report.cost(), report.prefill_cost)),
         ("buckets", format!("{used} used of {all}")),
         ("programs", format!("{programs} in {compile_time:.2?}, {disk_hits} from disk")),
         ("compiles after warm-up", late.to_string()),
     ];
+    if let Some(latency) = &report.latency {
+        let last = engine.requests.last().map_or(0.0, |request| request.arrival.as_secs_f64());
+        let (rate, speed) = (*requests as f64 * settings.rate / last, settings.tokens_per_s);
+        rows.push(("arrivals", format!("{rate:.2} a second, on a device of {speed} tokens/s")));
+        rows.push(("to first token", in_words(&latency.to_first_token) + ", by the prices"));
+        rows.push(("between tokens", in_words(&latency.between_tokens) + ", by the prices"));
+    }
     if settings.block_ids.iter().any(|ids| !ids.is_empty()) {
         let cached = 100.0 * report.cached_prompt_tokens as f64 / (*prompt_tokens).max(1) as f64;
         let once = 100.0 * report.keys_read_once();
@@ -162,9 +187,12 @@ fn rows(Engine { model, settings, .. }: &Engine, report: &Report) -> Vec<(&'stat
     rows
 }
 
-fn to_json(report: &Report) -> serde_json::Value {
-    let step_ms =
-        PERCENTILES.map(|p| (format!("p{p}"), report.step_time_percentile(p).as_secs_f64() * 1e3));
+fn to_json(report: &Report, info: &DeviceInfo) -> serde_json::Value {
+    let in_ms = |times: &Times| -> serde_json::Value {
+        let each = PERCENTILES.iter().zip(times.percentiles(PERCENTILES));
+        each.map(|(percent, time)| (format!("p{percent}"), 1e3 * time.as_secs_f64())).collect()
+    };
+    let latency = report.latency.as_ref();
     json!({
         "requests": report.requests,
         "steps": report.steps,
@@ -177,12 +205,17 @@ fn to_json(report: &Report) -> serde_json::Value {
         "compiles_after_warmup": report.compiles_after_warm_up,
         "compile_ms": report.compile_time.as_secs_f64() * 1e3,
         "padding": report.padding(),
+        "decode_padding": report.decode_padding(),
+        "key_padding": report.key_padding(),
         "cost": report.cost(),
         "prefill_cost": report.prefill_cost,
         "merged_groups": report.merged_groups,
         "padded_groups": report.padded_groups,
         "tokens_per_s": report.tokens_per_s(),
-        "step_ms": serde_json::Value::from_iter(step_ms),
+        "step_ms": in_ms(&report.step_times),
+        "time_to_first_token_ms": latency.map(|latency| in_ms(&latency.to_first_token)),
+        "time_between_tokens_ms": latency.map(|latency| in_ms(&latency.between_tokens)),
+        "products": device::products(info),
         "buckets": report.bucket_set.buckets().len(),
         "buckets_used": report.buckets_used.len(),
         "peak_pages": report.peak_pages,
