@@ -19,7 +19,7 @@ const MAX_LETTERS: usize = 60;
 pub type Drawn = std::result::Result<(), DrawingAreaErrorKind<std::io::Error>>;
 pub type Area<'a> = DrawingArea<SVGBackend<'a>, plotters::coord::Shift>;
 
-/// An SVG document of this size, under a title.
+/// An SVG document of this size, under a title. A second line of that is set smaller.
 pub fn page(
     title: &str,
     size: (u32, u32),
@@ -28,7 +28,11 @@ pub fn page(
     let mut svg = String::new();
     let draw_all = |page: Area<'_>| -> Drawn {
         page.fill(&WHITE)?;
-        draw(&page.margin(12, 0, 0, 0).titled(title, font(20))?)?;
+        let mut body = page.margin(12, 0, 0, 0);
+        for (line, size) in title.lines().zip([20, 15]) {
+            body = body.titled(line, font(size))?;
+        }
+        draw(&body)?;
         page.present()
     };
     draw_all(SVGBackend::with_string(&mut svg, size).into_drawing_area())

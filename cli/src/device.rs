@@ -4,8 +4,8 @@ use std::fmt;
 
 use heedful::{
     Backend, Cpu, Runtime,
-    dynamic::{self, AnyDevice, Family},
-    hal::{DeviceInfo, DeviceKind},
+    dynamic::{AnyDevice, DeviceName},
+    hal::{DeviceInfo, DeviceKind, cpu::CpuBuilder},
     tuning::Tuning,
 };
 
@@ -29,20 +29,37 @@ impl Port {
     }
 }
 
+/// What `--device` names.
 #[derive(Debug, Clone, Copy)]
-pub struct DeviceName {
-    pub family: &'static str,
-    pub index: usize,
+pub enum Target {
+    Own(DeviceName),
+    Port { name: &'static str, index: usize },
 }
 
 /// The runtime that the common options ask for.
 pub fn open(options: &Options) -> Outcome<Runtime<AnyDevice>> {
-    if options.static_shapes && !["cuda", "wgpu"].contains(&options.device.family) {
-        let message =
-            format!("--static-shapes is for cuda and wgpu, but the device is {}", options.device);
+    open_on(options.threads.first().copied(), options)
+}
+
+pub fn open_on(threads: Option<u16>, options: &Options) -> Outcome<Runtime<AnyDevice>> {
+    check_flags(options)?;
+    tuned(options.device.open(threads, options)?, options)
+}
+
+/// Refuses a flag that the device would ignore. The variables are for whenever a CPU is used.
+pub fn check_flags(options: &Options) -> Outcome {
+    let (device, family) = (options.device, options.device.family());
+    let is_foreign =
+        |flag: &&String| family != "cpu" && ["simd", "products"].contains(&flag.as_str());
+    if let Some(flag) = options.given.iter().find(is_foreign) {
+        let message = format!("--{flag} is for cpu, but the device is {device}");
+        return Err(Failure::new(Status::BadInput, message));
+    }
+    if options.static_shapes && !["cuda", "wgpu"].contains(&family) {
+        let message = format!("--static-shapes is for cuda and wgpu, but the device is {device}");
         return Err(Failure::new(Status::Unavailable, message));
     }
-    tuned(options.device.open(options)?, options)
+    Ok(())
 }
 
 /// A runtime on `device`, with the tiles of `--tuning`.
@@ -63,16 +80,11 @@ pub fn open_wgpu(index: usize, options: &Options) -> Outcome<heedful::hal::wgpu:
     Ok(builder.static_shapes(options.static_shapes).build()?)
 }
 
-/// The names that `--device` takes.
-pub fn families(port: Option<&'static str>) -> impl Iterator<Item = &'static str> {
-    port.into_iter().chain(Family::ALL.iter().map(|family| family.name()))
-}
-
 /// The hardware and threads that a timing depends on. Baselines keep it.
 pub fn machine(info: &DeviceInfo) -> String {
-    match (info.kind, detail(info, "threads")) {
+    match (info.kind, threads(info)) {
         (DeviceKind::Emulated, _) => format!("{}, emulated in software: not GPU speed", info.name),
-        (_, Some("1")) => format!("{}, {}, 1 thread", info.name, info.driver),
+        (_, Some(1)) => format!("{}, {}, 1 thread", info.name, info.driver),
         (_, Some(count)) => format!("{}, {}, {count} threads", info.name, info.driver),
         (_, None) => format!("{}, {}", info.name, info.driver),
     }
@@ -88,52 +100,62 @@ pub fn products(info: &DeviceInfo) -> Option<&str> {
     detail(info, "products")
 }
 
+pub fn threads(info: &DeviceInfo) -> Option<usize> {
+    detail(info, "threads")?.parse().ok()
+}
+
 fn detail<'a>(info: &'a DeviceInfo, wanted: &str) -> Option<&'a str> {
     info.details.iter().find(|(name, _)| name == wanted).map(|(_, value)| value.as_str())
 }
 
-impl DeviceName {
+impl Target {
     pub fn parser(port: Option<&'static str>) -> impl Fn(&str) -> Result<Self, String> + Clone {
         move |text| {
             let (family, index) = text.split_once(':').unwrap_or((text, "0"));
-            let family = families(port).find(|known| known.eq_ignore_ascii_case(family));
-            let name = family.zip(index.parse().ok()).map(|(family, index)| Self { family, index });
-            name.ok_or_else(|| {
-                let port = port.map(|name| format!("{name}, ")).unwrap_or_default();
-                format!("must be {port}cpu, wgpu or cuda, with an optional index as in cuda:1")
-            })
+            match port.filter(|name| name.eq_ignore_ascii_case(family)).zip(index.parse().ok()) {
+                Some((name, index)) => Ok(Self::Port { name, index }),
+                None => text.parse().map(Self::Own).map_err(|error: heedful::Error| {
+                    error.to_string() + &port.map(|name| format!(", or {name}")).unwrap_or_default()
+                }),
+            }
         }
     }
 
-    pub fn open(self, options: &Options) -> Outcome<AnyDevice> {
-        if let Some(port) = options.port.as_ref().filter(|port| port.name == self.family) {
-            return Ok((port.open)(self.index)?);
+    pub fn family(self) -> &'static str {
+        match self {
+            Self::Own(name) => name.family.name(),
+            Self::Port { name, .. } => name,
         }
-        let mut cpu = Cpu::builder();
-        if let Some(threads) = options.threads {
-            cpu = cpu.threads(threads.into());
-        }
-        if let Some(simd) = options.simd {
-            cpu = cpu.simd(simd);
-        }
-        if let Some(products) = options.products {
-            cpu = cpu.products(products);
-        }
-        match self.family {
+    }
+
+    pub fn index(self) -> usize {
+        let (Self::Own(DeviceName { index, .. }) | Self::Port { index, .. }) = self;
+        index
+    }
+
+    pub fn open(self, threads: Option<u16>, options: &Options) -> Outcome<AnyDevice> {
+        let cpu = threads.into_iter().fold(Cpu::builder(), |cpu, count| cpu.threads(count.into()));
+        let cpu = options.simd.into_iter().fold(cpu, CpuBuilder::simd);
+        let cpu = options.products.into_iter().fold(cpu, CpuBuilder::products);
+        match self {
+            Self::Port { index, .. } => {
+                Ok((options.port.as_ref().expect("only a port's name parses as one").open)(index)?)
+            }
             #[cfg(feature = "cuda")]
-            "cuda" => open_cuda(self.index, options).map(AnyDevice::new),
+            _ if self.family() == "cuda" => open_cuda(self.index(), options).map(AnyDevice::new),
             #[cfg(feature = "wgpu")]
-            "wgpu" => open_wgpu(self.index, options).map(AnyDevice::new),
-            _ => Ok(self.to_string().parse::<dynamic::DeviceName>()?.open(cpu)?),
+            _ if self.family() == "wgpu" => open_wgpu(self.index(), options).map(AnyDevice::new),
+            Self::Own(name) => Ok(name.open(cpu)?),
         }
     }
 }
 
-impl fmt::Display for DeviceName {
+impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.index {
-            0 => write!(f, "{}", self.family),
-            index => write!(f, "{}:{index}", self.family),
+        match self {
+            Self::Own(name) => name.fmt(f),
+            Self::Port { name, index: 0 } => f.write_str(name),
+            Self::Port { name, index } => write!(f, "{name}:{index}"),
         }
     }
 }

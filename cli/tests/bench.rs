@@ -133,6 +133,9 @@ fn bad_input_is_refused_by_name_before_anything_is_timed() {
         ("bench w.json --csv --json", "give one"),
         ("bench w.json --keys 4", "cannot be used with"),
         ("bench w.json --fail-if-slower", "--baseline"),
+        ("bench w.json --device cuda --simd portable", "--simd is for cpu"),
+        ("verify --device wgpu --products f32", "--products is for cpu"),
+        ("verify --threads 1,2", "only bench"),
         ("bench --keys 4,0", "at least 1"),
         ("bench --keys 4 --new-tokens 5", "more new tokens than keys"),
         ("bench --batch-size 99999999999", "the batch size is 99999999999"),
@@ -170,12 +173,22 @@ fn a_tuning_is_used_on_its_own_device_and_set_aside_on_another() {
 }
 
 #[test]
-fn a_baseline_from_0_1_still_matches_its_workloads() {
+fn released_baselines_still_match_their_workloads() {
     let folder = Folder::new();
-    folder.write("w.json", include_str!("released/workloads-0.1.json"));
-    folder.write("before.json", include_str!("released/baseline-0.1.jsonl"));
-    let lines = folder.json(&format!("{QUICK} --baseline before.json"));
-    assert_eq!([&lines[0]["baseline_ms"], &lines[1]["baseline_ms"]], [0.377186, 0.1310285]);
+    for (workloads, baseline) in [
+        (include_str!("released/workloads-0.1.json"), include_str!("released/baseline-0.1.jsonl")),
+        (include_str!("released/workloads-0.2.json"), include_str!("released/baseline-0.2.jsonl")),
+    ] {
+        folder.write("w.json", workloads);
+        folder.write("before.json", baseline);
+        let lines = folder.json(&format!("{QUICK} --baseline before.json"));
+        assert_eq!(lines.len(), baseline.lines().count());
+        for saved in baseline.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
+            let line = lines.iter().find(|line| line["name"] == saved["name"]).unwrap();
+            assert_eq!(line["baseline_ms"], saved["median_ms"], "{line}");
+            assert!(saved.as_object().unwrap().keys().all(|field| line.get(field).is_some()));
+        }
+    }
 }
 
 #[test]
@@ -192,16 +205,17 @@ fn a_regression_fails_the_command_only_if_asked_and_only_for_the_same_workload()
         code == Some(1) && stdout.contains("slower") && stderr.contains("\"prompt\" is slower")
     );
 
-    let assert_passes_but = |warning: &str| {
-        let Finished { code, stderr, .. } = folder.heedful(&gate);
-        assert!(code == Some(0) && stderr.contains(warning), "{stderr}");
-    };
     saved["spread"] = json!(1e30);
     folder.write("before.json", &saved);
-    assert_passes_but("prompt: too noisy to judge");
+    assert_eq!(folder.heedful(&gate).code, Some(1));
+
+    saved["median_ms"] = json!(1e9);
+    folder.write("before.json", &saved);
+    assert_eq!(folder.heedful(&gate).code, Some(0));
     folder
         .write("w.json", folder.read("w.json").replace("\"causal\"", "\"softcap\":30,\"causal\""));
-    assert_passes_but("prompt: the baseline has no run of this workload");
+    let Finished { code, stderr, .. } = folder.heedful(&gate);
+    assert!(code == Some(1) && stderr.contains("the baseline has no run of this"), "{stderr}");
 }
 
 #[test]
@@ -270,4 +284,41 @@ fn a_name_in_a_csv_stays_text_in_a_spreadsheet() {
 fn huge_pages_can_be_turned_off() {
     let lines = Folder::new().json(&format!("{QUICK} --no-huge-pages"));
     assert_eq!(lines[0]["huge_pages"], false);
+}
+
+#[test]
+fn threads_and_page_sizes_are_swept_and_each_row_says_how_it_was_made() {
+    let folder = Folder::new();
+    let config = json!({"model_type": "llama", "hidden_size": 32, "num_attention_heads": 2});
+    folder.write("tiny.json", config);
+    let sweep = "bench --model tiny.json --keys 40 --threads 1,2 --page-size 0,8 --plot a.svg";
+    let lines = folder.json(&format!("{sweep} --seconds 0 --no-ceilings"));
+    let points = lines.iter().map(|line| json!([line["threads"], line["page_size"]]));
+    assert_eq!(Value::from_iter(points), json!([[1, null], [1, 8], [2, null], [2, 8]]));
+    let made = json!([lines[0]["version"], lines[0]["products"], lines[0]["tuned"]]);
+    assert_eq!(made, json!([env!("CARGO_PKG_VERSION"), "f32", false]));
+    assert!(lines[0]["date"].as_str().unwrap().ends_with('Z'));
+    let svg = folder.read("a.svg");
+    assert!(svg.contains("tiny (llama) in f32") && svg.contains("10th to 90th percentile"));
+
+    let lines = folder.json(&format!("{QUICK} --only prompt --threads 2,1"));
+    assert_eq!([&lines[0]["name"], &lines[1]["name"]], ["prompt, threads 1", "prompt, threads 2"]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_step_beyond_a_limit_on_memory_is_an_error_and_no_abort() {
+    let folder = Folder::new();
+    let sizes = r#""name": "w", "q_heads": 1, "kv_heads": 1, "head_dim": 1, "dtype": "f16""#;
+    for fields in [
+        r#""page_size": 1, "window_left": 3, "seqs": [[1, 16000000], [1, 16000000], [1, 16000000]]"#,
+        r#""bias": {"block": 4}, "seqs": [[12000, 12000]]"#,
+    ] {
+        folder.write("w.json", format!("[{{{sizes}, {fields}}}]"));
+        let script = format!("ulimit -v 600000; exec \"$0\" {QUICK} --threads 1");
+        let mut shell = Command::new("sh");
+        let ran = shell.current_dir(&folder.0).args(["-c", &script, env!("CARGO_BIN_EXE_heedful")]);
+        let ran = ran.output().unwrap();
+        assert_eq!(ran.status.code(), Some(2), "{}", String::from_utf8_lossy(&ran.stderr));
+    }
 }

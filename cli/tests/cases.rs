@@ -197,3 +197,14 @@ fn saved_cases_pass_when_they_are_run() {
     assert_eq!(heedful(folder.path(), "verify --cases 3 --save-cases new/cases").code, 0);
     assert_eq!(heedful(folder.path(), "run new --json").statuses(), ["passed"; 3]);
 }
+
+#[test]
+fn verify_can_keep_to_a_models_layers() {
+    let folder = folder_of(&[]);
+    let config = r#"{"model_type": "gemma2", "head_dim": 16, "sliding_window": 40}"#;
+    fs::write(folder.path().join("config.json"), config).unwrap();
+    let run = heedful(folder.path(), "verify --model . --cases 4 --strict --json");
+    let rows = run.json();
+    assert_eq!((run.code, &rows[rows.len() - 1]["model_layers_passed"]), (0, &2.into()));
+    assert!(rows.iter().any(|row| row["feature"] == "softcap" && row["passed"] == 4), "{rows:?}");
+}

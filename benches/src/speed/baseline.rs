@@ -2,16 +2,16 @@
 
 use std::path::Path;
 
-use heedful::{Error, Result, read_text};
+use heedful::{Error, Result, parse_json, read_text};
 use serde::Deserialize;
 
-use super::{FORMAT_VERSION, MAX_FILE_BYTES, Measurement};
+use super::{FORMAT_VERSION, MAX_FILE_BYTES, Measurement, Timing};
 
 /// Two runs of one binary differ by this much even when each is steady, since their memory lies
 /// elsewhere and the clock speed drifts.
 const LEAST_NOISE: f64 = 0.05;
-/// A regression of this size matters to anyone, so noise that could hide one is worth a warning.
-const MOST_USEFUL_NOISE: f64 = 0.25;
+/// A regression of this size matters to anyone, so no noise excuses it.
+const MOST_NOISE: f64 = 0.25;
 
 /// The JSON lines of one or more earlier runs.
 #[derive(Debug, Clone)]
@@ -28,19 +28,35 @@ struct Saved {
     fingerprint: Option<String>,
     median_ms: f64,
     spread: Option<f64>,
+    /// The 10th percentile over the median. Releases before 0.3 saved none.
+    low_share: Option<f64>,
     operations: Option<u64>,
     bytes: Option<u64>,
     machine: Option<String>,
+    products: Option<String>,
+}
+
+impl Saved {
+    /// How far the median is above the 10th percentile, for which the spread can stand in.
+    fn noise(&self) -> Option<f64> {
+        self.spread.map(|spread| self.low_share.map_or(spread, |share| share.recip() - 1.0))
+    }
+
+    fn low_ms(&self) -> f64 {
+        let guess = || (1.0 + self.spread.unwrap_or(0.0).min(MOST_NOISE)).recip();
+        self.median_ms * self.low_share.unwrap_or_else(guess)
+    }
 }
 
 /// A measurement beside its baseline.
 #[derive(Debug, Clone, Copy, PartialEq)]
-#[non_exhaustive]
 pub struct Change {
     /// The median of the saved runs' medians.
     pub baseline_ms: f64,
     /// The saved time over the new one, so above 1 is faster.
     pub speedup: f64,
+    /// The same for their 10th percentiles, by which the verdict goes.
+    pub low_speedup: f64,
     /// The largest relative difference that counts as noise.
     pub noise: f64,
     /// What the difference amounts to.
@@ -50,20 +66,8 @@ pub struct Change {
     pub is_same_for_certain: bool,
 }
 
-impl Change {
-    /// Whether no difference was found, but the noise could hide one of a quarter.
-    pub fn is_too_noisy(&self) -> bool {
-        match self.verdict {
-            Verdict::Faster | Verdict::Slower => false,
-            Verdict::Noise => self.noise > MOST_USEFUL_NOISE,
-            Verdict::Unknown => true,
-        }
-    }
-}
-
 /// What a difference from the baseline amounts to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Verdict {
     /// Faster by more than the noise.
     Faster,
@@ -71,7 +75,7 @@ pub enum Verdict {
     Slower,
     /// Within the noise.
     Noise,
-    /// The new run had too few samples to know its noise.
+    /// No difference is plain, but the noise is unknown, or could hide one.
     Unknown,
 }
 
@@ -94,13 +98,17 @@ impl Baseline {
     }
 
     fn parse(text: &str) -> std::result::Result<Self, String> {
-        let saved: serde_json::Result<Vec<Saved>> = match text.trim_start().starts_with('[') {
-            true => serde_json::from_str(text),
-            false => serde_json::Deserializer::from_str(text).into_iter().collect(),
+        let saved = |row: serde_json::Result<serde_json::Value>| {
+            parse_json(&row.map_err(|error| error.to_string())?.to_string())
+        };
+        let saved: Result<Vec<Saved>, _> = match text.trim_start().starts_with('[') {
+            true => parse_json::<Vec<_>>(text)
+                .and_then(|rows| rows.into_iter().map(Ok).map(saved).collect()),
+            false => serde_json::Deserializer::from_str(text).into_iter().map(saved).collect(),
         };
         let advice = "save a baseline with `heedful bench --json`";
         let saved = saved.map_err(|error| format!("{error}; {advice}"))?;
-        for Saved { format_version, name, median_ms, spread, .. } in &saved {
+        for Saved { format_version, name, median_ms, spread, low_share, .. } in &saved {
             if let Some(version) = format_version.filter(|&version| version != FORMAT_VERSION) {
                 return Err(format!("format_version is {version}, but must be {FORMAT_VERSION}"));
             }
@@ -110,6 +118,9 @@ impl Baseline {
             if let Some(spread) = spread.filter(|&spread| spread < 0.0) {
                 return Err(format!("spread of {name:?} is {spread}, but must not be negative"));
             }
+            if let Some(share) = low_share.filter(|share| !(1e-12..=1.0).contains(share)) {
+                return Err(format!("low_share of {name:?} is {share}, but must be from 0 to 1"));
+            }
         }
         if saved.is_empty() {
             return Err(format!("the file holds no measurement; {advice}"));
@@ -117,15 +128,19 @@ impl Baseline {
         Ok(Self { saved })
     }
 
-    /// A machine other than `machine` that some of the runs were made on.
-    pub fn other_machine(&self, machine: &str) -> Option<&str> {
-        self.saved.iter().filter_map(|saved| saved.machine.as_deref()).find(|&name| name != machine)
+    /// Another machine, or other products, that some of the runs of this name were made with.
+    pub fn other_setup(&self, name: &str, machine: &str, products: Option<&str>) -> Option<String> {
+        self.saved.iter().filter(|saved| saved.name == name).find_map(|saved| {
+            let other = saved.products.as_deref().filter(|&saved| Some(saved) != products);
+            let other = other.map(|products| format!("{products} products"));
+            saved.machine.clone().filter(|saved| saved != machine).or(other)
+        })
     }
 
     /// Compares with the saved runs of the same name and workload, if there are any.
     ///
-    /// The noise is the spread within the new run, plus the larger of the spread within a saved
-    /// run and the gap between the saved runs.
+    /// A run's noise is how far its median is above its 10th percentile. The new run's is added to
+    /// the largest of the saved runs' and of the gap between them.
     pub fn compare(&self, new: &Measurement) -> Option<Change> {
         let same_work = |saved: &&Saved| {
             saved.name == new.name
@@ -133,75 +148,87 @@ impl Baseline {
                 && saved.operations.is_none_or(|operations| operations == new.operations)
                 && saved.bytes.is_none_or(|bytes| bytes == new.bytes)
         };
-        let mut runs: Vec<_> = self.saved.iter().filter(same_work).collect();
-        runs.sort_by(|a, b| a.median_ms.total_cmp(&b.median_ms));
-        let between = runs.last()?.median_ms / runs[0].median_ms - 1.0;
-        let saved_noise = runs.iter().filter_map(|run| run.spread).fold(between, f64::max);
-        let noise = LEAST_NOISE.max(saved_noise + new.timing.spread.unwrap_or(0.0));
-
-        let baseline_ms =
-            runs[runs.len() / 2].median_ms.midpoint(runs[(runs.len() - 1) / 2].median_ms);
-        let speedup = baseline_ms / new.timing.median_ms;
-        let verdict = match new.timing.spread {
-            None => Verdict::Unknown,
-            Some(_) if speedup > 1.0 + noise => Verdict::Faster,
-            Some(_) if speedup.recip() > 1.0 + noise => Verdict::Slower,
-            Some(_) => Verdict::Noise,
+        let runs = Vec::from_iter(self.saved.iter().filter(same_work));
+        let sorted = |time: fn(&Saved) -> f64| {
+            let mut times = Vec::from_iter(runs.iter().map(|run| time(run)));
+            times.sort_by(f64::total_cmp);
+            times
         };
+        let middle = |times: &[f64]| times[times.len() / 2].midpoint(times[(times.len() - 1) / 2]);
+        let (lows, Timing { median_ms, low_ms, spread, .. }) = (sorted(Saved::low_ms), new.timing);
+        let between = lows.last()? / lows[0] - 1.0;
+        let saved_noise =
+            runs.iter().map(|run| run.noise().unwrap_or(f64::INFINITY)).fold(between, f64::max);
+        let all_noise = saved_noise + spread.map_or(f64::INFINITY, |_| median_ms / low_ms - 1.0);
+        let (noise, low_speedup) =
+            (all_noise.clamp(LEAST_NOISE, MOST_NOISE), middle(&lows) / low_ms);
+
+        // Noise cannot have made the new run fast, so a steady baseline is enough to clear it.
+        let is_cleared = saved_noise <= MOST_NOISE && low_speedup.recip() <= 1.0 + LEAST_NOISE;
+        let verdict = match low_speedup {
+            _ if low_speedup > 1.0 + noise => Verdict::Faster,
+            _ if low_speedup.recip() > 1.0 + noise => Verdict::Slower,
+            _ if all_noise <= MOST_NOISE || is_cleared => Verdict::Noise,
+            _ => Verdict::Unknown,
+        };
+        let baseline_ms = middle(&sorted(|run| run.median_ms));
         let is_same_for_certain = runs.iter().all(|run| run.fingerprint.is_some());
-        Some(Change { baseline_ms, speedup, noise, verdict, is_same_for_certain })
+        let speedup = baseline_ms / median_ms;
+        Some(Change { baseline_ms, speedup, low_speedup, noise, verdict, is_same_for_certain })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::{Verdict::*, *};
-    use crate::speed::Timing;
 
-    fn change(saved: &str, median_ms: f64, spread: Option<f64>) -> Option<Change> {
-        Baseline::parse(saved).unwrap().compare(&Measurement {
+    fn verdict(saved: &str, [low_ms, median_ms]: [f64; 2]) -> Option<Verdict> {
+        let change = Baseline::parse(saved).unwrap().compare(&Measurement {
             over_f32: 1.0,
             name: "w".into(),
             fingerprint: "f".into(),
             operations: 8,
             bytes: 4,
-            timing: Timing { median_ms, spread, samples: 9 },
+            timing: Timing {
+                median_ms,
+                low_ms,
+                spread: Some(median_ms / low_ms - 1.0),
+                samples: 9,
+            },
             accuracy: Default::default(),
             ratio: None,
-        })
+        });
+        change.map(|change| change.verdict)
     }
 
-    fn verdict(saved: &str, median_ms: f64, spread: Option<f64>) -> Option<Verdict> {
-        change(saved, median_ms, spread).map(|change| change.verdict)
-    }
-
-    const STEADY: &str = r#"{"name": "w", "median_ms": 10, "spread": 0.01}"#;
+    const STEADY: &str = r#"{"name": "w", "median_ms": 10, "spread": 0.01, "low_share": 1}"#;
 
     #[test]
-    fn a_difference_counts_only_beyond_both_runs_spread() {
-        assert_eq!(verdict(STEADY, 10.4, Some(0.0)), Some(Noise));
-        assert_eq!(verdict(STEADY, 11.0, Some(0.02)), Some(Slower));
-        assert_eq!(verdict(STEADY, 11.0, Some(0.12)), Some(Noise));
-        assert_eq!(verdict(STEADY, 9.0, Some(0.02)), Some(Faster));
-        assert_eq!(verdict(STEADY, 20.0, None), Some(Unknown));
+    fn a_difference_counts_only_beyond_both_runs_noise() {
+        assert_eq!(verdict(STEADY, [10.4, 10.4]), Some(Noise));
+        assert_eq!(verdict(STEADY, [11.0, 11.2]), Some(Slower));
+        assert_eq!(verdict(STEADY, [11.0, 12.5]), Some(Noise));
+        assert_eq!(verdict(STEADY, [9.0, 9.1]), Some(Faster));
+        let two = format!("{STEADY}\n{}", STEADY.replace("10", "12"));
+        assert_eq!([13.0, 14.0].map(|ms| verdict(&two, [ms; 2])), [Some(Noise), Some(Slower)]);
     }
 
     #[test]
-    fn saved_runs_that_disagree_widen_the_noise() {
-        let two = format!("{STEADY}\n{}", STEADY.replace("10", "13"));
-        assert_eq!(verdict(&two, 14.0, Some(0.01)), Some(Noise));
-        assert_eq!(verdict(&two, 16.0, Some(0.01)), Some(Slower));
-        let is_too_noisy = |saved, ms| change(saved, ms, Some(0.01)).unwrap().is_too_noisy();
-        assert!(
-            is_too_noisy(&two, 14.0) && !is_too_noisy(&two, 16.0) && !is_too_noisy(STEADY, 10.0)
-        );
+    fn no_noise_excuses_a_large_slowdown_and_a_doubtful_one_is_not_judged() {
+        let noisy = r#"{"name": "w", "median_ms": 10, "spread": 20}"#;
+        for saved in [STEADY, noisy] {
+            assert_eq!(verdict(saved, [140.0, 3000.0]), Some(Slower));
+        }
+        assert_eq!(verdict(STEADY, [10.0, 200.0]), Some(Noise));
+        assert_eq!(verdict(STEADY, [12.0, 200.0]), Some(Unknown));
+        assert_eq!(verdict(noisy, [8.0, 8.0]), Some(Unknown));
     }
 
     #[test]
     fn other_work_under_the_same_name_is_not_compared() {
         for field in [r#""operations": 9"#, r#""fingerprint": "g""#] {
             let other = format!(r#"{{"name": "w", "median_ms": 10, {field}}}"#);
-            assert_eq!(verdict(&other, 1.0, Some(0.0)), None);
+            assert_eq!(verdict(&other, [1.0; 2]), None);
         }
     }
 

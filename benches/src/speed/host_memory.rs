@@ -2,15 +2,26 @@
 
 use std::fs;
 
-/// The bytes that could be filled without swapping, where the system says. Linux grants any
-/// allocation, and kills the process later.
+/// The bytes that could be filled without swapping or passing a limit, where the system says.
+///
+/// Linux may grant an allocation and kill the process later, and a small one that fails aborts it.
 pub(super) fn available_bytes() -> Option<u64> {
-    let meminfo = fs::read_to_string("/proc/meminfo").ok()?;
-    let line = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    let kibibytes: u64 = line.split_whitespace().next()?.parse().ok()?;
-    let container_limits = ["memory.max", "memory/memory.limit_in_bytes"]
-        .map(|file| fs::read_to_string(format!("/sys/fs/cgroup/{file}")).ok()?.trim().parse().ok());
-    container_limits.into_iter().flatten().chain([kibibytes * 1024]).min()
+    let container = ["memory.max", "memory/memory.limit_in_bytes"].map(|file| {
+        let limit = number_after(&format!("/sys/fs/cgroup/{file}"), "")?;
+        Some(limit.saturating_sub(1024 * number_after("/proc/self/status", "VmRSS:")?))
+    });
+    let process =
+        [("Max address space", "VmSize:"), ("Max data size", "VmData:")].map(|(limit, used)| {
+            let limit = number_after("/proc/self/limits", limit)?;
+            Some(limit.saturating_sub(1024 * number_after("/proc/self/status", used)?))
+        });
+    let free = 1024 * number_after("/proc/meminfo", "MemAvailable:")?;
+    container.into_iter().chain(process).flatten().chain([free]).min()
+}
+
+fn number_after(file: &str, label: &str) -> Option<u64> {
+    let text = fs::read_to_string(file).ok()?;
+    text.lines().find_map(|line| line.strip_prefix(label))?.split_whitespace().next()?.parse().ok()
 }
 
 /// Keeps the rest of this process's memory out of huge pages, as most libraries' tensors are.

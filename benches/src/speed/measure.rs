@@ -54,6 +54,11 @@ impl Measurement {
         self.own_ceilings(ceilings).floor_ms(self.operations, self.bytes) / self.timing.median_ms
     }
 
+    /// Whether the CPU multiplied it in the format that was chosen, and not in f32.
+    pub fn has_narrow_products(&self) -> bool {
+        self.over_f32 > 1.0
+    }
+
     /// The device's `ceilings` as they bind it: 16-bit products have twice the rate of f32.
     pub fn own_ceilings(&self, ceilings: &Ceilings) -> Ceilings {
         Ceilings { gflops: ceilings.gflops * self.over_f32, ..*ceilings }

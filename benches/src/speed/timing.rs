@@ -16,6 +16,8 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub struct Timing {
     /// The median, in milliseconds.
     pub median_ms: f64,
+    /// The 10th percentile. Other work on the machine only ever adds time, so this is the steadier.
+    pub low_ms: f64,
     /// Half the distance from the 10th to the 90th percentile, over the median. It is unknown if
     /// there are fewer than three samples.
     pub spread: Option<f64>,
@@ -61,8 +63,8 @@ pub(super) fn take_turns(
 
 impl Timing {
     pub(super) fn of(milliseconds: &[f64]) -> Self {
-        let (median_ms, spread) = median_and_spread(milliseconds.to_vec());
-        Self { median_ms, spread, samples: milliseconds.len() }
+        let (low_ms, median_ms, spread) = summarise(milliseconds.to_vec());
+        Self { median_ms, low_ms, spread, samples: milliseconds.len() }
     }
 }
 
@@ -70,12 +72,13 @@ impl Ratio {
     /// Compares turn with turn, so that a change in the machine's load falls on both alike.
     pub(super) fn of(own: &[f64], other: &[f64]) -> Self {
         let ratios = own.iter().zip(other).map(|(own, other)| other / own);
-        let (median, spread) = median_and_spread(ratios.collect());
+        let (_, median, spread) = summarise(ratios.collect());
         Self { median, spread }
     }
 }
 
-fn median_and_spread(mut samples: Vec<f64>) -> (f64, Option<f64>) {
+/// The 10th percentile, the median and the spread.
+fn summarise(mut samples: Vec<f64>) -> (f64, f64, Option<f64>) {
     samples.sort_by(f64::total_cmp);
     let percentile = |share: f64| {
         let place = share * (samples.len() - 1) as f64;
@@ -84,7 +87,7 @@ fn median_and_spread(mut samples: Vec<f64>) -> (f64, Option<f64>) {
     };
     let median = percentile(0.5);
     let spread = (percentile(0.9) - percentile(0.1)) / 2.0 / median;
-    (median, (samples.len() >= MIN_SAMPLES).then_some(spread))
+    (percentile(0.1), median, (samples.len() >= MIN_SAMPLES).then_some(spread))
 }
 
 /// How long one run of `work` takes.

@@ -194,6 +194,13 @@ impl Workload {
         &self.name
     }
 
+    /// The same workload, with `words` after its name and that of the one that it is beside.
+    #[must_use]
+    pub fn with_suffix(&self, words: &str) -> Self {
+        let beside = self.beside.clone().map(|name| name + words);
+        Self { name: self.name.clone() + words, beside, ..self.clone() }
+    }
+
     /// The kind of layer.
     pub fn spec(&self) -> Spec {
         self.spec

@@ -3,25 +3,29 @@
 use comfy_table::Cell;
 use heedful::{
     Device,
+    dynamic::{DeviceName, Family},
     hal::{DeviceInfo, DeviceKind},
 };
 use serde_json::json;
 
 use crate::{
     Options,
-    device::{self, DeviceName},
+    device::Target,
     failure::{Outcome, Status},
     output,
 };
 
 pub fn run(options: &Options) -> Outcome {
-    let mut found = Vec::new();
-    let port = options.port.as_ref().map(|port| port.name);
-    for family in device::families(port) {
-        // A port with one device may pay no heed to the index, and would be listed for ever.
-        for index in 0..if port == Some(family) { 1 } else { usize::MAX } {
-            let name = DeviceName { family, index };
-            match name.open(options).map(|device| device.info().clone()) {
+    let open = |name: Target| {
+        name.open(options.threads.first().copied(), options).map(|device| device.info().clone())
+    };
+    // A port with one device may pay no heed to the index, and would be listed for ever.
+    let port = options.port.as_ref().map(|port| Target::Port { name: port.name, index: 0 });
+    let mut found = Vec::from_iter(port.map(|name| (name, open(name).map_err(|it| it.message))));
+    for &family in Family::ALL {
+        for index in 0.. {
+            let name = Target::Own(DeviceName::new(family, index));
+            match open(name) {
                 Ok(info) => found.push((name, Ok(info))),
                 Err(failure) if failure.status == Status::BadInput => return Err(failure),
                 Err(failure) => {
@@ -40,7 +44,7 @@ pub fn run(options: &Options) -> Outcome {
     Ok(())
 }
 
-fn to_json(name: &DeviceName, found: &Result<DeviceInfo, String>) -> serde_json::Value {
+fn to_json(name: &Target, found: &Result<DeviceInfo, String>) -> serde_json::Value {
     match found {
         Ok(info) => json!({
             "device": name.to_string(),
@@ -54,7 +58,7 @@ fn to_json(name: &DeviceName, found: &Result<DeviceInfo, String>) -> serde_json:
     }
 }
 
-fn to_row(name: &DeviceName, found: &Result<DeviceInfo, String>) -> Vec<Cell> {
+fn to_row(name: &Target, found: &Result<DeviceInfo, String>) -> Vec<Cell> {
     let (status, description) = match found {
         Ok(info) => {
             let details = info.details.iter().map(|(name, value)| format!("\n{name}: {value}"));

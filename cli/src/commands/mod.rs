@@ -11,7 +11,10 @@ mod sources;
 mod tune;
 mod verify;
 
-use crate::{Options, failure::Outcome};
+use crate::{
+    Options,
+    failure::{Failure, Outcome, Status},
+};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -39,6 +42,12 @@ pub enum Command {
 
 impl Command {
     pub fn run(self, options: &Options) -> Outcome {
+        if options.threads.len() > 1 && !matches!(self, Self::Bench(_)) {
+            return Err(Failure::new(
+                Status::BadInput,
+                "--threads is a list, which only bench takes",
+            ));
+        }
         match self {
             Self::Exec(args) => exec::run(args, options),
             Self::Devices => devices::run(options),

@@ -7,7 +7,7 @@ use std::{
 };
 
 use comfy_table::Cell;
-use heedful::{Backend, Error, Runtime};
+use heedful::{Backend, Error, Runtime, hal::DeviceInfo};
 use heedful_conformance::{Case, Comparison, Results};
 use serde_json::json;
 
@@ -67,12 +67,13 @@ impl Args {
             if row.outcome.is_ok() {
                 row.outcome = row.run(runtime, out_dir.as_mut());
             }
-            bar.suspend(|| row.report(options));
+            bar.suspend(|| row.report(runtime.device().info(), options));
             bar.inc(1);
             rows.push(row);
         }
         drop(bar);
         if !options.json {
+            output::line(device::describe(runtime.device().info()) + "\n");
             let header = ["case", "result", "max error", "out/tolerance", "lse/tolerance"];
             output::table(&header, 2, rows.iter().map(Row::cells));
         }
@@ -168,7 +169,7 @@ impl Row {
         [self.comparisons[0].map(|comparison| comparison.max_error), out, lse]
     }
 
-    fn report(&self, options: &Options) {
+    fn report(&self, info: &DeviceInfo, options: &Options) {
         let error = self.outcome.as_ref().err().map(|failure| &failure.message);
         error.inspect(|message| output::note(format_args!("error: {message}")));
         if let Some(why) = &self.unsaved {
@@ -183,6 +184,7 @@ impl Row {
                 "out_share_of_tolerance": out,
                 "lse_share_of_tolerance": lse,
                 "error": error,
+                "products": device::products(info),
                 "save_error": self.unsaved,
             }));
         }

@@ -44,6 +44,7 @@ struct Program<'a> {
 pub fn run(args: Args, options: &Options) -> Outcome {
     let workloads =
         args.workloads.as_deref().map_or_else(|| Ok(Workload::standard()), Workload::read_all)?;
+    device::check_flags(options)?;
     destination::check_folder(&args.out_dir)?;
     let (programs, ending) = generate(&workloads, args.arch, options)?;
 
@@ -73,7 +74,7 @@ fn generate<'a>(
     options: &Options,
 ) -> Outcome<(Vec<Program<'a>>, &'static str)> {
     let refuse = |message: String| Err(Failure::new(Status::BadInput, message));
-    match (options.device.family, arch) {
+    match (options.device.family(), arch) {
         #[cfg(feature = "cuda")]
         ("cuda", Some(sm)) => {
             let target =
@@ -82,14 +83,14 @@ fn generate<'a>(
         }
         #[cfg(feature = "cuda")]
         ("cuda", None) => {
-            let gpu = device::open_cuda(options.device.index, options).map_err(|failure| {
+            let gpu = device::open_cuda(options.device.index(), options).map_err(|failure| {
                 Failure::new(failure.status, failure.message + ". With --arch, no GPU is needed")
             });
             Ok((programs(gpu?, workloads, options, |source| source.text)?, "cu"))
         }
         #[cfg(feature = "wgpu")]
         ("wgpu", None) => {
-            let gpu = device::open_wgpu(options.device.index, options)?;
+            let gpu = device::open_wgpu(options.device.index(), options)?;
             Ok((programs(gpu, workloads, options, |source| source.text())?, "wgsl"))
         }
         (family, Some(_)) if family != "cuda" => {
@@ -97,7 +98,7 @@ fn generate<'a>(
         }
         (family, _) => {
             // This says so if the build lacks the device.
-            options.device.open(options)?;
+            options.device.open(None, options)?;
             refuse(format!("{family} has no sources to write: give --device cuda or wgpu"))
         }
     }

@@ -7,15 +7,23 @@ use std::{
 };
 
 use comfy_table::Cell;
-use heedful::{Backend, Error, Runtime};
+use heedful::{Backend, DType, Error, Runtime, hal::DeviceInfo, model::Model};
+use heedful_benches::{
+    KvTypes,
+    speed::{Step, Sweep},
+};
 use heedful_conformance::{Feature, Report, Suite, Verdict};
 use serde_json::json;
 
 use crate::{
     Options, device,
     failure::{Failure, Outcome, Status},
+    model::{self, Form},
     output,
 };
+
+/// A window that is wider than this is not filled, since that would take too long.
+const MOST_REACH: usize = 1 << 15;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,7 +45,7 @@ pub struct Args {
     /// Excuse the device from strides, lse, same-bits or a row of the report. Repeat it for more
     #[arg(long, value_name = "NAME")]
     waive: Vec<String>,
-    /// Exit 3 if the device refuses a case, or passes none of a feature that it claims
+    /// Also exit 3 if some feature that the device claims was in no case
     #[arg(long)]
     strict: bool,
     /// Also draw caches of over 4 GiB
@@ -46,28 +54,90 @@ pub struct Args {
     /// Run nothing: save the cases, with their expected values, in this folder
     #[arg(long, value_name = "DIR", conflicts_with_all = ["out_dir", "strict"])]
     save_cases: Option<PathBuf>,
+    /// Check only this model's layers: on drawn cases, and with their own masks and scales
+    #[arg(long, value_name = "CONFIG.json")]
+    model: Option<PathBuf>,
+    /// Read a config of an unknown model_type by the rules of this one, such as llama
+    #[arg(long, value_name = "MODEL_TYPE", requires = "model")]
+    family: Option<String>,
+    /// The type that the model runs in [default: the config's]
+    #[arg(long, value_name = "TYPE", requires = "model")]
+    dtype: Option<DType>,
+    /// The type of the model's cache, such as q8_0, or K's and V's as q8_0/q4_0 [default: the same]
+    #[arg(long, value_name = "TYPE", requires = "model")]
+    kv_dtype: Option<KvTypes>,
+    /// Keys in a page of the model's cache; 0 for no cache [default: 16, or 0 for an encoder]
+    #[arg(long, value_name = "N", requires = "model")]
+    page_size: Option<usize>,
+    /// Use the latent form of a model such as DeepSeek's, as engines do in decode
+    #[arg(long, requires = "model")]
+    latent: bool,
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
-    args.run(&device::open(options)?, options)
+    let Args { latent, dtype, kv_dtype, page_size, .. } = args;
+    let form = Form { latent, dtype, kv_dtype, page_size };
+    let model =
+        args.model.as_deref().map(|path| form.apply(&model::read(path, args.family.as_deref())?));
+    let model = model.transpose()?;
+    args.run(&device::open(options)?, model.as_ref(), options)
+}
+
+/// Checks a decode and a prompt's chunk in each distinct layer, on more keys than its mask shows.
+fn check_layers<D: Backend>(runtime: &Runtime<D>, model: &Model) -> Outcome<usize> {
+    let (layers, mut checked) = (model.layers(), 0);
+    for (index, layer) in layers.iter().enumerate().filter(|(i, it)| !layers[..*i].contains(it)) {
+        let reach = layer.mask.window_left.or(layer.mask.chunk).unwrap_or(0).min(MOST_REACH);
+        let sweep = Sweep {
+            keys: vec![reach + 300],
+            new_tokens: vec![Some(1), Some(70)],
+            ..Sweep::default()
+        };
+        for point in sweep.points(&Model::new([*layer])?)? {
+            let check = |mut step: Step<D>| step.run().and_then(|()| step.verify());
+            Step::new(runtime, &point.workload).and_then(check).map_err(|error| {
+                let (Failure { status, message }, name) = (error.into(), point.workload.name());
+                Failure::new(
+                    status,
+                    format!("layer {} ({name}): {message}", model.layer_indices()[index]),
+                )
+            })?;
+        }
+        checked += 1;
+    }
+    Ok(checked)
 }
 
 impl Args {
-    fn run<D: Backend>(self, runtime: &Runtime<D>, options: &Options) -> Outcome {
+    fn run<D: Backend>(
+        &self,
+        runtime: &Runtime<D>,
+        model: Option<&Model>,
+        options: &Options,
+    ) -> Outcome {
+        let suite =
+            self.suite().specs(model.iter().flat_map(|it| it.kinds()).map(|kind| kind.spec));
         if let Some(folder) = &self.save_cases {
-            return self.save_cases(runtime.features(), folder, options);
+            return self.save_cases(&suite, runtime.features(), folder, options);
         }
+        let layers = model.map(|model| check_layers(runtime, model)).transpose()?;
         let bar = output::progress("verify", self.cases.get() as u64);
         let advance = |done| bar.set_position(done as u64);
-        let report = self.suite().run_with_progress(runtime, advance)?;
+        let report = suite.run_with_progress(runtime, advance)?;
         drop(bar);
 
         let saved = report.failures.iter().map(|failure| self.save(failure, options));
         let saved: Vec<_> = saved.collect();
         if options.json {
-            self.print_json(&report, &saved);
+            self.print_json(&report, &saved, runtime.device().info(), layers);
         } else {
+            output::line(device::describe(runtime.device().info()) + "\n");
             self.print_table(&report);
+            if let Some(count) = layers {
+                output::line(format_args!(
+                    "distinct layers that passed with their own masks: {count}"
+                ));
+            }
         }
         for (failure, saved) in report.failures.iter().zip(saved) {
             output::note(failure);
@@ -76,17 +146,18 @@ impl Args {
                 Err(error) => format!("  not saved: {error}"),
             });
         }
-        match report.failures.len() {
-            0 if report.passed() && self.strict && !report.conforms() => Err(Failure::new(
+        let (status, message) = match (report.failures.len(), report.unsupported()) {
+            (0, 0) if report.conforms() || !self.strict => return Ok(()),
+            (0, 0) => (Status::Unavailable, "the device has not passed all that it claims".into()),
+            (0, refused) => (
                 Status::Unavailable,
-                "the device has not passed all that it claims",
-            )),
-            0 if report.passed() => Ok(()),
-            0 => Err(Failure::new(Status::Unavailable, "the device supports none of the cases")),
-            failed => {
-                Err(Failure::new(Status::WrongResult, format!("{failed} of the cases failed")))
-            }
-        }
+                format!(
+                    "the device refused {refused} of the cases: --waive can excuse it from some"
+                ),
+            ),
+            (failed, _) => (Status::WrongResult, format!("{failed} of the cases failed")),
+        };
+        Err(Failure::new(status, message))
     }
 
     fn suite(&self) -> Suite {
@@ -98,11 +169,12 @@ impl Args {
 
     fn save_cases(
         &self,
+        suite: &Suite,
         claimed: &[heedful::Feature],
         folder: &Path,
         options: &Options,
     ) -> Outcome {
-        let (recipes, cases) = (self.suite().recipes(claimed)?, self.cases.get());
+        let (recipes, cases) = (suite.recipes(claimed)?, self.cases.get());
         fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
         let (bar, digits) = (output::progress("save", cases as u64), cases.to_string().len());
         for (index, recipe) in recipes.enumerate() {
@@ -125,7 +197,7 @@ impl Args {
         failure: &heedful_conformance::Failure,
         options: &Options,
     ) -> heedful::Result<PathBuf> {
-        let (device, seed, index) = (options.device.family, self.seed, failure.index);
+        let (device, seed, index) = (options.device.family(), self.seed, failure.index);
         let path =
             self.out_dir.join(format!("failure-{device}-seed{seed}-case{index}.safetensors"));
         fs::create_dir_all(&self.out_dir).map_err(|error| Error::file(&self.out_dir, error))?;
@@ -155,7 +227,13 @@ impl Args {
         ));
     }
 
-    fn print_json(&self, report: &Report, saved: &[heedful::Result<PathBuf>]) {
+    fn print_json(
+        &self,
+        report: &Report,
+        saved: &[heedful::Result<PathBuf>],
+        info: &DeviceInfo,
+        layers: Option<usize>,
+    ) {
         for feature in &report.features {
             output::json(&json!({
                 "feature": feature.name,
@@ -176,6 +254,8 @@ impl Args {
             "failed": report.failures.len(),
             "unsupported": report.unsupported(),
             "refusals": report.refusals,
+            "products": device::products(info),
+            "model_layers_passed": layers,
             "conforms": report.conforms(),
             "waived": report.waived,
             "unclaimed": report.unclaimed.iter().map(|feature| feature.name()).collect::<Vec<_>>(),
@@ -186,8 +266,10 @@ impl Args {
 }
 
 fn replay_command(path: &Path, options: &Options) -> String {
-    let simd = options.simd.map(|level| format!(" --simd {level}"));
-    let products = options.products.map(|format| format!(" --products {format}"));
+    let is_cpu = options.device.family() == "cpu";
+    let simd = options.simd.filter(|_| is_cpu).map(|level| format!(" --simd {level}"));
+    let products =
+        options.products.filter(|_| is_cpu).map(|format| format!(" --products {format}"));
     let tuning = options.tuning.as_ref().map(|file| format!(" --tuning {}", file.display()));
     let shapes = options.static_shapes.then(|| " --static-shapes".into());
     let flags: String = [simd, products, tuning, shapes].into_iter().flatten().collect();

@@ -17,21 +17,19 @@ const ENOUGH_BYTES: u128 = 256 << 20;
 const ENOUGH_SCORES: u128 = 20_000_000;
 const MAX_POINTS: usize = 4096;
 
-/// The sizes to time a model at. Start from the default, and set fields.
+/// The sizes to time a model at.
 ///
 /// ```
 /// use heedful::model::Model;
 /// use heedful_benches::speed::Sweep;
 ///
 /// let model = Model::from_json(r#"{"model_type": "gemma3_text"}"#)?;
-/// let mut sweep = Sweep::default();
-/// sweep.keys = vec![256, 1024, 4096];
+/// let sweep = Sweep { keys: vec![256, 1024, 4096], ..Sweep::default() };
 /// // Gemma 3 has two kinds of layer: with a window, and without.
 /// assert_eq!(sweep.points(&model)?.len(), 2 * 3);
 /// # Ok::<(), heedful::Error>(())
 /// ```
 #[derive(Debug, Clone, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Sweep {
     /// Keys in each sequence, the new ones included. If empty, 1,024.
     pub keys: Vec<usize>,
@@ -44,11 +42,14 @@ pub struct Sweep {
     pub head_dims: Vec<usize>,
     /// How K and V are stored. If empty, as the model has them.
     pub kv_types: Vec<KvTypes>,
+    /// Keys in a page, where 0 is no cache. If empty, as the model has it.
+    pub page_sizes: Vec<usize>,
+    /// The threads that each point is to run on. If empty, the device's own.
+    pub threads: Vec<usize>,
 }
 
 /// One kind of layer at one point of a [`Sweep`].
 #[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
 pub struct Point {
     /// A few words that tell the kind of layer from the model's others.
     pub kind: String,
@@ -57,13 +58,22 @@ pub struct Point {
     sizes: Sizes,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+impl Point {
+    /// The threads to run it on, if those are swept.
+    pub fn threads(&self) -> Option<usize> {
+        self.sizes.threads
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 struct Sizes {
     keys: usize,
     new_tokens: Option<usize>,
     batch_size: usize,
     head_dim: Option<usize>,
     kv_types: Option<KvTypes>,
+    page_size: Option<usize>,
+    threads: Option<usize>,
 }
 
 impl Sweep {
@@ -91,8 +101,9 @@ impl Sweep {
 
     fn grid(&self, model: &Model) -> Result<Vec<Sizes>> {
         let new_tokens = (!model.is_encoder()).then_some(1);
-        let mut grid =
-            vec![Sizes { keys: 1024, new_tokens, batch_size: 1, head_dim: None, kv_types: None }];
+        let mut grid = vec![Sizes { keys: 1024, new_tokens, batch_size: 1, ..Sizes::default() }];
+        cross(&mut grid, &self.threads, |sizes, threads| sizes.threads = Some(threads))?;
+        cross(&mut grid, &self.page_sizes, |sizes, keys| sizes.page_size = Some(keys))?;
         cross(&mut grid, &self.kv_types, |sizes, types| sizes.kv_types = Some(types))?;
         cross(&mut grid, &self.head_dims, |sizes, dim| sizes.head_dim = Some(dim))?;
         cross(&mut grid, &self.batch_sizes, |sizes, seqs| sizes.batch_size = seqs)?;
@@ -152,12 +163,21 @@ enum Axis {
     NewTokens,
     BatchSize,
     HeadDim,
+    PageSize,
+    Threads,
     KvTypes,
 }
 
 impl Axis {
-    const ALL: [Self; 5] =
-        [Self::Keys, Self::NewTokens, Self::BatchSize, Self::HeadDim, Self::KvTypes];
+    const ALL: [Self; 7] = [
+        Self::Keys,
+        Self::NewTokens,
+        Self::BatchSize,
+        Self::HeadDim,
+        Self::PageSize,
+        Self::Threads,
+        Self::KvTypes,
+    ];
 }
 
 impl Sizes {
@@ -165,6 +185,9 @@ impl Sizes {
         let mut spec = self.kv_types.map_or(layer.spec, |types| types.apply(layer.spec));
         if let Some(dim) = self.head_dim {
             (spec.head_dim, spec.v_head_dim) = (dim, dim);
+        }
+        if let Some(keys) = self.page_size {
+            spec.page_size = (keys > 0).then_some(keys);
         }
         within("the batch size", self.batch_size as u128, 1, MAX_SEQS as u128)?;
         let seqs = vec![[self.new_tokens.unwrap_or(self.keys), self.keys]; self.batch_size];
@@ -190,6 +213,10 @@ impl Sizes {
             }
             Axis::BatchSize => Some(format!("batch {}", self.batch_size)),
             Axis::HeadDim => self.head_dim.map(|dim| format!("head {dim}")),
+            Axis::PageSize => self
+                .page_size
+                .map(|keys| if keys == 0 { "no cache".into() } else { format!("pages of {keys}") }),
+            Axis::Threads => self.threads.map(|count| format!("threads {count}")),
             Axis::KvTypes => self.kv_types.map(|types| types.to_string()),
         }
     }

@@ -8,7 +8,7 @@ use plotters::prelude::*;
 use super::{Axis, Point};
 use crate::{
     picture::{self, Area, BLUE, Drawn, GRID, INK, ORANGE, font, span, ticks},
-    speed::Measurement,
+    speed::{Measurement, Timing},
 };
 
 const COLOURS: [RGBColor; 8] = [
@@ -23,12 +23,14 @@ const COLOURS: [RGBColor; 8] = [
 ];
 /// Labels on the x axis are at least this share of its length apart.
 const LABEL_GAP: f64 = 0.07;
+/// A point with a greater spread is drawn hollow, and no line goes to it.
+const MOST_SPREAD: f64 = 0.25;
 
 /// A kind of layer, with every size fixed but that on the x axis.
 struct Line {
     name: String,
-    /// The place on the x axis, and the milliseconds.
-    points: Vec<(f64, f64)>,
+    /// Each with its place on the x axis.
+    points: Vec<(f64, Timing)>,
 }
 
 /// Draws an SVG document with a line for each kind of layer and each value of the other sizes.
@@ -48,7 +50,7 @@ pub fn sweep_svg(title: &str, points: &[Point], measurements: &[Measurement]) ->
             continue;
         };
         let name = format!("{}, {}", point.kind, point.sizes.words(Some(axis)).join(", "));
-        let place = (place(point, axis, &mut labels), timed.timing.median_ms);
+        let place = (place(point, axis, &mut labels), timed.timing);
         match lines.iter_mut().find(|line| line.name == name) {
             Some(line) => line.points.push(place),
             None => lines.push(Line { name, points: vec![place] }),
@@ -58,7 +60,7 @@ pub fn sweep_svg(title: &str, points: &[Point], measurements: &[Measurement]) ->
     labels.sort_by(|a, b| a.0.total_cmp(&b.0));
 
     let longest = lines.iter().map(|line| line.name.len()).max().unwrap_or(0);
-    picture::with_key(title, [lines.len(), longest], |chart, key| {
+    picture::with_key(title, [lines.len() + 3, longest], |chart, key| {
         draw_chart(chart, axis, labels, &lines)?;
         draw_key(key, &lines)
     })
@@ -72,13 +74,15 @@ fn place(point: &Point, axis: Axis, labels: &mut Vec<(f64, String)>) -> f64 {
         Axis::NewTokens => Some(sizes.new_tokens.unwrap_or(sizes.keys)),
         Axis::BatchSize => Some(sizes.batch_size),
         Axis::HeadDim => sizes.head_dim,
+        Axis::PageSize => sizes.page_size,
+        Axis::Threads => sizes.threads,
         Axis::KvTypes => None,
     };
     let label = number.map(|number| number.to_string()).or(sizes.word(axis)).unwrap_or_default();
     if let Some(&(place, _)) = labels.iter().find(|(_, known)| *known == label) {
         return place;
     }
-    let place = number.map_or((labels.len() as f64).exp2(), |number| number.max(1) as f64);
+    let place = number.map_or((labels.len() as f64).exp2(), |number| (number as f64).max(0.5));
     labels.push((place, label));
     place
 }
@@ -90,7 +94,8 @@ fn draw_chart(
     lines: &[Line],
 ) -> Drawn {
     let all = || lines.iter().flat_map(|line| &line.points);
-    let (xs, ys) = (span(all().map(|point| point.0)), span(all().map(|point| point.1)));
+    let (xs, ys) =
+        (span(all().map(|point| point.0)), span(all().flat_map(|point| whisker(&point.1))));
     let xs = xs.start * 1.7..xs.end / 1.7;
     labels.dedup_by(|next, last| (next.0 / last.0).log(xs.end / xs.start) < LABEL_GAP);
     let label = |x: &f64| {
@@ -113,6 +118,8 @@ fn draw_chart(
             Axis::NewTokens => "new tokens in a sequence",
             Axis::BatchSize => "batch size",
             Axis::HeadDim => "head size",
+            Axis::PageSize => "keys in a page, or 0 for no cache",
+            Axis::Threads => "threads",
             Axis::KvTypes => "type of K and V",
         })
         .y_desc("ms a layer")
@@ -125,14 +132,30 @@ fn draw_chart(
         .draw()?;
     for (index, line) in lines.iter().enumerate() {
         let (stroke, marker) = style(index);
+        let place = |&(x, timing): &(f64, Timing)| (x, timing.median_ms);
+        let is_steady = |point: &(f64, Timing)| point.1.spread.is_some_and(|it| it <= MOST_SPREAD);
         // Nothing lies between two types.
-        if axis != Axis::KvTypes {
-            chart.draw_series(LineSeries::new(line.points.iter().copied(), stroke))?;
+        for run in line.points.split(|point| !is_steady(point)).filter(|_| axis != Axis::KvTypes) {
+            chart.draw_series(LineSeries::new(run.iter().map(place), stroke))?;
         }
-        let mark = |&point| EmptyElement::at(point) + Polygon::new(marker.clone(), stroke.filled());
-        chart.draw_series(line.points.iter().map(mark))?;
+        let thin = stroke.stroke_width(1);
+        for point @ &(x, timing) in &line.points {
+            let [low, high] = whisker(&timing);
+            chart.draw_series([PathElement::new([(x, low), (x, high)], thin)])?;
+            let fill = if is_steady(point) { stroke.filled() } else { WHITE.filled() };
+            let outline = PathElement::new([&marker[..], &marker[..1]].concat(), thin);
+            chart.draw_series([EmptyElement::at(place(point))
+                + Polygon::new(marker.clone(), fill)
+                + outline])?;
+        }
     }
     Ok(())
+}
+
+/// The 10th and the 90th percentile.
+fn whisker(timing: &Timing) -> [f64; 2] {
+    let width = 2.0 * timing.spread.unwrap_or(0.0) * timing.median_ms;
+    [timing.low_ms, timing.median_ms.max(timing.low_ms + width)]
 }
 
 fn draw_key(area: &Area<'_>, lines: &[Line]) -> Drawn {
@@ -143,6 +166,12 @@ fn draw_key(area: &Area<'_>, lines: &[Line]) -> Drawn {
             &(EmptyElement::at((12, y + 5)) + sample + Polygon::new(marker, stroke.filled())),
         )?;
         area.draw_text(&picture::shortened(&line.name), &font(15), (32, y))?;
+    }
+    let hollow = format!("hollow: spread over {}%, or unknown", 100.0 * MOST_SPREAD);
+    for (note, row) in
+        ["bars: spread, 10th to 90th percentile", &hollow].iter().zip(lines.len() + 1..)
+    {
+        area.draw_text(note, &font(13), (0, picture::key_row(row)))?;
     }
     Ok(())
 }

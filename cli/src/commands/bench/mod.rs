@@ -3,15 +3,19 @@
 mod report;
 mod sweep;
 
-use std::{collections::HashMap, path::PathBuf, time::Duration};
-
-use heedful::{Device, Error, Runtime, dynamic::AnyDevice};
-use heedful_benches::speed::{
-    Baseline, Ceilings, Measurement, Point, Step, Verdict, Workload, disable_huge_pages,
-    measure_in_turns, roofline_svg, sweep_svg,
+use std::{
+    collections::{BTreeSet, HashMap},
+    path::PathBuf,
+    time::Duration,
 };
 
-use self::report::Report;
+use heedful::{Device, Error, Runtime, backend::Tiles, dynamic::AnyDevice};
+use heedful_benches::speed::{
+    Baseline, Ceilings, Measurement, Step, Verdict, Workload, disable_huge_pages, measure_in_turns,
+    roofline_svg, sweep_svg,
+};
+
+use self::{report::Report, sweep::Swept};
 use crate::{
     Options, destination, device,
     failure::{Failure, Outcome, Status},
@@ -35,7 +39,7 @@ pub struct Args {
     /// Compare with the saved output of `heedful bench --json`
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
-    /// Exit with 1 if a workload is slower than its baseline by more than the noise
+    /// Exit with 1 if a workload is slower than its baseline, or cannot be judged
     #[arg(long, requires = "baseline")]
     fail_if_slower: bool,
     /// Repeat each workload for about this long
@@ -58,13 +62,17 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     if args.csv && options.json {
         return Err(Failure::new(Status::BadInput, "--csv and --json both take stdout: give one"));
     }
-    let points = args.sweep.points()?;
-    let workloads = match (&points, &args.workloads) {
-        (Some(points), _) => points.iter().map(|point| point.workload.clone()).collect(),
+    let swept = args.sweep.points(&options.threads)?;
+    let listed = match (&swept, &args.workloads) {
+        (Some(_), _) => Vec::new(),
         (None, Some(path)) => Workload::read_all(path)?,
         (None, None) => Workload::standard(),
     };
-    let groups = select(&workloads, &args.only)?;
+    let runs = by_threads(&listed, swept.as_ref(), &args.only, &options.threads)?;
+    if runs.len() > 1 && swept.is_none() && args.plot.is_some() {
+        let message = "a roofline is for one number of threads: to plot several, sweep a --model";
+        return Err(Failure::new(Status::BadInput, message));
+    }
     let baseline = args.baseline.as_deref().map(Baseline::read).transpose()?;
     let inputs = [&args.workloads, &args.sweep.model, &args.baseline, &options.tuning];
     destination::check(args.plot.as_deref(), &inputs)?;
@@ -72,8 +80,42 @@ pub fn run(args: Args, options: &Options) -> Outcome {
         let refused = |why| Failure::new(Status::Unavailable, format!("--no-huge-pages: {why}"));
         disable_huge_pages().map_err(refused)?;
     }
-    let runtime = device::open(options)?;
-    Bench { args: &args, runtime, baseline, points }.run(&groups, options)
+    Bench { args: &args, baseline, swept }.run(&runs, options)
+}
+
+/// What is timed on one number of threads.
+struct Run {
+    threads: Option<u16>,
+    groups: Vec<Vec<Workload>>,
+}
+
+fn by_threads(
+    listed: &[Workload],
+    swept: Option<&Swept>,
+    only: &[String],
+    threads: &[u16],
+) -> Outcome<Vec<Run>> {
+    let points = swept.map_or(&[][..], |swept| &swept.points);
+    let all =
+        Vec::from_iter(listed.iter().chain(points.iter().map(|point| &point.workload)).cloned());
+    let groups = Vec::from_iter(
+        select(&all, only)?.into_iter().map(|group| Vec::from_iter(group.into_iter().cloned())),
+    );
+    if threads.len() <= 1 {
+        return Ok(vec![Run { threads: threads.first().copied(), groups }]);
+    }
+    let run = |count: u16| {
+        let own =
+            |workload: &Workload| match points.iter().find(|point| point.workload == *workload) {
+                Some(point) => (point.threads() == Some(count.into())).then(|| workload.clone()),
+                None => Some(workload.with_suffix(&format!(", threads {count}"))),
+            };
+        Run {
+            threads: Some(count),
+            groups: groups.iter().filter_map(|group| group.iter().map(own).collect()).collect(),
+        }
+    };
+    Ok(BTreeSet::from_iter(threads.iter().copied()).into_iter().map(run).collect())
 }
 
 /// The workloads to time, in groups that take turns. The others in a group are beside its first.
@@ -97,41 +139,45 @@ fn select<'a>(workloads: &'a [Workload], only: &[String]) -> Outcome<Vec<Vec<&'a
 
 struct Bench<'a> {
     args: &'a Args,
-    runtime: Runtime<AnyDevice>,
     baseline: Option<Baseline>,
-    /// The points of a sweep, if that is what is timed.
-    points: Option<Vec<Point>>,
+    swept: Option<Swept>,
 }
 
 impl Bench<'_> {
-    fn run(&self, groups: &[Vec<&Workload>], options: &Options) -> Outcome {
-        for workload in groups.iter().flatten() {
-            if let Err(error @ Error::Invalid(_)) = Step::admit(&self.runtime, workload) {
-                return Err(self.blame(workload, error));
-            }
-        }
-        let ceilings = match self.args.ceilings {
-            None if !self.args.no_ceilings => Ceilings::measure(self.runtime.device())?,
-            given => given,
-        };
-        let mut report = Report::new(self, self.runtime.device().info(), ceilings, options);
-        let (bar, mut failures) = (output::progress("bench", groups.len() as u64), Vec::new());
-        for group in bar.wrap_iter(groups.iter()) {
-            bar.set_message(group[0].name().to_owned());
-            for (&workload, measured) in group.iter().zip(self.measure(group)) {
-                match measured {
-                    Ok(measurement) => bar.suspend(|| report.add(workload, measurement)),
-                    Err(error) => failures.push(self.blame(workload, error)),
+    fn run(&self, runs: &[Run], options: &Options) -> Outcome {
+        let (mut report, mut failures) = (Report::new(self, options), Vec::new());
+        for Run { threads, groups } in runs {
+            let runtime = device::open_on(*threads, options)?;
+            for workload in groups.iter().flatten() {
+                if let Err(error @ Error::Invalid(_)) = Step::admit(&runtime, workload) {
+                    return Err(self.blame(workload, error));
                 }
             }
-            output::check()?;
+            let ceilings = match self.args.ceilings {
+                None if !self.args.no_ceilings => Ceilings::measure(runtime.device())?,
+                given => given,
+            };
+            report.begin(runtime.device().info(), ceilings);
+            let bar = output::progress("bench", groups.len() as u64);
+            for group in bar.wrap_iter(groups.iter()) {
+                bar.set_message(group[0].name().to_owned());
+                for (workload, measured) in group.iter().zip(self.measure(&runtime, group)) {
+                    let tiles = runtime.tuning().tiles(runtime.device(), &workload.spec());
+                    match measured {
+                        Ok(timed) => {
+                            bar.suspend(|| report.add(workload, timed, tiles != Tiles::default()))
+                        }
+                        Err(error) => failures.push(self.blame(workload, error)),
+                    }
+                }
+                output::check()?;
+            }
         }
-        drop(bar);
         report.finish();
 
         failures.extend(self.plot(&report).err());
         if self.args.fail_if_slower {
-            failures.extend(report.regressions().map(|why| Failure::new(Status::WrongResult, why)));
+            failures.extend(report.not_cleared().map(|why| Failure::new(Status::WrongResult, why)));
         }
         let messages: Vec<_> = failures.iter().map(|failure| failure.message.as_str()).collect();
         let gravest = failures.iter().map(|failure| failure.status).min();
@@ -139,24 +185,30 @@ impl Bench<'_> {
     }
 
     /// A passing load can slow one whole run, so an apparent change is measured afresh.
-    fn measure(&self, group: &[&Workload]) -> Vec<heedful::Result<Measurement>> {
-        let measure = || measure_in_turns(&self.runtime, group, self.args.seconds);
+    fn measure(
+        &self,
+        runtime: &Runtime<AnyDevice>,
+        group: &[Workload],
+    ) -> Vec<heedful::Result<Measurement>> {
+        let measure = || measure_in_turns(runtime, &Vec::from_iter(group), self.args.seconds);
         let has_changed = |one: &Measurement| {
             let change = self.baseline.as_ref().and_then(|saved| saved.compare(one));
-            change.is_some_and(|change| matches!(change.verdict, Verdict::Faster | Verdict::Slower))
+            change.is_some_and(|change| change.verdict != Verdict::Noise)
         };
         let first = measure();
         if first.iter().flatten().any(has_changed) { measure() } else { first }
     }
 
     fn plot(&self, report: &Report<'_>) -> Outcome {
-        let measurements = report.measurements();
+        let (measurements, (machine, ceilings)) = (report.measurements(), report.last_setup());
         let Some(path) = self.args.plot.as_deref().filter(|_| !measurements.is_empty()) else {
             return Ok(());
         };
-        let svg = match &self.points {
-            Some(points) => sweep_svg(&report.machine, points, &measurements)?,
-            None => roofline_svg(&report.machine, &measurements, report.ceilings.as_ref())?,
+        let svg = match &self.swept {
+            Some(Swept { model, points }) => {
+                sweep_svg(&format!("{model}\n{machine}"), points, &measurements)?
+            }
+            None => roofline_svg(&machine, &measurements, ceilings.as_ref())?,
         };
         Ok(heedful::write_atomically(path, svg.as_bytes())?)
     }

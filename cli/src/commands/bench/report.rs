@@ -1,5 +1,6 @@
 //! What `heedful bench` prints: a table, JSON or CSV, and warnings about figures not to be trusted.
 
+use chrono::{SecondsFormat, Utc};
 use comfy_table::Cell;
 use heedful::hal::{DeviceInfo, DeviceKind};
 use heedful_benches::speed::{
@@ -11,42 +12,64 @@ use super::Bench;
 use crate::{Options, csv, device, output};
 
 pub struct Report<'a> {
-    pub machine: String,
-    pub ceilings: Option<Ceilings>,
-    emulated: bool,
     bench: &'a Bench<'a>,
     options: &'a Options,
+    date: String,
+    /// One for each number of threads.
+    setups: Vec<Setup>,
     rows: Vec<Row<'a>>,
+}
+
+struct Setup {
+    info: DeviceInfo,
+    ceilings: Option<Ceilings>,
 }
 
 struct Row<'a> {
     workload: &'a Workload,
+    setup: usize,
+    is_tuned: bool,
     timed: Measurement,
     change: Option<Change>,
 }
 
 impl<'a> Report<'a> {
-    pub(super) fn new(
-        bench: &'a Bench<'a>,
-        info: &DeviceInfo,
-        ceilings: Option<Ceilings>,
-        options: &'a Options,
-    ) -> Self {
-        let pages = if bench.args.no_huge_pages { ", no huge pages" } else { "" };
-        let machine = device::machine(info) + pages;
-        if let Some(other) = bench.baseline.as_ref().and_then(|saved| saved.other_machine(&machine))
-        {
-            output::note(format!("warning: the baseline was measured on {other}"));
-        }
-        let emulated = info.kind == DeviceKind::Emulated;
-        Self { machine, ceilings, emulated, bench, options, rows: Vec::new() }
+    pub(super) fn new(bench: &'a Bench<'a>, options: &'a Options) -> Self {
+        let date = Utc::now().to_rfc3339_opts(SecondsFormat::Secs, true);
+        Self { bench, options, date, setups: Vec::new(), rows: Vec::new() }
+    }
+
+    /// The measurements that follow are of this device.
+    pub fn begin(&mut self, info: &DeviceInfo, ceilings: Option<Ceilings>) {
+        self.setups.push(Setup { info: info.clone(), ceilings });
+    }
+
+    /// The device in words, and its ceilings.
+    pub fn last_setup(&self) -> (String, Option<Ceilings>) {
+        let Setup { info, ceilings } = &self.setups[self.setups.len() - 1];
+        let at_most = if self.setups.len() > 1 { ", and fewer threads" } else { "" };
+        (device::describe(info) + at_most + self.pages(), *ceilings)
+    }
+
+    fn pages(&self) -> &'static str {
+        if self.bench.args.no_huge_pages { ", no huge pages" } else { "" }
+    }
+
+    fn machine(&self, row: &Row<'_>) -> String {
+        device::machine(&self.setups[row.setup].info) + self.pages()
+    }
+
+    /// What really multiplied: decode and some inputs take f32, whatever was chosen.
+    fn products(&self, row: &Row<'_>) -> Option<&str> {
+        let chosen = device::products(&self.setups[row.setup].info);
+        chosen.map(|chosen| if row.timed.has_narrow_products() { chosen } else { "f32" })
     }
 
     /// Takes a measurement. JSON and CSV are printed at once, so that a run which is cut short
     /// keeps what it had.
-    pub fn add(&mut self, workload: &'a Workload, timed: Measurement) {
+    pub fn add(&mut self, workload: &'a Workload, timed: Measurement, is_tuned: bool) {
         let change = self.bench.baseline.as_ref().and_then(|saved| saved.compare(&timed));
-        let row = Row { workload, timed, change };
+        let row = Row { workload, setup: self.setups.len() - 1, is_tuned, timed, change };
         let fields = self.fields(&row);
         if self.options.json {
             output::json(&fields.into_iter().collect());
@@ -74,101 +97,121 @@ impl<'a> Report<'a> {
         self.rows.iter().map(|row| row.timed.clone()).collect()
     }
 
-    /// A sentence for each workload that is slower than its baseline.
-    pub fn regressions(&self) -> impl Iterator<Item = String> {
+    /// A sentence for each workload that is slower than its baseline, or could not be judged.
+    pub fn not_cleared(&self) -> impl Iterator<Item = String> {
         self.rows.iter().filter_map(|Row { timed, change, .. }| {
-            let change = change.filter(|change| change.verdict == Verdict::Slower)?;
-            let [now, before] = [timed.timing.median_ms, change.baseline_ms].map(three_digits);
-            Some(format!("{:?} is slower: {now} ms, against the baseline's {before}", timed.name))
+            let why = match change.map(|change| (change.verdict, change.low_speedup.recip())) {
+                Some((Verdict::Faster | Verdict::Noise, _)) => return None,
+                Some((Verdict::Slower, times)) => {
+                    format!("is slower: it takes {times:.2} times as long")
+                }
+                Some((Verdict::Unknown, _)) => "was not judged: it is too noisy".into(),
+                None => "was not judged: the baseline has no run of this workload".into(),
+            };
+            Some(format!("{:?} {why}", timed.name))
         })
     }
 
-    fn doubts(&self, Row { timed, change, .. }: &Row<'_>) -> impl Iterator<Item = String> {
-        let compute_share = self
-            .ceilings
-            .map(|ceilings| 100.0 * timed.gflops() / timed.own_ceilings(&ceilings).gflops);
+    fn doubts(&self, row @ Row { timed, change, .. }: &Row<'_>) -> impl Iterator<Item = String> {
+        let share = |ceilings| 100.0 * timed.gflops() / timed.own_ceilings(&ceilings).gflops;
+        let compute_share = self.setups[row.setup].ceilings.map(share);
         let past_the_ceiling = compute_share.filter(|&share| share > 100.0).map(|share| {
             format!(
                 "it ran at {share:.0}% of the compute ceiling. Over 100%, the ceiling is too \
                  low, as when it is measured on a busy machine"
             )
         });
-        let unmatched = (self.bench.args.fail_if_slower && change.is_none())
-            .then(|| "the baseline has no run of this workload, so it is not judged".into());
-        let noisy = change.filter(Change::is_too_noisy).map(|change| {
-            let noise = match change.verdict {
-                Verdict::Unknown => "unknown".into(),
-                _ => format!("{:.0}%", 100.0 * change.noise),
-            };
-            format!(
-                "too noisy to judge: the noise is {noise}. Use an idle machine, or more --seconds"
-            )
+        let other_setup = (self.bench.baseline.as_ref())
+            .and_then(|saved| {
+                saved.other_setup(&timed.name, &self.machine(row), self.products(row))
+            })
+            .map(|other| format!("the baseline was measured on {other}"));
+        let noisy = change.filter(|change| change.verdict == Verdict::Unknown).map(|_| {
+            "too noisy to judge. Measure both runs on an idle machine, or for more --seconds".into()
         });
         let uncertain = change.filter(|change| !change.is_same_for_certain).map(|_| {
             "the baseline has no fingerprint, so only the name and amount of work were matched"
                 .into()
         });
-        [past_the_ceiling, unmatched, noisy, uncertain].into_iter().flatten()
+        [past_the_ceiling, other_setup, noisy, uncertain].into_iter().flatten()
     }
 
-    fn fields(&self, Row { workload, timed, change }: &Row<'_>) -> Vec<(&'static str, Value)> {
-        let mut fields = vec![("name", json!(timed.name))];
-        let mut points = self.bench.points.iter().flatten();
+    fn fields(&self, row @ Row { workload, timed, change, .. }: &Row<'_>) -> Vec<(String, Value)> {
+        let (Setup { info, ceilings }, swept) =
+            (&self.setups[row.setup], self.bench.swept.as_ref());
+        let mut first = vec![("name", json!(timed.name))];
+        let mut points = swept.iter().flat_map(|swept| &swept.points);
         let point = points.find(|point| point.workload.name() == timed.name);
-        fields.extend(point.map(|point| ("kind", json!(point.kind))));
-        fields.extend([
+        first.extend(point.map(|point| ("kind", json!(point.kind))));
+        first.extend([
             ("median_ms", json!(timed.timing.median_ms)),
             ("spread", json!(timed.timing.spread)),
             ("samples", json!(timed.timing.samples)),
         ]);
-        fields.extend(workload.columns());
-        fields.extend([
+        let mut last = vec![
             ("gflops", json!(timed.gflops())),
             ("gbytes_per_s", json!(timed.gbytes_per_s())),
-            (
-                "fraction_of_limit",
-                json!(self.ceilings.map(|limit| timed.fraction_of_limit(&limit))),
-            ),
-            ("limit_gflops", json!(self.ceilings.map(|limit| timed.own_ceilings(&limit).gflops))),
-            ("limit_gbytes_per_s", json!(self.ceilings.map(|limit| limit.gbytes_per_s))),
+            ("fraction_of_limit", json!(ceilings.map(|limit| timed.fraction_of_limit(&limit)))),
+            ("limit_gflops", json!(ceilings.map(|limit| timed.own_ceilings(&limit).gflops))),
+            ("limit_gbytes_per_s", json!(ceilings.map(|limit| limit.gbytes_per_s))),
             ("operations", json!(timed.operations)),
             ("bytes", json!(timed.bytes)),
             ("max_error", json!(timed.accuracy.max_error)),
+            ("low_share", json!(timed.timing.low_ms / timed.timing.median_ms)),
             ("beside", json!(workload.beside())),
             ("ratio", json!(timed.ratio.map(|ratio| ratio.median))),
             ("ratio_spread", json!(timed.ratio.and_then(|ratio| ratio.spread))),
             ("at_least", json!(workload.at_least())),
-        ]);
+        ];
         if self.bench.baseline.is_some() {
-            fields.extend([
+            last.extend([
                 ("baseline_ms", json!(change.map(|change| change.baseline_ms))),
                 ("speedup", json!(change.map(|change| change.speedup))),
+                ("low_speedup", json!(change.map(|change| change.low_speedup))),
                 ("noise", json!(change.map(|change| change.noise))),
                 ("verdict", json!(change.map_or("new", |change| change.verdict.name()))),
-                ("too_noisy", json!(change.map(|change| change.is_too_noisy()))),
+                ("too_noisy", json!(change.map(|change| change.verdict == Verdict::Unknown))),
             ]);
         }
-        fields.extend([
+        last.extend(swept.map(|swept| ("model", json!(swept.model))));
+        last.extend([
             ("device", json!(self.options.device.to_string())),
-            ("machine", json!(self.machine)),
-            ("emulated", json!(self.emulated)),
+            ("machine", json!(self.machine(row))),
+            ("threads", json!(device::threads(info))),
+            ("products", json!(self.products(row))),
+            ("tuned", json!(row.is_tuned)),
+            ("emulated", json!(info.kind == DeviceKind::Emulated)),
             ("huge_pages", json!(asks_for_huge_pages())),
+            ("version", json!(env!("CARGO_PKG_VERSION"))),
+            ("date", json!(self.date)),
             ("fingerprint", json!(timed.fingerprint)),
             ("format_version", json!(FORMAT_VERSION)),
         ]);
-        fields
+        let owned = |(name, value): (&str, Value)| (name.to_owned(), value);
+        let columns = workload.columns().into_iter().map(owned);
+        first.into_iter().map(owned).chain(columns).chain(last.into_iter().map(owned)).collect()
     }
 
     fn print_table(&self) {
-        output::line(&self.machine);
-        output::line(match self.ceilings {
-            Some(Ceilings { gflops, gbytes_per_s }) => {
-                format!("ceilings: {gflops:.0} GFLOP/s, {gbytes_per_s:.1} GB/s\n")
-            }
-            None => "ceilings: not measured; --ceilings can state them\n".into(),
-        });
-        let mut header =
-            vec!["workload", "ms a layer", "spread", "GFLOP/s", "GB/s", "of ceiling", "max error"];
+        for Setup { info, ceilings } in &self.setups {
+            output::line(device::describe(info) + self.pages());
+            output::line(match ceilings {
+                Some(Ceilings { gflops, gbytes_per_s }) => {
+                    format!("ceilings: {gflops:.0} GFLOP/s, {gbytes_per_s:.1} GB/s\n")
+                }
+                None => "ceilings: not measured; --ceilings can state them\n".into(),
+            });
+        }
+        let mut header = vec![
+            "workload",
+            "ms a layer",
+            "spread",
+            "GFLOP/s",
+            "GB/s",
+            "of ceiling",
+            "max error",
+            "products",
+        ];
         if self.bench.baseline.is_some() {
             header.extend(["baseline ms", "speedup", "verdict"]);
         }
@@ -181,15 +224,19 @@ impl<'a> Report<'a> {
         }
     }
 
-    fn cells(&self, Row { timed, change, .. }: &Row<'_>) -> Vec<Cell> {
+    fn cells(&self, whole @ Row { timed, change, setup, .. }: &Row<'_>) -> Vec<Cell> {
         let mut row = vec![
             Cell::new(&timed.name),
             Cell::new(three_digits(timed.timing.median_ms)),
             percent("±", timed.timing.spread),
             Cell::new(three_digits(timed.gflops())),
             Cell::new(three_digits(timed.gbytes_per_s())),
-            percent("", self.ceilings.map(|ceilings| timed.fraction_of_limit(&ceilings))),
+            percent(
+                "",
+                self.setups[*setup].ceilings.map(|ceilings| timed.fraction_of_limit(&ceilings)),
+            ),
             Cell::new(format!("{:.1e}", timed.accuracy.max_error)),
+            Cell::new(self.products(whole).unwrap_or("-")),
         ];
         match change {
             Some(change) => row.extend([
@@ -198,8 +245,8 @@ impl<'a> Report<'a> {
                 match change.verdict {
                     Verdict::Faster => output::verdict("faster", true),
                     Verdict::Slower => output::verdict("slower", false),
-                    Verdict::Noise if change.is_too_noisy() => Cell::new("too noisy"),
-                    other => Cell::new(other.name()),
+                    Verdict::Noise => Cell::new("noise"),
+                    Verdict::Unknown => Cell::new("too noisy"),
                 },
             ]),
             None if self.bench.baseline.is_some() => row.extend(["-", "-", "new"].map(Cell::new)),

@@ -45,11 +45,17 @@ pub struct Args {
     #[arg(long, value_name = "TYPE")]
     dtype: Option<DType>,
     /// Keys in a page of the cache; 0 for no cache [default: 16, or 0 for an encoder]
-    #[arg(long, value_name = "N")]
-    page_size: Option<usize>,
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    page_size: Vec<usize>,
     /// Use the latent form of a model such as DeepSeek's, as engines do in decode
     #[arg(long)]
     latent: bool,
+}
+
+/// The points of a sweep, and the model that they are of.
+pub struct Swept {
+    pub model: String,
+    pub points: Vec<Point>,
 }
 
 /// `None` is as many as there are keys.
@@ -57,7 +63,7 @@ type NewTokens = Option<usize>;
 
 impl Args {
     /// What to time, unless none of these flags is given.
-    pub fn points(&self) -> Outcome<Option<Vec<Point>>> {
+    pub fn points(&self, threads: &[u16]) -> Outcome<Option<Swept>> {
         if *self == Self::default() {
             return Ok(None);
         }
@@ -67,13 +73,32 @@ impl Args {
                 Model::new([Layer::new(Spec::new(32, 8, 128, DType::F16), Mask::causal()); 32])?
             }
         };
-        let Self { latent, dtype, page_size, .. } = *self;
-        let model = Form { latent, dtype, page_size, kv_dtype: None }.apply(&model)?;
-        let mut sweep = Sweep::default();
-        (sweep.keys, sweep.new_tokens) = (self.keys.clone(), self.new_tokens.clone());
-        (sweep.batch_sizes, sweep.head_dims) = (self.batch_size.clone(), self.head_dim.clone());
-        sweep.kv_types = self.kv_dtype.clone();
-        Ok(Some(sweep.points(&model)?))
+        // One value is no axis, so it stays out of the names, by which baselines are matched.
+        let axis = |sizes: Vec<usize>| if sizes.len() > 1 { sizes } else { Vec::new() };
+        let sweep = Sweep {
+            keys: self.keys.clone(),
+            new_tokens: self.new_tokens.clone(),
+            batch_sizes: self.batch_size.clone(),
+            head_dims: self.head_dim.clone(),
+            kv_types: self.kv_dtype.clone(),
+            page_sizes: axis(self.page_size.clone()),
+            threads: axis(threads.iter().map(|&count| count.into()).collect()),
+        };
+        let (latent, dtype, page_size) = (self.latent, self.dtype, self.page_size.first().copied());
+        let served = Form { latent, dtype, page_size, kv_dtype: None }.apply(&model)?;
+        Ok(Some(Swept { model: self.name(&served), points: sweep.points(&served)? }))
+    }
+
+    /// The config's file, or its folder if the file has the usual name, with the model's types.
+    fn name(&self, model: &Model) -> String {
+        let dtype = model.layers()[0].spec.dtype;
+        let Some(path) = &self.model else { return format!("32 heads over 8, of 128, in {dtype}") };
+        let path = std::path::absolute(path).unwrap_or_default();
+        let path = path.parent().filter(|_| path.ends_with("config.json")).unwrap_or(&path);
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let (name, kind) =
+            (name.trim_end_matches(".json"), model.model_type().unwrap_or("no type"));
+        format!("{name} ({kind}) in {dtype}")
     }
 }
 
