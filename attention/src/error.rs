@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use heedful_hal::DeviceError;
+use heedful_hal::{DeviceError, reserve};
 
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -60,6 +60,33 @@ impl From<DeviceError> for Error {
             DeviceError::Unsupported(message) => Self::Unsupported(message),
             other => Self::Device(other),
         }
+    }
+}
+
+/// Remembers that memory ran out in a builder whose methods return nothing, until it is checked.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Shortage(Option<usize>);
+
+impl Shortage {
+    /// Adds `items` to `vec`, unless memory has run out or does so now.
+    #[inline]
+    pub fn extend<T>(&mut self, vec: &mut Vec<T>, items: impl IntoIterator<Item = T>) {
+        let mut items = items.into_iter();
+        while self.0.is_none() {
+            let (promised, most) = items.size_hint();
+            if let Err(DeviceError::OutOfMemory { bytes }) = reserve(vec, promised.max(1)) {
+                self.0 = Some(bytes);
+            } else if most.is_some_and(|most| most <= vec.capacity() - vec.len()) {
+                return vec.extend(items);
+            } else {
+                let Some(item) = items.next() else { return };
+                vec.push(item);
+            }
+        }
+    }
+
+    pub fn check(self) -> Result<()> {
+        self.0.map_or(Ok(()), |bytes| Err(DeviceError::OutOfMemory { bytes }.into()))
     }
 }
 

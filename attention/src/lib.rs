@@ -57,10 +57,12 @@ mod batch;
 pub mod bucket;
 pub mod dynamic;
 mod error;
+mod footprint;
 mod inputs;
 mod json_file;
 mod key_ranges;
 mod kv_cache;
+mod late_compile;
 pub mod limits;
 mod merge;
 pub mod model;
@@ -68,6 +70,7 @@ mod one_call;
 mod page_allocator;
 mod page_copy;
 mod plan;
+mod plan_cache;
 pub mod prefill;
 mod runtime;
 mod self_check;
@@ -83,6 +86,7 @@ pub use atomic_file::{check_writable, write_atomically};
 pub use attention::Attention;
 pub use batch::{Batch, Padding, Sequence};
 pub use error::{Error, Result};
+pub use footprint::Footprint;
 pub use half::{bf16, f16};
 /// The device layer: the [`Device`] trait, and the devices that come with Heedful.
 pub use heedful_hal as hal;
@@ -90,22 +94,26 @@ pub use heedful_hal::{
     Device,
     cpu::{Cpu, Products, SimdLevel},
 };
-pub use heedful_kernels::{Backend, Bucket, DType, Feature, KeyLists, KvFormat, Mask, Spec};
+pub use heedful_kernels::{
+    Backend, Bucket, DType, Feature, KeyLists, KvFormat, KvType, KvTypes, Mask, Spec,
+};
 pub use inputs::{Inputs, Outputs};
 #[doc(hidden)]
 pub use json_file::parse_json;
-pub use key_ranges::KeyRanges;
+pub use key_ranges::{KeyRanges, RangePattern};
 pub use kv_cache::{KvCache, KvLayout, kv_bytes_per_token};
+pub use late_compile::LateCompile;
 pub use merge::MergePlan;
 pub use one_call::attend;
 pub use page_allocator::PageAllocator;
 pub use page_copy::copy_pages;
 pub use plan::Plan;
+pub use plan_cache::{CachedPlan, PlanCache};
 pub use runtime::Runtime;
 pub use tensor::{DeviceTensor, Element, Strided, Tensor, TensorMut};
 #[doc(hidden)]
 pub use text_file::read_text;
-pub use warm_up::{LateCompile, WarmUp};
+pub use warm_up::WarmUp;
 
 /// What a port implements to run attention on a new [`Device`].
 pub mod backend {

@@ -48,8 +48,8 @@ impl<D: Backend> MergePlan<D> {
     ///
     /// `outs` is `[states, tokens, q_heads, v_head_dim]`, and `lses` is `[states, tokens, q_heads]`
     /// in f32. A state with no visible key adds nothing: its `lse` is -inf, or +inf as
-    /// FlashAttention 2 marks it, on a device with [`Feature::InfiniteLse`](crate::Feature). A sink
-    /// counts once for each state that was computed with it, so give it to just one.
+    /// FlashAttention 2 marks it. A sink counts once for each state that was computed with it, so
+    /// give it to just one.
     pub fn merge_states<'a>(
         &self,
         outs: Tensor<'a, D::Memory>,
@@ -67,7 +67,7 @@ impl<D: Backend> MergePlan<D> {
         let axes = [Exactly("states", states), Exactly("tokens", tokens), q_heads];
         let lses = lses.operand(Form::lse("lses", axes))?;
         let (out, lse) = outputs.into().check(spec, 1, tokens)?;
-        let args = MergeArgs::new(outs, lses, out, lse);
+        let args = MergeArgs { outs, lses, out, lse };
         // SAFETY: every tensor has just been matched to the programs' spec and capacity.
         Ok(unsafe { D::Source::merge(self.runtime.device(), &self.programs, args) }?)
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use heedful_kernels::{CheckedBatch, Kernels, Operation};
 
 use crate::{
-    Backend, Batch, Bucket, Inputs, Mask, Outputs, Result, Runtime, Spec,
+    Backend, Batch, Bucket, Error, Inputs, Mask, Outputs, Result, Runtime, Spec,
     batch::{self, Needs},
     error::ensure,
     limits::check_bucket,
@@ -38,6 +38,10 @@ pub struct Plan<D: Backend> {
     spec: Spec,
     mask: Mask,
     bucket: Bucket,
+    batch: CheckedBatch,
+    /// A refill checks into this, so that a refusal leaves `batch` whole.
+    spare: CheckedBatch,
+    refills: u64,
     /// `None` while `lowered` holds no whole batch.
     needs: Option<Needs>,
     lowered: <D::Source as Kernels<D>>::Plan,
@@ -53,7 +57,7 @@ impl<D: Backend> Plan<D> {
     ) -> Result<Self> {
         let _span = tracing::trace_span!("plan").entered();
         // The batch is checked first, so that a bad one compiles and allocates nothing.
-        let mut checked = runtime.take_spare_batch();
+        let mut checked = CheckedBatch::default();
         let needs = check(runtime.device(), &spec, batch, mask, &mut checked)?;
         let shape = batch.shape();
         let bucket = bucket(&shape)?;
@@ -63,9 +67,8 @@ impl<D: Backend> Plan<D> {
         let programs = runtime.programs(Operation::Attend, &spec, &bucket)?;
         let mut lowered = D::Source::new_plan(runtime.device(), &spec, &bucket, programs)?;
         D::Source::lower(runtime.device(), &mut lowered, &checked)?;
-        runtime.keep_spare_batch(checked);
-        let runtime = runtime.clone();
-        Ok(Self { runtime, spec, mask, bucket, needs: Some(needs), lowered })
+        let (runtime, spare, needs) = (runtime.clone(), CheckedBatch::default(), Some(needs));
+        Ok(Self { runtime, spec, mask, bucket, batch: checked, spare, refills: 0, needs, lowered })
     }
 
     /// Replaces the batch with another that the plan's bucket covers.
@@ -74,12 +77,12 @@ impl<D: Backend> Plan<D> {
     /// the batch is refused, the plan still holds the one before.
     pub fn refill(&mut self, batch: &Batch) -> Result<()> {
         let _span = tracing::trace_span!("plan").entered();
-        let (device, mut checked) = (self.runtime.device(), self.runtime.take_spare_batch());
-        let needs = check(device, &self.spec, batch, self.mask, &mut checked)?;
+        let device = self.runtime.device();
+        let needs = check(device, &self.spec, batch, self.mask, &mut self.spare)?;
         check_fits(&batch.shape(), &self.bucket)?;
-        self.needs = None;
-        D::Source::lower(device, &mut self.lowered, &checked)?;
-        self.runtime.keep_spare_batch(checked);
+        (self.needs, self.refills) = (None, self.refills + 1);
+        std::mem::swap(&mut self.batch, &mut self.spare);
+        D::Source::lower(device, &mut self.lowered, &self.batch)?;
         self.needs = Some(needs);
         Ok(())
     }
@@ -98,14 +101,31 @@ impl<D: Backend> Plan<D> {
         inputs: Inputs<'a, D::Memory>,
         outputs: impl Into<Outputs<'a, D::Memory>>,
     ) -> Result<()> {
-        let Some(needs) = &self.needs else {
-            let message = "the plan's last refill failed on the device: refill it again";
-            return Err(crate::Error::Invalid(message.into()));
-        };
-        let args = inputs.check(outputs.into(), &self.spec, needs)?;
+        let needs = self.needs.as_ref().ok_or_else(unfilled)?;
+        let args = inputs.check(outputs.into(), &self.spec, &self.batch, needs)?;
         // SAFETY: `needs` is set only once a checked batch has been lowered, and the arguments
         // have just been checked against it and against the spec.
         Ok(unsafe { D::Source::attend(self.runtime.device(), &mut self.lowered, args) }?)
+    }
+
+    /// Refuses what [`run`](Self::run) would, and writes nothing.
+    ///
+    /// Call it before an append, and a layer that is refused leaves its cache as it was.
+    pub fn check<'a>(
+        &self,
+        inputs: Inputs<'a, D::Memory>,
+        outputs: impl Into<Outputs<'a, D::Memory>>,
+    ) -> Result<()> {
+        let needs = self.needs.as_ref().ok_or_else(unfilled)?;
+        inputs.check(outputs.into(), &self.spec, &self.batch, needs).map(drop)
+    }
+
+    pub(crate) fn is_for(&self, spec: Spec, mask: Mask) -> bool {
+        self.spec == spec && self.mask == mask
+    }
+
+    pub(crate) fn refills(&self) -> u64 {
+        self.refills
     }
 
     /// The capacities that the plan was made for.
@@ -113,10 +133,17 @@ impl<D: Backend> Plan<D> {
         self.bucket
     }
 
-    /// The memory that the plan's work list and scratch take, in bytes.
+    /// The memory that the plan's batch, work list and scratch take, in bytes.
     pub fn scratch_bytes(&self) -> usize {
-        D::Source::plan_bytes(&self.lowered)
+        let CheckedBatch { mask: _, sequences, pages, key_ranges, key_range_starts } = &self.batch;
+        let ranges = size_of_val(&**key_ranges) + size_of_val(&**key_range_starts);
+        let batch = size_of_val(&**sequences) + size_of_val(&**pages) + ranges;
+        batch + D::Source::plan_bytes(&self.lowered)
     }
+}
+
+fn unfilled() -> Error {
+    Error::Invalid("the plan's last refill failed on the device: refill it again".into())
 }
 
 fn check<D: Backend>(

@@ -4,7 +4,7 @@ use heedful_hal::{Memory, View};
 use heedful_kernels::Operand;
 
 use crate::{
-    DType, KvFormat, Result, Spec,
+    DType, KvFormat, KvType, Result, Spec,
     error::ensure,
     tensor::{
         Axis::{self, Broadcast, Exactly},
@@ -88,7 +88,7 @@ impl Stored {
             ensure!(
                 DType::FLOATS.contains(&dtype) || dtype == DType::I8,
                 "the dtype of {tensor} is {dtype}, but must be f32, f16, bf16, f8e4m3, f8e5m2 or \
-                 i8, or u8 with a {format_name} of q8_0 or q4_0"
+                 i8, or u8 with a {format_name} such as q8_0"
             );
         }
         Ok(())
@@ -117,9 +117,46 @@ impl Stored {
         Ok(())
     }
 
+    /// The one scale of the whole tensor. Integers that have no other must state it, since a default
+    /// would round values to whole numbers.
+    pub fn scale(&self, stated: Option<f32>) -> Result<f32> {
+        let Names { tensor, scale, scales, .. } = self.names;
+        ensure!(
+            stated.is_some() || (self.dtype, self.format) != (DType::I8, KvFormat::Elements),
+            "{tensor} is stored in i8 with no scale: give {scales}, or state a {scale}, which is 1 \
+             if the values are whole numbers"
+        );
+        Ok(stated.unwrap_or(1.0))
+    }
+
+    /// Refuses calibrated scales that would lose a head's values, if the host can read them.
+    pub fn check_shared_scales<M: Memory + ?Sized>(
+        &self,
+        Operand { view, shape, strides }: Operand<View<'_, M>>,
+        stored_shape: [usize; 4],
+    ) -> Result<()> {
+        let is_shared = shape[..2] == [1, 1] && stored_shape[..2] != [1, 1];
+        let Some(bytes) = view.memory().on_host().filter(|_| is_shared) else { return Ok(()) };
+        let (scales, _) = bytes[view.byte_range()].as_chunks();
+        for (head, group) in (0..shape[2]).flat_map(|head| (0..shape[3]).map(move |i| (head, i))) {
+            let scale = f32::from_le_bytes(scales[head * strides[2] + group]);
+            ensure!(
+                scale.is_finite() && scale != 0.0,
+                "{}[{head}][{group}] is {scale}, but a scale that all tokens share must be finite \
+                 and not 0",
+                self.names.scales
+            );
+        }
+        Ok(())
+    }
+
     /// The scales that a head has, if there is a tensor of them.
     pub fn groups(&self) -> Option<usize> {
-        if let KvFormat::Scaled { groups } = self.format { Some(groups) } else { None }
+        self.kv_type().groups()
+    }
+
+    fn kv_type(&self) -> KvType {
+        KvType { dtype: self.dtype, format: self.format }
     }
 
     /// The elements that a head is stored in.
@@ -129,7 +166,7 @@ impl Stored {
 
     /// The bytes of one head, with its scales if each head of each token has its own.
     pub fn head_bytes(&self) -> usize {
-        self.stored_len() * self.dtype.size() + self.groups().unwrap_or(0) * DType::F32.size()
+        self.kv_type().head_bytes(self.head_dim)
     }
 
     /// The form of the stored tensor.

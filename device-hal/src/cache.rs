@@ -9,7 +9,6 @@ use std::{
 
 /// What a [`ProgramCache`] has done so far.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct CacheStats {
     /// Look-ups that found a program.
     pub hits: u64,
@@ -19,7 +18,12 @@ pub struct CacheStats {
     pub compile_time: Duration,
 }
 
+/// How many programs a cache holds before it drops some that nothing else holds.
+const MAX_IDLE: usize = 1024;
+
 /// Programs by key. Threads that race for one key compile it once; other keys do not wait.
+///
+/// A program stays for as long as anyone holds it. Of the others, those used most recently stay.
 #[derive(Debug)]
 pub struct ProgramCache<K, P> {
     state: Mutex<State<K, P>>,
@@ -27,7 +31,10 @@ pub struct ProgramCache<K, P> {
 
 #[derive(Debug)]
 struct State<K, P> {
-    programs: HashMap<K, Arc<P>>,
+    /// Each program, and the number of the look-up that last gave it.
+    programs: HashMap<K, (Arc<P>, u64)>,
+    /// How many programs were held elsewhere when the idle ones were last dropped.
+    held: usize,
     /// One lock for each key that has been asked for but is not compiled yet.
     turns: HashMap<K, Arc<Mutex<()>>>,
     stats: CacheStats,
@@ -35,8 +42,8 @@ struct State<K, P> {
 
 impl<K, P> Default for ProgramCache<K, P> {
     fn default() -> Self {
-        let (programs, turns, stats) = Default::default();
-        Self { state: Mutex::new(State { programs, turns, stats }) }
+        let (programs, held, turns, stats) = Default::default();
+        Self { state: Mutex::new(State { programs, held, turns, stats }) }
     }
 }
 
@@ -62,13 +69,26 @@ impl<K: Clone + Eq + Hash, P> ProgramCache<K, P> {
         }
 
         let start = Instant::now();
-        let program = Arc::new(compile()?);
+        let compiled = compile();
         let mut state = lock(&self.state);
+        // Threads that wait for this turn will each try again, and the last of them removes it.
+        if compiled.is_ok() || Arc::strong_count(&turn) == 2 {
+            state.turns.remove(key);
+        }
+        let program = Arc::new(compiled?);
         state.stats.misses += 1;
         state.stats.compile_time += start.elapsed();
-        state.programs.insert(key.clone(), Arc::clone(&program));
-        state.turns.remove(key);
+        let now = state.stats.hits + state.stats.misses;
+        state.programs.insert(key.clone(), (Arc::clone(&program), now));
+        state.drop_idle();
         Ok(program)
+    }
+
+    /// Removes the programs that nothing else holds, and gives them.
+    pub fn take_idle(&self) -> HashMap<K, P> {
+        let mut state = lock(&self.state);
+        let idle = state.programs.extract_if(|_, (program, _)| Arc::strong_count(program) == 1);
+        idle.filter_map(|(key, (program, _))| Some((key, Arc::into_inner(program)?))).collect()
     }
 
     /// The keys of the programs compiled so far, in no particular order.
@@ -84,9 +104,24 @@ impl<K: Clone + Eq + Hash, P> ProgramCache<K, P> {
 
 impl<K: Eq + Hash, P> State<K, P> {
     fn hit(&mut self, key: &K) -> Option<Arc<P>> {
-        let program = Arc::clone(self.programs.get(key)?);
+        let (program, last_used) = self.programs.get_mut(key)?;
         self.stats.hits += 1;
-        Some(program)
+        *last_used = self.stats.hits + self.stats.misses;
+        Some(Arc::clone(program))
+    }
+
+    /// Drops the older half of the idle programs, once there may be too many.
+    fn drop_idle(&mut self) {
+        if self.programs.len() <= self.held + MAX_IDLE {
+            return;
+        }
+        let is_idle = |program: &Arc<P>| Arc::strong_count(program) == 1;
+        let idle = self.programs.values().filter(|(program, _)| is_idle(program));
+        let mut uses = Vec::from_iter(idle.map(|&(_, last_used)| last_used));
+        self.held = self.programs.len() - uses.len();
+        uses.sort_unstable();
+        let oldest_kept = uses.len().checked_sub(MAX_IDLE / 2).map_or(0, |index| uses[index]);
+        self.programs.retain(|_, (program, used)| *used >= oldest_kept || !is_idle(program));
     }
 }
 
@@ -131,6 +166,17 @@ mod tests {
         assert!(std::panic::catch_unwind(panics).is_err());
         assert_eq!(cache.get_or_compile::<()>(&0, || Ok(7)), Ok(Arc::new(7)));
         assert_eq!((cache.stats().misses, cache.keys()), (1, vec![0]));
+    }
+
+    #[test]
+    fn idle_programs_are_bounded_and_held_ones_stay() {
+        let cache = ProgramCache::default();
+        let get = |key: usize| cache.get_or_compile::<()>(&key, || Ok(key)).unwrap();
+        let held = get(0);
+        (1..10 * MAX_IDLE).for_each(|key| drop((get(key), get(1))));
+        let keys = cache.keys();
+        assert!(keys.len() <= MAX_IDLE + 3 && keys.contains(&held));
+        assert_eq!(cache.stats().misses, 10 * MAX_IDLE as u64);
     }
 
     #[test]

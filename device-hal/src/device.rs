@@ -99,7 +99,6 @@ pub trait Device: Send + Sync + Sized + 'static {
 
 /// One run of a program: a grid of independent blocks, views and a parameter block.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Launch<'a, 'm, M: Memory + ?Sized> {
     /// Blocks along each axis. If any is zero, nothing runs.
     pub grid: [u32; 3],
@@ -157,7 +156,6 @@ pub enum DeviceKind {
 
 /// A device's description.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct DeviceInfo {
     /// The family, such as `cpu`, `wgpu` or `cuda`.
     pub backend: String,

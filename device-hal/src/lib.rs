@@ -15,5 +15,5 @@ pub mod wgpu;
 
 pub use cache::{CacheStats, ProgramCache};
 pub use device::{Device, DeviceInfo, DeviceKind, Handover, Launch};
-pub use error::DeviceError;
+pub use error::{DeviceError, by_name, reserve, warn};
 pub use memory::{Memory, View, ViewMut};

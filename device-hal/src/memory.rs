@@ -18,11 +18,20 @@ use crate::DeviceError;
 pub trait Memory: Send + Sync + 'static {
     /// The size in bytes, which must not change while the memory is borrowed.
     fn byte_len(&self) -> usize;
+
+    /// The bytes, if the host can read them in place. It lets small tensors' values be checked.
+    fn on_host(&self) -> Option<&[u8]> {
+        None
+    }
 }
 
 impl Memory for [u8] {
     fn byte_len(&self) -> usize {
         self.len()
+    }
+
+    fn on_host(&self) -> Option<&[u8]> {
+        Some(self)
     }
 }
 

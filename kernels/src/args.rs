@@ -3,6 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 use heedful_hal::{Memory, View, ViewMut};
 
+use crate::CheckedBatch;
+
 /// A checked tensor of four axes, the last of them contiguous.
 ///
 /// The view starts at the first element and ends with the last. Its offset is a multiple of the
@@ -19,9 +21,12 @@ pub struct Operand<V> {
 }
 
 /// The arguments of attention. Each optional input is present just when the spec turns it on.
+///
+/// A key that a row does not see must not touch it, whatever K and V hold there.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct AttendArgs<'a, M: Memory + ?Sized> {
+    /// The batch that the plan last lowered. The plan keeps it, so a back end need not.
+    pub batch: &'a CheckedBatch,
     /// `[rows, tokens, q_heads, head_dim]`.
     pub q: Operand<View<'a, M>>,
     /// `[rows, tokens, kv_heads, head_dim]`, or with a cache `[pages, page_size, ..]`. In a block
@@ -50,37 +55,13 @@ pub struct AttendArgs<'a, M: Memory + ?Sized> {
     /// `[rows, tokens, kv_heads, entries]` in i32, with at most the spec's number of entries.
     ///
     /// Nothing has checked the values. An entry that is negative, or past the sequence's end, is
-    /// skipped, and so is a listed key that its query does not see by position.
+    /// skipped, and so is a listed key that its query does not see by position. A list is a set:
+    /// an entry that is repeated counts once.
     pub key_indices: Option<Operand<View<'a, M>>>,
     /// Like `k`, in f32, with a last axis of the format's groups. Unused slots may hold NaN.
     pub k_scales: Option<Operand<View<'a, M>>>,
     /// Like `k_scales`, for V.
     pub v_scales: Option<Operand<View<'a, M>>>,
-}
-
-impl<'a, M: Memory + ?Sized> AttendArgs<'a, M> {
-    /// Arguments with unit scales and nothing optional.
-    pub fn new([q, k, v]: [Operand<View<'a, M>>; 3], out: Operand<ViewMut<'a, M>>) -> Self {
-        let (lse, softcap, sinks, alibi_slopes, mask, bias) = Default::default();
-        let (key_indices, k_scales, v_scales) = Default::default();
-        Self {
-            q,
-            k,
-            v,
-            out,
-            lse,
-            scale: 1.0,
-            v_scale: 1.0,
-            softcap,
-            sinks,
-            alibi_slopes,
-            mask,
-            bias,
-            key_indices,
-            k_scales,
-            v_scales,
-        }
-    }
 }
 
 /// Where one token goes in a paged cache.
@@ -95,7 +76,6 @@ pub struct Slot {
 
 /// The arguments of an append, which stores `encode(new / scale)` and touches nothing else.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct AppendArgs<'a, M: Memory + ?Sized> {
     /// `[rows, tokens, kv_heads, dim]` in the spec's `dtype`.
     pub new: Operand<View<'a, M>>,
@@ -122,22 +102,8 @@ pub enum AppendScales<'a, M: Memory + ?Sized> {
     Computed(Operand<ViewMut<'a, M>>),
 }
 
-impl<'a, M: Memory + ?Sized> AppendArgs<'a, M> {
-    /// Gathers the arguments.
-    pub fn new(
-        new: Operand<View<'a, M>>,
-        cache: Operand<ViewMut<'a, M>>,
-        slots: View<'a, M>,
-        scale: f32,
-    ) -> Self {
-        Self { new, cache, slots, scale, scales: None }
-    }
-}
-
-/// The arguments of a merge. A state whose `lse` is -inf adds nothing, whatever its `out` holds,
-/// and so does one at +inf on a device with [`Feature::InfiniteLse`](crate::Feature::InfiniteLse).
+/// The arguments of a merge. A state whose `lse` is infinite adds nothing, whatever its `out` holds.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct MergeArgs<'a, M: Memory + ?Sized> {
     /// `[states, tokens, q_heads, v_head_dim]`, with at most the bucket's `tokens`.
     pub outs: Operand<View<'a, M>>,
@@ -147,16 +113,4 @@ pub struct MergeArgs<'a, M: Memory + ?Sized> {
     pub out: Operand<ViewMut<'a, M>>,
     /// `[1, tokens, q_heads, 1]` in f32.
     pub lse: Option<Operand<ViewMut<'a, M>>>,
-}
-
-impl<'a, M: Memory + ?Sized> MergeArgs<'a, M> {
-    /// Gathers the arguments.
-    pub fn new(
-        outs: Operand<View<'a, M>>,
-        lses: Operand<View<'a, M>>,
-        out: Operand<ViewMut<'a, M>>,
-        lse: Option<Operand<ViewMut<'a, M>>>,
-    ) -> Self {
-        Self { outs, lses, out, lse }
-    }
 }

@@ -17,7 +17,6 @@ pub struct Span {
 
 /// One sequence of a [`CheckedBatch`]. Keys are indexed from the first that is stored.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct CheckedSequence {
     /// Its new tokens in Q, the output, `lse`, the mask and the bias. No two sequences' overlap.
     pub queries: Span,
@@ -65,7 +64,6 @@ impl CheckedSequence {
 /// Rows, token indices, lengths and page ids all fit an `i32`, and so does the sum of the new
 /// tokens. The sum of the keys may not.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct CheckedBatch {
     /// The mask of all sequences.
     pub mask: Mask,

@@ -2,13 +2,17 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 /// Upper bounds on a batch's shape.
 ///
 /// A bucket fixes launch geometry and scratch sizes; true lengths stay data, and never does a
 /// bucket change a result. Decode has `query_len == 1`, padded prefill has
 /// `tokens == seqs * query_len`, and merged prefill has `tokens == query_len`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
+#[serde(deny_unknown_fields)]
 pub struct Bucket {
     /// Sequences in the batch.
     pub seqs: usize,

@@ -19,6 +19,7 @@ pub trait Wraps<M: Memory + ?Sized>: Memory {
     /// The same arguments of attention.
     fn inner_attend(args: AttendArgs<'_, Self>) -> Result<AttendArgs<'_, M>> {
         Ok(AttendArgs {
+            batch: args.batch,
             q: input(args.q)?,
             k: input(args.k)?,
             v: input(args.v)?,

@@ -1,12 +1,31 @@
 //! Element types, and the scalar conversions that every device must agree with.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
+use heedful_hal::by_name;
+use serde::{Deserialize, Serialize};
+use strum::{Display, IntoStaticStr, VariantArray};
 
 /// The type of a tensor's elements.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    Hash,
+    PartialOrd,
+    Ord,
+    Display,
+    IntoStaticStr,
+    VariantArray,
+    Serialize,
+    Deserialize,
+)]
+#[strum(serialize_all = "lowercase")]
+#[serde(into = "&str", try_from = "String")]
 #[non_exhaustive]
 pub enum DType {
     /// IEEE single precision.
@@ -21,7 +40,7 @@ pub enum DType {
     F8E5M2,
     /// One byte, true unless it is zero. Masks only.
     Bool,
-    /// 8-bit integer. K and V only, and of little use without [scales](crate::KvFormat::Scaled).
+    /// 8-bit integer. K and V only, with [scales](crate::KvFormat::Scaled) or one stated scale.
     I8,
     /// A byte of K or V in a block [format](crate::KvFormat).
     U8,
@@ -43,18 +62,8 @@ impl DType {
     }
 
     /// The name that [`FromStr`] accepts.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::F32 => "f32",
-            Self::F16 => "f16",
-            Self::BF16 => "bf16",
-            Self::F8E4M3 => "f8e4m3",
-            Self::F8E5M2 => "f8e5m2",
-            Self::Bool => "bool",
-            Self::I8 => "i8",
-            Self::U8 => "u8",
-            Self::I32 => "i32",
-        }
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 
     /// The largest finite value.
@@ -125,22 +134,19 @@ impl DType {
     }
 }
 
-impl fmt::Display for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
 impl FromStr for DType {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        let all =
-            || Self::FLOATS.iter().copied().chain([Self::Bool, Self::I8, Self::U8, Self::I32]);
-        all().find(|dtype| dtype.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
-            let known: Vec<_> = all().map(Self::name).collect();
-            format!("the type is {name:?}, but must be one of {}", known.join(", "))
-        })
+        by_name("the type", name).map_err(|error| error.to_string())
+    }
+}
+
+impl TryFrom<String> for DType {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        name.parse()
     }
 }
 

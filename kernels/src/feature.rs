@@ -1,13 +1,16 @@
 //! The options that a device must say it understands before it is given them.
 
-use std::fmt;
+use strum::{Display, IntoStaticStr, VariantArray};
 
 use crate::{DType, KvFormat, Spec};
 
 /// Something that a back end may or may not understand.
 ///
 /// A back end lists its own in [`Kernels::features`](crate::Kernels::features).
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Display, IntoStaticStr, VariantArray,
+)]
+#[strum(serialize_all = "snake_case")]
 #[non_exhaustive]
 pub enum Feature {
     /// A paged KV cache.
@@ -27,16 +30,20 @@ pub enum Feature {
     /// Key ranges for each query.
     KeyRanges,
     /// Key lists for each layer.
+    #[strum(serialize = "key_indices")]
     KeyLists,
     /// The same bits for a row however its prompt is cut.
     Invariant,
     /// K or V in 8-bit integers.
+    #[strum(serialize = "i8")]
     Int8,
     /// Scale tensors beside K or V.
     Scales,
     /// K or V in ggml's `q8_0` blocks.
+    #[strum(serialize = "q8_0")]
     Q8_0,
     /// K or V in ggml's `q4_0` blocks.
+    #[strum(serialize = "q4_0")]
     Q4_0,
     /// A merge counts a state whose `lse` is +inf as empty, which is how FlashAttention 2 marks one.
     ///
@@ -45,48 +52,16 @@ pub enum Feature {
 }
 
 impl Feature {
-    /// What release 0.1 had, and so what a back end that lists nothing understands.
+    /// What a back end that lists nothing understands.
     pub const BASELINE: &[Self] =
         &[Self::Paged, Self::Softcap, Self::Sinks, Self::Alibi, Self::Mask, Self::Bias, Self::Fp8];
 
     /// Every feature of this release. A port names its own instead, since this list will grow.
-    pub const ALL: &[Self] = &[
-        Self::Paged,
-        Self::Softcap,
-        Self::Sinks,
-        Self::Alibi,
-        Self::Mask,
-        Self::Bias,
-        Self::Fp8,
-        Self::KeyRanges,
-        Self::KeyLists,
-        Self::Invariant,
-        Self::Int8,
-        Self::Scales,
-        Self::Q8_0,
-        Self::Q4_0,
-        Self::InfiniteLse,
-    ];
+    pub const ALL: &[Self] = Self::VARIANTS;
 
     /// The name in messages and reports.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Paged => "paged",
-            Self::Softcap => "softcap",
-            Self::Sinks => "sinks",
-            Self::Alibi => "alibi",
-            Self::Mask => "mask",
-            Self::Bias => "bias",
-            Self::Fp8 => "fp8",
-            Self::KeyRanges => "key_ranges",
-            Self::KeyLists => "key_indices",
-            Self::Invariant => "invariant",
-            Self::Int8 => "i8",
-            Self::Scales => "scales",
-            Self::Q8_0 => "q8_0",
-            Self::Q4_0 => "q4_0",
-            Self::InfiniteLse => "infinite_lse",
-        }
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 
     fn of_dtype(dtype: DType) -> Option<Self> {
@@ -106,12 +81,6 @@ impl Feature {
             KvFormat::Q8_0 => Some(Self::Q8_0),
             KvFormat::Q4_0 => Some(Self::Q4_0),
         }
-    }
-}
-
-impl fmt::Display for Feature {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
     }
 }
 

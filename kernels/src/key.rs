@@ -1,9 +1,11 @@
 //! Everything that is compiled into a program.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Bucket, Spec};
 
 /// The job that a program does.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 #[non_exhaustive]
 pub enum Role {
     /// Attends for sequences with many new tokens, or for all of them on a device with one kernel.
@@ -21,8 +23,10 @@ pub enum Role {
 }
 
 /// A kernel's blocking. Only its back end gives the numbers a meaning.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
+#[serde(deny_unknown_fields)]
 pub struct Tile {
     /// Query rows that are worked on together.
     pub rows: usize,
@@ -38,8 +42,8 @@ impl Tile {
 }
 
 /// Tuned tiles for one spec. Each is one of the back end's candidates; `None` is its default.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct Tiles {
     /// The tile for [`Role::Prefill`].
     pub prefill: Option<Tile>,
@@ -51,8 +55,7 @@ pub struct Tiles {
 ///
 /// It has no room for a string, a float, a pointer or a true length, so it cannot hold a layer's
 /// identity. A back end leaves at zero what it does not compile in, and so shares more programs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 #[must_use]
 pub struct KernelKey {
     /// The program's job.

@@ -39,19 +39,11 @@ pub enum Phase {
 }
 
 /// A program from the cache, with the key that it was compiled for.
-#[non_exhaustive]
 pub struct Compiled<D: Device> {
     /// What was compiled in.
     pub key: KernelKey,
     /// The program.
     pub program: Arc<D::Program>,
-}
-
-impl<D: Device> Compiled<D> {
-    /// Pairs a program with its key.
-    pub fn new(key: KernelKey, program: Arc<D::Program>) -> Self {
-        Self { key, program }
-    }
 }
 
 /// Attention kernels in one source language, implemented on [`Device::Source`].
@@ -99,6 +91,8 @@ pub trait Kernels<D: Device<Source = Self>>: Sized + 'static {
     }
 
     /// The tiles worth timing for [`Role::Prefill`] or [`Role::Decode`], the default first.
+    ///
+    /// Put the plainest kernel's last. A device that fails its self-check tries again with that one.
     fn tile_candidates(_device: &D, _spec: &Spec, _role: Role) -> Vec<Tile> {
         Vec::new()
     }

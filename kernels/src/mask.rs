@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use heedful_hal::DeviceError;
+use serde::{Deserialize, Serialize};
 
 /// Which keys a query sees, by position. A key is visible if every rule that is set holds.
 ///
@@ -13,7 +14,10 @@ use heedful_hal::DeviceError;
 /// // The query at position 10 sees its own key, and the three before it.
 /// assert_eq!(Mask::sliding_window(4).visible_positions(10), 7..11);
 /// ```
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
+#[serde(default, deny_unknown_fields)]
 #[must_use]
 pub struct Mask {
     /// No key after the query's own position is visible.
@@ -25,6 +29,7 @@ pub struct Mask {
     /// Positions are cut into chunks of this many, and nothing is visible across a cut.
     pub chunk: Option<usize>,
     /// Remembers a sliding window of no keys, so that planning can refuse it.
+    #[serde(skip)]
     empty_window: bool,
 }
 

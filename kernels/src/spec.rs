@@ -1,5 +1,7 @@
 //! What is fixed about a kind of attention layer, and so may be compiled into its kernels.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{DType, KvFormat};
 
 /// The heads, types and features of an attention layer.
@@ -13,8 +15,8 @@ use crate::{DType, KvFormat};
 /// let spec = Spec::new(32, 8, 128, DType::F16).paged(16).with_kv_format(KvFormat::Q8_0);
 /// assert_eq!(spec.group_size(), 4);
 /// ```
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 #[must_use]
 pub struct Spec {
     /// Query heads: a whole multiple of `kv_heads`.
@@ -34,30 +36,38 @@ pub struct Spec {
     /// Keys in a page of the KV cache, or `None` if K and V are plain tensors.
     pub page_size: Option<usize>,
     /// Whether scores are capped by `softcap * tanh(score / softcap)`.
+    #[serde(default)]
     pub softcap: bool,
     /// Whether each head has a sink: a logit that takes probability but has no value.
+    #[serde(default)]
     pub sinks: bool,
     /// Whether each head has an ALiBi slope.
+    #[serde(default)]
     pub alibi: bool,
     /// Whether a boolean tensor hides keys, besides the plan's [`Mask`](crate::Mask).
+    #[serde(default)]
     pub mask: bool,
     /// Whether a tensor is added to the scores.
+    #[serde(default)]
     pub bias: bool,
     /// How K's stored elements give its values.
+    #[serde(default)]
     pub k_format: KvFormat,
     /// How V's stored elements give its values.
+    #[serde(default)]
     pub v_format: KvFormat,
     /// The most key ranges that a query may have, if each batch gives key ranges.
     pub key_ranges: Option<usize>,
     /// The size of the key lists, if each layer gives them.
     pub key_lists: Option<KeyLists>,
     /// Whether a row has the same bits however its prompt is cut into steps.
+    #[serde(default)]
     pub invariant: bool,
 }
 
 /// The size of the lists by which a sparse layer chooses each query's keys.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct KeyLists {
     /// The most entries that a list may have.
     pub entries: usize,

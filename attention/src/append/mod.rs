@@ -4,7 +4,7 @@ mod tensors;
 
 use std::fmt;
 
-use heedful_hal::{View, ViewMut};
+use heedful_hal::{View, ViewMut, reserve};
 use heedful_kernels::{AppendArgs, Compiled, Kernels, Operation, Slot};
 
 pub use tensors::AppendTensors;
@@ -89,11 +89,13 @@ impl<D: Backend> AppendPlan<D> {
         self.check_fits(tokens)?;
         let numbered = slot_mapping.iter().map(|&slot| slot.into()).zip(0..);
         let is_padding = |slot: i64| self.padding_page == Some(slot as usize / page_size);
-        let mut written: Vec<(i64, usize)> =
-            numbered.filter(|&(slot, _)| slot >= 0 && !is_padding(slot)).collect();
+        let (mut written, mut slots) = (Vec::<(i64, usize)>::new(), Vec::new());
+        reserve(&mut written, tokens)?;
+        reserve(&mut slots, capacity)?;
+        written.extend(numbered.filter(|&(slot, _)| slot >= 0 && !is_padding(slot)));
         written.sort_unstable();
 
-        let mut slots = vec![SKIPPED; capacity];
+        slots.resize(capacity, SKIPPED);
         let mut before = None;
         for &(slot, token) in &written {
             let (page, offset) = (slot / page_size as i64, slot % page_size as i64);

@@ -21,7 +21,7 @@ use crate::{
 pub struct AppendTensors<'a, M: Memory + ?Sized = [u8]> {
     new: Tensor<'a, M>,
     cache: TensorMut<'a, M>,
-    scale: f32,
+    scale: Option<f32>,
     scales: Option<Scales<'a, M>>,
 }
 
@@ -36,13 +36,14 @@ impl<'a, M: Memory + ?Sized> AppendTensors<'a, M> {
     /// slot for each token. `cache` is `[pages, page_size, kv_heads, dim]`; in a block format its
     /// last axis holds a head's bytes.
     pub fn new(new: Tensor<'a, M>, cache: TensorMut<'a, M>) -> Self {
-        Self { new, cache, scale: 1.0, scales: None }
+        Self { new, cache, scale: None, scales: None }
     }
 
-    /// Divides everything by `scale` first. The default is 1. Attend with the same number in
-    /// [`Inputs::kv_scales`](crate::Inputs::kv_scales).
+    /// Divides everything by `scale` first. Attend with the same number in
+    /// [`Inputs::kv_scales`](crate::Inputs::kv_scales). The default is 1, but i8 with no tensor of
+    /// scales has no default.
     pub fn scale(self, scale: f32) -> Self {
-        Self { scale, ..self }
+        Self { scale: Some(scale), ..self }
     }
 
     /// The cache's scales, for [`KvFormat::Scaled`](crate::KvFormat::Scaled):
@@ -68,8 +69,8 @@ impl<'a, M: Memory + ?Sized> AppendTensors<'a, M> {
         stored: Stored,
         slots: View<'a, M>,
     ) -> Result<AppendArgs<'a, M>> {
-        let names = stored.names;
-        check_divisor(names.scale, self.scale)?;
+        let (names, scale) = (stored.names, stored.scale(self.scale)?);
+        check_divisor(names.scale, scale)?;
         let axes = [Any("rows"), Any("tokens"), Exactly("kv_heads", spec.kv_heads)];
         let dim = Exactly(names.head_dim, stored.head_dim);
         let new = self.new.operand(Form::rows(names.tensor, spec.dtype, axes, dim))?;
@@ -79,11 +80,13 @@ impl<'a, M: Memory + ?Sized> AppendTensors<'a, M> {
             .check_alignment(names.cache, Operand { view: cache.view.as_view(), shape, strides })?;
 
         let form = stored.scales_form(self.scales.is_some(), ["pages", "page_size"], shape)?;
-        let mut args = AppendArgs::new(new, cache, slots, self.scale);
-        if let Some((scales, form)) = self.scales.zip(form) {
-            args.scales = Some(scales.check(names.scales, form, [shape[0], shape[1]])?);
+        let scales = self.scales.zip(form);
+        let scales = scales.map(|(all, form)| all.check(names.scales, form, [shape[0], shape[1]]));
+        let scales = scales.transpose()?;
+        if let Some(AppendScales::Given(scales)) = scales {
+            stored.check_shared_scales(scales, shape)?;
         }
-        Ok(args)
+        Ok(AppendArgs { new, cache, slots, scale, scales })
     }
 }
 

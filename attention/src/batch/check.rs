@@ -1,5 +1,6 @@
 //! Checks a batch once a step, and notes what each layer's tensors must then hold.
 
+use heedful_hal::reserve;
 use heedful_kernels::{CheckedBatch, CheckedSequence, Phase, Span};
 
 use super::{
@@ -67,6 +68,18 @@ impl Needs {
         self.highest_page.check(pages)
     }
 
+    /// A mask counts each sequence's keys from its first. One that is wider than any sequence, and
+    /// spans a whole row of K, was made for K's own indices, and would hide the wrong keys.
+    pub fn check_mask_width(&self, name: &str, width: usize) -> Result<()> {
+        let (longest, (reach, _)) = (self.longest_seq_len, self.keys.tokens);
+        ensure!(
+            reach <= longest || width < reach,
+            "{name} is {width} keys wide, which spans all the sequences in a row of k, but its last \
+             axis counts each sequence's keys from its first: make it {longest} wide"
+        );
+        Ok(())
+    }
+
     pub fn masks(&self) -> impl Iterator<Item = (Mask, Phase)> {
         let prefill = self.prefill_mask.map(|mask| (mask, Phase::Prefill));
         prefill.into_iter().chain(self.decode_mask.map(|mask| (mask, Phase::Decode)))
@@ -82,13 +95,14 @@ pub(crate) fn check(
 ) -> Result<Needs> {
     mask.check()?;
     let tokens = check_size(batch)?;
-    let mut ranges = RangeCheck::start(batch, tokens, spec, checked)?;
+    let mut ranges = RangeCheck::start(batch, tokens, spec, mask, checked)?;
+    let mask = ranges.as_ref().map_or(mask, RangeCheck::mask_by_index);
 
     let mut needs = Needs::default();
     checked.sequences.clear();
-    checked.sequences.reserve(batch.entries.len());
+    reserve(&mut checked.sequences, batch.entries.len())?;
     checked.pages.clear();
-    checked.pages.reserve(batch.pages.len());
+    reserve(&mut checked.pages, batch.pages.len())?;
     checked.mask = causal_part(&mask);
     let mut first_query = 0;
     for (seq, entry) in batch.entries.iter().enumerate() {
@@ -96,7 +110,7 @@ pub(crate) fn check(
         sequence.first_query = first_query;
         first_query += entry.queries.len;
         if let Some(ranges) = &mut ranges {
-            ranges.add(&mut sequence, &mask, checked)?;
+            ranges.add(&mut sequence, checked)?;
         }
         if entry.unordered {
             super::engines::check_order_cannot_matter(seq, &sequence, spec)?;
@@ -111,7 +125,7 @@ pub(crate) fn check(
                 "sequence {seq} has keys_at, but the spec is paged, so its pages place its keys"
             );
             let seen = match &mut ranges {
-                Some(ranges) => ranges.seen_columns(checked, page_size),
+                Some(ranges) => ranges.seen_columns(checked, page_size)?,
                 None => &[pages::columns(&sequence.visible, page_size)],
             };
             let highest = &mut needs.highest_page;
@@ -136,6 +150,7 @@ pub(crate) fn check(
 
 /// Gives the number of new tokens.
 pub(super) fn check_size(batch: &Batch) -> Result<usize> {
+    batch.shortage.check()?;
     let (seqs, tokens) = (batch.entries.len(), batch.shape().tokens);
     ensure!(seqs <= MAX_SEQS, "the batch has {seqs} sequences, but the limit is {MAX_SEQS}");
     ensure!(
@@ -156,11 +171,11 @@ pub(super) fn check_sequence(seq: usize, entry: &Entry, mask: &Mask) -> Result<C
         );
         Ok(offset)
     };
-    let mut sequence = CheckedSequence::default();
-    (sequence.queries, sequence.keys) = (entry.queries, entry.keys);
-    sequence.k_offset = check_offset("k_offsets", entry.sequence.k_offset)?;
-    let ends_aligned = sequence.k_offset + seq_len as i64 - query_len as i64;
-    sequence.q_offset = check_offset("q_offsets", entry.sequence.q_offset.unwrap_or(ends_aligned))?;
+    let k_offset = check_offset("k_offsets", entry.sequence.k_offset)?;
+    let ends_aligned = k_offset + seq_len as i64 - query_len as i64;
+    let q_offset = check_offset("q_offsets", entry.sequence.q_offset.unwrap_or(ends_aligned))?;
+    let Entry { queries, keys, .. } = *entry;
+    let mut sequence = CheckedSequence { queries, keys, q_offset, k_offset, ..Default::default() };
     // Each query's range holds its own position, so the ranges leave no gap between them.
     if let Some(last) = query_len.checked_sub(1) {
         let keys = sequence.visible_keys(mask, 0).start..sequence.visible_keys(mask, last).end;
@@ -198,8 +213,10 @@ fn check_queries_are_disjoint(sequences: &[CheckedSequence]) -> Result<()> {
     if spans().is_sorted_by(|(_, a), (_, b)| precedes(a, b)) {
         return Ok(());
     }
-    let mut sorted: Vec<_> = spans().collect();
-    sorted.sort_by_key(|(_, span)| (span.row, span.start));
+    let mut sorted = Vec::new();
+    reserve(&mut sorted, sequences.len())?;
+    sorted.extend(spans());
+    sorted.sort_unstable_by_key(|&(seq, span)| (span.row, span.start, seq));
     for ((first, a), (second, b)) in sorted.iter().zip(&sorted[1..]) {
         ensure!(
             precedes(a, b),

@@ -9,7 +9,7 @@ use heedful_kernels::CheckedSequence;
 
 use super::{Batch, Sequence};
 use crate::{
-    Error, Result, Spec,
+    Error, Feature, KvFormat, Result, Spec,
     error::ensure,
     kv_cache::page_size,
     limits::{MAX_KEYS, MAX_SEQS, MAX_TOKENS, check_range},
@@ -129,8 +129,7 @@ impl Batch {
     /// Like [`from_gaudi`](Self::from_gaudi), for the layout that puts block `b` at index `b`.
     ///
     /// That loses the order of a row's full blocks. So planning refuses the batch where order
-    /// would matter: under ALiBi, a mask or bias tensor, key ranges or lists, `invariant`, or a
-    /// window or chunk that hides a key.
+    /// would matter: with any option that goes by a key's position, or promises an order of sums.
     pub fn from_gaudi_contiguous(
         spec: &Spec,
         rows: usize,
@@ -185,16 +184,15 @@ pub(super) fn check_order_cannot_matter(
     sequence: &CheckedSequence,
     spec: &Spec,
 ) -> Result<()> {
-    let needs = [
-        (spec.alibi, "ALiBi"),
-        (spec.mask, "a mask tensor"),
-        (spec.bias, "a bias tensor"),
-        (spec.key_ranges.is_some(), "key_ranges"),
-        (spec.key_lists.is_some(), "key_indices"),
-        (spec.invariant, "invariant"),
-        (sequence.visible != (0..sequence.keys.len), "a window or chunk that hides keys"),
-    ];
-    needs.into_iter().find(|&(needed, _)| needed).map_or(Ok(()), |(_, feature)| {
+    use Feature::{Fp8, Int8, Paged, Scales, Sinks, Softcap};
+    // Those that are known to be harmless are listed, so that a new option is refused.
+    let is_format = |feature: &Feature| feature.name().parse::<KvFormat>().is_ok();
+    let is_harmless = |feature: &Feature| {
+        [Paged, Softcap, Sinks, Fp8, Int8, Scales].contains(feature) || is_format(feature)
+    };
+    let hides = sequence.visible != (0..sequence.keys.len);
+    let feature = spec.features().find(|feature| !is_harmless(feature)).map(Feature::name);
+    feature.or(hides.then_some("a window or chunk that hides keys")).map_or(Ok(()), |feature| {
         Err(Error::Invalid(format!(
             "the contiguous layout has lost the order of row {seq}'s blocks, but {feature} needs \
              it: use Batch::from_gaudi with a block_list"

@@ -5,12 +5,13 @@ mod engines;
 mod pages;
 mod ranges;
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 pub(crate) use check::{Needs, check};
+use heedful_hal::reserve;
 use heedful_kernels::Span;
 
-use crate::{Bucket, KeyRanges, Result};
+use crate::{Bucket, KeyRanges, Result, error::Shortage};
 
 /// One sequence of a [`Batch`]: some new tokens, and the keys that they attend to.
 ///
@@ -74,7 +75,8 @@ pub enum Padding {
     Right,
 }
 
-/// The sequences of one step. Nothing is checked until it is planned.
+/// The sequences of one step. Nothing is checked until it is planned, and a lack of memory while
+/// it is built is reported then too.
 ///
 /// ```
 /// use heedful::{Batch, Bucket, Sequence};
@@ -90,7 +92,8 @@ pub struct Batch {
     entries: Vec<Entry>,
     /// Every sequence's row of the block table, one after another.
     pages: Vec<i64>,
-    key_ranges: Option<KeyRanges>,
+    key_ranges: Option<Arc<KeyRanges>>,
+    shortage: Shortage,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -143,22 +146,32 @@ impl Batch {
         let queries = place(sequence.queries_at, last.map(|e| e.queries), sequence.query_len);
         let keys = place(sequence.keys_at, last.map(|e| e.keys), sequence.seq_len);
         let first_page = self.pages.len();
-        self.pages.extend(pages.into_iter().map(Into::into));
+        self.shortage.extend(&mut self.pages, pages.into_iter().map(Into::into));
         let pages = first_page..self.pages.len();
-        self.entries.push(Entry { sequence, queries, keys, pages, unordered: false });
+        let entry = Entry { sequence, queries, keys, pages, unordered: false };
+        self.shortage.extend(&mut self.entries, [entry]);
     }
 
     /// Gives each new token the ranges of keys that it may see, for a spec
     /// [with key ranges](crate::Spec::with_key_ranges).
-    pub fn set_key_ranges(&mut self, ranges: KeyRanges) {
-        self.key_ranges = Some(ranges);
+    pub fn set_key_ranges(&mut self, ranges: impl Into<Arc<KeyRanges>>) {
+        self.key_ranges = Some(ranges.into());
     }
 
     /// Removes every sequence and the key ranges, and keeps the memory for the next step.
     pub fn clear(&mut self) {
         self.entries.clear();
         self.pages.clear();
-        self.key_ranges = None;
+        (self.key_ranges, self.shortage) = Default::default();
+    }
+
+    /// A clone, or an error where `clone` would abort.
+    pub(crate) fn try_clone(&self) -> Result<Self> {
+        let (key_ranges, mut shortage) = (self.key_ranges.clone(), self.shortage);
+        let (mut entries, mut pages) = Default::default();
+        shortage.extend(&mut entries, self.entries.iter().cloned());
+        shortage.extend(&mut pages, self.pages.iter().copied());
+        shortage.check().map(|()| Self { entries, pages, key_ranges, shortage })
     }
 
     /// The smallest bucket that would hold the batch.
@@ -172,15 +185,18 @@ impl Batch {
         shape
     }
 
-    /// For each sequence, where its queries stand among its keys. They may stand outside them.
-    pub(crate) fn own_keys(&self) -> Result<Vec<Range<i64>>> {
+    /// For each sequence, where its queries stand among its keys, which may be outside them, and how
+    /// many keys it has.
+    pub(crate) fn own_keys(&self) -> Result<Vec<(Range<i64>, usize)>> {
         check::check_size(self)?;
-        let own_keys = |(seq, entry): (usize, &Entry)| {
+        let mut own_keys = Vec::new();
+        reserve(&mut own_keys, self.entries.len())?;
+        for (seq, entry) in self.entries.iter().enumerate() {
             let sequence = check::check_sequence(seq, entry, &crate::Mask::full())?;
             let first = sequence.q_offset - sequence.k_offset;
-            Ok(first..first + entry.queries.len as i64)
-        };
-        self.entries.iter().enumerate().map(own_keys).collect()
+            own_keys.push((first..first + entry.queries.len as i64, entry.keys.len));
+        }
+        Ok(own_keys)
     }
 }
 

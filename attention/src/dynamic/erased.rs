@@ -84,8 +84,9 @@ impl<D: Backend> Erased for Held<D> {
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         let outputs = launch.outputs.iter_mut().map(ViewMut::reborrow);
         let mut outputs = outputs.map(AnyMemory::inner_view_mut).collect::<Result<Vec<_>>>()?;
-        let mut inner = Launch::new(launch.grid, &inputs, &mut outputs, &());
-        (inner.params, inner.useful_threads) = (launch.params, launch.useful_threads);
+        let Launch { grid, params, useful_threads, handover, .. } = launch;
+        let (inputs, outputs) = (&inputs[..], &mut outputs[..]);
+        let inner = Launch { grid, inputs, outputs, params, useful_threads, handover };
         // SAFETY: the caller vouches for this program on these very bytes.
         unsafe { self.0.launch(program, inner) }
     }
@@ -175,7 +176,7 @@ fn inner_plan<D: Backend>(plan: &mut AnyPlan) -> Result<&mut PlanOf<D>> {
 fn inner_programs<D: Backend>(programs: &Programs) -> Result<Vec<Compiled<D>>> {
     let inner = |compiled: &Compiled<AnyDevice>| {
         let program = Arc::clone(&compiled.program.0).downcast().map_err(|_| foreign("program"))?;
-        Ok(Compiled::new(compiled.key, program))
+        Ok(Compiled { key: compiled.key, program })
     };
     programs.iter().map(inner).collect()
 }

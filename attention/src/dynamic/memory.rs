@@ -85,6 +85,10 @@ impl Memory for AnyMemory {
     fn byte_len(&self) -> usize {
         self.len
     }
+
+    fn on_host(&self) -> Option<&[u8]> {
+        self.get()
+    }
 }
 
 impl<M: Memory + ?Sized> Wraps<M> for AnyMemory {

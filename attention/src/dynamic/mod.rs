@@ -31,5 +31,6 @@ mod memory;
 mod name;
 
 pub use device::{AnyDevice, AnyPlan, AnyProgram, AnySource};
+pub use heedful_kernels::Wraps;
 pub use memory::AnyMemory;
 pub use name::{DeviceName, Family};

@@ -2,13 +2,17 @@
 
 use std::{fmt, str::FromStr};
 
-use heedful_hal::{DeviceError, cpu::CpuBuilder};
+use heedful_hal::{DeviceError, by_name, cpu::CpuBuilder};
+use strum::{Display, IntoStaticStr, VariantArray};
 
 use super::AnyDevice;
 use crate::{Error, Result};
 
 /// A kind of device that comes with Heedful, whether or not this build has its cargo feature.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Display, IntoStaticStr, VariantArray,
+)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum Family {
     /// The host's cores.
@@ -22,27 +26,16 @@ pub enum Family {
 
 impl Family {
     /// Every family.
-    pub const ALL: &[Self] = &[Self::Cpu, Self::Wgpu, Self::Cuda];
+    pub const ALL: &[Self] = Self::VARIANTS;
 
     /// The name in a [`DeviceName`], which for a GPU is also that of its cargo feature.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Cpu => "cpu",
-            Self::Wgpu => "wgpu",
-            Self::Cuda => "cuda",
-        }
-    }
-}
-
-impl fmt::Display for Family {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
+    pub fn name(self) -> &'static str {
+        self.into()
     }
 }
 
 /// A device as a user names it: `cpu`, `wgpu` or `cuda`, with an optional index as in `cuda:1`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
 pub struct DeviceName {
     /// The kind of device.
     pub family: Family,
@@ -89,8 +82,8 @@ impl FromStr for DeviceName {
 
     fn from_str(text: &str) -> Result<Self> {
         let (family, index) = text.split_once(':').unwrap_or((text, "0"));
-        let family = Family::ALL.iter().find(|known| known.name().eq_ignore_ascii_case(family));
-        let name = family.zip(index.parse().ok()).map(|(&family, index)| Self { family, index });
+        let family = by_name("the device", family).ok();
+        let name = family.zip(index.parse().ok()).map(|(family, index)| Self { family, index });
         name.ok_or_else(|| {
             Error::Invalid(format!(
                 "the device is {text:?}, but must be cpu, wgpu or cuda, with an optional index \

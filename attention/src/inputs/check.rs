@@ -1,7 +1,7 @@
 //! Checks one layer's inputs against the spec and the batch, in constant time.
 
 use heedful_hal::{Memory, View};
-use heedful_kernels::{AttendArgs, Operand};
+use heedful_kernels::{AttendArgs, CheckedBatch, Operand};
 
 use super::{Inputs, Outputs, StoredInput};
 use crate::{
@@ -22,6 +22,7 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
         &self,
         outputs: Outputs<'a, M>,
         spec: &Spec,
+        batch: &'a CheckedBatch,
         needs: &Needs,
     ) -> Result<AttendArgs<'a, M>> {
         self.check_features(spec)?;
@@ -45,33 +46,49 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
         needs.check_pages(k.shape[0])?;
 
         let (out, lse) = outputs.check(spec, rows, tokens)?;
-        let mut args = AttendArgs::new([q, k, v], out);
-        (args.lse, args.k_scales, args.v_scales) = (lse, k_scales, v_scales);
-        (args.scale, args.v_scale, args.softcap) = self.check_numbers(spec)?;
+        let (k_scale, v_scale) = (self.k.scale(k_stored)?, self.v.scale(v_stored)?);
+        let scale = self.scale.unwrap_or((spec.head_dim as f64).sqrt().recip() as f32);
+        for (name, value) in [("scale", scale), ("scale * k_scale", scale * k_scale)] {
+            ensure!(value.is_finite(), "{name} is {value}, but must be finite");
+        }
+        self.softcap.map_or(Ok(()), |softcap| check_divisor("softcap", softcap))?;
 
         let per_head = |name, tensor: Option<Tensor<'a, M>>| {
             tensor.map(|tensor| tensor.per_head(name, spec.q_heads)).transpose()
         };
-        args.sinks = per_head("sinks", self.sinks)?;
-        args.alibi_slopes = per_head("alibi_slopes", self.alibi_slopes)?;
-
-        let per_score = |name, dtype, tensor: Option<Tensor<'a, M>>| {
+        let per_score = |name, dtype, tensor: Option<Tensor<'a, M>>| -> Result<_> {
+            let Some(tensor) = tensor else { return Ok(None) };
             let heads = Broadcast("q_heads", spec.q_heads);
             let outer = [Broadcast("rows", rows), Broadcast("tokens", tokens), heads];
-            let form = Form::rows(name, dtype, outer, AtLeast("keys", needs.longest_seq_len));
-            tensor.map(|tensor| tensor.operand(form)).transpose()
+            let keys = AtLeast("keys", needs.longest_seq_len);
+            let tensor = tensor.operand(Form::rows(name, dtype, outer, keys))?;
+            needs.check_mask_width(name, tensor.shape[3])?;
+            Ok(Some(tensor))
         };
-        args.mask = per_score("mask", DType::Bool, self.mask)?;
-        args.bias = per_score("bias", DType::F32, self.bias)?;
-
-        if let Some((indices, lists)) = self.key_indices.zip(spec.key_lists) {
+        let key_indices = self.key_indices.zip(spec.key_lists).map(|(indices, lists)| {
             let heads = Broadcast("kv_heads", spec.kv_heads);
             let outer = [Exactly("rows", rows), Exactly("tokens", tokens), heads];
             let entries = AtMost("entries", lists.entries);
-            let form = Form::rows("key_indices", DType::I32, outer, entries);
-            args.key_indices = Some(indices.operand(form)?);
-        }
-        Ok(args)
+            indices.operand(Form::rows("key_indices", DType::I32, outer, entries))
+        });
+        Ok(AttendArgs {
+            batch,
+            q,
+            k,
+            v,
+            out,
+            lse,
+            scale: scale * k_scale,
+            v_scale,
+            softcap: self.softcap,
+            sinks: per_head("sinks", self.sinks)?,
+            alibi_slopes: per_head("alibi_slopes", self.alibi_slopes)?,
+            mask: per_score("mask", DType::Bool, self.mask)?,
+            bias: per_score("bias", DType::F32, self.bias)?,
+            key_indices: key_indices.transpose()?,
+            k_scales,
+            v_scales,
+        })
     }
 
     /// An input that the kernels were not built for would be ignored, so it is refused.
@@ -95,20 +112,6 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
         }
         Ok(())
     }
-
-    fn check_numbers(&self, spec: &Spec) -> Result<(f32, f32, Option<f32>)> {
-        let scale = self.scale.unwrap_or((spec.head_dim as f64).sqrt().recip() as f32);
-        for (name, value) in [
-            ("scale", scale),
-            ("k_scale", self.k_scale),
-            ("v_scale", self.v_scale),
-            ("scale * k_scale", scale * self.k_scale),
-        ] {
-            ensure!(value.is_finite(), "{name} is {value}, but must be finite");
-        }
-        self.softcap.map_or(Ok(()), |softcap| check_divisor("softcap", softcap))?;
-        Ok((scale * self.k_scale, self.v_scale, self.softcap))
-    }
 }
 
 impl<'a, M: Memory + ?Sized> StoredInput<'a, M> {
@@ -127,7 +130,18 @@ impl<'a, M: Memory + ?Sized> StoredInput<'a, M> {
         stored.check_alignment(name, tensor)?;
         let form = stored.scales_form(self.scales.is_some(), names, tensor.shape)?;
         let scales = self.scales.zip(form).map(|(scales, form)| scales.operand(form));
-        Ok((tensor, scales.transpose()?))
+        let scales = scales.transpose()?;
+        scales.map_or(Ok(()), |scales| stored.check_shared_scales(scales, tensor.shape))?;
+        Ok((tensor, scales))
+    }
+
+    fn scale(&self, stored: Stored) -> Result<f32> {
+        let (name, scale) = (stored.names.scale, stored.scale(self.scale)?);
+        ensure!(
+            scale.is_finite() && scale != 0.0,
+            "{name} is {scale}, but must be finite and not 0"
+        );
+        Ok(scale)
     }
 }
 

@@ -7,7 +7,7 @@ pub(crate) use check::{cache_axes, check_divisor};
 use heedful_hal::Memory;
 pub use outputs::Outputs;
 
-use crate::{Error, KvFormat, Result, Spec, Tensor, error::ensure};
+use crate::{Error, KeyLists, KvFormat, Result, Spec, Tensor, error::ensure};
 
 /// What one layer attends over. Give just the optional inputs that its [`Spec`] turns on.
 ///
@@ -31,8 +31,6 @@ pub struct Inputs<'a, M: Memory + ?Sized = [u8]> {
     k: StoredInput<'a, M>,
     v: StoredInput<'a, M>,
     scale: Option<f32>,
-    k_scale: f32,
-    v_scale: f32,
     softcap: Option<f32>,
     sinks: Option<Tensor<'a, M>>,
     alibi_slopes: Option<Tensor<'a, M>>,
@@ -46,6 +44,7 @@ pub struct Inputs<'a, M: Memory + ?Sized = [u8]> {
 #[derive(Debug)]
 struct StoredInput<'a, M: Memory + ?Sized> {
     tensor: Tensor<'a, M>,
+    scale: Option<f32>,
     scales: Option<Tensor<'a, M>>,
     format: Option<KvFormat>,
 }
@@ -58,11 +57,9 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
         let (scale, softcap, sinks, alibi_slopes, mask, bias) = Default::default();
         Self {
             q,
-            k: StoredInput { tensor: k, scales: None, format: None },
-            v: StoredInput { tensor: v, scales: None, format: None },
+            k: StoredInput { tensor: k, scale: None, scales: None, format: None },
+            v: StoredInput { tensor: v, scale: None, scales: None, format: None },
             scale,
-            k_scale: 1.0,
-            v_scale: 1.0,
             softcap,
             sinks,
             alibi_slopes,
@@ -78,9 +75,22 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
         Self { scale: Some(scale), ..self }
     }
 
-    /// The factors that K and V are multiplied by as they are read. The defaults are 1.
+    /// The factors that K and V are multiplied by as they are read. The defaults are 1, but i8
+    /// with no tensor of scales has no default.
     pub fn kv_scales(self, k_scale: f32, v_scale: f32) -> Self {
-        Self { k_scale, v_scale, ..self }
+        self.k_scale(k_scale).v_scale(v_scale)
+    }
+
+    /// The first of [`kv_scales`](Self::kv_scales) alone.
+    pub fn k_scale(mut self, scale: f32) -> Self {
+        self.k.scale = Some(scale);
+        self
+    }
+
+    /// The second of [`kv_scales`](Self::kv_scales) alone.
+    pub fn v_scale(mut self, scale: f32) -> Self {
+        self.v.scale = Some(scale);
+        self
     }
 
     /// Replaces each score by `softcap * tanh(score / softcap)`.
@@ -99,8 +109,8 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
     }
 
     /// `[tokens, q_heads, keys]` in bool, where false hides a key. Keys count from each sequence's
-    /// first, not from the start of a left-padded row. Any axis but the last may have size 1, and
-    /// is then broadcast.
+    /// first, so a mask that is as wide as all the packed keys, or as a left-padded row, is refused.
+    /// Any axis but the last may have size 1, and is then broadcast.
     pub fn mask(self, mask: Tensor<'a, M>) -> Self {
         Self { mask: Some(mask), ..self }
     }
@@ -115,7 +125,7 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
     /// An entry names a key, or a block of the spec's `index_block` keys, counted from the
     /// sequence's first. The host never reads the lists, so an indexer may write them on the
     /// device: entries need no order, and one that is negative or past the sequence's end is
-    /// skipped. An entry that is listed twice may count twice.
+    /// skipped. A list is a set, so an entry that is repeated counts once.
     pub fn key_indices(self, indices: Tensor<'a, M>) -> Self {
         Self { key_indices: Some(indices), ..self }
     }
@@ -154,8 +164,8 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
 
     /// The spec that takes just these inputs, for callers who start from tensors.
     ///
-    /// If K and V are a cache, add [`Spec::paged`]. Key ranges and `invariant` belong to no
-    /// tensor, so add those too.
+    /// If K and V are a cache, add [`Spec::paged`]. Add too the options that belong to no
+    /// tensor, such as key ranges.
     ///
     /// # Errors
     ///
@@ -163,19 +173,24 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
     pub fn spec(&self) -> Result<Spec> {
         let [q_heads, head_dim] = heads_and_dim("q", &self.q)?;
         let [kv_heads, _] = heads_and_dim("k", &self.k.tensor)?;
-        let mut spec = Spec::new(q_heads, kv_heads, head_dim, self.q.dtype());
-        (spec.k_dtype, spec.v_dtype) = (self.k.tensor.dtype(), self.v.tensor.dtype());
-        (spec.k_format, spec.v_format) = (self.k.format(), self.v.format());
-        spec.v_head_dim = self.v.head_dim("v")?;
-        if let Some(indices) = &self.key_indices {
-            spec = spec.with_key_lists(last_axis(indices), self.index_block.unwrap_or(1));
-        }
-        spec.softcap = self.softcap.is_some();
-        spec.sinks = self.sinks.is_some();
-        spec.alibi = self.alibi_slopes.is_some();
-        spec.mask = self.mask.is_some();
-        spec.bias = self.bias.is_some();
-        Ok(spec)
+        let lists = |indices| KeyLists {
+            entries: last_axis(&indices),
+            index_block: self.index_block.unwrap_or(1),
+        };
+        Ok(Spec {
+            v_head_dim: self.v.head_dim("v")?,
+            k_dtype: self.k.tensor.dtype(),
+            v_dtype: self.v.tensor.dtype(),
+            k_format: self.k.format(),
+            v_format: self.v.format(),
+            softcap: self.softcap.is_some(),
+            sinks: self.sinks.is_some(),
+            alibi: self.alibi_slopes.is_some(),
+            mask: self.mask.is_some(),
+            bias: self.bias.is_some(),
+            key_lists: self.key_indices.map(lists),
+            ..Spec::new(q_heads, kv_heads, head_dim, self.q.dtype())
+        })
     }
 }
 

@@ -86,7 +86,7 @@ impl KeyRanges {
             }
             ranges.push(runs.drain(..));
         }
-        Ok(Some(ranges))
+        ranges.checked().map(Some)
     }
 }
 

@@ -5,9 +5,11 @@ mod patterns;
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{
     Result,
-    error::ensure,
+    error::{Shortage, ensure},
     limits::{MAX_KEYS, MAX_TOKENS, check_range},
 };
 
@@ -40,6 +42,20 @@ pub struct KeyRanges {
     /// Where each query's ranges end in `ranges`.
     ends: Vec<usize>,
     most_per_query: usize,
+    pattern: RangePattern,
+    shortage: Shortage,
+}
+
+/// What [`KeyRanges`] stand for, which decides how a plan's mask applies to them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum RangePattern {
+    /// A key is visible if the ranges and the mask both show it.
+    #[default]
+    Plain,
+    /// The ranges say where attention is causal, so the mask's own causality does not apply.
+    Spans,
+    /// A query's keys are its path through a tree, so windows and chunks go by its depth.
+    Tree,
 }
 
 impl KeyRanges {
@@ -78,19 +94,30 @@ impl KeyRanges {
             ranges
                 .push(of_query.map(|&[start, end]| key_index(start.into())..key_index(end.into())));
         }
-        Ok(ranges)
+        ranges.checked()
+    }
+
+    /// Says what the ranges stand for, where they have been through an array.
+    #[must_use]
+    pub fn with_pattern(self, pattern: RangePattern) -> Self {
+        Self { pattern, ..self }
+    }
+
+    /// What the ranges stand for.
+    pub fn pattern(&self) -> RangePattern {
+        self.pattern
     }
 
     /// Adds the next query. Its ranges may be empty, unsorted or overlapping, and may reach past
-    /// the last key.
+    /// the last key. If memory runs out, planning says so.
     pub fn push(&mut self, keys: impl IntoIterator<Item = Range<usize>>) {
         let first = self.ranges.len();
         let bound = |key: usize| key.min(MAX_KEYS) as u32;
         let keys = keys.into_iter().map(|keys| bound(keys.start)..bound(keys.end));
-        self.ranges.extend(keys.filter(|keys| !keys.is_empty()));
+        self.shortage.extend(&mut self.ranges, keys.filter(|keys| !keys.is_empty()));
         let count = merge(&mut self.ranges[first..]);
         self.ranges.truncate(first + count);
-        self.ends.push(first + count);
+        self.shortage.extend(&mut self.ends, [first + count]);
         self.most_per_query = self.most_per_query.max(count);
     }
 
@@ -108,6 +135,20 @@ impl KeyRanges {
     /// Each query's ranges, sorted and merged, without the empty ones.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &[Range<u32>]> {
         (0..self.queries()).map(|query| self.of_query(query))
+    }
+
+    /// The ranges of all queries together.
+    pub(crate) fn len(&self) -> usize {
+        self.ranges.len()
+    }
+
+    /// Refuses ranges that lack some queries, since memory ran out.
+    pub(crate) fn check(&self) -> Result<()> {
+        self.shortage.check()
+    }
+
+    fn checked(self) -> Result<Self> {
+        self.check().map(|()| self)
     }
 
     pub(crate) fn of_query(&self, query: usize) -> &[Range<u32>] {

@@ -2,30 +2,35 @@
 
 use std::ops::Range;
 
-use super::{KeyRanges, key_index};
+use super::{KeyRanges, RangePattern, key_index};
 use crate::{Batch, Result, error::ensure};
 
 impl KeyRanges {
     /// Causal attention, except that the tokens of a span all see each other: the images of
     /// Gemma 3 and PaliGemma, or the prompt of a prefix-LM. It takes one range a query.
     ///
-    /// `spans` has a list of key ranges for each sequence. Plan with a mask that is not causal,
-    /// such as `Mask::full().with_window_left(..)`, and do not cut a prompt inside a span: a token
-    /// cannot see keys that are not yet stored.
+    /// `spans` has a list of key ranges for each sequence. Plan with the mask that text has, such as
+    /// [`Mask::sliding_window`](crate::Mask::sliding_window): its causality gives way to the spans.
     ///
     /// # Errors
     ///
-    /// If there is not one list for each sequence, a span ends before it starts, or the batch is
-    /// beyond the [limits](crate::limits).
+    /// If there is not one list for each sequence, a span ends before it starts, the step ends
+    /// inside a span, whose later keys are not yet stored, or the batch is beyond the
+    /// [limits](crate::limits).
     pub fn from_spans(batch: &Batch, spans: &[impl AsRef<[Range<usize>]>]) -> Result<Self> {
         let sequences = one_for_each("spans", spans, batch)?;
-        let mut ranges = Self::new();
-        for (seq, (own_keys, spans)) in sequences.into_iter().zip(spans).enumerate() {
+        let mut ranges = Self::new().with_pattern(RangePattern::Spans);
+        for (seq, ((own_keys, seq_len), spans)) in sequences.into_iter().zip(spans).enumerate() {
             let mut spans = spans.as_ref().to_vec();
             for (index, span) in spans.iter().enumerate() {
                 ensure!(
                     span.start <= span.end,
                     "spans[{seq}][{index}] is {span:?}, but must not end before it starts"
+                );
+                ensure!(
+                    span.end <= seq_len || span.start >= seq_len || own_keys.is_empty(),
+                    "spans[{seq}][{index}] is {span:?}, but the sequence has {seq_len} keys so far: \
+                     a span's tokens see each other, so one step must hold them all"
                 );
             }
             spans.sort_unstable_by_key(|span| span.start);
@@ -39,24 +44,26 @@ impl KeyRanges {
                 ranges.push(Some(0..end.max(past_own)));
             }
         }
-        Ok(ranges)
+        ranges.checked()
     }
 
     /// Causal attention for the sequences whose flag is true, and full attention for the others.
-    /// It takes one range a query. Plan with a mask that is not causal.
+    /// It takes one range a query, and takes the place of the mask's own causality.
     ///
     /// # Errors
     ///
     /// If there is not one flag for each sequence, or the batch is beyond the
     /// [limits](crate::limits).
     pub fn causal_for(batch: &Batch, causal: &[bool]) -> Result<Self> {
-        let mut ranges = Self::new();
-        for (own_keys, &causal) in one_for_each("causal", causal, batch)?.into_iter().zip(causal) {
+        let mut ranges = Self::new().with_pattern(RangePattern::Spans);
+        for ((own_keys, _), &causal) in
+            one_for_each("causal", causal, batch)?.into_iter().zip(causal)
+        {
             for own in own_keys {
                 ranges.push(Some(0..if causal { key_index(own + 1) } else { usize::MAX }));
             }
         }
-        Ok(ranges)
+        ranges.checked()
     }
 
     /// Causal attention to a sequence's `first` keys, and to a `window` of keys that ends with the
@@ -72,11 +79,11 @@ impl KeyRanges {
         ensure!(window > 0, "window is 0, but must be at least 1");
         let window = i64::try_from(window).unwrap_or(i64::MAX);
         let mut ranges = Self::new();
-        for own in batch.own_keys()?.into_iter().flatten() {
+        for own in batch.own_keys()?.into_iter().flat_map(|(own_keys, _)| own_keys) {
             let (start, end) = (key_index((own + 1).saturating_sub(window)), key_index(own + 1));
             ranges.push([0..first.min(end), start..end]);
         }
-        Ok(ranges)
+        ranges.checked()
     }
 
     /// Trees of draft tokens, for speculative decoding: a new token sees its sequence's context,
@@ -86,7 +93,7 @@ impl KeyRanges {
     /// sequence's new tokens, or -1 if it follows the context. A tree takes at most one range more
     /// than its depth. A prompt in the same batch is a chain, `-1, 0, 1, ..`, and takes one.
     ///
-    /// Windows, chunks and ALiBi go by where a token is stored, and not by its depth in the tree.
+    /// Windows and chunks go by a token's depth in its tree. Planning refuses ALiBi on a branch.
     ///
     /// ```
     /// use heedful::{Batch, KeyRanges, Sequence};
@@ -109,8 +116,8 @@ impl KeyRanges {
             "parents has {} entries, but the batch has {tokens} new tokens",
             parents.len()
         );
-        let (mut ranges, mut seen) = (Self::new(), Vec::new());
-        for own_keys in sequences {
+        let (mut ranges, mut seen) = (Self::new().with_pattern(RangePattern::Tree), Vec::new());
+        for (own_keys, _) in sequences {
             let (first_token, context) = (ranges.queries(), 0..key_index(own_keys.start));
             for (index, own) in (0..).zip(own_keys) {
                 let token = ranges.queries();
@@ -129,14 +136,15 @@ impl KeyRanges {
                 }
                 seen.push(key_index(own)..key_index(own + 1));
                 ranges.push(seen.drain(..));
+                ranges.check()?;
             }
         }
-        Ok(ranges)
+        ranges.checked()
     }
 }
 
 /// The batch's own keys, once `given` is known to have an entry for each sequence.
-fn one_for_each<T>(name: &str, given: &[T], batch: &Batch) -> Result<Vec<Range<i64>>> {
+fn one_for_each<T>(name: &str, given: &[T], batch: &Batch) -> Result<Vec<(Range<i64>, usize)>> {
     let sequences = batch.own_keys()?;
     let (given, seqs) = (given.len(), sequences.len());
     ensure!(given == seqs, "{name} has {given} entries, but the batch has {seqs} sequences");

@@ -89,9 +89,9 @@ impl<D: Backend> KvCache<D> {
     pub fn with_scales(mut self, k_scale: f32, v_scale: f32) -> Result<Self> {
         check_divisor("k_scale", k_scale)?;
         check_divisor("v_scale", v_scale)?;
-        self.k.scale = k_scale;
+        self.k.scale = Some(k_scale);
         match &mut self.v {
-            Some(v) => v.scale = v_scale,
+            Some(v) => v.scale = Some(v_scale),
             None => {
                 ensure!(
                     v_scale == k_scale,
@@ -152,7 +152,8 @@ impl<D: Backend> KvCache<D> {
     pub fn inputs<'a>(&'a self, q: Tensor<'a, D::Memory>) -> Result<Inputs<'a, D::Memory>> {
         let (k, v, v_stored) = (&self.k, self.values(), self.v_stored);
         let mut inputs = Inputs::new(q, k.view(k.stored)?, v.view(v_stored)?);
-        inputs = inputs.kv_scales(k.scale, v.scale);
+        inputs = k.scale.map_or(inputs, |scale| inputs.k_scale(scale));
+        inputs = v.scale.map_or(inputs, |scale| inputs.v_scale(scale));
         inputs = inputs.k_format(k.stored.format).v_format(v_stored.format);
         inputs = k.scales_view(k.stored)?.map_or(inputs, |scales| inputs.k_scales(scales));
         Ok(v.scales_view(v_stored)?.map_or(inputs, |scales| inputs.v_scales(scales)))

@@ -13,7 +13,7 @@ const LAST_AXIS: usize = 3;
 pub(super) struct Side<D: Backend> {
     pub stored: Stored,
     pub tensor: DeviceTensor<D>,
-    pub scale: f32,
+    pub scale: Option<f32>,
     scales: Scales<D>,
     kv_heads: usize,
     layout: KvLayout,
@@ -47,7 +47,7 @@ impl<D: Backend> Side<D> {
         let tensor = zeros(stored.dtype, stored.stored_len())?;
         let scales = stored.groups().map(|groups| zeros(DType::F32, groups)).transpose()?;
         let scales = scales.map_or(Scales::None, Scales::ForEachToken);
-        Ok(Self { stored, tensor, scale: 1.0, scales, kv_heads, layout })
+        Ok(Self { stored, tensor, scale: None, scales, kv_heads, layout })
     }
 
     pub fn calibrate(&mut self, device: &D, scales: &[f32]) -> Result<()> {
@@ -72,7 +72,8 @@ impl<D: Backend> Side<D> {
         new: Tensor<'a, D::Memory>,
     ) -> Result<AppendTensors<'a, D::Memory>> {
         let cache = self.layout.as_token_major(self.tensor.view_mut())?;
-        let tensors = AppendTensors::new(new, cache).scale(self.scale);
+        let tensors =
+            self.scale.into_iter().fold(AppendTensors::new(new, cache), |x, s| x.scale(s));
         Ok(match &mut self.scales {
             Scales::None => tensors,
             Scales::ForEachToken(scales) => {

@@ -2,34 +2,41 @@
 
 use crate::{
     Attention, Backend, Batch, DType, DeviceTensor, Inputs, KeyRanges, KvCache, KvFormat, KvLayout,
-    Mask, Outputs, Result, Runtime, Sequence, Spec, stored::Stored,
+    Mask, Outputs, Plan, Result, Runtime, Sequence, Spec, stored::Stored,
 };
 
 /// Long enough that a device splits a decode's keys. CUDA starts to at 512.
 const LONG: usize = 1100;
 const SHORT: usize = 45;
+const PROMPT: usize = 37;
+const NAN_TOKEN: usize = 5;
 const KEYS: usize = SHORT + LONG;
 
 /// New tokens, and where their keys lie among all [`KEYS`]: a prefill on a prefix that fits no
 /// tile, a decode that is split, a few drafts that share the decode's keys, and a query with none.
 const SEQUENCES: [(usize, usize, usize); 4] =
-    [(37, 0, SHORT), (1, SHORT, LONG), (3, SHORT, LONG - 20), (1, 0, 0)];
+    [(PROMPT, 0, SHORT), (1, SHORT, LONG), (3, SHORT, LONG - 20), (1, 0, 0)];
 
 /// The ranges of a query: some first keys, and a window.
 pub(super) const KEY_RANGES: usize = 2;
 
-/// The step's `out` and `lse`.
-pub(super) fn attend<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<[Vec<f32>; 2]> {
+/// `out` and `lse`.
+pub(super) type Results = [Vec<f32>; 2];
+
+/// The step's results, and the same once the decode has run again alone. Where a prompt may be cut
+/// anywhere, so has the prompt's last row.
+pub(super) fn attend<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<[Results; 2]> {
     let (device, attention) = (runtime.device(), Attention::new(runtime, spec)?);
-    let (mut batch, slots, pages) = lay_out(spec.page_size);
-    if spec.key_ranges.is_some() {
-        batch.set_key_ranges(KeyRanges::first_keys_and_window(&batch, 3, LONG / 2)?);
-    }
+    let (batch, (slots, pages)) = (batch_of(&spec, &SEQUENCES, 0)?, slots_and_pages(&spec));
     let mut plan = attention.plan(&batch, Mask::causal())?;
     let tokens = batch.shape().tokens;
 
     let mut noise = Noise { device, state: 1 };
-    let q = noise.tensor(spec.dtype, &[tokens, spec.q_heads, spec.head_dim], |x| 3.0 * x)?;
+    let shape = [tokens, spec.q_heads, spec.head_dim];
+    let mut q = noise.values(&shape, |x| 3.0 * x);
+    // WGSL does not promise that a NaN reaches a result.
+    q[NAN_TOKEN * spec.q_heads * spec.head_dim] = f32::NAN;
+    let q = DeviceTensor::from_f32(device, spec.dtype, &shape, &q)?;
     let per_head = noise.tensor(DType::F32, &[spec.q_heads], |x| 0.1 * x.abs())?;
     let mask_keys = if spec.mask || spec.bias { LONG } else { 0 };
     let mask = noise.tensor(DType::Bool, &[tokens, 1, mask_keys], |x| f32::from(x > -0.5))?;
@@ -39,9 +46,9 @@ pub(super) fn attend<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<[Ve
     let ((k, k_scales), (v, v_scales)) = (k?, v?);
 
     let mut cache;
-    let mut inputs = Inputs::new(q.view(), k.view(), v.view());
+    let mut inputs = Inputs::new(q.view(), k.view(), v.view()).kv_scales(1.0, 1.0);
     if spec.page_size.is_some() {
-        cache = KvCache::new(&attention, pages, KvLayout::TokenMajor)?;
+        cache = KvCache::new(&attention, pages, KvLayout::TokenMajor)?.with_scales(1.0, 1.0)?;
         cache.append(&attention.plan_append(&slots)?, k.view(), v.view())?;
         inputs = cache.inputs(q.view())?;
     }
@@ -57,27 +64,60 @@ pub(super) fn attend<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<[Ve
     let mut out =
         noise.tensor(spec.dtype, &[tokens, spec.q_heads, spec.v_head_dim], |_| f32::NAN)?;
     let mut lse = noise.tensor(DType::F32, &[tokens, spec.q_heads], |_| f32::NAN)?;
-    plan.run(inputs, Outputs::new(out.view_mut()).lse(lse.view_mut()))?;
+    let mut run = |plan: &mut Plan<D>| -> Result<Results> {
+        plan.run(inputs, Outputs::new(out.view_mut()).lse(lse.view_mut()))?;
+        Ok([out.to_f32(device)?, lse.to_f32(device)?])
+    };
+    let together = run(&mut plan)?;
+    let cuts = usize::from(spec.invariant);
+    plan.refill(&batch_of(&spec, &[(cuts, 0, SHORT), SEQUENCES[1]], PROMPT - cuts)?)?;
+    Ok([together, run(&mut plan)?])
+}
+
+/// The merge of two states with one that is empty.
+pub(super) fn merge<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<Results> {
+    let (device, plan) = (runtime.device(), Attention::new(runtime, spec)?.plan_merge(1)?);
+    let (mut noise, heads) = (Noise { device, state: 1 }, spec.q_heads);
+    let outs = noise.tensor(spec.dtype, &[3, 1, heads, spec.v_head_dim], |x| x)?;
+    let mut lses = noise.values(&[2, heads], |x| x);
+    lses.resize(3 * heads, f32::NEG_INFINITY);
+    let lses = DeviceTensor::from_f32(device, DType::F32, &[3, 1, heads], &lses)?;
+    let mut out = noise.tensor(spec.dtype, &[1, heads, spec.v_head_dim], |_| f32::NAN)?;
+    let mut lse = noise.tensor(DType::F32, &[1, heads], |_| f32::NAN)?;
+    plan.merge_states(outs.view(), lses.view(), Outputs::new(out.view_mut()).lse(lse.view_mut()))?;
     Ok([out.to_f32(device)?, lse.to_f32(device)?])
 }
 
-/// The batch, each key's slot, and the number of pages. Each sequence's pages run backwards.
-fn lay_out(page_size: Option<usize>) -> (Batch, Vec<i64>, usize) {
-    let Some(size) = page_size else {
-        let place = |(tokens, first, keys)| Sequence::new(tokens, keys).keys_at(0, first);
-        return (SEQUENCES.into_iter().map(place).collect(), Vec::new(), 0);
-    };
-    let pages = SHORT.div_ceil(size) + LONG.div_ceil(size);
-    let page = |first: usize, column: usize| (pages - 1 - first.div_ceil(size) - column) as i64;
+fn batch_of(spec: &Spec, sequences: &[(usize, usize, usize)], mut token: usize) -> Result<Batch> {
     let mut batch = Batch::new();
-    for (tokens, first, keys) in SEQUENCES {
-        let table = (0..keys.div_ceil(size)).map(|column| page(first, column));
-        batch.push_paged(Sequence::new(tokens, keys), table);
+    for &(tokens, first, keys) in sequences {
+        let sequence = Sequence::new(tokens, keys).queries_at(0, token);
+        match spec.page_size {
+            Some(size) => {
+                batch.push_paged(sequence, (0..keys.div_ceil(size)).map(|i| page(size, first, i)));
+            }
+            None => batch.push(sequence.keys_at(0, first)),
+        }
+        token += tokens;
     }
+    if spec.key_ranges.is_some() {
+        batch.set_key_ranges(KeyRanges::first_keys_and_window(&batch, 3, LONG / 2)?);
+    }
+    Ok(batch)
+}
+
+/// The page in a `column` of the sequence whose keys start at `first`. Its pages run backwards.
+fn page(size: usize, first: usize, column: usize) -> i64 {
+    (SHORT.div_ceil(size) + LONG.div_ceil(size) - 1 - first.div_ceil(size) - column) as i64
+}
+
+/// Each key's slot, and the number of pages.
+fn slots_and_pages(spec: &Spec) -> (Vec<i64>, usize) {
+    let size = spec.page_size.unwrap_or(1);
     let slots = |first, keys| {
-        (0..keys).map(move |key| page(first, key / size) * size as i64 + (key % size) as i64)
+        (0..keys).map(move |key| page(size, first, key / size) * size as i64 + (key % size) as i64)
     };
-    (batch, slots(0, SHORT).chain(slots(SHORT, LONG)).collect(), pages)
+    (slots(0, SHORT).chain(slots(SHORT, LONG)).collect(), page(size, 0, 0) as usize + 1)
 }
 
 /// Every other entry, counting down, from one that may be past the end to one that may be -1.

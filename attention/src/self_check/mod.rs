@@ -4,10 +4,13 @@
 
 mod case;
 
-use case::attend;
-use heedful_hal::DeviceKind;
+use std::{panic::resume_unwind, thread};
 
-use crate::{Attention, Backend, Cpu, DType, DeviceTensor, Error, Result, Runtime, Spec};
+use case::{Results, attend};
+use heedful_hal::DeviceError;
+use heedful_kernels::Operation;
+
+use crate::{Attention, Backend, Cpu, DType, DeviceTensor, Error, Products, Result, Runtime, Spec};
 
 /// A cache holds whole pages, so larger ones would make the check as large as a real step.
 const MAX_PAGE_SIZE: usize = 1024;
@@ -16,31 +19,51 @@ const MAX_PAGE_SIZE: usize = 1024;
 /// be sure of that many, but a merge visits its states one by one.
 const MERGED_STATES: usize = 70_000;
 
-/// Compares the device with the CPU on `spec`, using programs that `runtime` does not count.
-pub(crate) fn run<D: Backend>(runtime: &Runtime<D>, spec: &Spec) -> Result<()> {
-    let info = runtime.device().info();
-    if info.kind == DeviceKind::Cpu {
-        return Ok(());
-    }
-    let runtime = runtime.with_tuning(runtime.tuning().clone());
-    for check in [check_long_loop, check_attention] {
-        match check(&runtime, spec) {
-            // What a device declines, it cannot get wrong.
-            Ok(()) | Err(Error::Unsupported(_)) => {}
-            Err(Error::SelfCheck(fault)) => {
-                return Err(Error::SelfCheck(format!(
-                    "{} failed its self-check: {fault}. Its driver ({}) is likely at fault: \
-                     install a newer one, or use another device",
-                    info.name, info.driver
-                )));
-            }
-            Err(other) => return Err(other),
-        }
-    }
-    Ok(())
+/// What one self-check vouches for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Subject {
+    /// Appending and attending.
+    Attention(Spec),
+    Merge(Spec),
 }
 
-fn check_long_loop<D: Backend>(runtime: &Runtime<D>, _: &Spec) -> Result<()> {
+impl Subject {
+    pub fn of(operation: Operation, spec: &Spec) -> Self {
+        if operation == Operation::Merge { Self::Merge(*spec) } else { Self::Attention(*spec) }
+    }
+}
+
+/// Compares the device with the CPU. `runtime` must not check itself.
+pub(crate) fn run<D: Backend>(runtime: &Runtime<D>, subject: Subject) -> Result<()> {
+    let check = || {
+        let of_subject = || match subject {
+            Subject::Attention(spec) => check_attention(runtime, spec),
+            Subject::Merge(spec) => check_merge(runtime, spec),
+        };
+        // What a device declines, it cannot get wrong.
+        let judge = |result| match result {
+            Err(Error::Unsupported(_)) => Ok(()),
+            other => other,
+        };
+        judge(check_long_loop(runtime)).and_then(|()| judge(of_subject()))
+    };
+    // A device records a graph on one thread, so another thread's launches stay out of it.
+    let result = thread::scope(|scope| match thread::Builder::new().spawn_scoped(scope, check) {
+        Ok(thread) => thread.join().unwrap_or_else(|panic| resume_unwind(panic)),
+        Err(why) => Err(DeviceError::Failed(format!("the self-check has no thread: {why}")).into()),
+    });
+    let info = runtime.device().info();
+    result.map_err(|error| match error {
+        Error::SelfCheck(fault) => Error::SelfCheck(format!(
+            "{} failed its self-check: {fault}. Its driver ({}) is likely at fault: install a \
+             newer one, or use another device",
+            info.name, info.driver
+        )),
+        other => other,
+    })
+}
+
+fn check_long_loop<D: Backend>(runtime: &Runtime<D>) -> Result<()> {
     let (device, spec) = (runtime.device(), Spec::new(1, 1, 1, DType::F32));
     let plan = Attention::new(runtime, spec)?.plan_merge(1)?;
     // The states weigh the same and only the last has a value, so their mean is 1.
@@ -54,28 +77,43 @@ fn check_long_loop<D: Backend>(runtime: &Runtime<D>, _: &Spec) -> Result<()> {
     compare(&what, &out.to_f32(device)?, &[1.0], 1e-2, 0.0)
 }
 
-fn check_attention<D: Backend>(runtime: &Runtime<D>, spec: &Spec) -> Result<()> {
-    let mut spec = *spec;
-    spec.page_size = spec.page_size.map(|size| size.min(MAX_PAGE_SIZE));
-    spec.key_ranges = spec.key_ranges.map(|most| most.max(case::KEY_RANGES));
-    let [out, lse] = attend(runtime, spec)?;
-    let [cpu_out, cpu_lse] = attend(&Runtime::new(Cpu::builder().threads(1).build()?), spec)?;
+fn check_attention<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<()> {
+    let page_size = spec.page_size.map(|size| size.min(MAX_PAGE_SIZE));
+    let key_ranges = spec.key_ranges.map(|most| most.max(case::KEY_RANGES));
+    let spec = Spec { page_size, key_ranges, ..spec };
+    let [together, alone] = attend(runtime, spec)?;
+    compare_results("attention", spec, &together, &attend(&cpu()?, spec)?[0])?;
+    // A shader compiler may reorder sums, and one order must serve every batch.
+    compare("with its sequence alone, attention's out", &alone[0], &together[0], 0.0, 0.0)?;
+    compare("with its sequence alone, attention's lse", &alone[1], &together[1], 0.0, 0.0)
+}
+
+fn check_merge<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<()> {
+    compare_results("a merge", spec, &case::merge(runtime, spec)?, &case::merge(&cpu()?, spec)?)
+}
+
+fn cpu() -> Result<Runtime<Cpu>> {
+    let cpu = Cpu::builder().threads(1).products(Products::F32);
+    Ok(Runtime::new(cpu.build()?))
+}
+
+fn compare_results(what: &str, spec: Spec, got: &Results, expected: &Results) -> Result<()> {
     // Twice the stated tolerance, since the CPU may use its own share.
     let tolerance = match spec.dtype {
-        DType::F32 => 1e-4,
         DType::F16 => 8e-3,
         DType::BF16 => 6e-2,
-        other => return Err(Error::Unsupported(format!("no tolerance is stated for {other}"))),
+        _ => 1e-4,
     };
-    let rms = (cpu_out.iter().map(|x| x * x).sum::<f32>() / cpu_out.len() as f32).sqrt();
-    compare("attention's out", &out, &cpu_out, tolerance, rms)?;
-    compare("attention's lse", &lse, &cpu_lse, tolerance, 1.0)
+    let squares = expected[0].iter().filter(|x| x.is_finite()).map(|x| x * x);
+    let rms = (squares.sum::<f32>() / expected[0].len() as f32).sqrt();
+    compare(&format!("{what}'s out"), &got[0], &expected[0], tolerance, rms)?;
+    compare(&format!("{what}'s lse"), &got[1], &expected[1], tolerance, 1.0)
 }
 
 fn compare(what: &str, got: &[f32], expected: &[f32], tolerance: f32, floor: f32) -> Result<()> {
     let agrees = |(&got, &expected): (&f32, &f32)| {
         let is_near = (got - expected).abs() <= tolerance * (expected.abs() + floor);
-        got == expected || (expected.is_finite() && is_near)
+        got == expected || (expected.is_finite() && is_near) || (got.is_nan() && expected.is_nan())
     };
     got.iter().zip(expected).position(|pair| !agrees(pair)).map_or(Ok(()), |i| {
         Err(Error::SelfCheck(format!("{what}[{i}] is {}, but should be {}", got[i], expected[i])))

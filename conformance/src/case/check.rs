@@ -210,7 +210,7 @@ impl Case {
                 return Err(wrong_shape(name, tensor, &format!("q_heads = {q_heads}")));
             }
         }
-        let longest = self.sequences.iter().map(|sequence| sequence.seq_len).max().unwrap_or(0);
+        let longest = self.longest_seq_len();
         for (name, tensor, dtype) in
             [("mask", &self.mask_tensor, DType::Bool), ("bias", &self.bias, DType::F32)]
         {

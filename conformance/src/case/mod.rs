@@ -172,6 +172,10 @@ impl Case {
         self.sequences.iter().map(CaseSequence::to_sequence).collect::<Batch>().shape()
     }
 
+    pub(crate) fn longest_seq_len(&self) -> usize {
+        self.sequences.iter().map(|sequence| sequence.seq_len).max().unwrap_or(0)
+    }
+
     /// The key ranges of these sequences' queries, if the case has key ranges.
     pub(crate) fn ranges_of<'a>(
         &self,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use heedful::{KvLayout, Result};
+use heedful::{DType, KvLayout, Result};
 
 use super::Placed;
 use crate::{Case, CaseSequence, HostTensor, visibility::first_query};
@@ -148,7 +148,11 @@ impl Case {
             Ok(moved)
         };
         let (k, v) = (moved(&self.k)?, moved(&self.v)?);
-        let [k_scales, v_scales] = [&self.k_scales, &self.v_scales].map(|s| s.as_ref().map(moved));
+        let scales = |scales: &HostTensor| match moves.is_empty() && self.shares_scales(scales) {
+            true => HostTensor::from_fn(DType::F32, moved(scales)?.shape(), |_| 1.0),
+            false => moved(scales),
+        };
+        let [k_scales, v_scales] = [&self.k_scales, &self.v_scales].map(|s| s.as_ref().map(scales));
         Ok(Self { k, v, k_scales: k_scales.transpose()?, v_scales: v_scales.transpose()?, ..case })
     }
 

@@ -64,6 +64,34 @@ impl Case {
         }
     }
 
+    /// Whether all tokens have the same `scales`, as with a checkpoint's calibrated ones.
+    pub(crate) fn shares_scales(&self, scales: &HostTensor) -> bool {
+        self.extent(scales)[..2] == [1, 1]
+    }
+
+    /// Gives each key a copy of shared scales of which one is 0 or not finite. Attention refuses
+    /// such shared scales, but the files that Heedful has written may hold them.
+    pub(crate) fn spread_void_scales(&mut self) -> Result<()> {
+        let spread = |scales: &Option<HostTensor>| {
+            let Some(scales) = scales else { return Ok(None) };
+            let is_void = |scale: &f32| *scale == 0.0 || !scale.is_finite();
+            if !self.shares_scales(scales) || !scales.to_f32().iter().any(is_void) {
+                return Ok(Some(scales.clone()));
+            }
+            let shape = [&self.k.shape()[..self.k.shape().len() - 1], &[scales.row_len()]].concat();
+            let mut spread = HostTensor::poison(DType::F32, &shape)?;
+            let [_, page_size, heads] = self.extent(&self.k);
+            for row in 0..spread.rows() {
+                let address = [row / heads / page_size, row / heads % page_size, row % heads];
+                let (from, to) = (self.row_at(scales, address), self.row_at(&spread, address));
+                spread.row_mut(to).copy_from_slice(scales.row(from));
+            }
+            Result::<_>::Ok(Some(spread))
+        };
+        (self.k_scales, self.v_scales) = (spread(&self.k_scales)?, spread(&self.v_scales)?);
+        Ok(())
+    }
+
     /// Appends the exact values of one head of one key, before `k_scale` or `v_scale`.
     pub(crate) fn decode(&self, side: Side<'_>, address: Address, values: &mut Vec<f64>) {
         let (row, first) = (self.row_at(side.elements, address), values.len());
@@ -129,6 +157,9 @@ impl Case {
         let mut scales = vec![0f32; like.rows() * groups];
         for (group, &at) in all.chunks(group_len).zip(&scale_of) {
             scales[at] = scales[at].max(blocks::largest_magnitude(group) / dtype.largest());
+        }
+        if self.shares_scales(&like) {
+            scales.iter_mut().filter(|scale| **scale == 0.0).for_each(|scale| *scale = 1.0);
         }
         let elements = HostTensor::from_fn(dtype, values.shape(), |i| match all[i] {
             0.0 => 0.0,

@@ -78,6 +78,7 @@ impl Case {
     pub fn judge<D: Backend>(&self, runtime: &Runtime<D>, results: &Results) -> Result<()> {
         require(results, results.compare(self))?;
         let Some(check) = self.check else { return Ok(()) };
+        let runtime = &runtime.with_self_check(false);
         let outcome = match check {
             Check::Exact => self.check_exact(results),
             Check::BatchMates => same_bits::whatever_the_batch_mates(self, runtime, results),

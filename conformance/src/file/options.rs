@@ -21,6 +21,11 @@ pub(super) fn check_version(metadata: &BTreeMap<String, String>) -> Result<()> {
     }
 }
 
+/// Whether Heedful wrote the file, rather than a user's own script.
+pub(super) fn is_ours(metadata: &BTreeMap<String, String>) -> bool {
+    metadata.contains_key(VERSION_KEY)
+}
+
 pub(super) fn apply(case: &mut Case, key: &str, text: &str) -> Result<()> {
     let value = text.trim().to_ascii_lowercase();
     let must_be = |wanted| invalid(key, text, wanted);
@@ -38,13 +43,7 @@ pub(super) fn apply(case: &mut Case, key: &str, text: &str) -> Result<()> {
         let size = value.parse().ok().filter(|&size: &usize| size > 0);
         size.ok_or_else(|| must_be("a whole number of at least 1"))
     };
-    let format = || {
-        let named = |format: &KvFormat| format.to_string() == value;
-        [KvFormat::Q8_0, KvFormat::Q4_0]
-            .into_iter()
-            .find(named)
-            .ok_or_else(|| must_be("q8_0 or q4_0"))
-    };
+    let format = || value.parse().map_err(|why| Error::Invalid(format!("{key}: {why}")));
     match key {
         "causal" => case.mask.causal = switch()?,
         "invariant" => case.invariant = switch()?,

@@ -63,10 +63,29 @@ pub(super) fn case(reader: impl Read) -> Result<Case> {
     metadata.iter().try_for_each(|(key, text)| options::apply(&mut case, key, text))?;
 
     let spec = case.spec()?;
+    if options::is_ours(&metadata) {
+        case.spread_void_scales()?;
+    } else {
+        check_mask_widths(&case)?;
+    }
     let shape = [case.q.shape()[0], spec.q_heads, spec.v_head_dim];
     case.expected_out = tensors.expected("expected_out", &shape)?;
     case.expected_lse = tensors.expected("expected_lse", &shape[..2])?;
     Ok(case)
+}
+
+/// A mask of just the width of all the packed keys was made for their indices.
+fn check_mask_widths(case: &Case) -> Result<()> {
+    let (longest, keys) = (case.longest_seq_len(), case.shape().keys);
+    for (name, tensor) in [("mask", &case.mask_tensor), ("bias", &case.bias)] {
+        let spans_all = tensor.as_ref().is_some_and(|tensor| tensor.row_len() == keys);
+        ensure!(
+            !spans_all || keys == longest || case.paged.is_some(),
+            "{name} is {keys} keys wide, which spans all the sequences in k, but its last axis \
+             counts each sequence's keys from its first: make it {longest} wide"
+        );
+    }
+    Ok(())
 }
 
 impl Tensors {

@@ -87,7 +87,7 @@ fn per_score(
     value: impl Fn(bool, bool, &mut Rng) -> f32,
 ) -> Result<HostTensor> {
     let heads = if rng.bool() { recipe.spec.q_heads } else { 1 };
-    let keys = case.sequences.iter().map(|s| s.seq_len).max().unwrap_or(0) + rng.usize(..3);
+    let keys = case.longest_seq_len() + rng.usize(..3);
     let broadcast = recipe.staging.contains(&Staging::Broadcast);
     let mut tensor = HostTensor::poison(dtype, &[case.q.shape()[0], heads, keys])?;
     let (mut row, first_seed) = (0, rng.u64(..));

@@ -131,8 +131,9 @@ impl<'a, D: Device> StagedInputs<'a, D> {
         inputs = lists.map(view).transpose()?.map_or(inputs, |t| inputs.key_indices(t));
         inputs = k_scales.map(view).transpose()?.map_or(inputs, |t| inputs.k_scales(t));
         inputs = v_scales.map(view).transpose()?.map_or(inputs, |t| inputs.v_scales(t));
-        inputs = mask.map(view).transpose()?.map_or(inputs, |t| inputs.mask(t));
-        Ok(bias.map(view).transpose()?.map_or(inputs, |t| inputs.bias(t)))
+        let per_score = |at| view(at)?.narrow(3, 0..self.case.longest_seq_len());
+        inputs = mask.map(per_score).transpose()?.map_or(inputs, |t| inputs.mask(t));
+        Ok(bias.map(per_score).transpose()?.map_or(inputs, |t| inputs.bias(t)))
     }
 }
 

@@ -68,8 +68,10 @@ impl<D: Backend> Step<'_, D> {
         let (new_place, new_image) = stage_new(case, &new)?;
         let new_buffer = new_image.upload(*device)?;
         let mut cache = self.stage(format!("{}_cache", side.name), side.elements)?;
-        let old_scales =
-            side.scales.map(|like| values::draw_scales(like, side, rng)).transpose()?;
+        let old_scales = side
+            .scales
+            .map(|like| values::draw_scales(like, case.shares_scales(like), side, rng))
+            .transpose()?;
         let scales =
             old_scales.as_ref().map(|old| self.stage(format!("{}_scales", side.name), old));
         let mut scales = scales.transpose()?;

@@ -46,11 +46,17 @@ pub(super) fn draw(
     HostTensor::from_fn(dtype, &shape, |index| values[index] * side.scale)
 }
 
-/// Scales shaped like `like`. Some are too small for the values, which saturate, and a few are 0.
-pub(super) fn draw_scales(like: &HostTensor, side: Side<'_>, rng: &mut Rng) -> Result<HostTensor> {
+/// Scales shaped like `like`. Some are too small for the values, which saturate, and a few are 0
+/// unless all tokens share them.
+pub(super) fn draw_scales(
+    like: &HostTensor,
+    are_shared: bool,
+    side: Side<'_>,
+    rng: &mut Rng,
+) -> Result<HostTensor> {
     let largest = side.elements.dtype().largest();
     HostTensor::from_fn(DType::F32, like.shape(), |_| match rng.u8(..16) {
-        0 => 0.0,
+        0 if !are_shared => 0.0,
         _ => (1.0 + rng.f32()) * 2f32.powi(rng.i32(0..8)) / largest,
     })
 }

@@ -94,7 +94,10 @@ pub struct Plan {
 }
 
 fn on_cpu(programs: &[Compiled<Faulty>]) -> Vec<Compiled<Cpu>> {
-    programs.iter().map(|compiled| Compiled::new(compiled.key, compiled.program.clone())).collect()
+    programs
+        .iter()
+        .map(|compiled| Compiled { key: compiled.key, program: compiled.program.clone() })
+        .collect()
 }
 
 impl Kernels<Faulty> for FaultySource {
@@ -144,8 +147,9 @@ impl Kernels<Faulty> for FaultySource {
         let Plan { spec, batch, copies, on_cpu } = plan;
         for sequence in &batch.sequences {
             let call = Call { fault: device.fault, spec, batch, sequence };
-            CpuSource::lower(&device.cpu, on_cpu, &call.spoilt_batch(&args))?;
-            let mut spoilt = reborrow(&mut args);
+            let batch = &call.spoilt_batch(&args);
+            CpuSource::lower(&device.cpu, on_cpu, batch)?;
+            let mut spoilt = AttendArgs { batch, ..reborrow(&mut args) };
             call.spoil_args(&mut spoilt, copies);
             // SAFETY: the caller vouches for the originals. A fault only shortens a sequence,
             // lowers a stride or a page id, changes a number, or gives a whole copy of an input
@@ -172,7 +176,7 @@ impl Kernels<Faulty> for FaultySource {
         args: MergeArgs<'_, [u8]>,
     ) -> Result {
         let mut lses = None;
-        let mut args = MergeArgs::new(args.outs, args.lses, args.out, args.lse);
+        let mut args = MergeArgs { ..args };
         device.fault.spoil_merge(&mut args, &mut lses);
         args.lses = lses.as_ref().map_or(args.lses, fault::view);
         // SAFETY: the contract is the caller's, and fewer states reach no further.
@@ -186,11 +190,5 @@ fn reborrow<'a>(args: &'a mut AttendArgs<'_, [u8]>) -> AttendArgs<'a, [u8]> {
         shape: *shape,
         strides: *strides,
     };
-    let mut copy = AttendArgs::new([args.q, args.k, args.v], output(&mut args.out));
-    copy.lse = args.lse.as_mut().map(output);
-    (copy.scale, copy.v_scale, copy.softcap) = (args.scale, args.v_scale, args.softcap);
-    (copy.sinks, copy.alibi_slopes) = (args.sinks, args.alibi_slopes);
-    (copy.mask, copy.bias, copy.key_indices) = (args.mask, args.bias, args.key_indices);
-    (copy.k_scales, copy.v_scales) = (args.k_scales, args.v_scales);
-    copy
+    AttendArgs { out: output(&mut args.out), lse: args.lse.as_mut().map(output), ..*args }
 }
