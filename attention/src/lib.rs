@@ -35,7 +35,8 @@
 //!
 //! | To | See |
 //! |---|---|
-//! | Keep a paged KV cache | [`KvCache`], [`PageAllocator`]; for one of your own, [`AppendPlan`] |
+//! | Serve a model from a paged KV cache | [`ModelCache`]; for a cache of your own, [`AppendPlan`] |
+//! | Call with no place to keep a plan | [`PlanCache`] |
 //! | Store it in 8 or 4 bits | [`KvFormat`] |
 //! | Take an engine's metadata | [`Batch::from_vllm`], [`Batch::from_flashinfer`] |
 //! | Attend to fewer keys | [`KeyRanges`], [`Inputs::key_indices`] |
@@ -63,6 +64,7 @@ mod json_file;
 mod key_ranges;
 mod kv_cache;
 mod late_compile;
+mod ledger;
 pub mod limits;
 mod merge;
 pub mod model;
@@ -74,6 +76,7 @@ mod plan_cache;
 pub mod prefill;
 mod runtime;
 mod self_check;
+mod serving;
 mod stored;
 mod tensor;
 mod text_file;
@@ -110,6 +113,7 @@ pub use page_copy::copy_pages;
 pub use plan::Plan;
 pub use plan_cache::{CachedPlan, PlanCache};
 pub use runtime::Runtime;
+pub use serving::{ModelCache, ModelCacheBuilder, Step};
 pub use tensor::{DeviceTensor, Element, Strided, Tensor, TensorMut};
 #[doc(hidden)]
 pub use text_file::read_text;

@@ -13,6 +13,8 @@ const FREED: i32 = -1;
 
 /// The owners of each page of a cache. Sequences go by any `u64` that the caller likes.
 ///
+/// A [`ModelCache`](crate::ModelCache) has its own, and makes these calls in the right order.
+///
 /// One allocator serves all the layers that share a mask. Layers with a window or a chunk can
 /// give pages back early, so they want an allocator, and a smaller cache, of their own.
 ///
@@ -48,6 +50,7 @@ pub struct PageAllocator {
     sequences: HashMap<u64, Row>,
     /// The copies that appends to shared pages have asked for, in order.
     copies: Vec<(usize, usize)>,
+    batches_taken: u64,
 }
 
 /// Counts the sequences that hold each page.
@@ -87,6 +90,26 @@ struct Row {
     pages: Vec<i32>,
     /// How many entries at the start of `pages` are [`FREED`].
     hidden: usize,
+    /// The mask that they were freed under.
+    freed_under: Mask,
+    /// Which call to `take_copies` gives, or gave, its last copy.
+    copy_in_batch: Option<u64>,
+}
+
+impl Row {
+    fn free_hidden(&mut self, pool: &mut Pool, page_size: usize, mask: Mask) {
+        let hidden = first_visible(mask, self.seq_len) / page_size;
+        if hidden > self.hidden {
+            pool.release(self.pages[self.hidden..hidden].iter().copied());
+            self.pages[self.hidden..hidden].fill(FREED);
+            (self.hidden, self.freed_under) = (hidden, mask);
+        }
+    }
+}
+
+/// The first key that the token after `seq_len` keys sees.
+fn first_visible(mask: Mask, seq_len: usize) -> usize {
+    mask.visible_positions(seq_len as i64).start.max(0) as usize
 }
 
 impl PageAllocator {
@@ -95,7 +118,13 @@ impl PageAllocator {
         check_range("pages", pages, 0..=MAX_PAGES)?;
         check_range("page_size", page_size, 1..=MAX_KEYS)?;
         let pool = Pool { pages, holders: Vec::new(), freed: Vec::new() };
-        Ok(Self { page_size, pool, sequences: HashMap::new(), copies: Vec::new() })
+        Ok(Self {
+            page_size,
+            pool,
+            sequences: HashMap::new(),
+            copies: Vec::new(),
+            batches_taken: 0,
+        })
     }
 
     /// Makes room for `tokens` more keys of a sequence, new or not, and gives their slot mapping.
@@ -105,24 +134,17 @@ impl PageAllocator {
     ///
     /// # Errors
     ///
-    /// If there are too few free pages. Nothing has then changed.
+    /// If there are too few free pages, or the copy that its last append asked for has not been
+    /// taken. Nothing has then changed.
     pub fn append(
         &mut self,
         sequence: u64,
         tokens: usize,
     ) -> Result<impl ExactSizeIterator<Item = i64> + '_> {
+        self.check_room(&[(sequence, tokens)])?;
+        self.check_copied(sequence)?;
         let start = self.seq_len(sequence);
-        let end = start.saturating_add(tokens);
-        ensure!(
-            end <= MAX_KEYS,
-            "sequence {sequence} would have {end} keys, but the limit is {MAX_KEYS}"
-        );
-        let (needed, free) = (self.pages_needed(sequence, tokens), self.free_pages());
-        ensure!(
-            needed <= free,
-            "sequence {sequence} needs {needed} more pages, but {free} of {} are free",
-            self.pool.pages
-        );
+        let end = start + tokens;
 
         let must_copy = self.must_copy(sequence, tokens);
         let row = self.sequences.entry(sequence).or_default();
@@ -130,6 +152,7 @@ impl PageAllocator {
             let shared = std::mem::replace(last, self.pool.take());
             self.pool.release([shared]);
             self.copies.push((shared as usize, *last as usize));
+            row.copy_in_batch = Some(self.batches_taken);
         }
         row.pages.resize_with(end.div_ceil(self.page_size), || self.pool.take());
         row.seq_len = end;
@@ -137,6 +160,44 @@ impl PageAllocator {
         let size = self.page_size;
         let slot = move |key| i64::from(row.pages[key / size]) * size as i64 + (key % size) as i64;
         Ok((start..end).map(slot))
+    }
+
+    /// Refuses appends, to distinct sequences, for which there are too few pages.
+    pub(crate) fn check_room(&self, appends: &[(u64, usize)]) -> Result<()> {
+        let (mut free, mut copies_of) = (self.free_pages(), HashMap::new());
+        for &(sequence, tokens) in appends {
+            let end = self.seq_len(sequence).saturating_add(tokens);
+            ensure!(
+                end <= MAX_KEYS,
+                "sequence {sequence} would have {end} keys, but the limit is {MAX_KEYS}"
+            );
+            let mut needed = self.pages_needed(sequence, tokens);
+            if let (true, Some(&page)) =
+                (self.must_copy(sequence, tokens), self.block_table(sequence).last())
+            {
+                // The last of a page's holders keeps it.
+                let copies = copies_of.entry(page).or_insert(0);
+                *copies += 1;
+                needed -= usize::from(*copies == self.pool.holders[page as usize]);
+            }
+            ensure!(
+                needed <= free,
+                "sequence {sequence} needs {needed} more pages, but {free} of {} are free",
+                self.pool.pages
+            );
+            free -= needed;
+        }
+        Ok(())
+    }
+
+    fn check_copied(&self, sequence: u64) -> Result<()> {
+        let Some(row) = self.sequences.get(&sequence) else { return Ok(()) };
+        ensure!(
+            row.copy_in_batch != Some(self.batches_taken),
+            "sequence {sequence} was given a new page in place of a shared one, but no call to \
+             take_copies has asked for its keys to be copied"
+        );
+        Ok(())
     }
 
     /// How many free pages [`append`](Self::append) would take.
@@ -175,26 +236,39 @@ impl PageAllocator {
 
     /// Keeps only the first `seq_len` keys of a sequence, and gives up the pages past them.
     ///
-    /// Under a window or chunk, truncate before [`free_hidden`](Self::free_hidden), which keeps
-    /// only what the longer sequence would see.
-    ///
     /// # Errors
     ///
-    /// If the sequence is shorter than that, or would end among keys that have been freed.
+    /// If the sequence is shorter than that, or its next token would see keys that
+    /// [`free_hidden`](Self::free_hidden) has given up. Nothing has then changed.
     pub fn truncate(&mut self, sequence: u64, seq_len: usize) -> Result<()> {
+        self.check_truncate(sequence, seq_len)?;
+        self.shorten(sequence, seq_len);
+        Ok(())
+    }
+
+    pub(crate) fn check_truncate(&self, sequence: u64, seq_len: usize) -> Result<()> {
         let keys = self.seq_len(sequence);
         ensure!(seq_len <= keys, "sequence {sequence} has {keys} keys, so cannot keep {seq_len}");
-        let Some(row) = self.sequences.get_mut(&sequence) else { return Ok(()) };
+        let Some(row) = self.sequences.get(&sequence) else { return Ok(()) };
         let freed = row.hidden * self.page_size;
         ensure!(
-            seq_len >= freed || seq_len == 0,
+            first_visible(row.freed_under, seq_len) >= freed || seq_len == 0,
             "the first {freed} keys of sequence {sequence} have been freed, so it cannot end at \
-             {seq_len}"
+             {seq_len}: its next token would see some of them"
         );
+        Ok(())
+    }
+
+    /// Undoes the appends since a sequence had `seq_len` keys.
+    pub(crate) fn take_back(&mut self, sequence: u64, seq_len: usize) {
+        if seq_len == 0 { self.free(sequence) } else { self.shorten(sequence, seq_len) }
+    }
+
+    fn shorten(&mut self, sequence: u64, seq_len: usize) {
+        let Some(row) = self.sequences.get_mut(&sequence) else { return };
         let dropped = row.pages.drain(seq_len.div_ceil(self.page_size)..);
         self.pool.release(dropped.rev().filter(|&page| page != FREED));
         (row.seq_len, row.hidden) = (seq_len, row.hidden.min(row.pages.len()));
-        Ok(())
     }
 
     /// The `(from, to)` pairs of pages that appends since the last call need copied.
@@ -204,6 +278,7 @@ impl PageAllocator {
     /// There are none unless a sequence has been [forked](Self::fork).
     #[must_use]
     pub fn take_copies(&mut self) -> Vec<(usize, usize)> {
+        self.batches_taken += 1;
         std::mem::take(&mut self.copies)
     }
 
@@ -212,11 +287,14 @@ impl PageAllocator {
     /// Call it between steps: the tokens that were last appended may see those pages.
     pub fn free_hidden(&mut self, sequence: u64, mask: Mask) {
         let Some(row) = self.sequences.get_mut(&sequence) else { return };
-        let first_visible = mask.visible_positions(row.seq_len as i64).start.max(0) as usize;
-        let hidden = row.hidden.max(first_visible / self.page_size);
-        self.pool.release(row.pages[row.hidden..hidden].iter().copied());
-        row.pages[row.hidden..hidden].fill(FREED);
-        row.hidden = hidden;
+        row.free_hidden(&mut self.pool, self.page_size, mask);
+    }
+
+    /// [`free_hidden`](Self::free_hidden) for every sequence.
+    pub(crate) fn free_all_hidden(&mut self, mask: Mask) {
+        for row in self.sequences.values_mut() {
+            row.free_hidden(&mut self.pool, self.page_size, mask);
+        }
     }
 
     /// Forgets a sequence, and frees those of its pages that no other holds.

@@ -150,9 +150,9 @@ fn the_contiguous_layout_is_refused_where_order_matters() {
     for (spec, mask, feature) in [
         (spec(), Mask::sliding_window(9), "a window or chunk"),
         (spec(), Mask::causal().with_chunk(8), "a window or chunk"),
-        (spec().with_alibi(), Mask::causal(), "ALiBi"),
-        (spec().with_mask(), Mask::causal(), "a mask tensor"),
-        (spec().with_bias(), Mask::causal(), "a bias tensor"),
+        (spec().with_alibi(), Mask::causal(), "alibi"),
+        (spec().with_mask(), Mask::causal(), "mask"),
+        (spec().with_bias(), Mask::causal(), "bias"),
     ] {
         let expected = format!("the order of row 0's blocks, but {feature}");
         assert_refused(mean_slots(spec, &contiguous(), mask), &expected);

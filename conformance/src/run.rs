@@ -102,7 +102,7 @@ impl<'a, D: Backend> StagedCase<'a, D> {
     /// Without `with_lse`, the results' `lse` is what its memory held before.
     pub fn run(&self, plan: &mut Plan<D>, seqs: &[usize], with_lse: bool) -> Result<Results> {
         let mut outputs = self.outputs()?;
-        self.launch(plan, &mut outputs, with_lse)?;
+        self.launch(plan, seqs, &mut outputs, with_lse)?;
         self.download(&outputs, seqs)
     }
 
@@ -115,10 +115,11 @@ impl<'a, D: Backend> StagedCase<'a, D> {
     pub fn launch(
         &self,
         plan: &mut Plan<D>,
+        seqs: &[usize],
         outputs: &mut StagedOutputs<D>,
         with_lse: bool,
     ) -> Result<()> {
-        plan.run(self.inputs.inputs()?, outputs.outputs(with_lse && self.case.asks_for_lse())?)
+        plan.run(self.inputs.inputs(seqs)?, outputs.outputs(with_lse && self.case.asks_for_lse())?)
     }
 
     pub fn download(&self, outputs: &StagedOutputs<D>, seqs: &[usize]) -> Result<Results> {

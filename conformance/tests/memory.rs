@@ -1,26 +1,34 @@
 //! Extra memory grows no faster than the tokens: no score matrix, and no gathered copy of a cache.
-//!
-//! The allocator counts for the whole process, so this target holds a single test.
+//! And where memory runs out, that is an error.
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    cell::Cell,
 };
 
 use heedful::{
-    Attention, Batch, Cpu, DType, DeviceTensor, KvCache, KvLayout, Mask, Result, Runtime, Sequence,
-    Spec,
+    Attention, Batch, Cpu, DType, DeviceTensor, Error, KeyRanges, KvCache, KvLayout, Mask, Result,
+    Runtime, Sequence, Spec, hal::DeviceError,
 };
 
-/// Bytes that have been asked of the heap, whether or not they have been freed since.
-static ALLOCATED: AtomicUsize = AtomicUsize::new(0);
+thread_local! {
+    /// Bytes that have been asked of the heap, whether or not they have been freed since.
+    static ALLOCATED: Cell<usize> = const { Cell::new(0) };
+    /// How many more large allocations succeed before one fails.
+    static LARGE_LEFT: Cell<usize> = const { Cell::new(usize::MAX) };
+}
+
+const LARGE: usize = 1 << 16;
 
 struct Counting;
 
-// SAFETY: every call goes unchanged to the system's allocator.
+// SAFETY: every call fails, or goes unchanged to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATED.fetch_add(layout.size(), Relaxed);
+        ALLOCATED.set(ALLOCATED.get() + layout.size());
+        if layout.size() >= LARGE && LARGE_LEFT.replace(LARGE_LEFT.get().wrapping_sub(1)) == 0 {
+            return std::ptr::null_mut();
+        }
         // SAFETY: the contract is the caller's.
         unsafe { System.alloc(layout) }
     }
@@ -47,11 +55,11 @@ fn extra_bytes(tokens: usize, keys: usize, mask: Mask) -> Result<(usize, usize)>
     // Compiling sets aside each thread's workspace, which no length affects.
     attention.plan(&Batch::new(), mask)?;
 
-    let before = ALLOCATED.load(Relaxed);
+    let before = ALLOCATED.get();
     let mut plan = attention.plan(&batch, mask)?;
-    let planned = ALLOCATED.load(Relaxed);
+    let planned = ALLOCATED.get();
     plan.run(cache.inputs(q.view())?, out.view_mut())?;
-    assert_eq!(ALLOCATED.load(Relaxed), planned, "a run must not allocate");
+    assert_eq!(ALLOCATED.get(), planned, "a run must not allocate");
     let cache_bytes = 2 * keys * spec.kv_heads * spec.head_dim * spec.dtype.size();
     Ok((planned - before + plan.scratch_bytes(), cache_bytes))
 }
@@ -74,6 +82,46 @@ fn extra_memory_grows_no_faster_than_the_tokens() -> Result<()> {
         println!("{name}: {at_4k} bytes at 4k keys, {at_40k} at 40k, for a cache of {cache}");
         assert!(at_40k <= 10 * at_4k, "{name}: {at_4k} bytes became {at_40k}");
         assert!(at_40k < cache / 4, "{name}: {at_40k} bytes, for a cache of {cache}");
+    }
+    Ok(())
+}
+
+#[test]
+fn planning_reports_a_lack_of_memory_at_whichever_allocation_it_comes() -> Result<()> {
+    const TOKENS: usize = 1 << 15;
+    let runtime = Runtime::new(Cpu::builder().threads(1).build()?);
+    let (slots, parents) = (Vec::from_iter(0..TOKENS as i64), vec![-1; TOKENS]);
+    let plan = |seqs: usize, ranges: &dyn Fn(&Batch) -> Result<KeyRanges>| {
+        let (attention, mut batch) =
+            (Attention::new(&runtime, spec().with_key_ranges(2))?, Batch::new());
+        for _ in 0..seqs {
+            batch.push_paged(
+                Sequence::new(TOKENS / seqs, TOKENS / seqs + 300),
+                0..(TOKENS / seqs / 16 + 19) as i32,
+            );
+        }
+        batch.set_key_ranges(ranges(&batch)?);
+        attention.plan_append(&slots)?;
+        attention.plan(&batch, Mask::causal()).map(drop)
+    };
+    let patterns: [&dyn Fn(&Batch) -> Result<KeyRanges>; 2] =
+        [&|batch| KeyRanges::first_keys_and_window(batch, 4, 100), &|batch| {
+            KeyRanges::from_parents(batch, &parents)
+        }];
+    for (seqs, ranges) in [1, TOKENS / 4].into_iter().zip(patterns) {
+        plan(seqs, ranges)?;
+        for granted in 0.. {
+            LARGE_LEFT.set(granted);
+            let result = plan(seqs, ranges);
+            LARGE_LEFT.set(usize::MAX);
+            match result {
+                Err(Error::Device(DeviceError::OutOfMemory { .. })) => {}
+                other => {
+                    assert_eq!((other, granted > 0), (Ok(()), true));
+                    break;
+                }
+            }
+        }
     }
     Ok(())
 }

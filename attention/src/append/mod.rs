@@ -2,15 +2,15 @@
 
 mod tensors;
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
-use heedful_hal::{View, ViewMut, reserve};
+use heedful_hal::{DeviceKind, View, ViewMut, reserve};
 use heedful_kernels::{AppendArgs, Compiled, Kernels, Operation, Slot};
 
 pub use tensors::AppendTensors;
 
 use crate::{
-    Backend, Bucket, Error, Result, Runtime, Spec, Tensor, TensorMut, error::ensure,
+    Backend, Bucket, Error, Result, Runtime, Spec, Tensor, TensorMut, error::ensure, ledger::Slots,
     limits::MAX_PAGES, stored::Stored,
 };
 
@@ -49,11 +49,11 @@ pub struct AppendPlan<D: Backend> {
     mapping: Option<Mapping>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug)]
 struct Mapping {
     tokens: usize,
-    /// The highest slot, and the token that has it.
-    highest: Option<(i64, usize)>,
+    /// `None` if the device fills them.
+    written: Option<Slots>,
 }
 
 impl<D: Backend> AppendPlan<D> {
@@ -115,7 +115,7 @@ impl<D: Backend> AppendPlan<D> {
         }
         self.mapping = None;
         self.runtime.device().write(ViewMut::new(&mut self.slots), bytemuck::cast_slice(&slots))?;
-        self.mapping = Some(Mapping { tokens, highest: written.last().copied() });
+        self.mapping = Some(Mapping { tokens, written: Some(Arc::new(written)) });
         Ok(())
     }
 
@@ -132,8 +132,15 @@ impl<D: Backend> AppendPlan<D> {
     /// skipped or lies inside the caches of that write, and no two that are kept are the same.
     pub unsafe fn slots_mut(&mut self, tokens: usize) -> Result<ViewMut<'_, D::Memory>> {
         self.check_fits(tokens)?;
-        self.mapping = Some(Mapping { tokens, highest: None });
+        self.mapping = Some(Mapping { tokens, written: None });
         Ok(ViewMut::new(&mut self.slots))
+    }
+
+    /// The slots that a write fills, if the host knows all that this plan writes. A GPU may replay
+    /// a write from a graph, with other slots.
+    pub(crate) fn written(&self) -> Option<&Slots> {
+        let is_cpu = self.runtime.device().info().kind == DeviceKind::Cpu;
+        self.mapping.as_ref()?.written.as_ref().filter(|_| is_cpu)
     }
 
     fn check_fits(&self, tokens: usize) -> Result<()> {
@@ -231,11 +238,11 @@ impl<D: Backend> AppendPlan<D> {
         tensors: AppendTensors<'a, D::Memory>,
     ) -> Result<AppendArgs<'a, D::Memory>> {
         let unfilled = || Error::Invalid("the plan's last refill failed: refill it again".into());
-        let Mapping { tokens, highest } = self.mapping.ok_or_else(unfilled)?;
+        let &Mapping { tokens, ref written } = self.mapping.as_ref().ok_or_else(unfilled)?;
         let args = tensors.check((&self.spec, self.page_size), stored, View::new(&*self.slots))?;
         let given = args.new.shape[0].saturating_mul(args.new.shape[1]);
         ensure!(given == tokens, "there are {given} new tokens, but slot_mapping has {tokens}");
-        if let Some((slot, token)) = highest {
+        if let Some(&(slot, token)) = written.as_ref().and_then(|slots| slots.last()) {
             let held = args.cache.shape[0].saturating_mul(self.page_size);
             ensure!(
                 (slot as u64) < held as u64,

@@ -44,6 +44,7 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
         let (v, v_scales) = self.v.check(v_stored, is_cache, v_axes, names)?;
         needs.keys.check("k", k.shape)?;
         needs.check_pages(k.shape[0])?;
+        self.ledger.map_or(Ok(()), |ledger| ledger.check(spec, batch))?;
 
         let (out, lse) = outputs.check(spec, rows, tokens)?;
         let (k_scale, v_scale) = (self.k.scale(k_stored)?, self.v.scale(v_stored)?);

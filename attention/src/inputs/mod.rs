@@ -7,7 +7,7 @@ pub(crate) use check::{cache_axes, check_divisor};
 use heedful_hal::Memory;
 pub use outputs::Outputs;
 
-use crate::{Error, KeyLists, KvFormat, Result, Spec, Tensor, error::ensure};
+use crate::{Error, KeyLists, KvFormat, Result, Spec, Tensor, error::ensure, ledger::Ledger};
 
 /// What one layer attends over. Give just the optional inputs that its [`Spec`] turns on.
 ///
@@ -38,6 +38,8 @@ pub struct Inputs<'a, M: Memory + ?Sized = [u8]> {
     bias: Option<Tensor<'a, M>>,
     key_indices: Option<Tensor<'a, M>>,
     index_block: Option<usize>,
+    /// What has been written to K and V, if they are a `KvCache`.
+    ledger: Option<&'a Ledger>,
 }
 
 /// K, or V.
@@ -67,6 +69,7 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
             bias,
             key_indices: None,
             index_block: None,
+            ledger: None,
         }
     }
 
@@ -160,6 +163,20 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
     pub fn v_format(mut self, format: KvFormat) -> Self {
         self.v.format = Some(format);
         self
+    }
+
+    /// Replaces K and V, and forgets their scales and formats.
+    pub(crate) fn with_kv(self, k: Tensor<'a, M>, v: Tensor<'a, M>) -> Self {
+        let Self { k, v, .. } = Self::new(self.q, k, v);
+        Self { k, v, ..self }
+    }
+
+    pub(crate) fn with_ledger(self, ledger: &'a Ledger) -> Self {
+        Self { ledger: Some(ledger), ..self }
+    }
+
+    pub(crate) fn has_alibi_slopes(&self) -> bool {
+        self.alibi_slopes.is_some()
     }
 
     /// The spec that takes just these inputs, for callers who start from tensors.

@@ -39,6 +39,10 @@ impl<'a, M: Memory + ?Sized> Outputs<'a, M> {
         Self { lse: Some(lse), ..self }
     }
 
+    pub(crate) fn reborrow(&mut self) -> Outputs<'_, M> {
+        Outputs { out: self.out.reborrow(), lse: self.lse.as_mut().map(TensorMut::reborrow) }
+    }
+
     pub(crate) fn check(
         self,
         spec: &Spec,

@@ -8,6 +8,7 @@ use crate::{
     AppendPlan, Attention, Backend, DeviceTensor, Error, Inputs, Result, Spec, Strided, Tensor,
     error::ensure,
     inputs::check_divisor,
+    ledger::Ledger,
     limits::{MAX_PAGES, check_range, check_spec},
     stored::Stored,
 };
@@ -35,6 +36,9 @@ impl KvLayout {
 
 /// One layer's paged keys and values on a device, in the spec's formats, with their scales.
 ///
+/// To serve a model, use a [`ModelCache`](crate::ModelCache), which holds one for each layer. On its
+/// own, this refuses what it can see to be wrong, such as a new token's key that was never appended.
+///
 /// ```
 /// use heedful::{Attention, DType, KvCache, KvLayout, Runtime, Spec, Tensor};
 ///
@@ -54,6 +58,8 @@ pub struct KvCache<D: Backend> {
     /// `None` in a latent cache.
     v: Option<Side<D>>,
     v_stored: Stored,
+    page_size: usize,
+    ledger: Ledger,
 }
 
 impl<D: Backend> KvCache<D> {
@@ -69,7 +75,8 @@ impl<D: Backend> KvCache<D> {
         let [k, v_stored] = Stored::of(&attention.spec());
         check_range("pages", pages, 0..=MAX_PAGES)?;
         let side = |stored| Side::new(attention, stored, pages, layout);
-        Ok(Self { k: side(k)?, v: Some(side(v_stored)?), v_stored })
+        let (page_size, ledger) = (page_size(&attention.spec())?, Ledger::default());
+        Ok(Self { k: side(k)?, v: Some(side(v_stored)?), v_stored, page_size, ledger })
     }
 
     /// A cache for latent attention (MLA), which stores only K: V is the first `v_head_dim`
@@ -82,11 +89,23 @@ impl<D: Backend> KvCache<D> {
         let [k, v_stored] = Stored::of(&attention.spec());
         v_stored.check_is_start_of(&k)?;
         check_range("pages", pages, 0..=MAX_PAGES)?;
-        Ok(Self { k: Side::new(attention, k, pages, layout)?, v: None, v_stored })
+        let (page_size, ledger) = (page_size(&attention.spec())?, Ledger::default());
+        Ok(Self {
+            k: Side::new(attention, k, pages, layout)?,
+            v: None,
+            v_stored,
+            page_size,
+            ledger,
+        })
     }
 
-    /// Stores K and V divided by these scales, as 8-bit floats need. Set them before any append.
+    /// Stores K and V divided by these scales, as 8-bit floats need.
+    ///
+    /// # Errors
+    ///
+    /// If a scale is not positive and finite, or something has been appended.
     pub fn with_scales(mut self, k_scale: f32, v_scale: f32) -> Result<Self> {
+        self.check_unused("with_scales")?;
         check_divisor("k_scale", k_scale)?;
         check_divisor("v_scale", v_scale)?;
         self.k.scale = Some(k_scale);
@@ -103,25 +122,32 @@ impl<D: Backend> KvCache<D> {
     }
 
     /// Uses a checkpoint's calibrated scales, which all tokens share, in place of scales for each
-    /// token. Set them before any append.
+    /// token.
     ///
     /// Each is `[kv_heads, groups]`, or `None` to leave that side as it is.
     ///
     /// # Errors
     ///
-    /// If that side's format is not [scaled](crate::KvFormat::Scaled), the length is wrong, or a
-    /// scale is not positive and finite.
+    /// If that side's format is not [scaled](crate::KvFormat::Scaled), the length is wrong, a
+    /// scale is not positive and finite, or something has been appended.
     pub fn with_calibrated_scales(
         mut self,
         device: &D,
         k_scales: Option<&[f32]>,
         v_scales: Option<&[f32]>,
     ) -> Result<Self> {
+        self.check_unused("with_calibrated_scales")?;
         k_scales.map_or(Ok(()), |scales| self.k.calibrate(device, scales))?;
         if let Some(scales) = v_scales {
             self.v.as_mut().ok_or_else(|| has_no_values("v_scales"))?.calibrate(device, scales)?;
         }
         Ok(self)
+    }
+
+    fn check_unused(&self, call: &str) -> Result<()> {
+        let is_unused = !self.ledger.is_used();
+        ensure!(is_unused, "{call} would change the keys that have been appended: call it first");
+        Ok(())
     }
 
     /// Writes new keys and values, `[tokens, kv_heads, dim]`, to the slots of `plan`.
@@ -131,27 +157,52 @@ impl<D: Backend> KvCache<D> {
         k: Tensor<'_, D::Memory>,
         v: Tensor<'_, D::Memory>,
     ) -> Result<()> {
-        let values = self.v.as_mut().ok_or_else(|| has_no_values("v"))?;
-        plan.write(self.k.appending(k)?, values.appending(v)?)
+        self.store(plan, k, Some(v)).map(|()| self.ledger.record(plan.written()))
     }
 
     /// Like [`append`](Self::append), for a [latent](Self::latent) cache.
     pub fn append_latent(&mut self, plan: &AppendPlan<D>, k: Tensor<'_, D::Memory>) -> Result<()> {
-        ensure!(self.v.is_none(), "the cache is not latent, so needs v too: use KvCache::append");
-        plan.write(self.k.appending(k)?, None)
+        self.store(plan, k, None).map(|()| self.ledger.record(plan.written()))
+    }
+
+    pub(crate) fn store(
+        &mut self,
+        plan: &AppendPlan<D>,
+        k: Tensor<'_, D::Memory>,
+        v: Option<Tensor<'_, D::Memory>>,
+    ) -> Result<()> {
+        let values = match (&mut self.v, v) {
+            (Some(values), Some(v)) => Some(values.appending(v)?),
+            (None, None) => None,
+            (None, Some(_)) => return Err(has_no_values("v")),
+            (Some(_), None) => {
+                return Err(Error::Invalid("the cache is not latent, so needs v too".into()));
+            }
+        };
+        plan.write(self.k.appending(k)?, values)
     }
 
     /// Copies each `(from, to)` pair of pages with their scales, as
     /// [`copy_pages`](crate::copy_pages) does.
     pub fn copy_pages(&mut self, device: &D, copies: &[(usize, usize)]) -> Result<()> {
         self.k.copy_pages(device, copies)?;
-        self.v.as_mut().map_or(Ok(()), |v| v.copy_pages(device, copies))
+        self.v.as_mut().map_or(Ok(()), |v| v.copy_pages(device, copies))?;
+        self.ledger.copy_pages(self.page_size, copies);
+        Ok(())
     }
 
     /// The inputs with which `q` attends to this cache, its scales included.
     pub fn inputs<'a>(&'a self, q: Tensor<'a, D::Memory>) -> Result<Inputs<'a, D::Memory>> {
+        self.fill(Inputs::new(q, q, q).with_ledger(&self.ledger))
+    }
+
+    /// `inputs` with this cache for K and V.
+    pub(crate) fn fill<'a>(
+        &'a self,
+        inputs: Inputs<'a, D::Memory>,
+    ) -> Result<Inputs<'a, D::Memory>> {
         let (k, v, v_stored) = (&self.k, self.values(), self.v_stored);
-        let mut inputs = Inputs::new(q, k.view(k.stored)?, v.view(v_stored)?);
+        let mut inputs = inputs.with_kv(k.view(k.stored)?, v.view(v_stored)?);
         inputs = k.scale.map_or(inputs, |scale| inputs.k_scale(scale));
         inputs = v.scale.map_or(inputs, |scale| inputs.v_scale(scale));
         inputs = inputs.k_format(k.stored.format).v_format(v_stored.format);

@@ -69,8 +69,11 @@ pub(super) fn attend<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<[Re
         Ok([out.to_f32(device)?, lse.to_f32(device)?])
     };
     let together = run(&mut plan)?;
-    let cuts = usize::from(spec.invariant);
-    plan.refill(&batch_of(&spec, &[(cuts, 0, SHORT), SEQUENCES[1]], PROMPT - cuts)?)?;
+    if spec.invariant {
+        plan.refill(&batch_of(&spec, &[(1, 0, SHORT)], PROMPT - 1)?)?;
+        run(&mut plan)?;
+    }
+    plan.refill(&batch_of(&spec, &SEQUENCES[1..2], PROMPT)?)?;
     Ok([together, run(&mut plan)?])
 }
 

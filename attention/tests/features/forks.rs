@@ -35,6 +35,8 @@ struct Engine {
     page_size: usize,
     /// Each sequence's keys, which are all different, and how many of them have been freed.
     model: BTreeMap<u64, (Vec<f32>, usize)>,
+    /// The window that last freed some of each sequence's keys.
+    windows: BTreeMap<u64, usize>,
     written: f32,
 }
 
@@ -43,7 +45,15 @@ impl Engine {
         let attention = attention(Spec::new(1, 1, 1, DType::F32).paged(page_size))?;
         let cache = KvCache::new(&attention, PAGES, KvLayout::TokenMajor)?;
         let pages = PageAllocator::new(PAGES, page_size)?;
-        Ok(Self { attention, cache, pages, page_size, model: BTreeMap::new(), written: 0.0 })
+        Ok(Self {
+            attention,
+            cache,
+            pages,
+            page_size,
+            model: BTreeMap::new(),
+            windows: BTreeMap::new(),
+            written: 0.0,
+        })
     }
 
     fn change(&mut self, change: Change) {
@@ -52,12 +62,16 @@ impl Engine {
                 let is_new = self.model.get(&child).is_none_or(|(keys, _)| keys.is_empty());
                 let forked = self.model.get(&parent).cloned().filter(|_| is_new);
                 assert_eq!(self.pages.fork(parent, child).is_ok(), forked.is_some());
+                if forked.is_some() {
+                    self.windows.insert(child, self.windows.get(&parent).copied().unwrap_or(1));
+                }
                 self.model.extend(forked.map(|keys| (child, keys)));
             }
             Change::Truncate { sequence, dropped } => {
                 let Some((keys, freed)) = self.model.get_mut(&sequence) else { return };
                 let len = keys.len().saturating_sub(dropped);
-                let is_valid = len >= *freed || len == 0;
+                let window = self.windows.get(&sequence).copied().unwrap_or(1);
+                let is_valid = len.saturating_sub(window - 1) >= *freed || len == 0;
                 assert_eq!(self.pages.truncate(sequence, len).is_ok(), is_valid);
                 if is_valid {
                     keys.truncate(len);
@@ -68,7 +82,10 @@ impl Engine {
                 self.pages.free_hidden(sequence, Mask::sliding_window(window));
                 let Some((keys, freed)) = self.model.get_mut(&sequence) else { return };
                 let hidden = keys.len().saturating_sub(window - 1);
-                *freed = (*freed).max(hidden - hidden % self.page_size);
+                if hidden - hidden % self.page_size > *freed {
+                    *freed = hidden - hidden % self.page_size;
+                    self.windows.insert(sequence, window);
+                }
             }
             Change::Free(sequence) => {
                 self.pages.free(sequence);

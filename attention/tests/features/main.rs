@@ -3,6 +3,7 @@
 //! The conformance suite judges the kernels. These tests are of what `heedful` makes and checks.
 
 mod append;
+mod defaults;
 mod forks;
 mod key_lists;
 mod key_ranges;

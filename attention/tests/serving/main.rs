@@ -3,6 +3,8 @@
 mod bucket_files;
 mod bucket_sets;
 mod ladders;
+mod misuse;
+mod model_cache;
 mod page_allocator;
 mod prefill;
 mod same_bits;

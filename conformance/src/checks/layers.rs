@@ -23,7 +23,7 @@ pub(super) fn check<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Result<()>
     let all = layers[0].all();
     let mut plan = layers[0].plan(&all, layers[0].bucket()?)?;
     for (layer, outputs) in layers.iter().zip(&mut outputs) {
-        layer.launch(&mut plan, outputs, true)?;
+        layer.launch(&mut plan, &all, outputs, true)?;
     }
     for (index, (layer, outputs)) in layers.iter().zip(&outputs).enumerate() {
         let judged = layer.download(outputs, &all);

@@ -43,7 +43,8 @@ pub(super) fn apply(case: &mut Case, key: &str, text: &str) -> Result<()> {
         let size = value.parse().ok().filter(|&size: &usize| size > 0);
         size.ok_or_else(|| must_be("a whole number of at least 1"))
     };
-    let format = || value.parse().map_err(|why| Error::Invalid(format!("{key}: {why}")));
+    let format =
+        || value.parse().map_err(|why: String| Error::Invalid(why.replacen("the format", key, 1)));
     match key {
         "causal" => case.mask.causal = switch()?,
         "invariant" => case.invariant = switch()?,

@@ -117,7 +117,8 @@ impl<'a, D: Device> StagedInputs<'a, D> {
         Ok(Self { case, queries, keys, buffers, qkv, optional })
     }
 
-    pub fn inputs(&self) -> Result<Inputs<'_, D::Memory>> {
+    /// The inputs of a plan of `seqs`.
+    pub fn inputs(&self, seqs: &[usize]) -> Result<Inputs<'_, D::Memory>> {
         let view = |(place, buffer): Located| place.tensor(&*self.buffers[buffer]);
         let per_head = |at| view(at)?.select(0, 0)?.select(0, 0)?.select(0, 0);
         let [q, k, v] = self.qkv;
@@ -131,7 +132,8 @@ impl<'a, D: Device> StagedInputs<'a, D> {
         inputs = lists.map(view).transpose()?.map_or(inputs, |t| inputs.key_indices(t));
         inputs = k_scales.map(view).transpose()?.map_or(inputs, |t| inputs.k_scales(t));
         inputs = v_scales.map(view).transpose()?.map_or(inputs, |t| inputs.v_scales(t));
-        let per_score = |at| view(at)?.narrow(3, 0..self.case.longest_seq_len());
+        let longest = seqs.iter().map(|&seq| self.case.sequences[seq].seq_len).max().unwrap_or(0);
+        let per_score = |at| view(at)?.narrow(3, 0..longest);
         inputs = mask.map(per_score).transpose()?.map_or(inputs, |t| inputs.mask(t));
         Ok(bias.map(per_score).transpose()?.map_or(inputs, |t| inputs.bias(t)))
     }

@@ -7,4 +7,5 @@ mod large_offsets;
 mod long_sums;
 mod reference;
 mod refusals;
+mod self_check;
 mod verdicts;

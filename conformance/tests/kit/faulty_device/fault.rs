@@ -23,6 +23,7 @@ pub enum Fault {
     WritesBetweenRows,
     IgnoresTheTokenStride,
     NeverWritesLse,
+    NanBecomesZero,
     AppendIgnoresTheScale,
     MergeDropsAState,
 
@@ -209,6 +210,10 @@ impl Call<'_> {
         };
         if leaks {
             out[last_row..][..size].fill(0xFF);
+        }
+        if self.fault == Fault::NanBecomesZero {
+            let elements = out.as_chunks_mut().0.iter_mut();
+            elements.filter(|x| f32::from_le_bytes(**x).is_nan()).for_each(|x| *x = [0; 4]);
         }
         if self.fault == Fault::WritesBetweenRows && head_stride * size > row_bytes {
             out[last_row + row_bytes] = 0;

@@ -11,7 +11,7 @@ use heedful::{
         Operation, Tiles,
     },
     hal::{
-        DeviceError, DeviceInfo, Launch, View, ViewMut,
+        DeviceError, DeviceInfo, DeviceKind, Launch, View, ViewMut,
         cpu::{CpuProgram, CpuSource, HostBuffer},
     },
 };
@@ -20,6 +20,7 @@ type Result<T = ()> = std::result::Result<T, DeviceError>;
 
 pub struct Faulty {
     cpu: Cpu,
+    info: DeviceInfo,
     fault: Fault,
     claimed: Vec<Feature>,
 }
@@ -35,7 +36,8 @@ pub fn first_release(fault: Fault) -> Runtime<Faulty> {
 }
 
 pub fn claiming(fault: Fault, claimed: Vec<Feature>) -> Runtime<Faulty> {
-    Runtime::new(Faulty { cpu: cpu(), fault, claimed })
+    let info = DeviceInfo::new("faulty", "a faulty device", DeviceKind::Emulated, "1.0");
+    Runtime::new(Faulty { cpu: cpu(), info, fault, claimed })
 }
 
 fn cpu() -> Cpu {
@@ -52,7 +54,7 @@ impl Device for Faulty {
     type Limits = ();
 
     fn info(&self) -> &DeviceInfo {
-        self.cpu.info()
+        &self.info
     }
 
     fn limits(&self) -> &() {
