@@ -1,6 +1,9 @@
 //! Writing to a paged cache: new keys and values by slot mapping, and copies of pages.
 
-use std::mem::MaybeUninit;
+use std::{
+    mem::MaybeUninit,
+    sync::{Mutex, PoisonError},
+};
 
 use heedful::{
     AppendPlan, AppendTensors, Result, copy_pages,
@@ -10,10 +13,9 @@ use heedful::{
 use crate::{
     attention::heedful_attention,
     pointer::{Growable, array, create, given},
-    run::or_one,
     runtime::{AnyRuntime, heedful_runtime},
     status::{destroy, guard, heedful_status, require},
-    tensor::{Borrowed, heedful_tensor},
+    tensor::{Borrowed, Region, heedful_tensor},
 };
 
 /// The `padding_page` of a cache that has none.
@@ -23,7 +25,31 @@ pub const HEEDFUL_NO_PAGE: i32 = -1;
 pub struct heedful_append_plan {
     plan: AppendPlan<AnyDevice>,
     runtime: AnyRuntime,
+    /// Where the last keys went, and the last values, since the plan was filled.
+    written: Mutex<[Vec<Region>; 2]>,
 }
+
+impl heedful_append_plan {
+    /// Keys and values come in calls of their own, so only the plan can see that they collide.
+    fn write(&self, side: usize, mut append: Append) -> Result<()> {
+        let regions = append.written();
+        let mut written = self.written.lock().unwrap_or_else(PoisonError::into_inner);
+        for (region, other) in regions.iter().flat_map(|a| written[1 - side].iter().map(move |b| (a, b))) {
+            let ([own, others], name) = ([SIDES[side], SIDES[1 - side]], region.name);
+            require!(
+                !region.overlaps(other),
+                "the {own}' {name} shares memory with the {others}' {}, which it would overwrite",
+                other.name
+            );
+        }
+        let mut tensors = [None, None];
+        tensors[side] = Some(append.tensors()?);
+        let [keys, values] = tensors;
+        self.plan.write(keys, values).map(|()| written[side] = regions)
+    }
+}
+
+const SIDES: [&str; 2] = ["keys", "values"];
 
 /// New keys, or new values, and the cache that they go to.
 #[repr(C)]
@@ -37,7 +63,8 @@ pub struct heedful_append {
     /// With HEEDFUL_FORMAT_SCALED, `[pages, page_size, kv_heads, groups]` in f32. If that has a
     /// scale for each token, it is computed and written. If tokens share scales, they are only read.
     pub scales: *const heedful_tensor,
-    /// What everything is divided by first: attend with it as `k_scale` or `v_scale`. 0 means 1.
+    /// What everything is divided by first: attend with it as `k_scale` or `v_scale`. 0 states none,
+    /// as there.
     pub scale: f32,
 }
 
@@ -69,7 +96,8 @@ pub unsafe extern "C" fn heedful_append_plan_create(
             Ok(page) => attention.plan_append_with_padding(slots, page),
             Err(_) => attention.plan_append(slots),
         };
-        Ok(heedful_append_plan { plan: plan?, runtime: attention.runtime().clone() })
+        let (runtime, written) = (attention.runtime().clone(), Mutex::default());
+        Ok(heedful_append_plan { plan: plan?, runtime, written })
     })
 }
 
@@ -88,7 +116,8 @@ pub unsafe extern "C" fn heedful_append_plan_refill(
     guard(|| {
         // SAFETY: the header's rules.
         let slots = unsafe { array("slot_mapping", slot_mapping, tokens) }?;
-        given("plan", plan)?.plan.refill(slots)
+        let heedful_append_plan { plan, written, .. } = given("plan", plan)?;
+        plan.refill(slots).map(|()| *written = Mutex::default())
     })
 }
 
@@ -99,24 +128,23 @@ pub unsafe extern "C" fn heedful_append_keys(
     keys: *const heedful_append,
 ) -> heedful_status {
     guard(|| {
-        let heedful_append_plan { plan, runtime } = given("plan", plan)?;
+        let plan = given("plan", plan)?;
         // SAFETY: the header's rules.
-        let mut keys = unsafe { Append::borrow("keys", keys, runtime.device()) }?;
-        plan.write(keys.tensors()?, None)
+        plan.write(0, unsafe { Append::borrow("keys", keys, plan.runtime.device()) }?)
     })
 }
 
-/// Stores one layer's new values. Latent attention, whose V is a view of K, has no use for this.
+/// Stores one layer's new values, unless that would overwrite the keys that the plan last stored.
+/// Latent attention, whose V is a view of K, has no use for this.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn heedful_append_values(
     plan: Option<&heedful_append_plan>,
     values: *const heedful_append,
 ) -> heedful_status {
     guard(|| {
-        let heedful_append_plan { plan, runtime } = given("plan", plan)?;
+        let plan = given("plan", plan)?;
         // SAFETY: the header's rules.
-        let mut values = unsafe { Append::borrow("values", values, runtime.device()) }?;
-        plan.write(None, values.tensors()?)
+        plan.write(1, unsafe { Append::borrow("values", values, plan.runtime.device()) }?)
     })
 }
 
@@ -165,7 +193,7 @@ impl Append {
                 new: Borrowed::new("new_tokens", append.new_tokens, device)?,
                 cache: Borrowed::new("cache", append.cache, device)?,
                 scales: Borrowed::optional("scales", append.scales, device)?,
-                scale: or_one(append.scale),
+                scale: append.scale,
             }
         };
         append.cache.check_apart(append.scales.iter().chain([&append.new]))?;
@@ -177,10 +205,18 @@ impl Append {
         // SAFETY: the header says that these are written, and `borrow` found them apart.
         unsafe {
             let tensors = AppendTensors::new(self.new.tensor()?, self.cache.tensor_mut()?);
+            let tensors = if self.scale == 0.0 { tensors } else { tensors.scale(self.scale) };
             Ok(match &mut self.scales {
-                Some(scales) => tensors.scale(self.scale).scales(scales.tensor_mut()?),
-                None => tensors.scale(self.scale),
+                Some(scales) => tensors.scales(scales.tensor_mut()?),
+                None => tensors,
             })
         }
+    }
+
+    /// Where it writes. Scales that tokens share are only read, so K and V may have the same.
+    fn written(&self) -> Vec<Region> {
+        let is_computed = |scales: &&Borrowed| scales.slots() == self.cache.slots();
+        let written = self.scales.iter().filter(is_computed).chain([&self.cache]);
+        written.map(Borrowed::region).collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use heedful::{Attention, Result, Spec, dynamic::AnyDevice};
+use heedful::{Attention, DType, KeyLists, KvFormat, Result, Spec, dynamic::AnyDevice};
 
 use crate::{
     dtype::{dtype, heedful_dtype, heedful_kv_format, kv_format},
@@ -58,32 +58,40 @@ unsafe impl Growable for heedful_spec {}
 
 impl heedful_spec {
     fn to_spec(self) -> Result<Spec> {
-        let q_dtype = dtype("spec", "dtype", self.dtype)?;
-        let mut spec = Spec::new(self.q_heads, self.kv_heads, self.head_dim, q_dtype)
-            .with_k_format(kv_format("k", self.k_format, self.k_scale_groups)?)
-            .with_v_format(kv_format("v", self.v_format, self.v_scale_groups)?);
-        if self.v_head_dim != 0 {
-            spec.v_head_dim = self.v_head_dim;
-        }
-        if self.k_dtype != 0 {
-            spec.k_dtype = dtype("spec", "k_dtype", self.k_dtype)?;
-        }
-        if self.v_dtype != 0 {
-            spec.v_dtype = dtype("spec", "v_dtype", self.v_dtype)?;
-        }
-        if self.key_indices != 0 {
-            spec = spec.with_key_lists(self.key_indices, self.index_block.max(1));
-        }
         require!(
             self.index_block == 0 || self.key_indices != 0,
             "spec->index_block is {}, but key_indices is 0",
             self.index_block
         );
-        spec.page_size = (self.page_size != 0).then_some(self.page_size);
-        spec.key_ranges = (self.key_ranges != 0).then_some(self.key_ranges);
-        (spec.softcap, spec.sinks, spec.alibi) = (self.softcap, self.sinks, self.alibi_slopes);
-        (spec.mask, spec.bias, spec.invariant) = (self.mask, self.bias, self.invariant);
-        Ok(spec)
+        let set = |size: usize| (size != 0).then_some(size);
+        let q_dtype = dtype("spec", "dtype", self.dtype)?;
+        let k_format = kv_format("k", self.k_format, self.k_scale_groups)?;
+        let v_format = kv_format("v", self.v_format, self.v_scale_groups)?;
+        let stored = |field, value, format: KvFormat| match value {
+            0 => Ok(format.block_bytes().map_or(q_dtype, |_| DType::U8)),
+            _ => dtype("spec", field, value),
+        };
+        let index_block = self.index_block.max(1);
+        Ok(Spec {
+            q_heads: self.q_heads,
+            kv_heads: self.kv_heads,
+            head_dim: self.head_dim,
+            v_head_dim: set(self.v_head_dim).unwrap_or(self.head_dim),
+            dtype: q_dtype,
+            k_dtype: stored("k_dtype", self.k_dtype, k_format)?,
+            v_dtype: stored("v_dtype", self.v_dtype, v_format)?,
+            k_format,
+            v_format,
+            page_size: set(self.page_size),
+            key_ranges: set(self.key_ranges),
+            key_lists: set(self.key_indices).map(|entries| KeyLists { entries, index_block }),
+            softcap: self.softcap,
+            sinks: self.sinks,
+            alibi: self.alibi_slopes,
+            mask: self.mask,
+            bias: self.bias,
+            invariant: self.invariant,
+        })
     }
 }
 

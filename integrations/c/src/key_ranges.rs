@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use heedful::{Batch, KeyRanges, Result};
+use heedful::{Batch, KeyRanges, Result, hal::reserve};
 
 use crate::{
     batch::heedful_batch,
@@ -65,7 +65,7 @@ pub unsafe extern "C" fn heedful_batch_set_key_ranges_from_mask(
 }
 
 /// Sets one range a query: causal, except that the tokens of a span, such as an image, all see each
-/// other. Push the sequences first, and plan with a mask that is not causal.
+/// other. Push the sequences first. The mask's own causality gives way to the spans.
 ///
 /// `spans` is `[count][3]`: a sequence's index, the span's first key, and the key after its last.
 #[unsafe(no_mangle)]
@@ -78,7 +78,9 @@ pub unsafe extern "C" fn heedful_batch_set_spans(
         // SAFETY: the header's rules.
         let (spans, _) = unsafe { array("spans", spans, count.saturating_mul(3)) }?.as_chunks();
         let seqs = batch.shape().seqs;
-        let mut by_sequence = vec![Vec::new(); seqs];
+        let mut by_sequence = Vec::new();
+        reserve(&mut by_sequence, seqs)?;
+        by_sequence.resize(seqs, Vec::new());
         for (index, &[seq, start, end]) in spans.iter().enumerate() {
             require!(seq < seqs, "spans[{index}][0] is {seq}, but the batch has {seqs} sequences");
             by_sequence[seq].push(start..end);
@@ -88,7 +90,7 @@ pub unsafe extern "C" fn heedful_batch_set_spans(
 }
 
 /// Sets one range a query: causal for the sequences whose flag is true, and full for the others.
-/// Push the sequences first, and plan with a mask that is not causal.
+/// Push the sequences first. The flags take the place of the mask's own causality.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn heedful_batch_set_causal_for(
     batch: Option<&mut heedful_batch>,

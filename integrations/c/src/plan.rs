@@ -67,7 +67,8 @@ pub struct heedful_plan {
     pub(crate) runtime: AnyRuntime,
 }
 
-/// Checks a step's batch and prepares it to run, compiling if need be.
+/// Checks a step's batch and prepares it to run, compiling if need be. On a GPU, a spec's first
+/// plan waits for a self-check.
 ///
 /// `mask` may be NULL, to hide nothing by position. `bucket` may be NULL, for the batch's own sizes
 /// rounded up to powers of two.

@@ -27,7 +27,8 @@ pub struct heedful_inputs {
     pub sinks: *const heedful_tensor,
     /// `[q_heads]` in f32: each score loses its head's slope times the distance to the key.
     pub alibi_slopes: *const heedful_tensor,
-    /// `[tokens, q_heads, keys]` in bool, where false hides a key. Outer axes of size 1 broadcast.
+    /// `[tokens, q_heads, keys]` in bool, where false hides a key. Keys count from each sequence's
+    /// first. Outer axes of size 1 broadcast.
     pub mask: *const heedful_tensor,
     /// Like `mask`, in f32, and added to the scores.
     pub bias: *const heedful_tensor,
@@ -39,7 +40,8 @@ pub struct heedful_inputs {
     pub v_scales: *const heedful_tensor,
     /// With `has_scale`, the factor on `q . k`.
     pub scale: f32,
-    /// The factor that K is multiplied by as it is read. 0 means 1.
+    /// The factor that K is multiplied by as it is read. 0 states none, which means 1, and is refused
+    /// for HEEDFUL_I8 with no `k_scales`.
     pub k_scale: f32,
     /// Likewise for V.
     pub v_scale: f32,
@@ -51,10 +53,6 @@ pub struct heedful_inputs {
 
 // SAFETY: it is as the trait asks.
 unsafe impl Growable for heedful_inputs {}
-
-pub(crate) fn or_one(factor: f32) -> f32 {
-    if factor == 0.0 { 1.0 } else { factor }
-}
 
 /// Computes one layer's attention. On a GPU this only queues the work.
 ///
@@ -92,8 +90,7 @@ pub unsafe extern "C" fn heedful_plan_run(
         // SAFETY: the header says that these two are written, and `read` is all the others.
         let outputs = unsafe { outputs(&mut out, &mut lse, read) }?;
 
-        let mut inputs = Inputs::new(q.tensor()?, k.tensor()?, v.tensor()?)
-            .kv_scales(or_one(layer.k_scale), or_one(layer.v_scale));
+        let mut inputs = Inputs::new(q.tensor()?, k.tensor()?, v.tensor()?);
         for (tensor, add) in &options {
             if let Some(tensor) = tensor {
                 inputs = add(inputs, tensor.tensor()?);
@@ -102,8 +99,14 @@ pub unsafe extern "C" fn heedful_plan_run(
         if let Some(scale) = flagged("scale", layer.has_scale, layer.scale)? {
             inputs = inputs.scale(scale);
         }
-        if layer.softcap != 0.0 {
-            inputs = inputs.softcap(layer.softcap);
+        for (number, add) in [
+            (layer.k_scale, Inputs::k_scale as fn(_, _) -> _),
+            (layer.v_scale, Inputs::v_scale),
+            (layer.softcap, Inputs::softcap),
+        ] {
+            if number != 0.0 {
+                inputs = add(inputs, number);
+            }
         }
         plan.run(inputs, outputs)
     })

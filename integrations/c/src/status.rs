@@ -19,9 +19,9 @@ pub const HEEDFUL_INVALID: heedful_status = 1;
 pub const HEEDFUL_UNSUPPORTED: heedful_status = 2;
 /// The device or its driver is absent, or the library was built without it.
 pub const HEEDFUL_NO_DEVICE: heedful_status = 3;
-/// The device could not allocate memory.
+/// The host or the device could not allocate memory.
 pub const HEEDFUL_OUT_OF_MEMORY: heedful_status = 4;
-/// The device or its compiler failed.
+/// The device or its compiler failed, or it got its self-check wrong.
 pub const HEEDFUL_DEVICE_FAILED: heedful_status = 5;
 /// A bug in Heedful. Outputs may be partly written; destroy the handles that the call was given.
 pub const HEEDFUL_INTERNAL_ERROR: heedful_status = 6;
@@ -38,7 +38,7 @@ pub extern "C" fn heedful_last_error() -> *const c_char {
     LAST_ERROR.try_with(|message| message.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
-/// The library's version, such as "0.1.0".
+/// The library's version, such as "1.2.3".
 #[unsafe(no_mangle)]
 pub extern "C" fn heedful_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()

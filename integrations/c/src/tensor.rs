@@ -7,7 +7,7 @@ use std::{
 };
 
 use heedful::{
-    Cpu, DType, Device, Error, Outputs, Result, Tensor, TensorMut,
+    Cpu, DType, Device, Error, Footprint, Outputs, Result, Tensor, TensorMut,
     dynamic::{AnyDevice, AnyMemory},
     hal::{View, ViewMut},
 };
@@ -58,6 +58,27 @@ pub(crate) struct Borrowed {
 enum Place {
     Callers { addresses: Range<usize>, memory: AnyMemory },
     Buffer { buffer: NonNull<heedful_buffer>, bytes: Range<usize> },
+}
+
+/// The bytes that a tensor covered.
+pub(crate) struct Region {
+    pub name: &'static str,
+    /// The address of its buffer, or 0 in the caller's memory.
+    buffer: usize,
+    start: usize,
+    dtype: DType,
+    shape: Vec<usize>,
+    strides: [usize; 4],
+}
+
+impl Region {
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.buffer == other.buffer && self.footprint().overlaps(&other.footprint())
+    }
+
+    fn footprint(&self) -> Footprint<'_> {
+        Footprint::new(self.start as u64, self.dtype.size(), &self.shape, &self.strides)
+    }
 }
 
 impl Borrowed {
@@ -130,6 +151,20 @@ impl Borrowed {
         let (shape, strides) = (&self.shape[..self.rank], &self.strides[..self.rank]);
         let (view, dtype) = (view.map_err(Error::from), self.dtype);
         named(self.name, view.and_then(|view| TensorMut::strided(view, dtype, shape, strides)))
+    }
+
+    /// The pages of a cache or its scales, and the slots of each.
+    pub(crate) fn slots(&self) -> [usize; 2] {
+        if self.rank == 4 { [self.shape[0], self.shape[1]] } else { [1, self.shape[0]] }
+    }
+
+    pub(crate) fn region(&self) -> Region {
+        let (buffer, start) = match &self.place {
+            Place::Callers { addresses, .. } => (0, addresses.start),
+            Place::Buffer { buffer, bytes } => (buffer.addr().get(), bytes.start),
+        };
+        let Self { name, dtype, strides, .. } = *self;
+        Region { name, buffer, start, dtype, shape: self.shape[..self.rank].to_vec(), strides }
     }
 
     /// Refuses an output that shares memory with one of `others`.

@@ -132,6 +132,37 @@ static void a_bad_tensor_is_named_and_nothing_is_written(void) {
     heedful_buffer_destroy(buffer);
 }
 
+static void values_never_overwrite_keys_and_i8_needs_a_scale(void) {
+    const heedful_spec *spec =
+        SPEC(.dtype = HEEDFUL_F32, .k_dtype = HEEDFUL_I8, .v_dtype = HEEDFUL_I8, .page_size = 2);
+    heedful_attention *paged = attention_of(runtime, spec);
+    heedful_append_plan *append;
+    OK(heedful_append_plan_create(paged, (int64_t[]){1}, 1, HEEDFUL_NO_PAGE, &append));
+    // Each slot has its key, and then its value.
+    int8_t fused[2][2][2] = {{{0}}};
+    heedful_tensor cache = *MAKE(heedful_tensor, .data = fused, .dtype = HEEDFUL_I8, .rank = 4,
+                                 .shape = {1, 2, 1, 2}, .strides = {8, 4, 2, 1});
+    float x[2] = {1, 2};
+    heedful_append *side =
+        MAKE(heedful_append, .new_tokens = TENSOR(HEEDFUL_F32, x, 1, 1, 2), .cache = &cache);
+    REFUSED(heedful_append_keys(append, side), "i8 with no scale");
+    side->scale = 1;
+    OK(heedful_append_keys(append, side));
+    side->scale = 0.5f;
+    REFUSED(heedful_append_values(append, side), "shares memory with the keys' cache");
+    cache.offset = 2;
+    OK(heedful_append_values(append, side));
+    EXPECT(fused[1][0][1] == 2 && fused[1][1][1] == 4);
+    heedful_append_plan_destroy(append);
+    heedful_attention_destroy(paged);
+}
+
+static void a_tuning_file_of_another_device_is_refused(void) {
+    heedful_runtime *no_runtime;
+    const char *path = "../../attention/tests/released/tuning-0.1.json";
+    REFUSED(heedful_runtime_create(OPTIONS(.tuning_file = path), &no_runtime), "has no tiles for");
+}
+
 int main(void) {
     EXPECT(strcmp(heedful_last_error(), "") == 0);
     OK(heedful_runtime_create(OPTIONS(.threads = 1), &runtime));
@@ -142,6 +173,8 @@ int main(void) {
     a_struct_from_a_later_release_works_unless_it_asks_for_more();
     an_option_is_never_dropped();
     a_bad_tensor_is_named_and_nothing_is_written();
+    values_never_overwrite_keys_and_i8_needs_a_scale();
+    a_tuning_file_of_another_device_is_refused();
     heedful_runtime_destroy(runtime);
     heedful_attention_destroy(attention);
     heedful_batch_destroy(batch);

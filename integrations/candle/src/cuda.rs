@@ -16,20 +16,17 @@ use candle_core::{
     },
 };
 use heedful::{
-    Runtime, TensorMut,
+    PlanCache, Runtime, TensorMut,
     hal::{
         View, ViewMut,
         cuda::{Cuda, CudaMemory},
     },
 };
 
-use crate::{
-    op::{Attend, element_type, out_shape, strided},
-    plans::Plans,
-};
+use crate::op::{Attend, element_type, out_shape, strided};
 
 struct Borrowed {
-    plans: Plans<Cuda>,
+    plans: PlanCache<Cuda>,
     /// Dropped last, so the stream and its context outlive all that was made on them.
     _stream: Arc<CudaStream>,
 }
@@ -42,7 +39,7 @@ thread_local! {
 
 fn with_plans<T>(
     stream: &Arc<CudaStream>,
-    run: impl FnOnce(&Plans<Cuda>) -> heedful::Result<T>,
+    run: impl FnOnce(&PlanCache<Cuda>) -> heedful::Result<T>,
 ) -> heedful::Result<T> {
     let (context, handle) = (stream.context().cu_ctx(), stream.cu_stream());
     STREAMS.with_borrow_mut(|streams| {
@@ -50,10 +47,10 @@ fn with_plans<T>(
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 // SAFETY: the context is the stream's own, `Borrowed` keeps both alive, and the
-                // device never leaves this thread.
+                // device leaves this thread only for a self-check, which waits for its own work.
                 let builder =
                     unsafe { Cuda::builder().borrow_stream(context.cast(), handle.cast()) };
-                let plans = Plans::new(Runtime::new(builder.build()?));
+                let plans = PlanCache::new(&Runtime::new(builder.build()?));
                 entry.insert(Borrowed { plans, _stream: Arc::clone(stream) })
             }
         };

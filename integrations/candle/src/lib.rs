@@ -1,7 +1,7 @@
 //! Heedful's attention on candle tensors, without copies.
 //!
 //! The `flash_attn*` functions have the names, arguments and meaning of candle-flash-attn's, so
-//! switching is a change of import. They also run on the CPU, take f32 and any head size up to 576,
+//! switching is a change of import. They also run on the CPU, take f32 and any head size,
 //! and check every length and page. The [`cpu`] module opens the rest of Heedful to candle tensors.
 //!
 //! ```
@@ -20,7 +20,6 @@ mod cuda;
 mod metadata;
 mod op;
 mod padded;
-mod plans;
 mod varlen;
 
 /// The version of Heedful that [`cpu`] works with.

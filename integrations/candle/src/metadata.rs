@@ -89,7 +89,9 @@ pub(crate) fn with_prefix_ranges(
         bail!("seqlens_q ends at {}, but q has {tokens} tokens", last.queries.end);
     }
 
-    let mut visible = vec![0u8; tokens * keys];
+    let Ok(mut visible) = bytemuck::try_zeroed_vec::<u8>(tokens.saturating_mul(keys)) else {
+        bail!("the mask of {NAME}, for {tokens} tokens and {keys} keys, is too large for memory")
+    };
     for (placed, ranges) in sequences.iter().zip(rows) {
         let seq_len = placed.keys.len() as i64;
         for (position, token) in

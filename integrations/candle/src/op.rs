@@ -7,14 +7,11 @@ use candle_core::{
     bail,
 };
 use heedful::{
-    Backend, Batch, Cpu, Inputs, Mask, TensorMut,
+    Backend, Batch, Cpu, Inputs, Mask, PlanCache, Spec, TensorMut,
     hal::{Memory, View},
 };
 
-use crate::{
-    cpu::{self, Lent},
-    plans::Plans,
-};
+use crate::cpu::{self, Lent};
 
 /// What all the flash calls may say about scores.
 #[derive(Default)]
@@ -73,7 +70,7 @@ impl Attend {
 
     pub fn run<'a, D: Backend>(
         &self,
-        plans: &Plans<D>,
+        plans: &PlanCache<D>,
         ([q, k, v], [slopes, visible]): Views<'a, D::Memory>,
         out: TensorMut<'a, D::Memory>,
     ) -> heedful::Result<()> {
@@ -87,9 +84,8 @@ impl Attend {
         if let Some(visible) = visible {
             inputs = inputs.mask(visible);
         }
-        let mut spec = inputs.spec()?;
-        spec.page_size = self.page_size;
-        plans.run((spec, self.scores.mask), &self.batch, inputs, out)
+        let spec = Spec { page_size: self.page_size, ..inputs.spec()? };
+        plans.plan(spec, self.scores.mask, &self.batch)?.run(inputs, out)
     }
 
     pub fn optional_tensors(&self) -> [Option<&Tensor>; 2] {
@@ -111,9 +107,9 @@ impl CustomOp3 for Attend {
         v: &CpuStorage,
         v_layout: &Layout,
     ) -> Result<(CpuStorage, Shape)> {
-        static PLANS: OnceLock<Plans<Cpu>> = OnceLock::new();
+        static PLANS: OnceLock<PlanCache<Cpu>> = OnceLock::new();
         let runtime = cpu::runtime()?;
-        let plans = PLANS.get_or_init(|| Plans::new(runtime.clone()));
+        let plans = PLANS.get_or_init(|| PlanCache::new(runtime));
 
         let qkv = [cpu::view(q, q_layout)?, cpu::view(k, k_layout)?, cpu::view(v, v_layout)?];
         let lent = self.optional_tensors().map(|tensor| tensor.map(Lent::new));

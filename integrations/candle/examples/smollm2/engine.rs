@@ -9,15 +9,12 @@ use std::{
 
 use anyhow::{Result, ensure};
 use heedful::{
-    Attention, Batch, Bucket, Cpu, KvCache, KvLayout, Mask, PageAllocator, Sequence, Spec, WarmUp,
+    Bucket, Cpu, ModelCache, Spec, WarmUp,
     bucket::{BucketSet, Ladder},
     prefill::{self, Group, Layout, Prompt},
 };
 
-use crate::{
-    llama::{Llama, Pass},
-    sampler::Sampler,
-};
+use crate::{llama::Llama, sampler::Sampler};
 
 const PAGE_SIZE: usize = 16;
 /// The most tokens in a pass. A longer prompt is cut into chunks, with decode steps between them.
@@ -65,10 +62,8 @@ impl Request {
 
 pub struct Engine<'a> {
     model: &'a Llama,
-    attention: Attention<Cpu>,
     buckets: BucketSet,
-    caches: Vec<KvCache<Cpu>>,
-    pages: PageAllocator,
+    cache: ModelCache<Cpu>,
     waiting: VecDeque<Request>,
     running: Vec<Request>,
     settings: Settings,
@@ -117,17 +112,15 @@ impl<'a> Engine<'a> {
             .build()?;
         let (runtime, spec) = (heedful_candle::cpu::runtime()?, spec.paged(PAGE_SIZE));
         runtime.warm_up([spec], &buckets, WarmUp::new())?;
-        let attention = Attention::new(runtime, spec)?.with_buckets(&buckets)?;
+        let layers = model.config.layers(spec);
+        let cache = ModelCache::builder(runtime, &layers).pages(pages).buckets(&buckets).build()?;
 
-        let cache = |_| KvCache::new(&attention, pages, KvLayout::TokenMajor);
         let request = |(prompt, id)| Request::new(id, prompt, &settings);
         Ok(Self {
             model,
-            caches: (0..model.config.num_hidden_layers).map(cache).collect::<Result<_, _>>()?,
-            pages: PageAllocator::new(pages, PAGE_SIZE)?,
+            cache,
             waiting: prompts.into_iter().zip((0..).step_by(samples)).map(request).collect(),
             running: Vec::new(),
-            attention,
             buckets,
             settings,
             prefill: Pace::default(),
@@ -156,20 +149,20 @@ impl<'a> Engine<'a> {
             let (started, members) =
                 (Instant::now(), Vec::from_iter(group.prompts().map(|p| reading[p])));
             self.prefill.tokens += members.iter().map(|&i| self.next_chunk(i).len()).sum::<usize>();
-            let pass = self.prefill_pass(&group, &reading)?;
-            events.extend(self.run(pass, &members)?);
+            let logits = self.prefill(&group, &reading)?;
+            events.extend(self.sample(&members, logits)?);
             self.prefill.time += started.elapsed();
         }
         if !answering.is_empty() {
             let started = Instant::now();
-            let pass = self.decode_pass(&answering)?;
-            events.extend(self.run(pass, &answering)?);
+            let logits = self.decode(&answering)?;
+            events.extend(self.sample(&answering, logits)?);
             self.decode.tokens += answering.len();
             self.decode.time += started.elapsed();
         }
 
         for ended in events.iter().filter(|event| event.is_last) {
-            self.pages.free(ended.request as u64);
+            self.cache.free(ended.request as u64);
             self.running.retain(|request| request.id != ended.request as u64);
         }
         Ok(events)
@@ -177,7 +170,7 @@ impl<'a> Engine<'a> {
 
     /// How many of a running request's tokens have keys in the cache.
     fn cached(&self, index: usize) -> usize {
-        self.pages.seq_len(self.running[index].id)
+        self.cache.seq_len(self.running[index].id)
     }
 
     fn next_chunk(&self, index: usize) -> &[u32] {
@@ -186,55 +179,26 @@ impl<'a> Engine<'a> {
     }
 
     /// The group's chunks lie end to end in one row, and cannot see each other.
-    fn prefill_pass(&mut self, group: &Group, reading: &[usize]) -> Result<Pass> {
+    fn prefill(&mut self, group: &Group, reading: &[usize]) -> Result<Vec<Vec<f32>>> {
         let mut tokens = vec![0; group.shape().iter().product()];
         for (prompt, first) in group.prompts().zip(group.first_token_indices()) {
             let chunk = self.next_chunk(reading[prompt]);
             tokens[first..][..chunk.len()].copy_from_slice(chunk);
-            // The group works the slots out itself, with its padding among them.
-            let _slots = self.pages.append(self.running[reading[prompt]].id, chunk.len())?;
         }
-        let table = |prompt: usize| self.pages.block_table(self.running[reading[prompt]].id);
-        Ok(Pass {
-            tokens,
-            positions: group.positions(),
-            last_tokens: group.last_token_indices(),
-            append: self.attention.plan_append(&group.slot_mapping(PAGE_SIZE, table)?)?,
-            plan: self.attention.plan_in(
-                group.bucket(),
-                &group.paged_batch(table),
-                Mask::causal(),
-            )?,
-        })
+        let step = self.cache.step_in(group, |prompt| self.running[reading[prompt]].id)?;
+        self.model.logits(step, &tokens, &group.last_token_indices())
     }
 
-    fn decode_pass(&mut self, answering: &[usize]) -> Result<Pass> {
-        let (mut tokens, mut positions, mut slots) = (Vec::new(), Vec::new(), Vec::new());
-        let mut batch = Batch::new();
-        for request in answering.iter().map(|&index| &self.running[index]) {
-            let position = request.tokens.len() - 1;
-            tokens.push(request.tokens[position]);
-            positions.push(position as i64);
-            slots.extend(self.pages.append(request.id, 1)?);
-            let pages = self.pages.block_table(request.id).iter().copied();
-            batch.push_paged(Sequence::new(1, position + 1), pages);
-        }
-        Ok(Pass {
-            tokens,
-            positions,
-            last_tokens: (0..answering.len()).collect(),
-            append: self.attention.plan_append(&slots)?,
-            plan: self.attention.plan(&batch, Mask::causal())?,
-        })
+    fn decode(&mut self, answering: &[usize]) -> Result<Vec<Vec<f32>>> {
+        let requests = || answering.iter().map(|&index| &self.running[index]);
+        let tokens = Vec::from_iter(requests().flat_map(|request| request.tokens.last().copied()));
+        let step = self.cache.step(&Vec::from_iter(requests().map(|request| (request.id, 1))))?;
+        self.model.logits(step, &tokens, &Vec::from_iter(0..tokens.len()))
     }
 
-    fn run(&mut self, pass: Pass, members: &[usize]) -> Result<Vec<Event>> {
-        // A sample that is about to write to a shared page has been given a new one.
-        let (device, copies) = (self.attention.runtime().device(), self.pages.take_copies());
-        self.caches.iter_mut().try_for_each(|cache| cache.copy_pages(device, &copies))?;
-
+    fn sample(&mut self, members: &[usize], logits: Vec<Vec<f32>>) -> Result<Vec<Event>> {
         let mut events = Vec::new();
-        for (&index, logits) in members.iter().zip(self.model.logits(pass, &mut self.caches)?) {
+        for (&index, logits) in members.iter().zip(logits) {
             // What would follow a chunk in the middle of a prompt is of no use.
             if self.next_chunk(index).is_empty() {
                 self.fork_samples(index)?;
@@ -258,8 +222,8 @@ impl<'a> Engine<'a> {
         if id.is_multiple_of(samples) && tokens.len() == prompt_len {
             let prompt = tokens.clone();
             for sample in id + 1..id + samples {
-                self.pages.fork(id, sample)?;
-                self.pages.truncate(sample, prompt_len - 1)?;
+                self.cache.fork(id, sample)?;
+                self.cache.truncate(sample, prompt_len - 1)?;
                 self.running.push(Request::new(sample, prompt.clone(), &self.settings));
             }
         }

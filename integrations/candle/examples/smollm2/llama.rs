@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device, Module, Tensor};
 use candle_nn::{Embedding, Linear, RmsNorm, VarBuilder, linear_no_bias, rms_norm, rotary_emb};
-use heedful::{AppendPlan, Cpu, KvCache, Plan, Spec};
+use heedful::{Cpu, Mask, Spec, Step, model::Layer};
 use heedful_candle::cpu::{self, Lent};
 use serde::Deserialize;
 
@@ -13,7 +13,7 @@ use serde::Deserialize;
 pub struct Config {
     pub eos_token_id: Option<u32>,
     pub max_position_embeddings: usize,
-    pub num_hidden_layers: usize,
+    num_hidden_layers: usize,
     model_type: String,
     vocab_size: usize,
     hidden_size: usize,
@@ -61,31 +61,26 @@ impl Config {
         Spec::new(self.num_attention_heads, self.num_key_value_heads, head_dim, heedful::DType::F32)
     }
 
+    /// Each layer's attention, with a cache as `spec` has it.
+    pub fn layers(&self, spec: Spec) -> Vec<Layer> {
+        vec![Layer::new(spec, Mask::causal()); self.num_hidden_layers]
+    }
+
     fn rope_theta(&self) -> f32 {
         let nested = self.rope_parameters.as_ref().map(|rope| rope.rope_theta);
         nested.or(self.rope_theta).unwrap_or(10_000.0)
     }
 }
 
-/// One pass through the model. Its plans are made once, and serve every layer.
-pub struct Pass {
-    pub tokens: Vec<u32>,
-    pub positions: Vec<i64>,
-    /// The tokens whose successors are wanted.
-    pub last_tokens: Vec<usize>,
-    pub append: AppendPlan<Cpu>,
-    pub plan: Plan<Cpu>,
-}
-
 pub struct Llama {
     pub config: Config,
     embedding: Embedding,
-    layers: Vec<Layer>,
+    layers: Vec<Block>,
     norm: RmsNorm,
     head: Linear,
 }
 
-struct Layer {
+struct Block {
     attention_norm: RmsNorm,
     /// One product gives Q, K and V, which Heedful reads from it in place.
     qkv: Linear,
@@ -116,21 +111,27 @@ impl Llama {
         } else {
             linear_no_bias(hidden_size, vocab_size, weights.pp("lm_head"))?
         };
-        let layer = |index| Layer::load(&config, &weights.pp("model.layers").pp(index));
+        let layer = |index| Block::load(&config, &weights.pp("model.layers").pp(index));
         let layers = (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?;
         let norm = rms_norm(hidden_size, config.rms_norm_eps, weights.pp("model.norm"))?;
         Ok(Self { config, embedding, layers, norm, head })
     }
 
-    /// Appends the pass's keys to `caches`, and gives the logits that follow each last token.
-    pub fn logits(&self, mut pass: Pass, caches: &mut [KvCache<Cpu>]) -> Result<Vec<Vec<f32>>> {
-        let rotation = self.rotation(&pass.positions)?;
-        let mut x = self.embedding.forward(&Tensor::new(pass.tokens.as_slice(), &Device::Cpu)?)?;
-        for (layer, cache) in self.layers.iter().zip(caches) {
-            x = (layer.attend(&x, self.config.spec(), &rotation, &mut pass, cache)? + x)?;
+    /// Runs a step on its `tokens`, and gives the logits that follow those at the `wanted` indices.
+    pub fn logits(
+        &self,
+        mut step: Step<'_, Cpu>,
+        tokens: &[u32],
+        wanted: &[usize],
+    ) -> Result<Vec<Vec<f32>>> {
+        let rotation = self.rotation(step.positions())?;
+        let mut x = self.embedding.forward(&Tensor::new(tokens, &Device::Cpu)?)?;
+        for (index, layer) in self.layers.iter().enumerate() {
+            x = (layer.attend(&x, self.config.spec(), &rotation, &mut step, index)? + x)?;
             x = (layer.feed_forward(&x)? + x)?;
         }
-        let last = Tensor::from_iter(pass.last_tokens.iter().map(|&i| i as u32), &Device::Cpu)?;
+        step.finish()?;
+        let last = Tensor::from_iter(wanted.iter().map(|&i| i as u32), &Device::Cpu)?;
         let logits = x.index_select(&last, 0)?.apply(&self.norm)?.apply(&self.head)?;
         Ok(logits.to_vec2()?)
     }
@@ -146,7 +147,7 @@ impl Llama {
     }
 }
 
-impl Layer {
+impl Block {
     fn load(config: &Config, weights: &VarBuilder<'_>) -> Result<Self> {
         let Spec { q_heads, kv_heads, head_dim, .. } = config.spec();
         let (hidden, inner) = (config.hidden_size, config.intermediate_size);
@@ -173,8 +174,8 @@ impl Layer {
         x: &Tensor,
         Spec { q_heads, kv_heads, head_dim, .. }: Spec,
         [cos, sin]: &[Tensor; 2],
-        pass: &mut Pass,
-        cache: &mut KvCache<Cpu>,
+        step: &mut Step<'_, Cpu>,
+        index: usize,
     ) -> Result<Tensor> {
         let (tokens, rotated_heads) = (x.dim(0)?, q_heads + kv_heads);
         let qkv =
@@ -185,10 +186,9 @@ impl Layer {
         let v = qkv.narrow(1, rotated_heads, kv_heads)?;
 
         let [q, k, v] = [&q, &k, &v].map(Lent::new);
-        cache.append(&pass.append, k.view()?, v.view()?)?;
-        let inputs = cache.inputs(q.view()?)?;
+        let (q, k, v) = (q.view()?, k.view()?, v.view()?);
         let shape = (tokens, q_heads, head_dim);
-        let out = cpu::new_tensor(shape, DType::F32, |out| pass.plan.run(inputs, out))?;
+        let out = cpu::new_tensor(shape, DType::F32, |out| step.attend(index, q, k, v, out))?;
         Ok(out.flatten_from(1)?.apply(&self.out)?)
     }
 

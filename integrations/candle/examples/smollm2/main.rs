@@ -11,19 +11,18 @@ mod engine;
 mod llama;
 mod perplexity;
 mod sampler;
-mod storage;
 mod transcript;
 
 use std::{fs, io, path::PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Parser, builder::RangedU64ValueParser};
+use heedful::{KvType, KvTypes};
 use tokenizers::Tokenizer;
 
 use crate::{
     engine::{Engine, Pace, Settings},
     llama::Llama,
-    storage::Storage,
     transcript::Transcript,
 };
 
@@ -58,12 +57,12 @@ struct Options {
     /// The same seed gives the same samples.
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// How the cache stores keys and values.
-    #[arg(long, value_enum, default_value = "f32")]
-    kv_dtype: Storage,
+    /// How the cache stores keys and values: f32, f16, bf16, f8e4m3, f8e4m3-scaled, i8, q8_0 or q4_0.
+    #[arg(long, default_value = "f32")]
+    kv_dtype: KvType,
     /// How it stores values, if not as keys.
-    #[arg(long, value_enum)]
-    v_dtype: Option<Storage>,
+    #[arg(long)]
+    v_dtype: Option<KvType>,
     /// Print the model's perplexity on the text in this file, in place of answering.
     #[arg(long, value_name = "FILE", conflicts_with = "prompts")]
     perplexity: Option<PathBuf>,
@@ -90,8 +89,8 @@ fn main() -> Result<()> {
         Ok(tokenizer.encode(text, false).map_err(|error| anyhow!(error))?.get_ids().to_vec())
     };
     let model = Llama::load(&folder)?;
-    let storage = [options.kv_dtype, options.v_dtype.unwrap_or(options.kv_dtype)];
-    let spec = Storage::apply(storage, model.config.spec());
+    let types = KvTypes { k: options.kv_dtype, v: options.v_dtype.unwrap_or(options.kv_dtype) };
+    let spec = types.apply(model.config.spec());
 
     if let Some(path) = &options.perplexity {
         let text =

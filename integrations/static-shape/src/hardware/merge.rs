@@ -29,7 +29,10 @@ pub(super) fn run(
         let mut softmax = Softmax::new(dim);
         for index in (0..states).map(|state| [state, token, head]) {
             let lse = load(inputs[1], DType::F32, params.lses.offset(index));
-            softmax.add(lse, params.outs.load(inputs[0], dtype, index));
+            // FlashAttention 2 marks an empty state with +inf.
+            if !lse.is_infinite() {
+                softmax.add(lse, params.outs.load(inputs[0], dtype, index));
+            }
         }
         softmax.store(outputs, dtype, [params.out, params.lse], [0, token, head]);
     }

@@ -9,12 +9,13 @@ use heedful::{
     hal::{DeviceError, View, ViewMut},
 };
 
-use super::Result;
 use crate::{
     Graph, StaticShape,
     graph::Operator,
     hardware::{Block, Query},
 };
+
+type Result<T = ()> = std::result::Result<T, DeviceError>;
 
 /// Keys in a block, when there are no pages to be the blocks.
 const UNPAGED_BLOCK_SIZE: usize = 128;

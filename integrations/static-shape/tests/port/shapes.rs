@@ -13,7 +13,8 @@ fn spec() -> Spec {
 
 #[test]
 fn every_axis_of_the_bucket_is_compiled_in() {
-    let runtime = Runtime::new(StaticShape::new());
+    // The self-check has programs and launches of its own.
+    let runtime = Runtime::new(StaticShape::new()).with_self_check(false);
     let attention = Attention::new(&runtime, spec()).unwrap();
     let compiles_after = |[seqs, tokens, query_len, keys]: [usize; 4], len| {
         let bucket = Bucket::new(seqs, tokens, query_len, keys);
@@ -44,7 +45,7 @@ fn a_launch_of_another_shape_is_refused() {
 #[test]
 fn padding_changes_the_price_and_not_the_result() {
     let run = |bucket| {
-        let runtime = Runtime::new(StaticShape::new());
+        let runtime = Runtime::new(StaticShape::new()).with_self_check(false);
         let attention = Attention::new(&runtime, spec()).unwrap();
         let mut plan = attention.plan_in(bucket, &Batch::packed([3]), Mask::causal()).unwrap();
         let (values, mut out) = ([0.5f32, -1.0, 2.0, 0.25, 1.0, 3.0], [0f32; 6]);
