@@ -8,6 +8,8 @@ use crate::{
     AppendPlan, Backend, Batch, Bucket, Mask, MergePlan, Plan, Result, Runtime, Spec,
     bucket::BucketSet,
     limits::{MAX_PAGES, MAX_TOKENS, check_bucket, check_range, check_spec},
+    runtime::Subject,
+    self_check::vouched,
 };
 
 /// Attention of one [`Spec`] on one device. It is cheap to make and to clone.
@@ -66,15 +68,15 @@ impl<D: Backend> Attention<D> {
     ///
     /// # Errors
     ///
-    /// If a length, page or key range is invalid, the batch fits no bucket, or the device lacks
-    /// the mask.
+    /// If a length, page or key range is invalid, the batch fits no bucket, memory runs out, or the
+    /// device lacks the mask or fails its [self-check](Runtime).
     pub fn plan(&self, batch: &Batch, mask: Mask) -> Result<Plan<D>> {
-        Plan::new(&self.runtime, self.spec, batch, mask, |shape| self.bucket_for(shape))
+        Plan::new(&self.vouched()?, self.spec, batch, mask, |shape| self.bucket_for(shape))
     }
 
     /// Like [`plan`](Self::plan), in a bucket of the caller's choice.
     pub fn plan_in(&self, bucket: Bucket, batch: &Batch, mask: Mask) -> Result<Plan<D>> {
-        Plan::new(&self.runtime, self.spec, batch, mask, |_| Ok(bucket))
+        Plan::new(&self.vouched()?, self.spec, batch, mask, |_| Ok(bucket))
     }
 
     /// Checks a step's slot mapping, and prepares to write new keys and values by it.
@@ -106,14 +108,19 @@ impl<D: Backend> Attention<D> {
         padding_page: Option<usize>,
     ) -> Result<AppendPlan<D>> {
         let capacity = self.token_capacity(slot_mapping.len())?;
-        let mut plan = AppendPlan::new(&self.runtime, self.spec, capacity, padding_page)?;
+        let mut plan = AppendPlan::new(&self.vouched()?, self.spec, capacity, padding_page)?;
         plan.refill(slot_mapping)?;
         Ok(plan)
     }
 
     /// Prepares to merge partial results for up to `tokens` tokens.
     pub fn plan_merge(&self, tokens: usize) -> Result<MergePlan<D>> {
-        MergePlan::new(&self.runtime, self.spec, self.token_capacity(tokens)?)
+        let capacity = self.token_capacity(tokens)?;
+        MergePlan::new(&vouched(&self.runtime, Subject::Merge(self.spec))?, self.spec, capacity)
+    }
+
+    fn vouched(&self) -> Result<Runtime<D>> {
+        vouched(&self.runtime, Subject::Attention(self.spec))
     }
 
     /// The bucket that [`plan`](Self::plan) uses for a batch of this [`shape`](Batch::shape).

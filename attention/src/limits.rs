@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::{Bucket, DType, Result, Spec, error::ensure, stored::Stored};
+use crate::{Bucket, DType, Error, Result, Spec, error::ensure, stored::Stored};
 
 /// Query heads in a layer.
 pub const MAX_HEADS: usize = 1024;
@@ -61,4 +61,9 @@ pub(crate) fn check_bucket(bucket: &Bucket) -> Result<()> {
     check_range("the bucket's tokens", bucket.tokens, 0..=MAX_TOKENS)?;
     check_range("the bucket's query_len", bucket.query_len, 0..=MAX_TOKENS)?;
     check_range("the bucket's keys", bucket.keys, 0..=MAX_SEQS.saturating_mul(MAX_KEYS))
+}
+
+pub(crate) fn page_size(spec: &Spec) -> Result<usize> {
+    let message = "the spec has no page_size, so it has no cache: see Spec::paged";
+    spec.page_size.ok_or_else(|| Error::Invalid(message.into()))
 }

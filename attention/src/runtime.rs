@@ -6,13 +6,12 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
-use heedful_hal::{CacheStats, DeviceKind, ProgramCache};
+use heedful_hal::{CacheStats, ProgramCache};
 use heedful_kernels::{Compiled, KernelKey, Kernels, Operation, Role};
 
 use crate::{
     Backend, Bucket, Cpu, Error, Feature, Result, Spec,
     late_compile::{LateCompile, explain_new_key},
-    self_check::{self, Subject},
     tuning::Tuning,
 };
 
@@ -30,15 +29,15 @@ use crate::{
 /// ```
 pub struct Runtime<D: Backend> {
     shared: Arc<Shared<D>>,
-    self_check: bool,
+    pub(crate) self_check: bool,
+    /// Whether prefill takes its plainest tile, since the usual one has failed a self-check.
+    pub(crate) plain: bool,
 }
 
 struct Shared<D: Backend> {
     device: Arc<D>,
     features: Vec<Feature>,
     tuning: Tuning,
-    /// Whether prefill takes its plainest tile, where no self-check decides that.
-    plain: bool,
     cache: ProgramCache<KernelKey, D::Program>,
     verdicts: ProgramCache<Subject, Verdict>,
     /// What the last self-check compiled. A plan takes its programs from here if it can.
@@ -46,8 +45,16 @@ struct Shared<D: Backend> {
     after_warm_up: Mutex<AfterWarmUp<D>>,
 }
 
+/// What one self-check vouches for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Subject {
+    /// Appending and attending.
+    Attention(Spec),
+    Merge(Spec),
+}
+
 /// Whether the device needs its plain kernels to pass a self-check, or why it fails even then.
-type Verdict = Result<bool>;
+pub(crate) type Verdict = Result<bool>;
 
 struct AfterWarmUp<D: Backend> {
     /// `None` until a warm-up has finished.
@@ -69,14 +76,14 @@ impl<D: Backend> Runtime<D> {
     /// Starts with no programs, and with the back end's default tiles.
     pub fn new(device: D) -> Self {
         let is_off = std::env::var_os("HEEDFUL_SELF_CHECK").is_some_and(|value| value == "0");
-        Self::sharing(Arc::new(device), Tuning::default(), false).with_self_check(!is_off)
+        Self::sharing(Arc::new(device), Tuning::default()).with_self_check(!is_off)
     }
 
     /// Another runtime on the same device, with no programs yet, that uses `tuning`.
     #[must_use]
     pub fn with_tuning(&self, tuning: Tuning) -> Self {
         let device = Arc::clone(&self.shared.device);
-        Self::sharing(device, tuning, false).with_self_check(self.self_check)
+        Self::sharing(device, tuning).with_self_check(self.self_check)
     }
 
     /// A clone whose self-check is on or off.
@@ -84,23 +91,22 @@ impl<D: Backend> Runtime<D> {
     /// It is on unless `HEEDFUL_SELF_CHECK` is 0. Turn it off only where results are judged anyway.
     #[must_use]
     pub fn with_self_check(&self, self_check: bool) -> Self {
-        Self { shared: Arc::clone(&self.shared), self_check }
+        Self { shared: Arc::clone(&self.shared), self_check, plain: self.plain }
     }
 
-    fn sharing(device: Arc<D>, tuning: Tuning, plain: bool) -> Self {
+    fn sharing(device: Arc<D>, tuning: Tuning) -> Self {
         let (cache, verdicts, checked_programs, programs, held) = Default::default();
         let after_warm_up = AfterWarmUp { policy: None, compiles: 0, programs, verdicts: held };
         let shared = Shared {
             features: D::Source::features(&*device),
             device,
             tuning,
-            plain,
             cache,
             verdicts,
             checked_programs,
             after_warm_up: Mutex::new(after_warm_up),
         };
-        Self { shared: Arc::new(shared), self_check: false }
+        Self { shared: Arc::new(shared), self_check: false, plain: false }
     }
 
     /// The device.
@@ -136,20 +142,9 @@ impl<D: Backend> Runtime<D> {
         lock(&self.shared.after_warm_up)
     }
 
-    /// Refuses what the device cannot do, and compiles nothing.
+    /// Every program is named here first, so this is the one place where features are checked.
     pub(crate) fn keys(
         &self,
-        operation: Operation,
-        spec: &Spec,
-        bucket: &Bucket,
-    ) -> Result<Vec<KernelKey>> {
-        self.keys_of_kind(self.shared.plain, operation, spec, bucket)
-    }
-
-    /// Every program is named here first, so this is the one place where features are checked.
-    fn keys_of_kind(
-        &self,
-        plain: bool,
         operation: Operation,
         spec: &Spec,
         bucket: &Bucket,
@@ -160,41 +155,24 @@ impl<D: Backend> Runtime<D> {
             return Err(Error::Unsupported(message));
         }
         let mut tiles = self.tuning().tiles(self.device(), spec);
-        if plain {
+        if self.plain {
             tiles.prefill = D::Source::tile_candidates(self.device(), spec, Role::Prefill).pop();
         }
         Ok(D::Source::keys(self.device(), operation, spec, bucket, &tiles)?)
     }
 
-    /// The programs of a plan, once the device has passed its self-check.
     pub(crate) fn programs(
         &self,
         operation: Operation,
         spec: &Spec,
         bucket: &Bucket,
     ) -> Result<Vec<Compiled<D>>> {
-        let keys = self.checked_keys(operation, spec, bucket, self.self_check)?;
         let program = |key| {
             let program =
                 self.shared.cache.get_or_compile(&key, || self.compile_on_demand(&key))?;
             Ok(Compiled { key, program })
         };
-        keys.into_iter().map(program).collect()
-    }
-
-    /// The keys of a warm-up. Without `self_check`, the spec is trusted from then on.
-    pub(crate) fn keys_ahead(
-        &self,
-        operation: Operation,
-        spec: &Spec,
-        bucket: &Bucket,
-        self_check: bool,
-    ) -> Result<Vec<KernelKey>> {
-        let self_check = self_check && self.self_check;
-        let subject = Subject::of(operation, spec);
-        let verdict = self.verdict(subject, self_check)?;
-        self.after_warm_up().verdicts.insert(subject, verdict);
-        self.checked_keys(operation, spec, bucket, self_check)
+        self.keys(operation, spec, bucket)?.into_iter().map(program).collect()
     }
 
     /// Compiles as part of a warm-up, which is allowed even after an earlier one.
@@ -204,61 +182,26 @@ impl<D: Backend> Runtime<D> {
         Ok(())
     }
 
-    fn checked_keys(
+    /// The verdict on `subject`, which `judge` gives if there is none yet. An error from `judge`
+    /// says nothing of the device's arithmetic, and is not kept.
+    pub(crate) fn verdict(
         &self,
-        operation: Operation,
-        spec: &Spec,
-        bucket: &Bucket,
-        self_check: bool,
-    ) -> Result<Vec<KernelKey>> {
-        let keys = self.keys(operation, spec, bucket)?;
-        if !self_check || self.is_the_reference() {
-            return Ok(keys);
-        }
-        match &*self.verdict(Subject::of(operation, spec), true)? {
-            Ok(false) => Ok(keys),
-            Ok(true) => self.keys_of_kind(true, operation, spec, bucket),
-            Err(fault) => Err(fault.clone()),
-        }
+        subject: Subject,
+        judge: impl FnOnce() -> Result<Verdict>,
+    ) -> Result<Arc<Verdict>> {
+        self.shared.verdicts.get_or_compile(&subject, judge)
     }
 
-    fn is_the_reference(&self) -> bool {
-        self.device().info().kind == DeviceKind::Cpu
-    }
-
-    /// An error that says nothing of the device's arithmetic, such as a lack of memory, is not kept.
-    fn verdict(&self, subject: Subject, self_check: bool) -> Result<Arc<Verdict>> {
-        self.shared.verdicts.get_or_compile(&subject, || {
-            if !self_check || self.is_the_reference() {
-                return Ok(Ok(false));
-            }
-            match self.check_kernels(subject, false) {
-                Err(fault @ Error::SelfCheck(_)) if self.has_plainer_kernels(subject) => {
-                    if self.check_kernels(subject, true).is_err() {
-                        return Ok(Err(fault));
-                    }
-                    heedful_hal::warn(format!("{fault}. Until then, slower kernels are used"));
-                    Ok(Ok(true))
-                }
-                Err(fault @ Error::SelfCheck(_)) => Ok(Err(fault)),
-                other => other.map(|()| Ok(false)),
-            }
-        })
-    }
-
-    fn has_plainer_kernels(&self, subject: Subject) -> bool {
-        let Subject::Attention(spec) = subject else { return false };
-        let bucket = Bucket::new(4, 64, 64, 4096);
-        let keys = |plain| self.keys_of_kind(plain, Operation::Attend, &spec, &bucket);
-        keys(true) != keys(false)
-    }
-
-    /// The check has programs of its own, so that it counts as no compile of the model's.
-    fn check_kernels(&self, subject: Subject, plain: bool) -> Result<()> {
-        let runtime = Self::sharing(Arc::clone(&self.shared.device), self.tuning().clone(), plain);
-        self_check::run(&runtime, subject)?;
-        *lock(&self.shared.checked_programs) = runtime.shared.cache.take_idle();
+    /// Keeps the verdict on `subject` for good. If it has none, the device is trusted.
+    pub(crate) fn settle(&self, subject: Subject) -> Result<()> {
+        let verdict = self.verdict(subject, || Ok(Ok(false)))?;
+        self.after_warm_up().verdicts.insert(subject, verdict);
         Ok(())
+    }
+
+    /// Takes over what a self-check compiled on a runtime of its own.
+    pub(crate) fn inherit_programs(&self, checked: &Self) {
+        *lock(&self.shared.checked_programs) = checked.shared.cache.take_idle();
     }
 
     fn compile_on_demand(&self, key: &KernelKey) -> Result<D::Program> {

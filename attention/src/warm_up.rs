@@ -6,6 +6,7 @@ use heedful_kernels::Operation;
 
 use crate::{
     Backend, Bucket, LateCompile, Result, Runtime, Spec, bucket::BucketSet, limits::check_spec,
+    runtime::Subject, self_check::vouched,
 };
 
 /// The options of [`Runtime::warm_up`].
@@ -99,7 +100,15 @@ impl<D: Backend> Runtime<D> {
         }
         let mut keys = BTreeSet::new();
         for (operation, spec, bucket) in requests {
-            keys.extend(self.keys_ahead(operation, spec, &bucket, options.self_check)?);
+            let subject = match operation {
+                Operation::Merge => Subject::Merge(*spec),
+                _ => Subject::Attention(*spec),
+            };
+            if !options.self_check {
+                self.settle(subject)?;
+            }
+            keys.extend(vouched(self, subject)?.keys(operation, spec, &bucket)?);
+            self.settle(subject)?;
         }
         (options.on_progress)(0, keys.len());
         for (key, done) in keys.iter().zip(1..) {

@@ -63,7 +63,7 @@ impl<D: Backend> AppendPlan<D> {
         capacity: usize,
         padding_page: Option<usize>,
     ) -> Result<Self> {
-        let page_size = crate::kv_cache::page_size(&spec)?;
+        let page_size = crate::limits::page_size(&spec)?;
         let bucket = Bucket::new(0, capacity, 0, 0);
         Ok(Self {
             keys: runtime.programs(Operation::AppendKeys, &spec, &bucket)?,
@@ -134,6 +134,10 @@ impl<D: Backend> AppendPlan<D> {
         self.check_fits(tokens)?;
         self.mapping = Some(Mapping { tokens, written: None });
         Ok(ViewMut::new(&mut self.slots))
+    }
+
+    pub(crate) fn spec(&self) -> &Spec {
+        &self.spec
     }
 
     /// The slots that a write fills, if the host knows all that this plan writes. A GPU may replay

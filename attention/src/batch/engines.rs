@@ -11,8 +11,7 @@ use super::{Batch, Sequence};
 use crate::{
     Error, Feature, KvFormat, Result, Spec,
     error::ensure,
-    kv_cache::page_size,
-    limits::{MAX_KEYS, MAX_SEQS, MAX_TOKENS, check_range},
+    limits::{MAX_KEYS, MAX_SEQS, MAX_TOKENS, check_range, page_size},
 };
 
 impl Batch {

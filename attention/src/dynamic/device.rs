@@ -3,7 +3,7 @@
 //! A method that was left to its default would drop what the other has to say, so none may be.
 #![deny(clippy::missing_trait_methods)]
 
-use std::{any::Any, fmt, sync::Arc};
+use std::{any::Any, fmt};
 
 use heedful_hal::{Device, DeviceInfo, Launch, View, ViewMut};
 use heedful_kernels::{
@@ -13,21 +13,12 @@ use heedful_kernels::{
 
 use super::{
     AnyMemory,
-    erased::{Erased, ErasedPlan, Held, Programs, Result},
+    erased::{AnyPlan, AnyProgram, AnySource, Erased, Held, Result},
 };
 use crate::{Backend, Bucket, Feature, Mask, Spec};
 
 /// Any device that can run attention, a port's included: see the [module](super).
 pub struct AnyDevice(Box<dyn Erased>);
-
-/// The source of a program for an [`AnyDevice`].
-pub struct AnySource(pub(super) Box<dyn Any>);
-
-/// A program that an [`AnyDevice`] compiled.
-pub struct AnyProgram(pub(super) Arc<dyn Any + Send + Sync>);
-
-/// A step in the form that the kernels of an [`AnyDevice`] read.
-pub struct AnyPlan(pub(super) Box<dyn ErasedPlan>);
 
 impl AnyDevice {
     /// Hides the type of `device`.
@@ -130,7 +121,7 @@ impl Kernels<AnyDevice> for AnySource {
         bucket: &Bucket,
         programs: Vec<Compiled<AnyDevice>>,
     ) -> Result<AnyPlan> {
-        device.0.new_plan(spec, bucket, &programs)
+        device.0.new_plan(spec, bucket, &mut parts(&programs))
     }
 
     fn lower(device: &AnyDevice, plan: &mut AnyPlan, batch: &CheckedBatch) -> Result {
@@ -152,21 +143,25 @@ impl Kernels<AnyDevice> for AnySource {
 
     unsafe fn append(
         device: &AnyDevice,
-        programs: &Programs,
+        programs: &[Compiled<AnyDevice>],
         args: AppendArgs<'_, AnyMemory>,
     ) -> Result {
         // SAFETY: the rules are the same.
-        unsafe { device.0.append(programs, args) }
+        unsafe { device.0.append(&mut parts(programs), args) }
     }
 
     unsafe fn merge(
         device: &AnyDevice,
-        programs: &Programs,
+        programs: &[Compiled<AnyDevice>],
         args: MergeArgs<'_, AnyMemory>,
     ) -> Result {
         // SAFETY: the rules are the same.
-        unsafe { device.0.merge(programs, args) }
+        unsafe { device.0.merge(&mut parts(programs), args) }
     }
+}
+
+fn parts(programs: &[Compiled<AnyDevice>]) -> impl Iterator<Item = (KernelKey, &AnyProgram)> {
+    programs.iter().map(|compiled| (compiled.key, &*compiled.program))
 }
 
 impl fmt::Debug for AnyDevice {

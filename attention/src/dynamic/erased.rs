@@ -8,11 +8,20 @@ use heedful_kernels::{
     Phase, Role, Tile, Tiles, Wraps,
 };
 
-use super::{AnyDevice, AnyMemory, AnyPlan, AnyProgram, AnySource};
+use super::AnyMemory;
 use crate::{Backend, Bucket, Feature, Mask, Spec};
 
 pub(super) type Result<T = ()> = std::result::Result<T, DeviceError>;
-pub(super) type Programs = [Compiled<AnyDevice>];
+type Programs<'a> = &'a mut dyn Iterator<Item = (KernelKey, &'a AnyProgram)>;
+
+/// The source of a program for an [`AnyDevice`](super::AnyDevice).
+pub struct AnySource(pub(super) Box<dyn Any>);
+
+/// A program that an [`AnyDevice`](super::AnyDevice) compiled.
+pub struct AnyProgram(pub(super) Arc<dyn Any + Send + Sync>);
+
+/// A step in the form that the kernels of an [`AnyDevice`](super::AnyDevice) read.
+pub struct AnyPlan(pub(super) Box<dyn ErasedPlan>);
 
 /// Each method is the one of its name in [`Device`](crate::Device) or [`Kernels`], with the same
 /// rules of safety.
@@ -37,11 +46,11 @@ pub(super) trait Erased: Any + Send + Sync {
     fn source(&self, key: &KernelKey) -> Result<AnySource>;
     fn check_mask(&self, spec: &Spec, mask: &Mask, phase: Phase) -> Result;
     fn tile_candidates(&self, spec: &Spec, role: Role) -> Vec<Tile>;
-    fn new_plan(&self, spec: &Spec, bucket: &Bucket, programs: &Programs) -> Result<AnyPlan>;
+    fn new_plan(&self, spec: &Spec, bucket: &Bucket, programs: Programs<'_>) -> Result<AnyPlan>;
     fn lower(&self, plan: &mut AnyPlan, batch: &CheckedBatch) -> Result;
     unsafe fn attend(&self, plan: &mut AnyPlan, args: AttendArgs<'_, AnyMemory>) -> Result;
-    unsafe fn append(&self, programs: &Programs, args: AppendArgs<'_, AnyMemory>) -> Result;
-    unsafe fn merge(&self, programs: &Programs, args: MergeArgs<'_, AnyMemory>) -> Result;
+    unsafe fn append(&self, programs: Programs<'_>, args: AppendArgs<'_, AnyMemory>) -> Result;
+    unsafe fn merge(&self, programs: Programs<'_>, args: MergeArgs<'_, AnyMemory>) -> Result;
 }
 
 /// A newtype, so that the methods above do not clash with those that they call.
@@ -125,7 +134,7 @@ impl<D: Backend> Erased for Held<D> {
         D::Source::tile_candidates(&self.0, spec, role)
     }
 
-    fn new_plan(&self, spec: &Spec, bucket: &Bucket, programs: &Programs) -> Result<AnyPlan> {
+    fn new_plan(&self, spec: &Spec, bucket: &Bucket, programs: Programs<'_>) -> Result<AnyPlan> {
         let plan = D::Source::new_plan(&self.0, spec, bucket, inner_programs(programs)?)?;
         Ok(AnyPlan(Box::new(HeldPlan::<D>(plan))))
     }
@@ -140,13 +149,13 @@ impl<D: Backend> Erased for Held<D> {
         unsafe { D::Source::attend(&self.0, plan, args) }
     }
 
-    unsafe fn append(&self, programs: &Programs, args: AppendArgs<'_, AnyMemory>) -> Result {
+    unsafe fn append(&self, programs: Programs<'_>, args: AppendArgs<'_, AnyMemory>) -> Result {
         let (programs, args) = (inner_programs(programs)?, AnyMemory::inner_append(args)?);
         // SAFETY: the caller's promise holds for the same programs and the same bytes.
         unsafe { D::Source::append(&self.0, &programs, args) }
     }
 
-    unsafe fn merge(&self, programs: &Programs, args: MergeArgs<'_, AnyMemory>) -> Result {
+    unsafe fn merge(&self, programs: Programs<'_>, args: MergeArgs<'_, AnyMemory>) -> Result {
         let (programs, args) = (inner_programs(programs)?, AnyMemory::inner_merge(args)?);
         // SAFETY: the caller's promise holds for the same programs and the same bytes.
         unsafe { D::Source::merge(&self.0, &programs, args) }
@@ -173,12 +182,12 @@ fn inner_plan<D: Backend>(plan: &mut AnyPlan) -> Result<&mut PlanOf<D>> {
     Ok(&mut plan.ok_or_else(|| foreign("plan"))?.0)
 }
 
-fn inner_programs<D: Backend>(programs: &Programs) -> Result<Vec<Compiled<D>>> {
-    let inner = |compiled: &Compiled<AnyDevice>| {
-        let program = Arc::clone(&compiled.program.0).downcast().map_err(|_| foreign("program"))?;
-        Ok(Compiled { key: compiled.key, program })
+fn inner_programs<D: Backend>(programs: Programs<'_>) -> Result<Vec<Compiled<D>>> {
+    let inner = |(key, program): (KernelKey, &AnyProgram)| {
+        let program = Arc::clone(&program.0).downcast().map_err(|_| foreign("program"))?;
+        Ok(Compiled { key, program })
     };
-    programs.iter().map(inner).collect()
+    programs.map(inner).collect()
 }
 
 fn foreign(what: &str) -> DeviceError {

@@ -30,7 +30,8 @@ mod erased;
 mod memory;
 mod name;
 
-pub use device::{AnyDevice, AnyPlan, AnyProgram, AnySource};
+pub use device::AnyDevice;
+pub use erased::{AnyPlan, AnyProgram, AnySource};
 pub use heedful_kernels::Wraps;
 pub use memory::AnyMemory;
 pub use name::{DeviceName, Family};

@@ -1,38 +1,18 @@
 //! One layer's paged keys and values, for callers who do not bring a cache of their own.
 
-mod side;
+pub(crate) mod side;
 
+pub use side::KvLayout;
 use side::Side;
 
 use crate::{
-    AppendPlan, Attention, Backend, DeviceTensor, Error, Inputs, Result, Spec, Strided, Tensor,
+    AppendPlan, Attention, Backend, DeviceTensor, Error, Inputs, Result, Spec, Tensor,
     error::ensure,
     inputs::check_divisor,
     ledger::Ledger,
-    limits::{MAX_PAGES, check_range, check_spec},
+    limits::{MAX_PAGES, check_range, check_spec, page_size},
     stored::Stored,
 };
-
-/// The order of a page's elements in memory. Results do not depend on it.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum KvLayout {
-    /// `[pages, page_size, kv_heads, dim]`, also called NHD.
-    #[default]
-    TokenMajor,
-    /// `[pages, kv_heads, page_size, dim]`, also called HND.
-    HeadMajor,
-}
-
-impl KvLayout {
-    /// Views a cache that is stored in this layout as `[pages, page_size, kv_heads, dim]`.
-    pub fn as_token_major<V>(self, cache: Strided<V>) -> Result<Strided<V>> {
-        match self {
-            Self::TokenMajor => Ok(cache),
-            Self::HeadMajor => cache.transpose(1, 2),
-        }
-    }
-}
 
 /// One layer's paged keys and values on a device, in the spec's formats, with their scales.
 ///
@@ -72,11 +52,7 @@ impl<D: Backend> KvCache<D> {
     ///
     /// If the spec is not paged, or the device lacks the memory.
     pub fn new(attention: &Attention<D>, pages: usize, layout: KvLayout) -> Result<Self> {
-        let [k, v_stored] = Stored::of(&attention.spec());
-        check_range("pages", pages, 0..=MAX_PAGES)?;
-        let side = |stored| Side::new(attention, stored, pages, layout);
-        let (page_size, ledger) = (page_size(&attention.spec())?, Ledger::default());
-        Ok(Self { k: side(k)?, v: Some(side(v_stored)?), v_stored, page_size, ledger })
+        Self::allocate(attention, pages, layout, false)
     }
 
     /// A cache for latent attention (MLA), which stores only K: V is the first `v_head_dim`
@@ -86,17 +62,23 @@ impl<D: Backend> KvCache<D> {
     ///
     /// As [`new`](Self::new), or if the spec's V is not stored just as the start of its K is.
     pub fn latent(attention: &Attention<D>, pages: usize, layout: KvLayout) -> Result<Self> {
-        let [k, v_stored] = Stored::of(&attention.spec());
-        v_stored.check_is_start_of(&k)?;
+        let [k, v] = Stored::of(&attention.spec());
+        v.check_is_start_of(&k)?;
+        Self::allocate(attention, pages, layout, true)
+    }
+
+    fn allocate(
+        attention: &Attention<D>,
+        pages: usize,
+        layout: KvLayout,
+        latent: bool,
+    ) -> Result<Self> {
+        let (spec, device) = (attention.spec(), attention.runtime().device());
         check_range("pages", pages, 0..=MAX_PAGES)?;
-        let (page_size, ledger) = (page_size(&attention.spec())?, Ledger::default());
-        Ok(Self {
-            k: Side::new(attention, k, pages, layout)?,
-            v: None,
-            v_stored,
-            page_size,
-            ledger,
-        })
+        let [k, v_stored] = Stored::of(&spec);
+        let side = |stored| Side::new(device, &spec, stored, pages, layout);
+        let (k, v) = (side(k)?, (!latent).then(|| side(v_stored)).transpose()?);
+        Ok(Self { k, v, v_stored, page_size: page_size(&spec)?, ledger: Ledger::default() })
     }
 
     /// Stores K and V divided by these scales, as 8-bit floats need.
@@ -171,6 +153,11 @@ impl<D: Backend> KvCache<D> {
         k: Tensor<'_, D::Memory>,
         v: Option<Tensor<'_, D::Memory>>,
     ) -> Result<()> {
+        // Two formats can have blocks of one size, so the tensors' shapes would not show this.
+        let (own, given) = (self.k.stored.format, plan.spec().k_format);
+        ensure!(own == given, "the plan's k_format is {given}, but the cache's is {own}");
+        let (own, given) = (self.v_stored.format, plan.spec().v_format);
+        ensure!(own == given, "the plan's v_format is {given}, but the cache's is {own}");
         let values = match (&mut self.v, v) {
             (Some(values), Some(v)) => Some(values.appending(v)?),
             (None, None) => None,
@@ -201,13 +188,7 @@ impl<D: Backend> KvCache<D> {
         &'a self,
         inputs: Inputs<'a, D::Memory>,
     ) -> Result<Inputs<'a, D::Memory>> {
-        let (k, v, v_stored) = (&self.k, self.values(), self.v_stored);
-        let mut inputs = inputs.with_kv(k.view(k.stored)?, v.view(v_stored)?);
-        inputs = k.scale.map_or(inputs, |scale| inputs.k_scale(scale));
-        inputs = v.scale.map_or(inputs, |scale| inputs.v_scale(scale));
-        inputs = inputs.k_format(k.stored.format).v_format(v_stored.format);
-        inputs = k.scales_view(k.stored)?.map_or(inputs, |scales| inputs.k_scales(scales));
-        Ok(v.scales_view(v_stored)?.map_or(inputs, |scales| inputs.v_scales(scales)))
+        side::fill(inputs, &self.k, self.values(), self.v_stored)
     }
 
     /// K and V as they are stored. In a latent cache both are K.
@@ -242,9 +223,4 @@ fn has_no_values(name: &str) -> Error {
 pub fn kv_bytes_per_token(spec: &Spec) -> Result<usize> {
     check_spec(spec)?;
     Ok(Stored::of(spec).iter().map(|stored| spec.kv_heads * stored.head_bytes()).sum())
-}
-
-pub(crate) fn page_size(spec: &Spec) -> Result<usize> {
-    let message = "the spec has no page_size, so it has no cache: see Spec::paged";
-    spec.page_size.ok_or_else(|| Error::Invalid(message.into()))
 }

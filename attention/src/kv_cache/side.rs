@@ -1,16 +1,36 @@
 //! The keys of a cache, or its values, with their scales.
 
-use super::{KvLayout, page_size};
 use crate::{
-    AppendTensors, Attention, Backend, DType, DeviceTensor, Result, Tensor, copy_pages,
-    error::ensure, inputs::check_divisor, stored::Stored,
+    AppendTensors, Backend, DType, DeviceTensor, Inputs, Result, Spec, Strided, Tensor, copy_pages,
+    error::ensure, inputs::check_divisor, limits::page_size, stored::Stored,
 };
+
+/// The order of a page's elements in memory. Results do not depend on it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KvLayout {
+    /// `[pages, page_size, kv_heads, dim]`, also called NHD.
+    #[default]
+    TokenMajor,
+    /// `[pages, kv_heads, page_size, dim]`, also called HND.
+    HeadMajor,
+}
+
+impl KvLayout {
+    /// Views a cache that is stored in this layout as `[pages, page_size, kv_heads, dim]`.
+    pub fn as_token_major<V>(self, cache: Strided<V>) -> Result<Strided<V>> {
+        match self {
+            Self::TokenMajor => Ok(cache),
+            Self::HeadMajor => cache.transpose(1, 2),
+        }
+    }
+}
 
 /// The axis of a head's elements, or of its scales.
 const LAST_AXIS: usize = 3;
 
 #[derive(Debug)]
-pub(super) struct Side<D: Backend> {
+pub(crate) struct Side<D: Backend> {
     pub stored: Stored,
     pub tensor: DeviceTensor<D>,
     pub scale: Option<f32>,
@@ -30,13 +50,13 @@ enum Scales<D: Backend> {
 
 impl<D: Backend> Side<D> {
     pub fn new(
-        attention: &Attention<D>,
+        device: &D,
+        spec: &Spec,
         stored: Stored,
         pages: usize,
         layout: KvLayout,
     ) -> Result<Self> {
-        let (spec, device) = (attention.spec(), attention.runtime().device());
-        let (page_size, kv_heads) = (page_size(&spec)?, spec.kv_heads);
+        let (page_size, kv_heads) = (page_size(spec)?, spec.kv_heads);
         let zeros = |dtype, dim| {
             let shape = match layout {
                 KvLayout::TokenMajor => [pages, page_size, kv_heads, dim],
@@ -116,4 +136,19 @@ impl<D: Backend> Side<D> {
     pub fn bytes(&self) -> usize {
         self.tensor.byte_len() + self.scales().map_or(0, DeviceTensor::byte_len)
     }
+}
+
+/// `inputs` with `k` for K, and as much of `v` for V as `v_stored` has.
+pub(crate) fn fill<'a, D: Backend>(
+    inputs: Inputs<'a, D::Memory>,
+    k: &'a Side<D>,
+    v: &'a Side<D>,
+    v_stored: Stored,
+) -> Result<Inputs<'a, D::Memory>> {
+    let mut inputs = inputs.with_kv(k.view(k.stored)?, v.view(v_stored)?);
+    inputs = k.scale.map_or(inputs, |scale| inputs.k_scale(scale));
+    inputs = v.scale.map_or(inputs, |scale| inputs.v_scale(scale));
+    inputs = inputs.k_format(k.stored.format).v_format(v_stored.format);
+    inputs = k.scales_view(k.stored)?.map_or(inputs, |scales| inputs.k_scales(scales));
+    Ok(v.scales_view(v_stored)?.map_or(inputs, |scales| inputs.v_scales(scales)))
 }

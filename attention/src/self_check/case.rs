@@ -1,8 +1,10 @@
 //! One step that uses every feature of a spec, on inputs that depend on the spec alone.
 
 use crate::{
-    Attention, Backend, Batch, DType, DeviceTensor, Inputs, KeyRanges, KvCache, KvFormat, KvLayout,
-    Mask, Outputs, Plan, Result, Runtime, Sequence, Spec, stored::Stored,
+    AppendPlan, Backend, Batch, Bucket, DType, DeviceTensor, Inputs, KeyRanges, KvFormat, KvLayout,
+    Mask, MergePlan, Outputs, Plan, Result, Runtime, Sequence, Spec,
+    kv_cache::side::{self, Side},
+    stored::Stored,
 };
 
 /// Long enough that a device splits a decode's keys. CUDA starts to at 512.
@@ -20,15 +22,20 @@ const SEQUENCES: [(usize, usize, usize); 4] =
 /// The ranges of a query: some first keys, and a window.
 pub(super) const KEY_RANGES: usize = 2;
 
+/// It holds [`SEQUENCES`].
+pub(super) fn bucket() -> Bucket {
+    Bucket::new(4, 64, 64, 4096)
+}
+
 /// `out` and `lse`.
 pub(super) type Results = [Vec<f32>; 2];
 
 /// The step's results, and the same once the decode has run again alone. Where a prompt may be cut
 /// anywhere, so has the prompt's last row.
 pub(super) fn attend<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<[Results; 2]> {
-    let (device, attention) = (runtime.device(), Attention::new(runtime, spec)?);
+    let device = runtime.device();
     let (batch, (slots, pages)) = (batch_of(&spec, &SEQUENCES, 0)?, slots_and_pages(&spec));
-    let mut plan = attention.plan(&batch, Mask::causal())?;
+    let mut plan = Plan::new(runtime, spec, &batch, Mask::causal(), |_| Ok(bucket()))?;
     let tokens = batch.shape().tokens;
 
     let mut noise = Noise { device, state: 1 };
@@ -45,12 +52,17 @@ pub(super) fn attend<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<[Re
     let [k, v] = Stored::of(&spec).map(|stored| noise.keys_or_values(&spec, stored));
     let ((k, k_scales), (v, v_scales)) = (k?, v?);
 
-    let mut cache;
+    let (mut keys, mut values);
     let mut inputs = Inputs::new(q.view(), k.view(), v.view()).kv_scales(1.0, 1.0);
     if spec.page_size.is_some() {
-        cache = KvCache::new(&attention, pages, KvLayout::TokenMajor)?.with_scales(1.0, 1.0)?;
-        cache.append(&attention.plan_append(&slots)?, k.view(), v.view())?;
-        inputs = cache.inputs(q.view())?;
+        let side = |stored| Side::new(device, &spec, stored, pages, KvLayout::TokenMajor);
+        let [k_stored, v_stored] = Stored::of(&spec);
+        (keys, values) = (side(k_stored)?, side(v_stored)?);
+        (keys.scale, values.scale) = (Some(1.0), Some(1.0));
+        let mut append = AppendPlan::new(runtime, spec, KEYS.next_power_of_two(), None)?;
+        append.refill(&slots)?;
+        append.write(keys.appending(k.view())?, values.appending(v.view())?)?;
+        inputs = side::fill(inputs, &keys, &values, v_stored)?;
     }
     inputs = k_scales.as_ref().map_or(inputs, |scales| inputs.k_scales(scales.view()));
     inputs = v_scales.as_ref().map_or(inputs, |scales| inputs.v_scales(scales.view()));
@@ -79,7 +91,7 @@ pub(super) fn attend<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<[Re
 
 /// The merge of two states with one that is empty.
 pub(super) fn merge<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<Results> {
-    let (device, plan) = (runtime.device(), Attention::new(runtime, spec)?.plan_merge(1)?);
+    let (device, plan) = (runtime.device(), MergePlan::new(runtime, spec, 1)?);
     let (mut noise, heads) = (Noise { device, state: 1 }, spec.q_heads);
     let outs = noise.tensor(spec.dtype, &[3, 1, heads, spec.v_head_dim], |x| x)?;
     let mut lses = noise.values(&[2, heads], |x| x);

@@ -7,10 +7,13 @@ mod case;
 use std::{panic::resume_unwind, thread};
 
 use case::{Results, attend};
-use heedful_hal::DeviceError;
+use heedful_hal::{DeviceError, DeviceKind};
 use heedful_kernels::Operation;
 
-use crate::{Attention, Backend, Cpu, DType, DeviceTensor, Error, Products, Result, Runtime, Spec};
+use crate::{
+    Backend, Cpu, DType, DeviceTensor, Error, MergePlan, Products, Result, Runtime, Spec,
+    runtime::{Subject, Verdict},
+};
 
 /// A cache holds whole pages, so larger ones would make the check as large as a real step.
 const MAX_PAGE_SIZE: usize = 1024;
@@ -19,33 +22,49 @@ const MAX_PAGE_SIZE: usize = 1024;
 /// be sure of that many, but a merge visits its states one by one.
 const MERGED_STATES: usize = 70_000;
 
-/// What one self-check vouches for.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Subject {
-    /// Appending and attending.
-    Attention(Spec),
-    Merge(Spec),
-}
-
-impl Subject {
-    pub fn of(operation: Operation, spec: &Spec) -> Self {
-        if operation == Operation::Merge { Self::Merge(*spec) } else { Self::Attention(*spec) }
+/// The runtime on which to plan for `subject`, once the device has passed its self-check.
+pub(crate) fn vouched<D: Backend>(runtime: &Runtime<D>, subject: Subject) -> Result<Runtime<D>> {
+    let mut vouched = runtime.clone();
+    if runtime.self_check && runtime.device().info().kind != DeviceKind::Cpu {
+        vouched.plain = Verdict::clone(&*runtime.verdict(subject, || judge(runtime, subject))?)?;
     }
+    Ok(vouched)
 }
 
-/// Compares the device with the CPU. `runtime` must not check itself.
-pub(crate) fn run<D: Backend>(runtime: &Runtime<D>, subject: Subject) -> Result<()> {
+fn judge<D: Backend>(runtime: &Runtime<D>, subject: Subject) -> Result<Verdict> {
+    // It has programs of its own, so that it counts as no compile of the model's.
+    let [usual, plain] = [false, true].map(|plain| {
+        let mut apart = runtime.with_tuning(runtime.tuning().clone());
+        apart.plain = plain;
+        apart
+    });
+    let check = |apart| run(apart, subject).map(|()| runtime.inherit_programs(apart));
+    let fault = match check(&usual) {
+        Err(fault @ Error::SelfCheck(_)) => fault,
+        other => return other.map(|()| Ok(false)),
+    };
+    let Subject::Attention(spec) = subject else { return Ok(Err(fault)) };
+    let keys = |apart: &Runtime<D>| apart.keys(Operation::Attend, &spec, &case::bucket());
+    if keys(&plain) == keys(&usual) || check(&plain).is_err() {
+        return Ok(Err(fault));
+    }
+    heedful_hal::warn(format!("{fault}. Until then, slower kernels are used"));
+    Ok(Ok(true))
+}
+
+/// Compares the device with the CPU.
+fn run<D: Backend>(runtime: &Runtime<D>, subject: Subject) -> Result<()> {
     let check = || {
         let of_subject = || match subject {
             Subject::Attention(spec) => check_attention(runtime, spec),
             Subject::Merge(spec) => check_merge(runtime, spec),
         };
         // What a device declines, it cannot get wrong.
-        let judge = |result| match result {
+        let declining = |result| match result {
             Err(Error::Unsupported(_)) => Ok(()),
             other => other,
         };
-        judge(check_long_loop(runtime)).and_then(|()| judge(of_subject()))
+        declining(check_long_loop(runtime)).and_then(|()| declining(of_subject()))
     };
     // A device records a graph on one thread, so another thread's launches stay out of it.
     let result = thread::scope(|scope| match thread::Builder::new().spawn_scoped(scope, check) {
@@ -65,7 +84,7 @@ pub(crate) fn run<D: Backend>(runtime: &Runtime<D>, subject: Subject) -> Result<
 
 fn check_long_loop<D: Backend>(runtime: &Runtime<D>) -> Result<()> {
     let (device, spec) = (runtime.device(), Spec::new(1, 1, 1, DType::F32));
-    let plan = Attention::new(runtime, spec)?.plan_merge(1)?;
+    let plan = MergePlan::new(runtime, spec, 1)?;
     // The states weigh the same and only the last has a value, so their mean is 1.
     let mut values = vec![0.0; MERGED_STATES];
     values[MERGED_STATES - 1] = MERGED_STATES as f32;

@@ -8,7 +8,7 @@ use crate::{
     AppendPlan, Attention, Backend, Batch, KeyRanges, PageAllocator, Plan, Result, Runtime,
     Sequence,
     bucket::BucketSet,
-    kv_cache::page_size,
+    limits::page_size,
     model::{Kind, Layer},
     prefill::Group,
 };

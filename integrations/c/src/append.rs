@@ -34,7 +34,9 @@ impl heedful_append_plan {
     fn write(&self, side: usize, mut append: Append) -> Result<()> {
         let regions = append.written();
         let mut written = self.written.lock().unwrap_or_else(PoisonError::into_inner);
-        for (region, other) in regions.iter().flat_map(|a| written[1 - side].iter().map(move |b| (a, b))) {
+        for (region, other) in
+            regions.iter().flat_map(|a| written[1 - side].iter().map(move |b| (a, b)))
+        {
             let ([own, others], name) = ([SIDES[side], SIDES[1 - side]], region.name);
             require!(
                 !region.overlaps(other),

@@ -26,7 +26,7 @@ use heedful::{
     hal::{View, cpu::AmbientRayon},
 };
 
-use crate::op::strided;
+use crate::view::strided;
 
 /// The CPU, on the rayon threads that candle multiplies matrices on.
 pub fn runtime() -> Result<&'static Runtime<Cpu>> {

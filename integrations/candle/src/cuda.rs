@@ -23,7 +23,10 @@ use heedful::{
     },
 };
 
-use crate::op::{Attend, element_type, out_shape, strided};
+use crate::{
+    op::{Attend, out_shape},
+    view::{element_type, strided},
+};
 
 struct Borrowed {
     plans: PlanCache<Cuda>,

@@ -21,6 +21,7 @@ mod metadata;
 mod op;
 mod padded;
 mod varlen;
+mod view;
 
 /// The version of Heedful that [`cpu`] works with.
 pub use heedful;
