@@ -12,7 +12,7 @@ use super::AnyMemory;
 use crate::{Backend, Bucket, Feature, Mask, Spec};
 
 pub(super) type Result<T = ()> = std::result::Result<T, DeviceError>;
-type Programs<'a> = &'a mut dyn Iterator<Item = (KernelKey, &'a AnyProgram)>;
+type Programs<'a, 'p> = &'a mut dyn Iterator<Item = (KernelKey, &'p AnyProgram)>;
 
 /// The source of a program for an [`AnyDevice`](super::AnyDevice).
 pub struct AnySource(pub(super) Box<dyn Any>);
@@ -46,11 +46,12 @@ pub(super) trait Erased: Any + Send + Sync {
     fn source(&self, key: &KernelKey) -> Result<AnySource>;
     fn check_mask(&self, spec: &Spec, mask: &Mask, phase: Phase) -> Result;
     fn tile_candidates(&self, spec: &Spec, role: Role) -> Vec<Tile>;
-    fn new_plan(&self, spec: &Spec, bucket: &Bucket, programs: Programs<'_>) -> Result<AnyPlan>;
+    fn new_plan(&self, spec: &Spec, bucket: &Bucket, programs: Programs<'_, '_>)
+    -> Result<AnyPlan>;
     fn lower(&self, plan: &mut AnyPlan, batch: &CheckedBatch) -> Result;
     unsafe fn attend(&self, plan: &mut AnyPlan, args: AttendArgs<'_, AnyMemory>) -> Result;
-    unsafe fn append(&self, programs: Programs<'_>, args: AppendArgs<'_, AnyMemory>) -> Result;
-    unsafe fn merge(&self, programs: Programs<'_>, args: MergeArgs<'_, AnyMemory>) -> Result;
+    unsafe fn append(&self, programs: Programs<'_, '_>, args: AppendArgs<'_, AnyMemory>) -> Result;
+    unsafe fn merge(&self, programs: Programs<'_, '_>, args: MergeArgs<'_, AnyMemory>) -> Result;
 }
 
 /// A newtype, so that the methods above do not clash with those that they call.
@@ -134,7 +135,12 @@ impl<D: Backend> Erased for Held<D> {
         D::Source::tile_candidates(&self.0, spec, role)
     }
 
-    fn new_plan(&self, spec: &Spec, bucket: &Bucket, programs: Programs<'_>) -> Result<AnyPlan> {
+    fn new_plan(
+        &self,
+        spec: &Spec,
+        bucket: &Bucket,
+        programs: Programs<'_, '_>,
+    ) -> Result<AnyPlan> {
         let plan = D::Source::new_plan(&self.0, spec, bucket, inner_programs(programs)?)?;
         Ok(AnyPlan(Box::new(HeldPlan::<D>(plan))))
     }
@@ -149,13 +155,13 @@ impl<D: Backend> Erased for Held<D> {
         unsafe { D::Source::attend(&self.0, plan, args) }
     }
 
-    unsafe fn append(&self, programs: Programs<'_>, args: AppendArgs<'_, AnyMemory>) -> Result {
+    unsafe fn append(&self, programs: Programs<'_, '_>, args: AppendArgs<'_, AnyMemory>) -> Result {
         let (programs, args) = (inner_programs(programs)?, AnyMemory::inner_append(args)?);
         // SAFETY: the caller's promise holds for the same programs and the same bytes.
         unsafe { D::Source::append(&self.0, &programs, args) }
     }
 
-    unsafe fn merge(&self, programs: Programs<'_>, args: MergeArgs<'_, AnyMemory>) -> Result {
+    unsafe fn merge(&self, programs: Programs<'_, '_>, args: MergeArgs<'_, AnyMemory>) -> Result {
         let (programs, args) = (inner_programs(programs)?, AnyMemory::inner_merge(args)?);
         // SAFETY: the caller's promise holds for the same programs and the same bytes.
         unsafe { D::Source::merge(&self.0, &programs, args) }
@@ -182,7 +188,7 @@ fn inner_plan<D: Backend>(plan: &mut AnyPlan) -> Result<&mut PlanOf<D>> {
     Ok(&mut plan.ok_or_else(|| foreign("plan"))?.0)
 }
 
-fn inner_programs<D: Backend>(programs: Programs<'_>) -> Result<Vec<Compiled<D>>> {
+fn inner_programs<D: Backend>(programs: Programs<'_, '_>) -> Result<Vec<Compiled<D>>> {
     let inner = |(key, program): (KernelKey, &AnyProgram)| {
         let program = Arc::clone(&program.0).downcast().map_err(|_| foreign("program"))?;
         Ok(Compiled { key, program })

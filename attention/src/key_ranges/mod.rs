@@ -151,7 +151,12 @@ impl KeyRanges {
         self.check().map(|()| self)
     }
 
-    pub(crate) fn of_query(&self, query: usize) -> &[Range<u32>] {
+    /// One query's ranges, as [`iter`](Self::iter) gives them.
+    ///
+    /// # Panics
+    ///
+    /// If `query` is not below [`queries`](Self::queries).
+    pub fn of_query(&self, query: usize) -> &[Range<u32>] {
         let start = query.checked_sub(1).map_or(0, |before| self.ends[before]);
         &self.ranges[start..self.ends[query]]
     }

@@ -115,7 +115,24 @@ impl<D: Backend> ModelCache<D> {
         self.begin(&sequences, Shape::Grouped(group, &sequence_of))
     }
 
+    /// In a [dry run](ModelCacheBuilder::dry_run), takes the pages of a step and plans nothing.
+    pub fn advance(&mut self, sequences: &[(u64, usize)]) -> Result<()> {
+        let is_dry = self.layers.iter().all(|cached| cached.cache.is_none());
+        ensure!(is_dry, "advance would leave keys unwritten, so it is only for a dry run");
+        self.make_room(sequences)?;
+        for pool in &mut self.pools {
+            pool.take_pages(sequences)?;
+            let _nothing_is_stored = pool.pages.take_copies();
+        }
+        Ok(())
+    }
+
     fn begin(&mut self, sequences: &[(u64, usize)], shape: Shape<'_>) -> Result<Step<'_, D>> {
+        self.make_room(sequences)?;
+        Step::begin(self, sequences, shape)
+    }
+
+    fn make_room(&mut self, sequences: &[(u64, usize)]) -> Result<()> {
         if let Some(layer) = self.skipped.take() {
             return Err(skipped(layer));
         }
@@ -124,8 +141,7 @@ impl<D: Backend> ModelCache<D> {
             ensure!(listed.insert(sequence), "sequence {sequence} comes twice in one step");
             ensure!(tokens > 0, "sequence {sequence} has 0 new tokens, but must have at least 1");
         }
-        self.pools.iter_mut().try_for_each(|pool| pool.make_room(sequences))?;
-        Step::begin(self, sequences, shape)
+        self.pools.iter_mut().try_for_each(|pool| pool.make_room(sequences))
     }
 
     /// Whether there are pages for this step. To make room, it may give up those that windows hide.
