@@ -17,7 +17,6 @@ mod case;
 mod checks;
 mod file;
 mod host_tensor;
-mod named_enum;
 mod recipe;
 mod reference;
 mod run;
@@ -34,8 +33,12 @@ pub use recipe::{Recipe, Values};
 pub use reference::Reference;
 pub use run::Results;
 pub use staging::Staging;
-pub use suite::{Failure, Feature, Report, Suite, Verdict};
+pub use suite::{Failure, Report, Row, Suite, Verdict};
 pub use tolerance::{Comparison, compare_lse, compare_out, tolerance};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/conformance.md")]
+struct Guide;
 
 /// Returns [`heedful::Error::Invalid`] with a formatted message unless the condition holds.
 macro_rules! ensure {

@@ -6,7 +6,6 @@ use crate::{Case, Comparison, HostTensor, case::Placed, compare_out, ensure, vis
 
 /// The right answer for some rows. A row is one head of one token.
 #[derive(Debug, Clone, Default, PartialEq)]
-#[non_exhaustive]
 pub struct Reference {
     /// `v_head_dim` values for each row.
     pub out: Vec<f64>,

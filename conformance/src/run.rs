@@ -9,7 +9,6 @@ use crate::{
 
 /// What a device gave for a case.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Results {
     /// `[tokens, q_heads, v_head_dim]` in Q's type.
     pub out: HostTensor,

@@ -45,10 +45,6 @@ pub enum Feature {
     /// K or V in ggml's `q4_0` blocks.
     #[strum(serialize = "q4_0")]
     Q4_0,
-    /// A merge counts a state whose `lse` is +inf as empty, which is how FlashAttention 2 marks one.
-    ///
-    /// No spec asks for this, since only the device sees the values. Without it they give NaN.
-    InfiniteLse,
 }
 
 impl Feature {

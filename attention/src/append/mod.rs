@@ -10,8 +10,8 @@ use heedful_kernels::{AppendArgs, Compiled, Kernels, Operation, Slot};
 pub use tensors::AppendTensors;
 
 use crate::{
-    Backend, Bucket, Error, Result, Runtime, Spec, Tensor, TensorMut, error::ensure, ledger::Slots,
-    limits::MAX_PAGES, stored::Stored,
+    Backend, Bucket, Error, Result, Runtime, Spec, error::ensure, ledger::Slots, limits::MAX_PAGES,
+    stored::Stored,
 };
 
 const SKIPPED: Slot = Slot { page: -1, offset: 0 };
@@ -189,42 +189,6 @@ impl<D: Backend> AppendPlan<D> {
         values: impl Into<Option<AppendTensors<'a, D::Memory>>>,
     ) -> Result<()> {
         self.checked_both([keys.into(), values.into()]).map(drop)
-    }
-
-    /// Stores `k / scale`, rounded to the cache's type. The 8-bit floats saturate.
-    ///
-    /// `k` is `[tokens, kv_heads, head_dim]` in the spec's `dtype`, or padded rows of that, with
-    /// one slot for each token. `cache` is `[pages, page_size, kv_heads, head_dim]`. Attend with
-    /// the same `scale` in [`Inputs::kv_scales`](crate::Inputs::kv_scales).
-    pub fn write_keys<'a>(
-        &'a self,
-        k: Tensor<'a, D::Memory>,
-        cache: TensorMut<'a, D::Memory>,
-        scale: f32,
-    ) -> Result<()> {
-        self.write(AppendTensors::new(k, cache).scale(scale), None)
-    }
-
-    /// Like [`write_keys`](Self::write_keys), for V. Latent attention, whose V is a view of K's
-    /// memory, has no use for it.
-    pub fn write_values<'a>(
-        &'a self,
-        v: Tensor<'a, D::Memory>,
-        cache: TensorMut<'a, D::Memory>,
-        scale: f32,
-    ) -> Result<()> {
-        self.write(None, AppendTensors::new(v, cache).scale(scale))
-    }
-
-    /// Refuses what [`write_values`](Self::write_values) would, and writes nothing. Call it before
-    /// [`write_keys`](Self::write_keys), and a bad V cannot leave a cache with K alone.
-    pub fn check_values<'a>(
-        &'a self,
-        v: Tensor<'a, D::Memory>,
-        cache: TensorMut<'a, D::Memory>,
-        scale: f32,
-    ) -> Result<()> {
-        self.check(None, AppendTensors::new(v, cache).scale(scale))
     }
 
     fn checked_both<'a>(

@@ -178,12 +178,6 @@ impl<'a> Tensor<'a> {
         Self::new(View::new(bytemuck::cast_slice(data)), T::DTYPE, shape)
     }
 
-    /// A contiguous host mask, in which `true` shows a key.
-    pub fn from_bools(data: &'a [bool], shape: &[usize]) -> Result<Self> {
-        check_count(data.len(), shape)?;
-        Self::new(View::new(bytemuck::cast_slice(data)), DType::Bool, shape)
-    }
-
     /// The bytes from the first element to the last.
     pub(crate) fn bytes(&self) -> &'a [u8] {
         let (elements, size) = (self.layout.elements(), self.dtype.size());

@@ -78,7 +78,7 @@ fn only_the_padding_pages_slots_may_repeat_and_they_are_skipped() {
     let mut cache = [0.0; 6];
     let mut write = |plan: &AppendPlan<Cpu>| {
         let new = Tensor::from_slice(&[1.0, 2.0, 3.0, 4.0], &[4, 1, 1])?;
-        plan.write_keys(new, TensorMut::from_slice(&mut cache, &[3, 2, 1, 1])?, 1.0)
+        plan.write(AppendTensors::new(new, TensorMut::from_slice(&mut cache, &[3, 2, 1, 1])?), None)
     };
     write(&plan).unwrap();
     plan.refill(&[0, 3, 3, -1]).unwrap();

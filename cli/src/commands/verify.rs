@@ -12,7 +12,7 @@ use heedful_benches::{
     KvTypes,
     speed::{Step, Sweep},
 };
-use heedful_conformance::{Feature, Report, Suite, Verdict};
+use heedful_conformance::{Report, Row, Suite, Verdict};
 use serde_json::json;
 
 use crate::{
@@ -122,9 +122,7 @@ impl Args {
         }
         let layers = model.map(|model| check_layers(runtime, model)).transpose()?;
         let bar = output::progress("verify", self.cases.get() as u64);
-        let advance = |done| bar.set_position(done as u64);
-        let report = suite.run_with_progress(runtime, advance)?;
-        drop(bar);
+        let report = suite.on_progress(move |done| bar.set_position(done as u64)).run(runtime)?;
 
         let saved = report.failures.iter().map(|failure| self.save(failure, options));
         let saved: Vec<_> = saved.collect();
@@ -205,7 +203,7 @@ impl Args {
     }
 
     fn print_table(&self, report: &Report) {
-        let row = |feature: &Feature| {
+        let row = |feature: &Row| {
             let verdict = match feature.verdict() {
                 verdict @ (Verdict::Passed | Verdict::Failed) => {
                     output::verdict(&verdict.to_string(), verdict == Verdict::Passed)

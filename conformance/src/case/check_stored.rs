@@ -23,7 +23,10 @@ impl Side<'_> {
             );
             return Ok((format, len / bytes * KvFormat::BLOCK_LEN));
         }
-        ensure!(dtype != DType::U8, "{name} is u8, so {side}_format must be q8_0 or q4_0");
+        ensure!(
+            dtype != DType::U8,
+            "{name} is u8, so {side}_format must name its blocks, such as q8_0"
+        );
         ensure!(
             DType::FLOATS.contains(&dtype) || dtype == DType::I8,
             "{name} is {dtype}, but must be a float or i8"

@@ -19,7 +19,6 @@ use crate::{Check, HostTensor, Staging};
 ///
 /// The fields are those of a case file. Each use of a case first checks that they agree.
 #[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
 pub struct Case {
     /// `[tokens, q_heads, head_dim]`, sequence after sequence.
     pub q: HostTensor,
@@ -28,7 +27,7 @@ pub struct Case {
     pub k: HostTensor,
     /// Like `k`, with `v_head_dim`.
     pub v: HostTensor,
-    /// `Q8_0` or `Q4_0` if `k` holds the bytes of blocks. Scales need no format besides.
+    /// A block format, if `k` holds the bytes of blocks. Scales need no format besides.
     pub k_format: KvFormat,
     /// Like `k_format`, for `v`.
     pub v_format: KvFormat,
@@ -78,7 +77,6 @@ pub struct Case {
 
 /// One sequence of a [`Case`].
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct CaseSequence {
     /// Its new tokens.
     pub query_len: usize,

@@ -1,7 +1,7 @@
 //! Merging: partial results join by their `lse`, and an empty state adds nothing.
 
 use fastrand::Rng;
-use heedful::{Attention, Backend, DType, Feature, Result, Runtime};
+use heedful::{Attention, Backend, DType, Result, Runtime};
 
 use super::require;
 use crate::{
@@ -16,12 +16,8 @@ pub(super) fn check<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Result<()>
     let (heads, dim, staging) = (spec.q_heads, spec.v_head_dim, &case.staging);
     let plan = Attention::new(runtime, spec)?.plan_merge(tokens.max(ROOMY_TOKENS))?;
     let mut rng = Rng::with_seed(case.shape().keys as u64);
-    let empty = match runtime.features().contains(&Feature::InfiniteLse) {
-        true => [f32::NEG_INFINITY, f32::INFINITY],
-        false => [f32::NEG_INFINITY; 2],
-    };
     for states in [2, rng.usize(..2), rng.usize(3..10)] {
-        let (outs, lses) = draw_states(spec.dtype, [states, tokens, heads, dim], empty, &mut rng)?;
+        let (outs, lses) = draw_states(spec.dtype, [states, tokens, heads, dim], &mut rng)?;
         let upload = |tensor: &HostTensor, dim| -> Result<_> {
             let place = Place::of_tokens(tensor.dtype(), [states, tokens, heads, dim], staging);
             let mut image = Image::new([&place], POISON, staging)?;
@@ -44,15 +40,11 @@ pub(super) fn check<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Result<()>
     Ok(())
 }
 
-/// A third of the states hold NaN, and have one of the `empty` marks. Many rows lie where
+/// A third of the states hold NaN, and have an infinite `lse`. Many rows lie where
 /// `exp(lse)` leaves f32.
-fn draw_states(
-    dtype: DType,
-    shape: [usize; 4],
-    empty: [f32; 2],
-    rng: &mut Rng,
-) -> Result<(HostTensor, HostTensor)> {
+fn draw_states(dtype: DType, shape: [usize; 4], rng: &mut Rng) -> Result<(HostTensor, HostTensor)> {
     let [states, tokens, heads, dim] = shape;
+    let empty = [f32::NEG_INFINITY, f32::INFINITY];
     let lses = HostTensor::from_fn(DType::F32, &[states, tokens, heads, 1], |index| {
         let level = [0.0, 100.0, -110.0][index % (tokens * heads) % 3];
         if rng.u8(..3) == 0 { empty[rng.usize(..2)] } else { level + 2.0 * unit_uniform(rng) }

@@ -2,41 +2,17 @@
 
 mod append;
 mod cuts;
+mod kinds;
 mod layers;
 mod merge;
+mod require;
 mod same_bits;
 
 use heedful::{Backend, DType, Error, Result, Runtime, Spec};
+pub use kinds::Check;
+use require::require;
 
-use crate::{Case, Comparison, Results, ensure, named_enum::named_enum, tolerance::compare};
-
-named_enum! {
-    /// Something that a case requires of a device besides its expected values.
-    pub enum Check as "check" {
-        /// The results are as exact as their types allow. This is for probes in which every score
-        /// is 0, so that `out` is a mean and `lse` is the log of a count.
-        Exact = "exact",
-        /// Each sequence has the same bits alone, and with the batch reversed.
-        BatchMates = "batch-mates",
-        /// The bits are the same with the pages in another order and in the other layout.
-        PageOrder = "page-order",
-        /// The bits are the same in the smallest bucket that fits.
-        Bucket = "bucket",
-        /// The bits are the same with every tensor packed and contiguous.
-        Layout = "layout",
-        /// The bits are the same from a plan that has run other batches, and without `lse`.
-        Refill = "refill",
-        /// As many new tokens as the case has are appended to its cache correctly.
-        Append = "append",
-        /// Partial results of the case's shape are merged correctly.
-        Merge = "merge",
-        /// One plan of the case's shape is right for several layers, whose inputs all differ.
-        Layers = "layers",
-        /// With `invariant`, the bits are the same in pieces of any length, down to one token, and
-        /// with old keys dropped.
-        Cuts = "cuts",
-    }
-}
+use crate::{Case, Results, ensure, tolerance::compare};
 
 const MAX_CHECKED_SEQS: usize = 1 << 10;
 const MAX_CHECKED_ELEMENTS: usize = 1 << 27;
@@ -108,25 +84,4 @@ impl Case {
         let lse = |expected: &Vec<f64>| compare(&lse, expected, EXACT_TOLERANCE, 1.0);
         require(results, [self.expected_out.as_ref().map(out), self.judged_lse().map(lse)])
     }
-}
-
-/// Turns a failed comparison of `out` or `lse` into an error that names the element.
-fn require(results: &Results, comparisons: [Option<Comparison>; 2]) -> Result<()> {
-    let tensors = [("out", &results.out), ("lse", &results.lse)];
-    for ((name, tensor), comparison) in tensors.into_iter().zip(comparisons) {
-        if let Some(worst) = comparison.filter(|comparison| !comparison.passed()) {
-            let (at, expected) = (unflatten(worst.index, tensor.shape()), worst.expected);
-            let message = format!("{name}{at:?} is {:?}, but should be {expected:?}", worst.actual);
-            return Err(Error::SelfCheck(message));
-        }
-    }
-    Ok(())
-}
-
-fn unflatten(mut flat: usize, shape: &[usize]) -> Vec<usize> {
-    let mut index = vec![0; shape.len()];
-    for (i, &size) in index.iter_mut().zip(shape).rev() {
-        (*i, flat) = (flat % size.max(1), flat / size.max(1));
-    }
-    index
 }

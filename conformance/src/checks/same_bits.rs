@@ -2,7 +2,7 @@
 
 use heedful::{Backend, Error, KvLayout, Result, Runtime};
 
-use super::unflatten;
+use super::require::unflatten;
 use crate::{Case, Results, Staging, case::Piece, run::StagedCase};
 
 pub(super) fn whatever_the_batch_mates<D: Backend>(

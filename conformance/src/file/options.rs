@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use heedful::{Error, KvFormat, KvLayout, Result};
+use heedful::{Error, KvFormat, KvLayout, Result, hal::by_name};
 
 use crate::Case;
 
@@ -66,9 +66,9 @@ pub(super) fn apply(case: &mut Case, key: &str, text: &str) -> Result<()> {
         },
         "staging" => {
             let names = value.split(',').map(str::trim).filter(|name| !name.is_empty());
-            case.staging = names.map(str::parse).collect::<Result<_>>()?;
+            case.staging = names.map(|name| by_name(key, name)).collect::<Result<_, _>>()?;
         }
-        "check" => case.check = Some(value.parse()?),
+        "check" => case.check = Some(by_name(key, &value)?),
         "format" | VERSION_KEY => {}
         _ => {
             let message = format!("the metadata key {key:?} is unknown: the keys are {KEYS}");
@@ -90,7 +90,7 @@ pub(super) fn describe(case: &Case) -> HashMap<String, String> {
     let number = |number: Option<f32>| number.map(|number| format!("{:?}", f64::from(number)));
     let factor = |factor: f32| number((factor != 1.0).then_some(factor));
     let blocks = |format: KvFormat| format.block_bytes().map(|_| format.to_string());
-    let staging: Vec<_> = case.staging.iter().map(|staging| staging.name()).collect();
+    let staging: Vec<_> = case.staging.iter().map(ToString::to_string).collect();
     let options = [
         ("causal", case.mask.causal.then(|| "true".into())),
         ("window_left", count(case.mask.window_left)),

@@ -6,30 +6,32 @@ use std::collections::BTreeSet;
 
 use fastrand::Rng;
 use heedful::{KvFormat, KvLayout, Mask, Result, Spec};
+use strum::{Display, VariantArray};
 
-use crate::{
-    Case, CaseSequence, Check, HostTensor, Staging, case::unquantized, named_enum::named_enum,
-};
+use crate::{Case, CaseSequence, Check, HostTensor, Staging, case::unquantized};
 
-named_enum! {
-    /// The numbers that a recipe fills its tensors with.
-    pub enum Values as "values" {
-        /// Random, at the default scale.
-        Random = "random values",
-        /// Random, with a `scale` of its own (even zero or negative), `k_scale` and `v_scale`.
-        Scaled = "scales",
-        /// Scores so far from zero that their exponentials leave f32.
-        FarScores = "scores far from zero",
-        /// Random, with NaN in one query.
-        NanQuery = "NaN in a query",
-        /// Q is zero and V counts the keys, so that a row is the mean of its visible indices.
-        Probe = "probes",
-    }
+/// The numbers that a recipe fills its tensors with.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Display, VariantArray)]
+pub enum Values {
+    /// Random, at the default scale.
+    #[strum(serialize = "random values")]
+    Random,
+    /// Random, with a `scale` of its own (even zero or negative), `k_scale` and `v_scale`.
+    #[strum(serialize = "scales")]
+    Scaled,
+    /// Scores so far from zero that their exponentials leave f32.
+    #[strum(serialize = "scores far from zero")]
+    FarScores,
+    /// Random, with NaN in one query.
+    #[strum(serialize = "NaN in a query")]
+    NanQuery,
+    /// Q is zero and V counts the keys, so that a row is the mean of its visible indices.
+    #[strum(serialize = "probes")]
+    Probe,
 }
 
 /// How to make a case. Equal recipes make equal cases.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Recipe {
     /// The kind of layer.
     pub spec: Spec,

@@ -1,6 +1,7 @@
 //! Puts a case's tensors in device memory the way that real callers hold them, with poison between.
 
 mod image;
+mod kinds;
 mod outputs;
 mod tokens;
 
@@ -8,55 +9,11 @@ use std::collections::BTreeSet;
 
 use heedful::{Bucket, Device, Inputs, KvLayout, Result};
 pub(crate) use image::{Image, Place};
+pub use kinds::Staging;
 pub(crate) use outputs::StagedOutputs;
 pub(crate) use tokens::TokenMap;
 
-use crate::{Case, HostTensor, host_tensor::POISON, named_enum::named_enum};
-
-named_enum! {
-    /// A way to put a call on a device that must not change its results.
-    pub enum Staging as "staging" {
-        /// Each sequence ends a row of its own.
-        PaddedLeft = "padded-left",
-        /// Each sequence starts a row of its own.
-        PaddedRight = "padded-right",
-        /// Sequences lie last to first over two rows, with gaps between them.
-        Scattered = "scattered",
-        /// Tensors other than a cache are stored as `[rows, heads, tokens, dim]`.
-        HeadsFirst = "heads-first",
-        /// Eight unused elements follow each step along each axis.
-        Strided = "strided",
-        /// One unused element follows each step along each axis.
-        OddStrides = "odd-strides",
-        /// Each tensor starts one element past an aligned address.
-        Misaligned = "misaligned",
-        /// One buffer holds each token's Q, K and V, or each page's K and V, side by side.
-        Fused = "fused",
-        /// V is a view of K's memory, if it equals the start of each of K's heads.
-        Latent = "latent",
-        /// A mask or a bias is broadcast over the tokens, if it is the same for all.
-        Broadcast = "broadcast",
-        /// The plan's bucket is far larger than the batch, so that small batches share programs.
-        RoomyBucket = "roomy-bucket",
-        /// Only `out` is asked for, so `lse` is neither written nor compared.
-        NoLse = "no-lse",
-        /// A cache starts with 4 GiB of pages that are never used, so that offsets pass 32 bits.
-        FarPages = "far-pages",
-    }
-}
-
-impl Staging {
-    /// Those that leave a tensor strided, misaligned or sharing its buffer.
-    pub(crate) const STRIDES: &[Self] = &[
-        Self::HeadsFirst,
-        Self::Strided,
-        Self::OddStrides,
-        Self::Misaligned,
-        Self::Fused,
-        Self::Latent,
-        Self::Broadcast,
-    ];
-}
+use crate::{Case, HostTensor, host_tensor::POISON};
 
 /// The capacities of [`Staging::RoomyBucket`], which every drawn batch fits.
 pub(crate) const ROOMY_SEQS: usize = 8;

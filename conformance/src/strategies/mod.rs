@@ -5,7 +5,7 @@
 //! use proptest::prelude::*;
 //!
 //! let runtime = heedful::Runtime::cpu()?;
-//! let recipes = strategies::specs().prop_flat_map(strategies::recipes);
+//! let recipes = strategies::specs_with(runtime.features()).prop_flat_map(strategies::recipes);
 //! proptest!(ProptestConfig::with_cases(4), |(recipe in recipes)| {
 //!     recipe.case()?.verify(&runtime)?;
 //! });
@@ -19,6 +19,7 @@ use std::collections::BTreeSet;
 pub use batches::batches;
 use heedful::{DType, Feature, KvFormat, KvLayout, Mask, Spec};
 use proptest::{bool::weighted, option, prelude::*, sample::select};
+use strum::VariantArray;
 
 use crate::{Check, Recipe, Staging, Values, recipe::can_be_latent};
 
@@ -37,9 +38,8 @@ pub fn boundaries(max: usize, units: &[usize]) -> impl Strategy<Value = usize> +
     .prop_map(move |number| number.min(max))
 }
 
-/// Kinds of layer: any types, groups, head sizes and page size, and any of
-/// [`Feature::BASELINE`] together.
-pub fn specs() -> impl Strategy<Value = Spec> {
+/// Any types, groups, head sizes and page size, and any of [`Feature::BASELINE`] together.
+fn baseline_specs() -> impl Strategy<Value = Spec> {
     let heads =
         (select(&[1, 1, 1, 2, 2, 2, 3, 4, 8][..]), select(&[1, 1, 2, 3, 4, 5, 7, 8, 16, 33][..]));
     let dim = || {
@@ -65,16 +65,18 @@ pub fn specs() -> impl Strategy<Value = Spec> {
     )
 }
 
-/// Like [`specs`], and often with those of `features` that came later.
+/// Kinds of layer, with any of [`Feature::BASELINE`] and of `features` together.
 pub fn specs_with(features: &[Feature]) -> impl Strategy<Value = Spec> + use<> {
     let ranges = option::weighted(0.25, select(&[1, 1, 2, 2, 3, 5, 9][..]));
     let entries = select(&[1, 3, 8, 16, 24, 33, 70, 130, 300, 600][..]);
     let lists = option::weighted(0.25, (entries, select(&[1, 1, 1, 2, 3, 16, 24, 64, 128][..])));
+    // The first stands in for a list of none, and is then dropped below as any unknown feature is.
+    let mut blocks = KvFormat::BLOCKS.to_vec();
+    blocks.retain(|&it| it == KvFormat::BLOCKS[0] || features.contains(&feature_of(it)));
     let storage = || {
         let groups = select(&[1, 1, 2, 4, 8][..]).prop_map(|groups| KvFormat::Scaled { groups });
         prop_oneof![
-            3 => Just((KvFormat::Q8_0, DType::U8)),
-            3 => Just((KvFormat::Q4_0, DType::U8)),
+            6 => select(blocks.clone()).prop_map(|format| (format, DType::U8)),
             1 => Just((KvFormat::Elements, DType::I8)),
             6 => (groups, select(&[DType::I8, DType::I8, DType::F8E4M3, DType::F8E5M2][..])),
         ]
@@ -86,7 +88,7 @@ pub fn specs_with(features: &[Feature]) -> impl Strategy<Value = Spec> + use<> {
     ];
     let known = [features, Feature::BASELINE].concat();
     let later = (ranges, lists, weighted(0.25), stored);
-    (specs(), later).prop_map(move |(spec, (ranges, lists, invariant, [k, v]))| {
+    (baseline_specs(), later).prop_map(move |(spec, (ranges, lists, invariant, [k, v]))| {
         let options: [&dyn Fn(Spec) -> Spec; 5] = [
             &|spec| ranges.map_or(spec, |count| spec.with_key_ranges(count)),
             &|spec| lists.map_or(spec, |(entries, block)| spec.with_key_lists(entries, block)),
@@ -109,6 +111,12 @@ pub fn specs_with(features: &[Feature]) -> impl Strategy<Value = Spec> + use<> {
         let is_known = |spec: &Spec| spec.features().all(|feature| known.contains(&feature));
         options.iter().fold(spec, |spec, with| Some(with(spec)).filter(is_known).unwrap_or(spec))
     })
+}
+
+/// What a device claims to take a block format.
+pub(crate) fn feature_of(blocks: KvFormat) -> Feature {
+    let spec = Spec::new(1, 1, KvFormat::BLOCK_LEN, DType::F32).with_kv_format(blocks);
+    spec.features().next().expect("each block format has a feature")
 }
 
 /// The largest head size is a multiple of every unit here, so rounding up never passes it.
@@ -187,7 +195,8 @@ fn checks(spec: Spec) -> impl Strategy<Value = Option<Check>> {
         Check::Cuts => 6 * usize::from(spec.invariant),
         _ => 1,
     };
-    let checks = Check::ALL.iter().flat_map(|&check| std::iter::repeat_n(check, weight(check)));
+    let checks =
+        Check::VARIANTS.iter().flat_map(|&check| std::iter::repeat_n(check, weight(check)));
     option::weighted(0.9, select(checks.collect::<Vec<_>>()))
 }
 

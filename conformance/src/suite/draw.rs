@@ -9,7 +9,10 @@ use proptest::{
     test_runner::{Config, RngSeed, TestRunner},
 };
 
-use super::{Suite, real_sizes, scope::Scope};
+use super::{
+    real_sizes,
+    scope::{Choice, Scope},
+};
 use crate::{Check, Recipe, strategies};
 
 /// One case in so many has a real model's size until each size has come once, and then fewer do.
@@ -35,15 +38,15 @@ pub(super) struct Draws {
 }
 
 impl Draws {
-    pub fn new(suite: &Suite, scope: Scope) -> Self {
-        let config = Config { rng_seed: RngSeed::Fixed(suite.seed), ..Config::default() };
+    pub fn new(choice: &Choice, scope: Scope) -> Self {
+        let config = Config { rng_seed: RngSeed::Fixed(choice.seed), ..Config::default() };
         let mut sizes = real_sizes::all(scope.large_offsets());
         sizes.retain(|recipe| is_claimed(&scope, &recipe.spec));
         Self {
             scope,
             runner: TestRunner::new(config),
-            cases_per_spec: suite.cases_per_spec,
-            own_specs: suite.specs.clone(),
+            cases_per_spec: choice.cases_per_spec,
+            own_specs: choice.specs.clone(),
             opening_specs: opening_specs().into_iter(),
             run: None,
             sizes,
@@ -126,7 +129,12 @@ fn opening_specs() -> Vec<Spec> {
     let mut mixed = Spec::new(3, 1, 5, F32).with_v_head_dim(3).with_kv_dtype(F8E5M2).paged(3);
     mixed.v_dtype = BF16;
     let scaled = |groups| KvFormat::Scaled { groups };
-    vec![
+    // Each of the other block formats is K's once, and V's once.
+    let others = &KvFormat::BLOCKS[2..];
+    let of_others = others.iter().zip(others.iter().cycle().skip(1));
+    let of_others = of_others
+        .map(|(&k, &v)| Spec::new(2, 1, 64, F32).paged(8).with_k_format(k).with_v_format(v));
+    let specs = [
         Spec::new(4, 2, 64, F16).paged(16),
         Spec::new(2, 2, 32, F32),
         Spec::new(4, 1, 32, BF16).paged(7).with_sinks(),
@@ -143,7 +151,8 @@ fn opening_specs() -> Vec<Spec> {
         Spec::new(4, 2, 32, BF16).paged(16).with_kv_dtype(I8).with_kv_format(scaled(1)),
         Spec::new(2, 2, 64, F32).paged(8).with_kv_dtype(F8E4M3).with_kv_format(scaled(4)),
         Spec::new(8, 1, 48, F32).with_v_head_dim(32).with_key_lists(70, 1),
-    ]
+    ];
+    specs.into_iter().chain(of_others).collect()
 }
 
 fn draw<S: Strategy>(strategy: &S, runner: &mut TestRunner) -> Result<S::Value> {

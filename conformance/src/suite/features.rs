@@ -1,10 +1,11 @@
 //! The rows of the report's table, and which of them a case exercises.
 
 use heedful::{DType, Feature, KvFormat, KvLayout, Mask, Spec};
+use strum::VariantArray;
 
-use crate::{CaseSequence, Check, Recipe, Staging, Values};
+use crate::{CaseSequence, Check, Recipe, Staging, Values, strategies::feature_of};
 
-pub(super) struct Row {
+pub(super) struct Trait {
     pub name: String,
     /// What a device must claim for the row to be drawn.
     pub needs: Option<Feature>,
@@ -12,7 +13,7 @@ pub(super) struct Row {
 }
 
 /// Every row, in the table's order.
-pub(super) fn all() -> Vec<Row> {
+pub(super) fn all() -> Vec<Trait> {
     rows(&Recipe::new(Spec::new(1, 1, 1, DType::F32), Mask::full(), Vec::new()))
 }
 
@@ -29,17 +30,17 @@ pub(super) fn check_row(check: Check) -> String {
     format!("check: {check}")
 }
 
-fn rows(recipe: &Recipe) -> Vec<Row> {
-    let row = |name: String, needs, has| Row { name, needs, has };
+fn rows(recipe: &Recipe) -> Vec<Trait> {
+    let row = |name: String, needs, has| Trait { name, needs, has };
     let for_all = of_any_call(recipe).into_iter().map(|(name, has)| row(name.into(), None, has));
     let claimed = of_claimed_features(recipe).into_iter();
     let claimed = claimed.map(|(name, needs, has)| row(name.into(), Some(needs), has));
-    let values = Values::ALL.iter().map(|&v| row(v.to_string(), None, recipe.values == v));
-    let stagings = Staging::ALL.iter().map(|&staging| {
+    let values = Values::VARIANTS.iter().map(|&v| row(v.to_string(), None, recipe.values == v));
+    let stagings = Staging::VARIANTS.iter().map(|&staging| {
         let needs = (staging == Staging::FarPages).then_some(Feature::Paged);
         row(staging_row(staging), needs, recipe.staging.contains(&staging))
     });
-    let checks = Check::ALL.iter().map(|&check| {
+    let checks = Check::VARIANTS.iter().map(|&check| {
         let needs = match check {
             Check::PageOrder | Check::Append => Some(Feature::Paged),
             Check::Cuts => Some(Feature::Invariant),
@@ -93,7 +94,8 @@ fn of_claimed_features(recipe: &Recipe) -> Vec<(&'static str, Feature, bool)> {
     let plain = |name, feature| (name, feature, uses(feature));
     let stores = |dtype| spec.k_dtype == dtype || spec.v_dtype == dtype;
     let is_grouped = |format| matches!(format, KvFormat::Scaled { groups: 2.. });
-    vec![
+    let blocks = KvFormat::BLOCKS.iter().map(|&format| feature_of(format));
+    [
         ("token-major pages", Paged, uses(Paged) && recipe.kv_layout == KvLayout::TokenMajor),
         ("head-major pages", Paged, uses(Paged) && recipe.kv_layout == KvLayout::HeadMajor),
         ("shared pages", Paged, shares_pages(recipe)),
@@ -114,10 +116,10 @@ fn of_claimed_features(recipe: &Recipe) -> Vec<(&'static str, Feature, bool)> {
         plain("scale tensors", Scales),
         ("scales in groups", Scales, is_grouped(spec.k_format) || is_grouped(spec.v_format)),
         ("broadcast scales", Scales, uses(Scales) && recipe.broadcasts_scales),
-        plain("q8_0", Q8_0),
-        plain("q4_0", Q4_0),
-        ("+inf lse in a merge", InfiniteLse, recipe.check == Some(Check::Merge)),
     ]
+    .into_iter()
+    .chain(blocks.map(|feature| plain(feature.name(), feature)))
+    .collect()
 }
 
 /// Sizes that are beyond the budget of an ordinary case.

@@ -7,12 +7,15 @@ mod report;
 mod scope;
 mod shrink;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
 
 use draw::Draws;
 use heedful::{Backend, Error, Result, Runtime, Spec};
-pub use report::{Failure, Feature, Report, Verdict};
-use scope::Scope;
+pub use report::{Failure, Report, Row, Verdict};
+use scope::{Choice, Scope};
 
 use crate::{Case, Recipe};
 
@@ -29,17 +32,13 @@ use crate::{Case, Recipe};
 /// assert!(report.conforms(), "{report}");
 /// # Ok::<(), heedful::Error>(())
 /// ```
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 #[must_use]
 pub struct Suite {
     cases: usize,
-    cases_per_spec: usize,
-    seed: u64,
     max_failures: usize,
-    specs: Vec<Spec>,
-    only: Vec<String>,
-    waived: Vec<String>,
-    large_offsets: bool,
+    choice: Choice,
+    on_progress: Arc<dyn Fn(usize) + Send + Sync>,
 }
 
 enum Outcome {
@@ -50,17 +49,8 @@ enum Outcome {
 
 impl Default for Suite {
     fn default() -> Self {
-        let (specs, only, waived, large_offsets) = Default::default();
-        Self {
-            cases: 400,
-            cases_per_spec: 16,
-            seed: 0,
-            max_failures: 3,
-            specs,
-            only,
-            waived,
-            large_offsets,
-        }
+        let choice = Choice { cases_per_spec: 16, ..Choice::default() };
+        Self { cases: 400, max_failures: 3, choice, on_progress: Arc::new(|_| ()) }
     }
 }
 
@@ -76,13 +66,15 @@ impl Suite {
     }
 
     /// Draws this many cases for each spec, which share programs. The default is 16.
-    pub fn cases_per_spec(self, cases: usize) -> Self {
-        Self { cases_per_spec: cases.max(1), ..self }
+    pub fn cases_per_spec(mut self, cases: usize) -> Self {
+        self.choice.cases_per_spec = cases.max(1);
+        self
     }
 
     /// Draws other cases.
-    pub fn seed(self, seed: u64) -> Self {
-        Self { seed, ..self }
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.choice.seed = seed;
+        self
     }
 
     /// Stops after this many failures, since each takes time to shrink. The default is 3.
@@ -91,8 +83,9 @@ impl Suite {
     }
 
     /// Takes turns among just these specs, such as one model's, instead of drawing them.
-    pub fn specs(self, specs: impl IntoIterator<Item = Spec>) -> Self {
-        Self { specs: specs.into_iter().collect(), ..self }
+    pub fn specs(mut self, specs: impl IntoIterator<Item = Spec>) -> Self {
+        self.choice.specs = specs.into_iter().collect();
+        self
     }
 
     /// Keeps to the cases that have this row of the report, such as `"key ranges"` or
@@ -100,7 +93,7 @@ impl Suite {
     ///
     /// Letter case and punctuation do not matter in a name.
     pub fn only(mut self, row: &str) -> Self {
-        self.only.push(row.into());
+        self.choice.only.push(row.into());
         self
     }
 
@@ -113,13 +106,19 @@ impl Suite {
     /// | `same bits` | none of the checks that compare the bits of two runs |
     /// | any row of the report | none that has the row |
     pub fn waive(mut self, name: &str) -> Self {
-        self.waived.push(name.into());
+        self.choice.waived.push(name.into());
         self
     }
 
     /// Also draws caches of over 4 GiB, of which only the last pages are ever written.
-    pub fn large_offsets(self) -> Self {
-        Self { large_offsets: true, ..self }
+    pub fn large_offsets(mut self) -> Self {
+        self.choice.large_offsets = true;
+        self
+    }
+
+    /// Calls `report` with the number of cases done, after each.
+    pub fn on_progress(self, report: impl Fn(usize) + Send + Sync + 'static) -> Self {
+        Self { on_progress: Arc::new(report), ..self }
     }
 
     /// The recipes that a device which claims `features` would be judged on.
@@ -129,23 +128,14 @@ impl Suite {
         &self,
         features: &[heedful::Feature],
     ) -> Result<impl Iterator<Item = Result<Recipe>> + use<>> {
-        Ok(Draws::new(self, Scope::new(self, features)?).take(self.cases))
+        Ok(Draws::new(&self.choice, Scope::new(&self.choice, features)?).take(self.cases))
     }
 
     /// Judges a device. Its faults, errors and panics are failures in the report, not errors here.
     ///
     /// Fails where [`recipes`](Self::recipes) does.
     pub fn run<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Report> {
-        self.run_with_progress(runtime, |_| ())
-    }
-
-    /// Like [`run`](Self::run), and calls `progress` with the number of cases done after each.
-    pub fn run_with_progress<D: Backend>(
-        &self,
-        runtime: &Runtime<D>,
-        mut progress: impl FnMut(usize),
-    ) -> Result<Report> {
-        let scope = Scope::new(self, runtime.features())?;
+        let scope = Scope::new(&self.choice, runtime.features())?;
         let mut report = Report::new(&scope);
         for (index, recipe) in self.recipes(runtime.features())?.enumerate() {
             let recipe = recipe?;
@@ -156,7 +146,7 @@ impl Suite {
                     report.add_failure(shrunk(index, recipe, why, &scope, runtime)?)
                 }
             }
-            progress(index + 1);
+            (self.on_progress)(index + 1);
             if report.failures.len() >= self.max_failures {
                 break;
             }

@@ -5,12 +5,14 @@ use std::{
     fmt,
 };
 
+use heedful::Feature;
+use strum::Display;
+
 use super::{features, scope::Scope};
-use crate::{Case, Check, Recipe};
+use crate::{Case, Recipe};
 
 /// What a run of the suite found. It prints as a table.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 #[must_use]
 pub struct Report {
     /// The cases that the device got right.
@@ -20,18 +22,17 @@ pub struct Report {
     /// Each reason that it gave for a case being unsupported, and how often.
     pub refusals: BTreeMap<String, usize>,
     /// The same cases, counted by feature.
-    pub features: Vec<Feature>,
+    pub features: Vec<Row>,
     /// What [`Suite::waive`](crate::Suite::waive) excused the device from.
     pub waived: Vec<String>,
     /// What the device does not claim, and so was never asked for.
-    pub unclaimed: Vec<heedful::Feature>,
+    pub unclaimed: Vec<Feature>,
     /// What the device claims, but has passed no case of.
-    unproven: BTreeSet<heedful::Feature>,
+    unproven: BTreeSet<Feature>,
 }
 
 /// A case that the device got wrong, shrunk.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub struct Failure {
     /// How many cases were drawn before it.
     pub index: usize,
@@ -43,10 +44,9 @@ pub struct Failure {
     pub case: Case,
 }
 
-/// How the cases that have one feature went.
+/// How the cases that have one trait went: a row of the table.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Feature {
+pub struct Row {
     /// The feature.
     pub name: String,
     /// Cases that passed.
@@ -59,8 +59,8 @@ pub struct Feature {
 }
 
 /// A feature's standing.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Verdict {
     /// Some cases ran, and none failed.
     Passed,
@@ -69,6 +69,7 @@ pub enum Verdict {
     /// The device declared every case unsupported.
     Unsupported,
     /// No case had the feature.
+    #[strum(serialize = "not drawn")]
     NotDrawn,
     /// The device was excused from it.
     Waived,
@@ -78,9 +79,9 @@ impl Report {
     pub(super) fn new(scope: &Scope) -> Self {
         let feature = |name: String| {
             let waived = scope.waives(&name);
-            Feature { name, passed: 0, failed: 0, unsupported: 0, waived }
+            Row { name, passed: 0, failed: 0, unsupported: 0, waived }
         };
-        let all = heedful::Feature::ALL.iter().copied();
+        let all = Feature::ALL.iter().copied();
         Self {
             passes: 0,
             failures: Vec::new(),
@@ -98,17 +99,14 @@ impl Report {
     /// A run that is kept to [some specs](crate::Suite::specs) or to
     /// [some cases](crate::Suite::only) need not meet every feature.
     pub fn conforms(&self) -> bool {
-        self.passed() && self.refusals.is_empty() && self.unproven.is_empty()
-    }
-
-    /// Whether no case failed and at least one passed, however many were refused. Prefer
-    /// [`conforms`](Self::conforms).
-    pub fn passed(&self) -> bool {
-        self.failures.is_empty() && self.passes > 0
+        self.failures.is_empty()
+            && self.passes > 0
+            && self.refusals.is_empty()
+            && self.unproven.is_empty()
     }
 
     /// What the device claims but has passed no case of, since it refused them or none was drawn.
-    pub fn unproven(&self) -> impl Iterator<Item = heedful::Feature> {
+    pub fn unproven(&self) -> impl Iterator<Item = Feature> {
         self.unproven.iter().copied()
     }
 
@@ -132,8 +130,7 @@ impl Report {
 
     pub(super) fn add_pass(&mut self, recipe: &Recipe) {
         self.passes += 1;
-        let merges = (recipe.check == Some(Check::Merge)).then_some(heedful::Feature::InfiniteLse);
-        for feature in recipe.spec.features().chain(merges) {
+        for feature in recipe.spec.features() {
             self.unproven.remove(&feature);
         }
         self.features_of(recipe).for_each(|feature| feature.passed += 1);
@@ -149,13 +146,13 @@ impl Report {
         self.failures.push(failure);
     }
 
-    fn features_of(&mut self, recipe: &Recipe) -> impl Iterator<Item = &mut Feature> {
+    fn features_of(&mut self, recipe: &Recipe) -> impl Iterator<Item = &mut Row> {
         let names = features::of(recipe);
         self.features.iter_mut().filter(move |feature| names.contains(&feature.name))
     }
 }
 
-impl Feature {
+impl Row {
     /// Sums up the counts.
     pub fn verdict(&self) -> Verdict {
         match self {
@@ -165,18 +162,6 @@ impl Feature {
             Self { waived: true, .. } => Verdict::Waived,
             _ => Verdict::NotDrawn,
         }
-    }
-}
-
-impl fmt::Display for Verdict {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Passed => "passed",
-            Self::Failed => "failed",
-            Self::Unsupported => "unsupported",
-            Self::NotDrawn => "not drawn",
-            Self::Waived => "waived",
-        })
     }
 }
 
@@ -215,7 +200,7 @@ impl fmt::Display for Failure {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{:28}{:13}passed  failed  unsupported", "feature", "verdict")?;
-        for feature @ Feature { name, passed, failed, unsupported, .. } in &self.features {
+        for feature @ Row { name, passed, failed, unsupported, .. } in &self.features {
             writeln!(f, "{name:28}{:13}{passed:6}{failed:8}{unsupported:13}", feature.verdict())?;
         }
         self.notes().iter().try_for_each(|note| writeln!(f, "{note}"))?;

@@ -1,16 +1,24 @@
 //! Which cases a run takes: those that the device claims, that are asked for, and not waived.
 
-use heedful::{Error, Feature, KvLayout, Result};
+use heedful::{Error, Feature, KvLayout, Result, Spec};
 
-use super::{
-    Suite,
-    features::{self, check_row, staging_row},
-};
+use super::features::{self, check_row, staging_row};
 use crate::{Check, Recipe, Staging};
 
 const STRIDES: &str = "strides";
 const LSE: &str = "lse";
 const SAME_BITS: &str = "same bits";
+
+/// What the user has asked a run to draw.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Choice {
+    pub seed: u64,
+    pub cases_per_spec: usize,
+    pub specs: Vec<Spec>,
+    pub only: Vec<String>,
+    pub waived: Vec<String>,
+    pub large_offsets: bool,
+}
 
 /// Names are as the report spells them.
 pub(super) struct Scope {
@@ -22,11 +30,11 @@ pub(super) struct Scope {
 }
 
 impl Scope {
-    pub fn new(suite: &Suite, claimed: &[Feature]) -> Result<Self> {
-        suite.specs.iter().try_for_each(heedful::limits::check_spec)?;
+    pub fn new(choice: &Choice, claimed: &[Feature]) -> Result<Self> {
+        choice.specs.iter().try_for_each(heedful::limits::check_spec)?;
         let rows = features::all();
         let names = || rows.iter().map(|row| row.name.as_str());
-        let only = suite.only.iter().map(|name| find("only", name, names()));
+        let only = choice.only.iter().map(|name| find("only", name, names()));
         let only = only.collect::<Result<Vec<_>>>()?;
         for row in rows.iter().filter(|row| only.contains(&row.name)) {
             if let Some(feature) = row.needs.filter(|feature| !claimed.contains(feature)) {
@@ -35,13 +43,13 @@ impl Scope {
             }
         }
         let waivable = || [STRIDES, LSE, SAME_BITS].into_iter().chain(names());
-        let waived = suite.waived.iter().map(|name| find("waive", name, waivable()));
+        let waived = choice.waived.iter().map(|name| find("waive", name, waivable()));
         Ok(Self {
             claimed: claimed.to_vec(),
-            large_offsets: suite.large_offsets || only.contains(&staging_row(Staging::FarPages)),
+            large_offsets: choice.large_offsets || only.contains(&staging_row(Staging::FarPages)),
             only,
             waived: waived.collect::<Result<_>>()?,
-            has_own_specs: !suite.specs.is_empty(),
+            has_own_specs: !choice.specs.is_empty(),
         })
     }
 
@@ -60,10 +68,7 @@ impl Scope {
     /// The rows that could be drawn, were nothing waived.
     pub fn rows(&self) -> impl Iterator<Item = String> {
         let is_claimed = |feature: Feature| self.has_own_specs || self.claimed.contains(&feature);
-        let rows = features::all().into_iter().filter(move |row| match row.needs {
-            Some(Feature::InfiniteLse) => self.claimed.contains(&Feature::InfiniteLse),
-            needs => needs.is_none_or(is_claimed),
-        });
+        let rows = features::all().into_iter().filter(move |row| row.needs.is_none_or(is_claimed));
         let far_pages = staging_row(Staging::FarPages);
         rows.map(|row| row.name).filter(move |name| self.large_offsets || *name != far_pages)
     }
@@ -71,8 +76,7 @@ impl Scope {
     /// The claimed features that the run must prove. Waiving a row of one excuses it.
     pub fn required(&self) -> impl Iterator<Item = Feature> {
         let waived = features::all().into_iter().filter(|row| self.waived.contains(&row.name));
-        let mut excused: Vec<_> = waived.filter_map(|row| row.needs).collect();
-        excused.extend(self.waives(&check_row(Check::Merge)).then_some(Feature::InfiniteLse));
+        let excused: Vec<_> = waived.filter_map(|row| row.needs).collect();
         let is_whole = self.only.is_empty() && !self.has_own_specs;
         self.claimed.iter().copied().filter(move |feature| is_whole && !excused.contains(feature))
     }

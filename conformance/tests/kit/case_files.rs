@@ -182,7 +182,7 @@ fn a_bad_format_or_scale_is_named() {
     assert_refused([
         (plain().set("k_format", "q3_k"), "k_format is \"q3_k\", but must be one of q8_0, q4_0"),
         (plain().set("v_format", "q8_0"), "v is f32, but v_format q8_0 needs u8"),
-        (plain().zeros("v", "U8", &[7, 2, 34]), "v is u8, so v_format must be q8_0 or q4_0"),
+        (plain().zeros("v", "U8", &[7, 2, 34]), "v is u8, so v_format must name its blocks"),
         (blocks().set("k_format", "q8_0"), "must hold whole q8_0 blocks of 34 bytes"),
         (
             blocks().zeros("q", "F32", &[3, 4, 48]),

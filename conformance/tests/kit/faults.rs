@@ -3,16 +3,16 @@
 use std::sync::LazyLock;
 
 use heedful::Error;
-use heedful_conformance::{Case, Check, Failure, Feature, Report, Suite, Verdict};
+use heedful_conformance::{Case, Check, Failure, Report, Row, Suite, Verdict};
 
-use crate::faulty_device::{Fault, first_release, runtime};
+use crate::faulty_device::{Fault, baseline, runtime};
 
 static ON_A_SOUND_DEVICE: LazyLock<Report> =
     LazyLock::new(|| Suite::new().run(&runtime(Fault::None)).unwrap());
 
-/// The default suite must catch the fault in a port for the first release, and blame `feature`.
+/// The default suite must catch the fault in a port that lists no features, and blame `feature`.
 fn caught(fault: Fault, feature: &str) -> Failure {
-    let report = Suite::new().max_failures(1).run(&first_release(fault)).unwrap();
+    let report = Suite::new().max_failures(1).run(&baseline(fault)).unwrap();
     let failure = replayed(fault, &report);
     assert_eq!(verdict(&report, feature), Verdict::Failed, "{report}");
     assert!(failure.case.sequences.len() <= 2, "it was not shrunk: {failure}");
@@ -34,7 +34,7 @@ fn replayed(fault: Fault, report: &Report) -> Failure {
     failure.clone()
 }
 
-fn feature<'a>(report: &'a Report, name: &str) -> &'a Feature {
+fn feature<'a>(report: &'a Report, name: &str) -> &'a Row {
     report.features.iter().find(|feature| feature.name == name).unwrap()
 }
 
@@ -208,5 +208,5 @@ fn an_append_that_differs_from_ggml_in_a_tie_is_caught() {
 
 #[test]
 fn a_merge_that_makes_nan_of_an_infinite_lse_is_caught() {
-    caught_among(Fault::InfiniteLseGivesNan, "+inf lse in a merge");
+    caught_among(Fault::InfiniteLseGivesNan, "check: merge");
 }

@@ -3,8 +3,8 @@
 #![cfg(target_pointer_width = "64")]
 
 use heedful::{
-    Attention, Batch, DType, Device, DeviceTensor, Inputs, KvLayout, Mask, Result, Runtime,
-    Sequence, Spec, Tensor, TensorMut,
+    AppendTensors, Attention, Batch, DType, Device, DeviceTensor, Inputs, KvLayout, Mask, Result,
+    Runtime, Sequence, Spec, Tensor, TensorMut,
     hal::{View, ViewMut},
 };
 use heedful_conformance::{Case, compare_out};
@@ -33,7 +33,7 @@ fn last_pages_serve(spec: Spec, pages: usize, layout: KvLayout) -> Result<()> {
         case.v = case.k.clone();
         let (q, k) = (case.q.upload(device)?, case.k.upload(device)?);
         let cache = TensorMut::new(ViewMut::new(&mut *memory), spec.dtype, &shape)?;
-        append.write_keys(k.view(), layout.as_token_major(cache)?, 1.0)?;
+        append.write(AppendTensors::new(k.view(), layout.as_token_major(cache)?), None)?;
         // An append and a read that wrapped alike would agree, so look at the memory itself.
         let first_key = &case.k.bytes()[..spec.head_dim * spec.dtype.size()];
         assert!(memory[(pages - 1) * page_bytes..].starts_with(first_key));

@@ -1,8 +1,8 @@
 //! A bad shape, index, length or option gets an error that names it, before anything is written.
 
 use heedful::{
-    Attention, Batch, Bucket, DType, Error, Inputs, Mask, Outputs, Result, Runtime, Sequence, Spec,
-    Tensor, TensorMut, f16, hal::ViewMut,
+    AppendTensors, Attention, Batch, Bucket, DType, Error, Inputs, Mask, Outputs, Result, Runtime,
+    Sequence, Spec, Tensor, TensorMut, f16, hal::ViewMut,
 };
 
 const UNTOUCHED: f32 = 7.0;
@@ -186,7 +186,8 @@ fn a_bad_append_is_named_and_leaves_the_cache_alone() {
         let mut cache = [UNTOUCHED; 32];
         let view = TensorMut::from_slice(&mut cache, &[4, 2, 1, 4]).unwrap();
         let plan = attention.plan_append(slots);
-        assert_names(plan.and_then(|plan| plan.write_keys(ones(&[2, 1, 4]), view, scale)), wanted);
+        let keys = AppendTensors::new(ones(&[2, 1, 4]), view).scale(scale);
+        assert_names(plan.and_then(|plan| plan.write(keys, None)), wanted);
         assert_eq!(cache, [UNTOUCHED; 32]);
     }
 }

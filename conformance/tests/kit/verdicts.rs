@@ -5,7 +5,7 @@ use heedful_conformance::{Staging, Suite, Verdict};
 
 use crate::{
     faults::verdict,
-    faulty_device::{Fault, claiming, first_release},
+    faulty_device::{Fault, baseline, claiming},
 };
 
 fn short() -> Suite {
@@ -13,8 +13,8 @@ fn short() -> Suite {
 }
 
 #[test]
-fn a_port_for_the_first_release_meets_all_that_it_claims_and_nothing_else() {
-    let report = Suite::new().cases(128).run(&first_release(Fault::None)).unwrap();
+fn a_port_meets_all_that_it_claims_and_nothing_else() {
+    let report = Suite::new().cases(128).run(&baseline(Fault::None)).unwrap();
     assert!(report.conforms() && report.passes == 128, "{report}");
     assert!(report.features.iter().all(|feature| feature.verdict() == Verdict::Passed), "{report}");
     assert!(report.unclaimed.contains(&Feature::KeyRanges));
@@ -34,8 +34,8 @@ fn no_recipe_has_a_feature_that_is_not_claimed() {
 #[test]
 fn a_device_that_refuses_what_it_claims_does_not_conform() {
     // These few cases have the fixed specs, of which only one in bf16 has sinks.
-    let report = short().cases(12).run(&first_release(Fault::RefusesAllButF16)).unwrap();
-    assert!(report.passed() && !report.conforms(), "{report}");
+    let report = short().cases(12).run(&baseline(Fault::RefusesAllButF16)).unwrap();
+    assert!(report.failures.is_empty() && !report.conforms(), "{report}");
     assert!(report.unproven().any(|feature| feature == Feature::Sinks), "{report}");
 
     let honest: Vec<_> = Feature::BASELINE.iter().filter(|&&f| f != Feature::Softcap).collect();
@@ -45,21 +45,21 @@ fn a_device_that_refuses_what_it_claims_does_not_conform() {
 
 #[test]
 fn a_run_too_short_to_meet_a_claimed_feature_does_not_conform() {
-    let report = Suite::new().cases(2).run(&first_release(Fault::None)).unwrap();
-    assert!(report.passed() && !report.conforms());
+    let report = Suite::new().cases(2).run(&baseline(Fault::None)).unwrap();
+    assert!(report.failures.is_empty() && !report.conforms());
     assert!(report.to_string().contains("claimed, but no case has passed: softcap"), "{report}");
 }
 
 #[test]
 fn a_refused_feature_is_unsupported_and_neither_passed_nor_failed() {
-    let (device, plain) = (first_release(Fault::RefusesSoftcap), Spec::new(2, 1, 8, DType::F32));
+    let (device, plain) = (baseline(Fault::RefusesSoftcap), Spec::new(2, 1, 8, DType::F32));
     let suite = Suite::new().cases(8).cases_per_spec(4);
     let report = suite.clone().specs([plain, plain.with_softcap()]).run(&device).unwrap();
-    assert!(report.passed() && !report.conforms());
+    assert!(report.failures.is_empty() && !report.conforms());
     assert_eq!((report.passes, report.refusals["there is no tanh"]), (4, 4));
     assert_eq!(verdict(&report, "softcap"), Verdict::Unsupported);
     assert_eq!(verdict(&report, "sinks"), Verdict::NotDrawn);
-    assert!(!suite.specs([plain.with_softcap()]).run(&device).unwrap().passed());
+    assert!(!suite.specs([plain.with_softcap()]).run(&device).unwrap().conforms());
 }
 
 #[test]
@@ -71,20 +71,20 @@ fn a_waiver_excuses_its_own_property_and_no_other_and_is_shown() {
         (Fault::NeverWritesLse, "lse", "check: layers"),
     ];
     for (index, (fault, name, row)) in waivers.into_iter().enumerate() {
-        let report = short().waive(name).run(&first_release(fault)).unwrap();
+        let report = short().waive(name).run(&baseline(fault)).unwrap();
         assert!(report.conforms(), "{report}");
         assert!(report.to_string().contains(&format!("waived: real sizes, {name}")), "{report}");
         let wanted = if name == "lse" { Verdict::Passed } else { Verdict::Waived };
         assert_eq!(verdict(&report, row), wanted);
 
         let other = waivers[(index + 1) % waivers.len()].1;
-        assert!(!short().waive(other).run(&first_release(fault)).unwrap().conforms(), "{fault:?}");
+        assert!(!short().waive(other).run(&baseline(fault)).unwrap().conforms(), "{fault:?}");
     }
 }
 
 #[test]
 fn shrinking_keeps_a_waiver() {
-    let report = short().waive("LSE").run(&first_release(Fault::WrongKvHead)).unwrap();
+    let report = short().waive("LSE").run(&baseline(Fault::WrongKvHead)).unwrap();
     assert!(report.failures[0].case.staging.contains(&Staging::NoLse));
 }
 
@@ -98,7 +98,7 @@ fn only_keeps_to_the_cases_that_have_every_row_named() {
 
 #[test]
 fn a_name_that_is_unknown_or_cannot_be_met_is_an_error() {
-    let error = |suite: Suite| suite.run(&first_release(Fault::None)).unwrap_err();
+    let error = |suite: Suite| suite.run(&baseline(Fault::None)).unwrap_err();
     assert!(error(Suite::new().waive("stride")).to_string().contains("waive is \"stride\""));
     assert!(error(Suite::new().only("lse")).to_string().contains("only is \"lse\""));
     assert!(matches!(error(Suite::new().only("key ranges")), Error::Unsupported(_)));

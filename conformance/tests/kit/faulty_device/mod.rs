@@ -30,8 +30,8 @@ pub fn runtime(fault: Fault) -> Runtime<Faulty> {
     claiming(fault, CpuSource::features(&cpu()))
 }
 
-/// A port that was written for release 0.1.
-pub fn first_release(fault: Fault) -> Runtime<Faulty> {
+/// A port that lists no features.
+pub fn baseline(fault: Fault) -> Runtime<Faulty> {
     claiming(fault, Feature::BASELINE.to_vec())
 }
 

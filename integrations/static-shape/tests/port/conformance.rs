@@ -15,6 +15,9 @@ fn a_window_that_the_device_lacks_is_refused_and_never_ignored() {
     for phase in [Phase::Prefill, Phase::Decode] {
         let runtime = Runtime::new(StaticShape::new().without_windows(phase));
         let report = Suite::new().cases(64).run(&runtime).unwrap();
-        assert!(report.passed() && report.unsupported() > 0 && !report.conforms(), "{report}");
+        assert!(
+            report.failures.is_empty() && report.unsupported() > 0 && !report.conforms(),
+            "{report}"
+        );
     }
 }

@@ -1,32 +1,32 @@
-//! This port was written for Heedful 0.1, and lists no features. It is given none that came later.
+//! This port lists no features, so it is given none beyond the baseline.
 
 use heedful::{
-    Attention, Bucket, DType, Error, Feature, KvFormat, Runtime, Spec, WarmUp,
+    Attention, Bucket, DType, Error, KvFormat, Runtime, Spec, WarmUp,
     bucket::{BucketSet, Ladder},
     model::{Model, TokenLimits},
 };
 use heedful_static_shape::StaticShape;
 
-fn later_specs() -> [(Feature, &'static str, Spec); 7] {
+fn other_specs() -> [(&'static str, Spec); 7] {
     let spec = Spec::new(2, 1, 32, DType::F32).paged(4);
     let scaled = spec.with_kv_dtype(DType::F8E4M3).with_v_format(KvFormat::Scaled { groups: 1 });
     [
-        (Feature::KeyRanges, "key_ranges", spec.with_key_ranges(1)),
-        (Feature::KeyLists, "key_indices", spec.with_key_lists(8, 1)),
-        (Feature::Invariant, "invariant", spec.with_invariant()),
-        (Feature::Int8, "i8", spec.with_kv_dtype(DType::I8)),
-        (Feature::Scales, "scales", scaled),
-        (Feature::Q8_0, "q8_0", spec.with_k_format(KvFormat::Q8_0)),
-        (Feature::Q4_0, "q4_0", spec.with_v_format(KvFormat::Q4_0)),
+        ("key_ranges", spec.with_key_ranges(1)),
+        ("key_indices", spec.with_key_lists(8, 1)),
+        ("invariant", spec.with_invariant()),
+        ("i8", spec.with_kv_dtype(DType::I8)),
+        ("scales", scaled),
+        ("q8_0", spec.with_k_format(KvFormat::Q8_0)),
+        ("q4_0", spec.with_v_format(KvFormat::Q4_0)),
     ]
 }
 
 #[test]
-fn each_later_feature_is_refused_by_name_before_anything_is_compiled() {
+fn each_other_feature_is_refused_by_name_before_anything_is_compiled() {
     let runtime = Runtime::new(StaticShape::new());
     let one = Ladder::new([1]).unwrap();
     let buckets = BucketSet::builder(Bucket::new(1, 1, 1, 1)).decode(&one, &one).build().unwrap();
-    for (_, name, spec) in later_specs() {
+    for (name, spec) in other_specs() {
         let refusal = Err(Error::Unsupported(format!(
             "the spec has {name}, which simulator does not support"
         )));
@@ -34,15 +34,6 @@ fn each_later_feature_is_refused_by_name_before_anything_is_compiled() {
         assert_eq!(runtime.warm_up([spec], &buckets, WarmUp::new()), refusal);
     }
     assert_eq!(runtime.device().compiles(), 0);
-}
-
-#[test]
-fn those_are_all_the_later_features_that_a_spec_can_ask_for() {
-    let runtime = Runtime::new(StaticShape::new());
-    let is_later = |feature: &Feature| !runtime.features().contains(feature);
-    let later = Vec::from_iter(Feature::ALL.iter().copied().filter(is_later));
-    let tested = later_specs().map(|(feature, ..)| feature);
-    assert_eq!(later, [&tested[..], &[Feature::InfiniteLse]].concat());
 }
 
 #[test]

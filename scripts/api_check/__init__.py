@@ -1,1 +1,0 @@
-"""Lists what a checkout offers its users as facts, each a line of text."""
