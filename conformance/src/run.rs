@@ -3,29 +3,9 @@
 use heedful::{Attention, Backend, Batch, Bucket, Plan, Result, Runtime, Spec};
 
 use crate::{
-    Case, Comparison, HostTensor, Staging, compare_lse, compare_out,
+    Case, Results, Staging,
     staging::{StagedInputs, StagedOutputs, far_pages, roomy_bucket},
 };
-
-/// What a device gave for a case.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Results {
-    /// `[tokens, q_heads, v_head_dim]` in Q's type.
-    pub out: HostTensor,
-    /// `[tokens, q_heads]` in f32.
-    pub lse: HostTensor,
-}
-
-impl Results {
-    /// Compares `out`, then `lse`, with the case's expected values, where it has them.
-    pub fn compare(&self, case: &Case) -> [Option<Comparison>; 2] {
-        let (dtype, lse) = (self.out.dtype(), case.judged_lse());
-        [
-            case.expected_out.as_ref().map(|out| compare_out(dtype, &self.out.to_f32(), out)),
-            lse.map(|lse| compare_lse(dtype, &self.lse.to_f32(), lse)),
-        ]
-    }
-}
 
 impl Case {
     /// Uploads the case, runs it in a bucket that fits it, and downloads the results.

@@ -1,4 +1,4 @@
-//! `invariant`: a row has the same bits however its prompt is cut into steps.
+//! A row has the same bits however its prompt is cut into steps, where its spec asks for that.
 
 use std::ops::Range;
 

@@ -1,5 +1,6 @@
 //! What a case can require besides its expected values.
 
+use heedful::{Feature, Spec};
 use strum::{Display, VariantArray};
 
 /// Something that a case requires of a device besides its expected values.
@@ -28,4 +29,19 @@ pub enum Check {
     /// With `invariant`, the bits are the same in pieces of any length, down to one token, and
     /// with old keys dropped.
     Cuts,
+}
+
+impl Check {
+    /// What a spec must have for the check to make sense.
+    pub(crate) fn needs(self) -> Option<Feature> {
+        match self {
+            Self::PageOrder | Self::Append => Some(Feature::Paged),
+            Self::Cuts => Some(Feature::Invariant),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn suits(self, spec: &Spec) -> bool {
+        self.needs().is_none_or(|needed| spec.features().any(|feature| feature == needed))
+    }
 }

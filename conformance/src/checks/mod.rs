@@ -27,9 +27,9 @@ impl Check {
 
     /// Checks copy and rearrange a case many times over, so they are for cases of a test's size.
     pub(crate) fn applies_to(self, case: &Case, spec: &Spec) -> Result<()> {
-        let needs_pages = matches!(self, Self::Append | Self::PageOrder);
-        ensure!(case.paged.is_some() || !needs_pages, "check is {self}, but k and v are not paged");
-        ensure!(case.invariant || self != Self::Cuts, "check is cuts, but invariant is not set");
+        if let Some(needed) = self.needs() {
+            ensure!(self.suits(spec), "check is {self}, but the case is not {needed}");
+        }
         let (seqs, keys) = (case.sequences.len(), case.shape().keys);
         let per_key = spec.kv_heads * (spec.head_dim + spec.v_head_dim);
         let elements = keys.max(spec.page_size.unwrap_or(0)).saturating_mul(per_key);

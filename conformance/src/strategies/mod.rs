@@ -186,13 +186,12 @@ pub fn recipes(spec: Spec) -> impl Strategy<Value = Recipe> {
 
 /// Any check that applies, and more often those that only a spec like this one can have.
 fn checks(spec: Spec) -> impl Strategy<Value = Option<Check>> {
-    let paged = usize::from(spec.page_size.is_some());
     let quantized = usize::from([spec.k_format, spec.v_format] != [KvFormat::Elements; 2]);
     let weight = |check: Check| match check {
         Check::Exact => 0,
-        Check::PageOrder => paged,
-        Check::Append => paged * (1 + 2 * quantized),
-        Check::Cuts => 6 * usize::from(spec.invariant),
+        _ if !check.suits(&spec) => 0,
+        Check::Append => 1 + 2 * quantized,
+        Check::Cuts => 6,
         _ => 1,
     };
     let checks =

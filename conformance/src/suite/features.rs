@@ -40,14 +40,8 @@ fn rows(recipe: &Recipe) -> Vec<Trait> {
         let needs = (staging == Staging::FarPages).then_some(Feature::Paged);
         row(staging_row(staging), needs, recipe.staging.contains(&staging))
     });
-    let checks = Check::VARIANTS.iter().map(|&check| {
-        let needs = match check {
-            Check::PageOrder | Check::Append => Some(Feature::Paged),
-            Check::Cuts => Some(Feature::Invariant),
-            _ => None,
-        };
-        row(check_row(check), needs, recipe.check == Some(check))
-    });
+    let checks = Check::VARIANTS.iter();
+    let checks = checks.map(|&it| row(check_row(it), it.needs(), recipe.check == Some(it)));
     let sizes = of_real_sizes(recipe);
     let any_size = row("real sizes".into(), None, sizes.iter().any(|&(.., has)| has));
     let sizes = sizes.into_iter().map(|(name, needs, has)| row(name.into(), needs, has));

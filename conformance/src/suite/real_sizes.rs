@@ -107,7 +107,7 @@ pub(super) fn varied(size: &Recipe, seed: u64) -> Recipe {
 /// The same batch for a user's spec, if that makes sense and is affordable.
 pub(super) fn for_spec(size: Recipe, spec: Spec) -> Option<Recipe> {
     let is_alike = size.spec.page_size.is_some() == spec.page_size.is_some()
-        && (size.check != Some(Check::Cuts) || spec.invariant)
+        && size.check.is_none_or(|check| check.suits(&spec))
         && (size.check != Some(Check::Exact) || spec.v_format == KvFormat::Elements);
     let recipe = Recipe { spec, ..size };
     let pairs: usize = recipe.sequences.iter().map(|s| s.query_len * s.seq_len).sum();
