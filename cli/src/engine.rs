@@ -5,9 +5,9 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use heedful::{DType, bucket::CostModel, model::Model};
+use heedful::{DType, KvTypes, bucket::CostModel, model::Model};
 use heedful_benches::{
-    KvTypes, replay,
+    replay,
     trace::{Request, Trace, check_block_ids},
 };
 

@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use heedful::{DType, model::Model};
-use heedful_benches::KvTypes;
+use heedful::{DType, KvTypes, model::Model};
 
 use crate::{
     failure::{Failure, Outcome, Status},

@@ -140,7 +140,7 @@ fn bad_input_is_refused_by_name_before_anything_is_timed() {
         ("bench --keys 4 --new-tokens 5", "more new tokens than keys"),
         ("bench --batch-size 99999999999", "the batch size is 99999999999"),
         ("bench --head-dim 40 --kv-dtype q4_0", "head_dim is 40"),
-        ("bench --kv-dtype q5_1", "q8_0 or q4_0"),
+        ("bench --kv-dtype q3_k", "q8_0, q4_0"),
         ("bench --latent", "--latent is for models with latent attention"),
         ("bench w.json --tuning w.json", "w.json"),
         ("tune --model absent.json", "absent.json"),

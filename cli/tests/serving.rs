@@ -180,7 +180,7 @@ fn bad_input_exits_with_2_and_says_what_is_wrong() {
         ("replay --requests 1000000000000", "a generated trace has at most"),
         ("buckets --ladder linear:1,1,8 --max-seqs 4", "cannot be used with"),
         ("buckets --fit trace.csv --count 2 --max-total-tokens 99", "needs 306 tokens"),
-        ("replay --kv-dtype q3", "q8_0 or q4_0"),
+        ("replay --kv-dtype q3", "q8_0, q4_0"),
         ("replay trace.csv --rate 2", "--rate needs arrival times"),
         ("replay --tokens-per-s 0", "tokens_per_s is 0"),
         ("buckets --fit trace.csv --max-buckets 0", "max_buckets is 0"),

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Bucket, Result, Spec, error::ensure};
 
 /// The width of the model that the default costs describe.
@@ -13,7 +15,8 @@ const TOKENS_PER_LAUNCH: f64 = 64.0;
 /// The price of one pass through the model, in any unit. It ranks buckets and groups prompts.
 ///
 /// The default is [`for_spec`](Self::for_spec) on a model that is 4,096 wide.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 #[must_use]
 pub struct CostModel {
     pub(super) per_token: f64,

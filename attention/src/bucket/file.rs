@@ -21,38 +21,19 @@ struct Header {
 #[serde(deny_unknown_fields)]
 struct SavedSet {
     format_version: u64,
-    limits: SavedBucket,
-    costs: SavedCosts,
-    buckets: Vec<SavedBucket>,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct SavedBucket {
-    seqs: usize,
-    tokens: usize,
-    query_len: usize,
-    keys: usize,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct SavedCosts {
-    per_token: f64,
-    per_pair: f64,
-    per_launch: f64,
-    dense: bool,
+    limits: Bucket,
+    costs: CostModel,
+    buckets: Vec<Bucket>,
 }
 
 impl BucketSet {
     /// Writes the set, with its limits and costs, as JSON. The file is whole or is left as it was.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let CostModel { per_token, per_pair, per_launch, dense } = self.costs();
         let saved = SavedSet {
             format_version: FORMAT_VERSION,
-            limits: self.limits().into(),
-            costs: SavedCosts { per_token, per_pair, per_launch, dense },
-            buckets: self.buckets().iter().map(|&bucket| bucket.into()).collect(),
+            limits: self.limits(),
+            costs: self.costs(),
+            buckets: self.buckets().to_vec(),
         };
         let path = path.as_ref();
         let json =
@@ -74,24 +55,10 @@ fn parse_set(text: &str) -> Result<BucketSet> {
         "format_version is {format_version}, but this version of Heedful reads {FORMAT_VERSION}"
     );
     let SavedSet { limits, costs, buckets, .. } = parse_json(text).map_err(invalid)?;
-    let prices = CostModel::new(costs.per_token, costs.per_pair, costs.per_launch)?;
-    let buckets = buckets.into_iter().map(Bucket::from).collect();
-    BucketSet::new(limits.into(), buckets, CostModel { dense: costs.dense, ..prices })
+    BucketSet::new(limits, buckets, costs)
 }
 
 /// Parses a text file, and puts its name on any error.
 pub(super) fn parse_file<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
     parse(&read_text(path, MAX_FILE_BYTES)?).map_err(|error| Error::file(path, error))
-}
-
-impl From<Bucket> for SavedBucket {
-    fn from(Bucket { seqs, tokens, query_len, keys, .. }: Bucket) -> Self {
-        Self { seqs, tokens, query_len, keys }
-    }
-}
-
-impl From<SavedBucket> for Bucket {
-    fn from(SavedBucket { seqs, tokens, query_len, keys }: SavedBucket) -> Self {
-        Self::new(seqs, tokens, query_len, keys)
-    }
 }

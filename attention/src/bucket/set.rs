@@ -38,6 +38,8 @@ impl BucketSet {
 
     pub(super) fn new(limits: Bucket, mut buckets: Vec<Bucket>, costs: CostModel) -> Result<Self> {
         check_bucket(&limits)?;
+        // Costs that were deserialized have not been through this.
+        CostModel::new(costs.per_token, costs.per_pair, costs.per_launch).map(drop)?;
         if !buckets.iter().any(|bucket| bucket.covers(&limits)) {
             buckets.push(limits);
         }

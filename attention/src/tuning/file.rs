@@ -6,7 +6,7 @@ use heedful_hal::DeviceInfo;
 use heedful_kernels::{Tile, Tiles};
 use serde::{Deserialize, Serialize};
 
-use super::{Tuning, stored_spec::StoredSpec};
+use super::Tuning;
 use crate::{Backend, Error, Result, Spec, limits::check_spec, read_text, write_atomically};
 
 const FORMAT_VERSION: u64 = 1;
@@ -33,16 +33,9 @@ struct File {
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
-    spec: StoredSpec,
-    prefill: Option<StoredTile>,
-    decode: Option<StoredTile>,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct StoredTile {
-    rows: usize,
-    keys: usize,
+    spec: Spec,
+    prefill: Option<Tile>,
+    decode: Option<Tile>,
 }
 
 impl Tuning {
@@ -75,8 +68,9 @@ impl Tuning {
         let mut tuning = Self::default();
         for (index, entry) in file.entries.into_iter().enumerate() {
             let bad_entry = |why| Error::file(path, format!("entries[{index}]: {why}"));
-            let (spec, tiles) = (entry.spec.to_spec().map_err(bad_entry)?, entry.tiles());
-            check_spec(&spec).map_err(|why| bad_entry(why.to_string()))?;
+            let (spec, tiles) =
+                (entry.spec, Tiles { prefill: entry.prefill, decode: entry.decode });
+            check_spec(&spec).map_err(|why| bad_entry(why))?;
             tuning.set(spec, tiles);
             if tuning.tiles(device, &spec) != tiles {
                 let path = path.display();
@@ -90,7 +84,10 @@ impl Tuning {
 
     /// Replaces the file at `path`, atomically, with these tiles and the identity of `device`.
     pub fn save<D: Backend>(&self, path: impl AsRef<Path>, device: &D) -> Result<()> {
-        let entries = self.tiles.keys().map(|spec| Entry::new(*spec, self.tiles(device, spec)));
+        let entries = self.tiles.keys().map(|spec| {
+            let Tiles { prefill, decode } = self.tiles(device, spec);
+            Entry { spec: *spec, prefill, decode }
+        });
         let file = File { entries: entries.collect(), ..File::empty(device.info()) };
         let text =
             serde_json::to_string_pretty(&file).map_err(|error| Error::file(&path, error))?;
@@ -118,21 +115,6 @@ impl File {
         ];
         let (field, saved, current) = fields.into_iter().find(|(_, saved, here)| saved != here)?;
         Some(format!("{field} is {saved:?}, not {current:?}"))
-    }
-}
-
-impl Entry {
-    fn new(spec: Spec, tiles: Tiles) -> Self {
-        let stored = |Tile { rows, keys, .. }| StoredTile { rows, keys };
-        let spec = StoredSpec::from(spec);
-        Self { spec, prefill: tiles.prefill.map(stored), decode: tiles.decode.map(stored) }
-    }
-
-    fn tiles(self) -> Tiles {
-        let tile = |StoredTile { rows, keys }| Tile::new(rows, keys);
-        let mut tiles = Tiles::default();
-        (tiles.prefill, tiles.decode) = (self.prefill.map(tile), self.decode.map(tile));
-        tiles
     }
 }
 

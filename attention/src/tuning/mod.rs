@@ -11,7 +11,6 @@
 //! ```
 
 mod file;
-mod stored_spec;
 
 use std::collections::BTreeMap;
 

@@ -1,7 +1,7 @@
 //! The tensors and caches that the layers of one kind run on, and the check of their output.
 
 use heedful::{
-    AppendPlan, Attention, Backend, DType, DeviceTensor, Inputs, KvCache, KvFormat, KvLayout, Plan,
+    AppendPlan, Attention, Backend, DType, DeviceTensor, Inputs, KvCache, KvLayout, KvTypes, Plan,
     Result, Spec, model::Layer,
 };
 use heedful_conformance::{Case, CaseSequence, Comparison, HostTensor, compare_out};
@@ -9,9 +9,9 @@ use heedful_conformance::{Case, CaseSequence, Comparison, HostTensor, compare_ou
 use super::{
     pass::Pass,
     prefixes::Prefixes,
-    tensors::{Activations, Noise, Row, Token},
+    tensors::{Activations, Row, seed},
 };
-use crate::{KvTypes, key_lists, kv_types::KvType};
+use crate::noise::{self, Noise};
 
 /// All the layers of one kind.
 ///
@@ -69,10 +69,9 @@ pub fn rows(layer: &Layer) -> [Row; 5] {
 }
 
 /// The entries of a token's key list, if the layer has lists.
-fn key_list(layer: &Layer, token: Token, list: usize) -> Option<Vec<usize>> {
-    let start = layer.mask.visible_positions(token.position as i64).start.max(0) as usize;
-    let seed = token.seed().wrapping_add(list as u64);
-    Some(key_lists::choose(layer.spec.key_lists?, start..token.position + 1, seed))
+fn key_list(layer: &Layer, position: usize, seed: usize) -> Option<Vec<usize>> {
+    let start = layer.mask.visible_positions(position as i64).start.max(0) as usize;
+    Some(noise::key_list(layer.spec.key_lists?, start..position + 1, seed as u64))
 }
 
 impl<'a, D: Backend> Layers<'a, D> {
@@ -93,8 +92,9 @@ impl<'a, D: Backend> Layers<'a, D> {
             let tensor = DeviceTensor::from_f32(device, DType::F32, &[spec.q_heads], &values);
             tensor.map(|tensor| PerHead { values, tensor })
         };
-        let sinks =
-            |seed| per_head(HostTensor::random(DType::F32, &[spec.q_heads], seed)?.to_f32());
+        let sinks = |seed| {
+            per_head(Noise::normal(DType::F32, seed).host_tensor(0, &[spec.q_heads])?.to_f32())
+        };
         let set = |index: usize| -> Result<_> {
             Ok(TensorSet {
                 q: activations(q)?,
@@ -108,9 +108,9 @@ impl<'a, D: Backend> Layers<'a, D> {
         };
         Ok(Self {
             noise: [
-                Noise::new(q, 0)?,
-                Noise::for_cache(k, types.k, 1)?,
-                Noise::for_cache(v, types.v, 2)?,
+                Noise::normal(q.dtype, 0),
+                Noise::to_append(k.dtype, types.k, k.dim, 1),
+                Noise::to_append(v.dtype, types.v, v.dim, 2),
             ],
             sets: (0..memory.sets).map(set).collect::<Result<_>>()?,
             alibi_slopes: layers[0].alibi_slopes().map(per_head).transpose()?,
@@ -123,25 +123,23 @@ impl<'a, D: Backend> Layers<'a, D> {
     pub fn fill(&mut self, device: &D, pass: &Pass<'_>) -> Result<()> {
         let (kind, prefixes) = (&self.layers[0], self.prefixes);
         for (layer, TensorSet { q, k, v, key_indices, .. }) in self.sets.iter_mut().enumerate() {
-            let token = |request, position| Token {
-                layer,
-                origin: prefixes.origin(request, position),
-                position,
-            };
+            let seed =
+                |request, position| seed(layer, prefixes.origin(request, position), position);
             for (tensor, noise) in
                 [Some(q), Some(k), v.as_mut()].into_iter().flatten().zip(&self.noise)
             {
+                let len = tensor.row.bytes();
                 tensor.fill(device, pass, |request, position, bytes| {
-                    bytes.extend_from_slice(noise.row(token(request, position)));
+                    noise.copy(seed(request, position), len, bytes)
                 })?;
             }
             let Some((tensor, size)) = key_indices.as_mut().zip(kind.spec.key_lists) else {
                 continue;
             };
             tensor.fill(device, pass, |request, position, bytes| {
-                let lists =
-                    (0..rows(kind)[3].heads).map(|i| key_list(kind, token(request, position), i));
-                lists.flatten().for_each(|entries| key_lists::encode(size, &entries, bytes));
+                let list = |index| key_list(kind, position, seed(request, position) ^ index);
+                let mut lists = (0..rows(kind)[3].heads).filter_map(list);
+                lists.try_for_each(|entries| noise::encode_key_list(size, &entries, bytes))
             })?;
         }
         Ok(())
@@ -203,24 +201,29 @@ impl<'a, D: Backend> Layers<'a, D> {
         let (position, seq_len) = (chunk.context + token, chunk.context + chunk.tokens);
         let heads = kv_head * spec.group_size()..(kv_head + 1) * spec.group_size();
 
-        let at = |position| Token {
-            layer: turn,
-            origin: self.prefixes.origin(chunk.request, position),
-            position,
+        let at = |position| seed(turn, self.prefixes.origin(chunk.request, position), position);
+        // The first `dim` values of each key's head, of `stored_dim`.
+        let stored = |noise: &Noise, stored_dim: usize, dim| {
+            let mut values = Vec::new();
+            (0..seq_len)
+                .try_for_each(|key| noise.read(at(key), kv_head * stored_dim, dim, &mut values))?;
+            HostTensor::from_f32(DType::F32, &[seq_len, 1, dim], &values)
         };
-        let stored = |noise: &Noise, dim, KvType { dtype, format }| {
-            let dtype = if format == KvFormat::Elements { dtype } else { spec.dtype };
-            noise.gather((0..seq_len).map(at), kv_head..kv_head + 1, dim, dtype)
-        };
-        let ([q, k, v], types) = (&self.noise, KvTypes::of(&spec));
-        let q = q.gather([at(position)].into_iter(), heads.clone(), spec.head_dim, spec.dtype)?;
-        let v = stored(if set.v.is_some() { v } else { k }, spec.v_head_dim, types.v)?;
+        let ([q, k, v], mut queries, Spec { head_dim, v_head_dim, .. }) =
+            (&self.noise, Vec::new(), spec);
+        q.read(at(position), heads.start * head_dim, heads.len() * head_dim, &mut queries)?;
+        let q = HostTensor::from_f32(spec.dtype, &[1, heads.len(), head_dim], &queries)?;
+        let (v, v_dim) = if set.v.is_some() { (v, v_head_dim) } else { (k, head_dim) };
+        let (k, v) = (stored(k, head_dim, head_dim)?, stored(v, v_dim, v_head_dim)?);
         let mut sequence = CaseSequence::new(1, seq_len);
         sequence.q_offset = Some(position as i64);
-        let mut case = Case::new([q, stored(k, spec.head_dim, types.k)?, v], vec![sequence]);
+        let mut case = Case::new([q, k, v], vec![sequence]);
 
-        let list =
-            key_list(&self.layers[0], at(position), kv_head % rows(&self.layers[0])[3].heads);
+        let list = key_list(
+            &self.layers[0],
+            position,
+            at(position) ^ (kv_head % rows(&self.layers[0])[3].heads),
+        );
         if let Some((mut entries, size)) = list.zip(spec.key_lists) {
             entries.sort_unstable();
             let is_listed = |key| entries.binary_search(&(key / size.index_block)).is_ok().into();

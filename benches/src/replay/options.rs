@@ -1,14 +1,12 @@
 //! What a replay can be told.
 
 use heedful::{
-    Bucket, Error, KvFormat, Result,
+    Bucket, Error, KvFormat, KvTypes, Result,
     bucket::{BucketSet, CostModel, Ladder},
     limits::{MAX_KEYS, MAX_PAGES, MAX_SEQS, MAX_TOKENS},
     model::Model,
     prefill::Layout,
 };
-
-use crate::KvTypes;
 
 /// The settings of a replay. Start from the default, and set fields.
 #[derive(Debug, Clone, PartialEq)]

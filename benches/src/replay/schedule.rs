@@ -14,7 +14,7 @@ use super::{
     Options,
     prefixes::{Changes, PrefixCache, Prefixes},
 };
-use crate::{kv_types::key_bytes, trace::Request};
+use crate::{key_bytes, trace::Request};
 
 /// The size of a layer's cache, unless a request needs more or the user says otherwise.
 const DEFAULT_CACHE_BYTES: usize = 256 << 20;

@@ -5,8 +5,9 @@ use std::path::Path;
 use heedful::{Error, Result, parse_json, read_text};
 use serde::Deserialize;
 
-use super::{FORMAT_VERSION, MAX_FILE_BYTES, Measurement, Timing};
+use super::{FORMAT_VERSION, Measurement, Timing};
 
+const MAX_FILE_BYTES: u64 = 64 << 20;
 /// Two runs of one binary differ by this much even when each is steady, since their memory lies
 /// elsewhere and the clock speed drifts.
 const LEAST_NOISE: f64 = 0.05;

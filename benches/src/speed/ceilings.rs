@@ -79,9 +79,9 @@ impl Ceilings {
 
 /// How many times the f32 ceiling `workload` could reach: 2 if the CPU multiplies it in 16 bits.
 pub(super) fn over_f32<D: Device>(device: &D, workload: &Workload) -> f64 {
-    let most_new_tokens = workload.seqs.iter().map(|lengths| lengths.tokens).max().unwrap_or(0);
+    let most_new_tokens = workload.shape().query_len;
     as_cpu(device)
-        .map_or(1.0, |cpu| cpu_ceilings::over_f32(cpu.limits(), &workload.spec, most_new_tokens))
+        .map_or(1.0, |cpu| cpu_ceilings::over_f32(cpu.limits(), &workload.spec(), most_new_tokens))
 }
 
 fn as_cpu(device: &dyn Any) -> Option<&Cpu> {

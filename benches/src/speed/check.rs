@@ -3,12 +3,8 @@
 use heedful::{Backend, DType, Error, Result};
 use heedful_conformance::{Case, CaseSequence, Comparison, HostTensor, compare_out};
 
-use super::{
-    Step, Workload,
-    host_data::HostData,
-    noise::{KvNoise, Noise},
-    workload::Placed,
-};
+use super::{Step, Workload, host_data::HostData, workload::Placed};
+use crate::noise::{KvNoise, Noise};
 
 const MAX_ROWS: usize = 96;
 /// Sampling stops once the reference has read this many elements of K and V.
@@ -38,7 +34,7 @@ impl<D: Backend> Step<D> {
                 break;
             }
         }
-        let comparison = compare_out(self.workload.spec.dtype, &actual, &expected);
+        let comparison = compare_out(self.workload.spec().dtype, &actual, &expected);
         if comparison.passed() {
             return Ok(comparison);
         }
@@ -50,7 +46,7 @@ impl<D: Backend> Step<D> {
 }
 
 fn sample(workload: &Workload) -> impl Iterator<Item = Row> + use<> {
-    let (layers, tokens, heads) = (workload.layers, workload.tokens(), workload.spec.q_heads);
+    let (layers, tokens, heads) = (workload.layers, workload.tokens(), workload.spec().q_heads);
     let last = Row { layer: layers - 1, token: tokens - 1, head: heads - 1 };
     let mut rng = fastrand::Rng::with_seed(0);
     let random = std::iter::repeat_with(move || Row {
@@ -63,33 +59,33 @@ fn sample(workload: &Workload) -> impl Iterator<Item = Row> + use<> {
 
 /// A case of one query and one head, whose answer is the row's. K and V are their exact values.
 fn row_alone(workload: &Workload, data: &HostData, seq: Placed, row: Row) -> Result<Case> {
-    let (spec, token) = (workload.spec, row.token - seq.first_token);
-    let (kv_head, position) = (row.head / spec.group_size(), seq.lengths.position(token));
+    let (spec, token) = (workload.spec(), row.token - seq.first_token);
+    let (kv_head, position) = (row.head / spec.group_size(), seq.position(token));
     let keys: Vec<_> = if workload.is_sparse() {
-        let list = kv_head % workload.lists_per_token;
+        let list = kv_head % workload.lists_per_token();
         workload.seen(seq, token, list).into_iter().flatten().collect()
     } else {
         // One more key on each side leaves it to the reference to say where the mask ends.
-        let visible = seq.lengths.visible_keys(&workload.mask, token);
-        (visible.start.saturating_sub(1)..seq.lengths.keys.min(visible.end + 1)).collect()
+        let visible = seq.visible_keys(&workload.plan_mask(), token);
+        (visible.start.saturating_sub(1)..seq.keys.min(visible.end + 1)).collect()
     };
 
     let of_keys = |noise: &KvNoise, dim| {
         let mut values = Vec::with_capacity(keys.len() * dim);
         for &key in &keys {
             let head = data.head_of(workload, seq, key, kv_head);
-            noise.read_head(row.layer, head, dim, &mut values);
+            noise.read_head(row.layer, head, dim, &mut values)?;
         }
         HostTensor::from_f32(DType::F32, &[keys.len(), 1, dim], &values)
     };
     let (mut q, q_head) = (Vec::new(), row.token * spec.q_heads + row.head);
-    data.q.read(row.layer, q_head * spec.head_dim, spec.head_dim, &mut q);
+    data.q.read(row.layer, q_head * spec.head_dim, spec.head_dim, &mut q)?;
     let q = HostTensor::from_f32(spec.dtype, &[1, 1, spec.head_dim], &q)?;
     let k = of_keys(&data.k, spec.head_dim)?;
-    let v = of_keys(data.v.as_ref().unwrap_or(&data.k), spec.v_head_dim)?;
+    let v = of_keys(if workload.latent { &data.k } else { &data.v }, spec.v_head_dim)?;
 
     let mut case = Case::new([q, k, v], vec![CaseSequence::new(1, keys.len())]);
-    (case.scale, case.softcap) = (workload.scale, spec.softcap.then_some(workload.softcap));
+    (case.scale, case.softcap) = (workload.scale, workload.softcap);
     let of_head = |values: &Vec<f32>| HostTensor::from_f32(DType::F32, &[1], &[values[row.head]]);
     case.sinks = data.sinks.as_ref().map(of_head).transpose()?;
 
@@ -100,7 +96,7 @@ fn row_alone(workload: &Workload, data: &HostData, seq: Placed, row: Row) -> Res
     } else {
         case.sequences[0].q_offset = Some(position);
         case.sequences[0].k_offset = keys.first().map_or(0, |&key| key as i64);
-        case.mask = workload.mask;
+        case.mask = workload.plan_mask();
         case.alibi_slopes = data.alibi_slopes.as_ref().map(of_head).transpose()?;
     }
     let drawn = |noise: &Noise, key| noise.value(0, row.token * workload.most_keys() + key);
@@ -117,11 +113,11 @@ fn row_alone(workload: &Workload, data: &HostData, seq: Placed, row: Row) -> Res
 
 #[cfg(test)]
 mod tests {
-    use heedful::{Cpu, Mask, Runtime};
+    use heedful::{Cpu, Runtime};
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::speed::workload_file::tests::with;
+    use crate::speed::workload::tests::with;
 
     fn step(mut fields: Value) -> Step<Cpu> {
         let seqs = json!([[20, 33], [0, 5], [1, 70], [4, 2], [2, 0]]);
@@ -175,15 +171,13 @@ mod tests {
 
     #[test]
     fn an_output_for_other_keys_or_none_at_all_fails() {
-        let window = json!({"causal": true, "window_left": 8});
-        for fields in [window, json!({"mask": {"block": 8}})] {
-            let mut step = step(fields);
+        let window = |keys| json!({"causal": true, "window_left": keys});
+        let blocks = |size| json!({"mask": {"block": size}});
+        for [fields, other] in [[8, 9].map(window), [8, 9].map(blocks)] {
+            let (other, mut step) = (step(other).workload, step(fields));
             assert!(matches!(step.verify(), Err(Error::SelfCheck(_))));
             step.run().unwrap();
-            match &mut step.workload.mask_block {
-                Some(size) => *size += 1,
-                None => step.workload.mask = Mask::sliding_window(10),
-            }
+            step.workload = other;
             assert!(matches!(step.verify(), Err(Error::SelfCheck(_))));
         }
     }

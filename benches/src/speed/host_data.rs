@@ -1,20 +1,16 @@
-//! What a workload's inputs are made from, and the optional inputs that all its layers share.
+//! What a workload's inputs are made from.
 
-use heedful::{Backend, Batch, DType, DeviceTensor, Inputs, KeyLists, KeyRanges, Result, Sequence};
+use heedful::{Batch, DType, KeyLists, KvTypes, Result, Sequence, hal::reserve};
+use heedful_conformance::{Case, CaseSequence, HostTensor};
 
-use super::{
-    Workload,
-    noise::{KvNoise, Noise},
-    visible::diagonal_block,
-    workload::Placed,
-};
-use crate::{KvTypes, key_lists};
+use super::workload::{Pairs, Placed, Workload};
+use crate::noise::{KvNoise, Noise, encode_key_list};
 
 pub(super) struct HostData {
     pub q: Noise,
     pub k: KvNoise,
-    /// `None` if V is a part of K.
-    pub v: Option<KvNoise>,
+    /// Unused if V is a part of K.
+    pub v: KvNoise,
     /// The mask tensor and the bias, where they are random.
     pub mask: Option<Noise>,
     pub bias: Option<Noise>,
@@ -28,17 +24,17 @@ pub(super) struct HostData {
 
 impl HostData {
     pub fn new(workload: &Workload) -> Self {
-        let (spec, mut rng) = (workload.spec, fastrand::Rng::with_seed(0));
+        let (spec, mut rng) = (workload.spec(), fastrand::Rng::with_seed(0));
         let tables = spec.page_size.map(|_| shuffled_tables(workload, &mut rng));
         let (heads, types) = (|| 1..=spec.q_heads, KvTypes::of(&spec));
         let slope = |head| (-8.0 * head as f32 / spec.q_heads as f32).exp2();
+        let seven_in_eight = || Noise::new(DType::Bool, 4, |rng| f32::from(rng.u8(..8) > 0));
         Self {
             q: Noise::normal(spec.dtype, 1),
             k: KvNoise::new(types.k, spec.head_dim, 2),
-            v: (!workload.latent).then(|| KvNoise::new(types.v, spec.v_head_dim, 3)),
-            mask: (spec.mask && workload.mask_block.is_none()).then(|| Noise::mostly_true(4)),
-            bias: (spec.bias && workload.bias_block.is_none())
-                .then(|| Noise::normal(DType::F32, 5)),
+            v: KvNoise::new(types.v, spec.v_head_dim, 3),
+            mask: (workload.mask == Pairs::Random(true)).then(seven_in_eight),
+            bias: (workload.bias == Pairs::Random(true)).then(|| Noise::normal(DType::F32, 5)),
             sinks: spec.sinks.then(|| heads().map(|_| 4.0 * rng.f32()).collect()),
             alibi_slopes: spec.alibi.then(|| heads().map(slope).collect()),
             tables: tables.unwrap_or_default(),
@@ -48,27 +44,26 @@ impl HostData {
 
     /// Which of the heads of a layer's K or V, in the order that they are stored, holds a key.
     pub fn head_of(&self, workload: &Workload, seq: Placed, key: usize, kv_head: usize) -> usize {
-        let (row, index) = match workload.spec.page_size {
+        let spec = workload.spec();
+        let (row, index) = match spec.page_size {
             Some(size) => (self.tables[seq.first_entry + key / size] as usize, key % size),
             None => (0, seq.first_entry + key),
         };
-        match (workload.head_major, workload.spec.kv_heads) {
-            (true, heads) => (row * heads + kv_head) * self.row_keys + index,
-            (false, heads) => (row * self.row_keys + index) * heads + kv_head,
+        match workload.head_major {
+            true => (row * spec.kv_heads + kv_head) * self.row_keys + index,
+            false => (row * self.row_keys + index) * spec.kv_heads + kv_head,
         }
     }
 
     /// The sequences, each without its first `skipped` keys, which are whole pages.
     pub fn batch(&self, workload: &Workload, skipped: usize) -> Batch {
         let (mut batch, size) = (Batch::new(), workload.page_size());
-        for Placed { lengths, first_entry, .. } in workload.placed() {
-            let entries = first_entry + skipped / size..first_entry + lengths.keys.div_ceil(size);
+        for Placed { tokens, keys, first_entry, .. } in workload.placed() {
+            let entries = first_entry + skipped / size..first_entry + keys.div_ceil(size);
             let pages = self.tables.get(entries).unwrap_or_default().iter().copied();
-            batch.push_paged(Sequence::new(lengths.tokens, lengths.keys - skipped), pages);
+            batch.push_paged(Sequence::new(tokens, keys - skipped), pages);
         }
-        if let Some(of_each_token) = &workload.key_ranges {
-            let mut ranges = KeyRanges::new();
-            of_each_token.iter().for_each(|keys| ranges.push(keys.iter().cloned()));
+        if let Some(ranges) = workload.ranges.clone() {
             batch.set_key_ranges(ranges);
         }
         batch
@@ -81,6 +76,61 @@ impl HostData {
         batch.push_paged(sequence, pages.iter().copied());
         batch
     }
+
+    /// The inputs that all layers share: sinks, slopes, the mask, the bias and key lists.
+    pub fn shared(&self, workload: &Workload) -> Result<[Option<HostTensor>; 5]> {
+        let per_head =
+            |values: &Vec<f32>| HostTensor::from_f32(DType::F32, &[values.len()], values);
+        let shape = [workload.tokens(), 1, workload.most_keys()];
+        let per_pair = |noise: Option<&Noise>, pairs: Pairs, dtype, values| {
+            let diagonal = |size| {
+                HostTensor::from_bytes(dtype, &shape, diagonal(workload, size, dtype, values)?)
+            };
+            noise
+                .map(|noise| noise.host_tensor(0, &shape))
+                .or(pairs.block().map(diagonal))
+                .transpose()
+        };
+        Ok([
+            self.sinks.as_ref().map(per_head).transpose()?,
+            self.alibi_slopes.as_ref().map(per_head).transpose()?,
+            per_pair(self.mask.as_ref(), workload.mask, DType::Bool, [0.0, 1.0])?,
+            per_pair(self.bias.as_ref(), workload.bias, DType::F32, [f32::NEG_INFINITY, 0.0])?,
+            workload.spec().key_lists.map(|size| key_indices(workload, size)).transpose()?,
+        ])
+    }
+}
+
+impl Workload {
+    /// One layer as a case, for another library to run. K and V are plain, separate tensors.
+    pub fn case(&self) -> Result<Case> {
+        let (spec, data, shape) = (self.spec(), HostData::new(self), self.shape());
+        let stored = |noise: &KvNoise| {
+            noise.tensors(&[shape.keys, spec.kv_heads], |it, shape| it.host_tensor(0, shape))
+        };
+        let ((k, k_scales), (v, v_scales)) = (stored(&data.k)?, stored(&data.v)?);
+        let q = data.q.host_tensor(0, &[shape.tokens, spec.q_heads, spec.head_dim])?;
+        let sequences = self.placed().map(|seq| CaseSequence::new(seq.tokens, seq.keys));
+
+        let mut case = Case::new([q, k, v], sequences.collect());
+        [case.sinks, case.alibi_slopes, case.mask_tensor, case.bias, case.key_indices] =
+            data.shared(self)?;
+        [case.k_format, case.v_format] = [spec.k_format, spec.v_format]
+            .map(|it| it.block_bytes().map(|_| it).unwrap_or_default());
+        (case.k_scales, case.v_scales) = (k_scales, v_scales);
+        (case.mask, case.scale, case.softcap) = (self.plan_mask(), self.scale, self.softcap);
+        case.index_block = spec.key_lists.map_or(1, |lists| lists.index_block);
+        if let Some((ranges, most)) = self.ranges.as_ref().zip(spec.key_ranges) {
+            let mut ends = Vec::new();
+            reserve(&mut ends, 2 * most * shape.tokens)?;
+            for of_token in ranges.iter() {
+                let all = of_token.iter().flat_map(|keys| [keys.start as i32, keys.end as i32]);
+                ends.extend(all.chain(std::iter::repeat(0)).take(2 * most));
+            }
+            case.key_ranges = Some(HostTensor::from_i32(&[shape.tokens, most, 2], &ends)?);
+        }
+        Ok(case)
+    }
 }
 
 fn shuffled_tables(workload: &Workload, rng: &mut fastrand::Rng) -> Vec<u32> {
@@ -88,90 +138,40 @@ fn shuffled_tables(workload: &Workload, rng: &mut fastrand::Rng) -> Vec<u32> {
     rng.shuffle(&mut pages);
     let (shared, unused) = pages.split_at(workload.shared_pages());
     let (mut tables, mut unused) = (Vec::new(), unused.iter());
-    for seq in &workload.seqs {
+    for seq in workload.placed() {
         let table = shared.iter().chain(&mut unused);
         tables.extend(table.take(seq.keys.div_ceil(workload.page_size())));
     }
     tables
 }
 
-/// The optional inputs, which all layers share.
-pub(super) struct SharedInputs<D: Backend> {
-    scale: Option<f32>,
-    softcap: Option<f32>,
-    sinks: Option<DeviceTensor<D>>,
-    alibi_slopes: Option<DeviceTensor<D>>,
-    mask: Option<DeviceTensor<D>>,
-    bias: Option<DeviceTensor<D>>,
-    key_indices: Option<DeviceTensor<D>>,
-}
-
-impl<D: Backend> SharedInputs<D> {
-    pub fn new(device: &D, workload: &Workload, data: &HostData) -> Result<Self> {
-        let per_head =
-            |values: &Vec<f32>| DeviceTensor::from_f32(device, DType::F32, &[values.len()], values);
-        let shape = [workload.tokens(), 1, workload.most_keys()];
-        let per_pair = |noise: Option<&Noise>, block: Option<usize>, dtype, values| {
-            let diagonal = |size| {
-                let bytes = block_diagonal(workload, size, dtype, values);
-                DeviceTensor::from_bytes(device, dtype, &shape, &bytes)
-            };
-            noise.map(|noise| noise.tensor(device, 0, &shape)).or(block.map(diagonal)).transpose()
-        };
-        let lists = |size: KeyLists| {
-            let shape = [workload.tokens(), workload.lists_per_token, size.entries];
-            DeviceTensor::from_bytes(device, DType::I32, &shape, &key_indices(workload, size))
-        };
-        let hidden_and_shown = [f32::NEG_INFINITY, 0.0];
-        Ok(Self {
-            scale: workload.scale,
-            softcap: workload.spec.softcap.then_some(workload.softcap),
-            sinks: data.sinks.as_ref().map(per_head).transpose()?,
-            alibi_slopes: data.alibi_slopes.as_ref().map(per_head).transpose()?,
-            mask: per_pair(data.mask.as_ref(), workload.mask_block, DType::Bool, [0.0, 1.0])?,
-            bias: per_pair(data.bias.as_ref(), workload.bias_block, DType::F32, hidden_and_shown)?,
-            key_indices: workload.spec.key_lists.map(lists).transpose()?,
-        })
-    }
-
-    pub fn add_to<'a>(&'a self, inputs: Inputs<'a, D::Memory>) -> Inputs<'a, D::Memory> {
-        let view = |tensor: &'a Option<DeviceTensor<D>>| tensor.iter().map(DeviceTensor::view);
-        let inputs = self.scale.into_iter().fold(inputs, Inputs::scale);
-        let inputs = self.softcap.into_iter().fold(inputs, Inputs::softcap);
-        let inputs = view(&self.sinks).fold(inputs, Inputs::sinks);
-        let inputs = view(&self.alibi_slopes).fold(inputs, Inputs::alibi_slopes);
-        let inputs = view(&self.mask).fold(inputs, Inputs::mask);
-        let inputs = view(&self.bias).fold(inputs, Inputs::bias);
-        view(&self.key_indices).fold(inputs, Inputs::key_indices)
-    }
-}
-
 /// `[tokens, 1, keys]`, with the second of `values` in each token's block and the first elsewhere.
-fn block_diagonal(workload: &Workload, size: usize, dtype: DType, values: [f32; 2]) -> Vec<u8> {
+fn diagonal(workload: &Workload, size: usize, dtype: DType, values: [f32; 2]) -> Result<Vec<u8>> {
     let [hidden, shown] =
         values.map(|value| dtype.encode_all(&[value]).repeat(workload.most_keys()));
-    let mut bytes = Vec::with_capacity(workload.tokens() * hidden.len());
+    let mut bytes = Vec::new();
+    reserve(&mut bytes, workload.tokens() * hidden.len())?;
     for seq in workload.placed() {
-        for token in 0..seq.lengths.tokens {
-            let keys = diagonal_block(seq, token, size);
+        for token in 0..seq.tokens {
+            let keys = seq.diagonal_block(token, size);
             let [start, end] = [keys.start, keys.end].map(|key| key * dtype.size());
             for piece in [&hidden[..start], &shown[start..end], &hidden[end..]] {
                 bytes.extend_from_slice(piece);
             }
         }
     }
-    bytes
+    Ok(bytes)
 }
 
-/// `[tokens, lists, entries]` in i32.
-fn key_indices(workload: &Workload, size: KeyLists) -> Vec<u8> {
-    let mut bytes = Vec::new();
+fn key_indices(workload: &Workload, size: KeyLists) -> Result<HostTensor> {
+    let (mut bytes, lists) = (Vec::new(), workload.lists_per_token());
+    reserve(&mut bytes, workload.list_bytes() as usize)?;
     for seq in workload.placed() {
-        for token in 0..seq.lengths.tokens {
-            for list in 0..workload.lists_per_token {
-                key_lists::encode(size, &workload.key_list(size, seq, token, list), &mut bytes);
+        for token in 0..seq.tokens {
+            for list in 0..lists {
+                encode_key_list(size, &workload.key_list(size, seq, token, list), &mut bytes)?;
             }
         }
     }
-    bytes
+    HostTensor::from_bytes(DType::I32, &[workload.tokens(), lists, size.entries], bytes)
 }

@@ -17,7 +17,6 @@ pub const FORMAT_VERSION: u32 = 1;
 
 /// How fast one workload ran.
 #[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
 pub struct Measurement {
     /// The workload's name.
     pub name: String,
@@ -65,19 +64,9 @@ impl Measurement {
     }
 }
 
-/// Checks one step of `workload`, then repeats it for about `budget`.
+/// Checks one step of each workload, and then has their steps take turns for about `budget` each.
 ///
-/// A wrong result is not timed: it is an [`SelfCheck`](heedful::Error::SelfCheck) error.
-pub fn measure<D: Backend>(
-    runtime: &Runtime<D>,
-    workload: &Workload,
-    budget: Duration,
-) -> Result<Measurement> {
-    measure_in_turns(runtime, &[workload], budget).remove(0)
-}
-
-/// Like [`measure`], for workloads whose speeds are to be compared: their steps alternate.
-///
+/// A wrong result is not timed: it is a [`SelfCheck`](heedful::Error::SelfCheck) error.
 /// All of them are in memory at once. One that fails leaves the others to be timed.
 pub fn measure_in_turns<D: Backend>(
     runtime: &Runtime<D>,

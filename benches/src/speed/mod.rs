@@ -1,35 +1,28 @@
 //! Timing workloads against the ceilings of a device.
 //!
-//! A [`Workload`] is the shape of one serving step. [`measure`] fills it with random inputs, checks
+//! A [`Workload`] is the shape of one serving step. [`measure_in_turns`] fills it with random inputs, checks
 //! the device's result against the reference, and then times it.
 
 mod baseline;
 mod ceilings;
 mod check;
-mod describe;
-mod file_values;
 mod host_data;
 mod host_memory;
 mod measure;
-mod noise;
 mod roofline;
 mod step;
 mod sweep;
 mod timing;
 mod tuner;
-mod visible;
 mod workload;
-mod workload_file;
 
 pub use baseline::{Baseline, Change, Verdict};
 pub use ceilings::Ceilings;
 pub use host_memory::{asks_for_huge_pages, disable_huge_pages};
-pub use measure::{FORMAT_VERSION, Measurement, measure, measure_in_turns};
+pub use measure::{FORMAT_VERSION, Measurement, measure_in_turns};
 pub use roofline::roofline_svg;
 pub use step::{Step, StepPlans};
 pub use sweep::{Point, Sweep, sweep_svg};
 pub use timing::{Ratio, Timing};
 pub use tuner::{Choice, tune};
 pub use workload::Workload;
-
-const MAX_FILE_BYTES: u64 = 64 << 20;

@@ -5,12 +5,14 @@ use heedful::{
     Outputs, Plan, Result, Runtime, hal::DeviceKind,
 };
 
-use super::{
-    Workload,
-    host_data::{HostData, SharedInputs},
-    host_memory,
-    noise::KvTensor,
-};
+use super::{Workload, host_data::HostData, host_memory};
+use crate::noise::KvNoise;
+
+/// Room for threads' stacks, plans and the like.
+const SPARE_BYTES: u128 = 32 << 20;
+
+/// K's or V's elements, and any scales.
+type KvTensor<D> = (DeviceTensor<D>, Option<DeviceTensor<D>>);
 
 /// A workload with random inputs in a device's memory. Each layer has tensors of its own, as in a
 /// model, so that a layer does not find its keys in the processor's cache.
@@ -21,7 +23,8 @@ pub struct Step<D: Backend> {
     batch: Batch,
     by_hand: Option<PrefixByHand<D>>,
     layers: Vec<Layer<D>>,
-    shared: SharedInputs<D>,
+    /// As [`HostData::shared`] gives them.
+    shared: [Option<DeviceTensor<D>>; 5],
 }
 
 /// What [`Step::plan`] makes, and [`Step::run_layers`] takes.
@@ -49,16 +52,15 @@ struct PrefixByHand<D: Backend> {
 impl<D: Backend> Step<D> {
     /// Refuses a workload that the device cannot serve or hold, without allocating for it.
     pub fn admit(runtime: &Runtime<D>, workload: &Workload) -> Result<()> {
-        Attention::new(runtime, workload.spec)?;
+        Attention::new(runtime, workload.spec())?;
         let on_host = runtime.device().info().kind != DeviceKind::Accelerator;
-        let needed = workload.tensor_bytes();
+        let tensors = if on_host { workload.tensor_bytes() } else { 0 };
+        let needed = tensors + workload.host_bytes() + SPARE_BYTES;
         match host_memory::available_bytes() {
-            Some(available) if on_host && needed > available.into() => {
-                Err(Error::Invalid(format!(
-                    "the tensors take {needed} bytes, but only {available} are free: use fewer layers \
-                 or shorter seqs"
-                )))
-            }
+            Some(available) if needed > available.into() => Err(Error::Invalid(format!(
+                "the step takes {needed} bytes of memory, but only {available} are free: use fewer \
+                 layers or shorter seqs"
+            ))),
             _ => Ok(()),
         }
     }
@@ -67,13 +69,17 @@ impl<D: Backend> Step<D> {
     pub fn new(runtime: &Runtime<D>, workload: &Workload) -> Result<Self> {
         Self::admit(runtime, workload)?;
         let (device, data) = (runtime.device(), HostData::new(workload));
-        let attention = Attention::new(runtime, workload.spec)?;
+        let attention = Attention::new(runtime, workload.spec())?;
         let batch = data.batch(workload, if workload.by_hand { workload.shared_prefix } else { 0 });
-        attention.plan(&batch, workload.mask)?;
+        attention.plan(&batch, workload.plan_mask())?;
         let layers = (0..workload.layers).map(|layer| Layer::new(device, workload, &data, layer));
+        let mut shared = [const { None }; 5];
+        for (tensor, host) in shared.iter_mut().zip(data.shared(workload)?) {
+            *tensor = host.map(|host| host.upload(device)).transpose()?;
+        }
         Ok(Self {
             layers: layers.collect::<Result<_>>()?,
-            shared: SharedInputs::new(device, workload, &data)?,
+            shared,
             by_hand: workload
                 .by_hand
                 .then(|| PrefixByHand::new(device, workload, &data))
@@ -102,14 +108,14 @@ impl<D: Backend> Step<D> {
             ))
         };
         let by_hand = self.by_hand.as_ref().map(by_hand).transpose()?;
-        Ok(StepPlans { own: attention.plan(&self.batch, workload.mask)?, by_hand })
+        Ok(StepPlans { own: attention.plan(&self.batch, workload.plan_mask())?, by_hand })
     }
 
     /// Queues every layer with this step's own `plans`. It neither allocates nor waits, so a CUDA
     /// graph can capture it.
     pub fn run_layers(&mut self, plans: &mut StepPlans<D>) -> Result<()> {
         for Layer { q, k, v, out } in &mut self.layers {
-            let inputs = self.shared.add_to(inputs(&self.workload, q, k, v.as_ref())?);
+            let inputs = inputs(&self.workload, q, k, v.as_ref(), &self.shared)?;
             let by_hand = self.by_hand.as_mut().zip(plans.by_hand.as_mut());
             let Some((PrefixByHand { outs, lses, .. }, (prefix, merge))) = by_hand else {
                 plans.own.run(inputs, out.view_mut())?;
@@ -135,7 +141,7 @@ impl<D: Backend> Step<D> {
 
     /// Downloads one head of one token's output.
     pub(super) fn output(&mut self, layer: usize, token: usize, head: usize) -> Result<Vec<f32>> {
-        let spec = self.workload.spec;
+        let spec = self.workload.spec();
         let mut bytes = vec![0; spec.v_head_dim * spec.dtype.size()];
         let start = (token * spec.q_heads + head) * bytes.len();
         let source = self.layers[layer].out.bytes_mut().slice(start..start + bytes.len())?;
@@ -149,26 +155,39 @@ fn inputs<'a, D: Backend>(
     q: &'a DeviceTensor<D>,
     k: &'a KvTensor<D>,
     v: Option<&'a KvTensor<D>>,
+    [sinks, slopes, mask, bias, lists]: &'a [Option<DeviceTensor<D>>; 5],
 ) -> Result<Inputs<'a, D::Memory>> {
-    let (spec, v) = (workload.spec, v.unwrap_or(k));
+    let (spec, v) = (workload.spec(), v.unwrap_or(k));
     let layout = if workload.head_major { KvLayout::HeadMajor } else { KvLayout::TokenMajor };
     let view = |tensor: &'a DeviceTensor<D>| layout.as_token_major(tensor.view());
-    let values = view(&v.elements)?.narrow(3, 0..spec.v_format.stored_len(spec.v_head_dim))?;
-    let scales = |of: &'a KvTensor<D>| of.scales.as_ref().map(view).transpose();
-    let inputs = Inputs::new(q.view(), view(&k.elements)?, values);
+    let values = view(&v.0)?.narrow(3, 0..spec.v_format.stored_len(spec.v_head_dim))?;
+    let scales = |of: &'a KvTensor<D>| of.1.as_ref().map(view).transpose();
+    let inputs = Inputs::new(q.view(), view(&k.0)?, values);
     let inputs = scales(k)?.into_iter().fold(inputs, Inputs::k_scales);
-    Ok(scales(v)?.into_iter().fold(inputs, Inputs::v_scales))
+    let inputs = scales(v)?.into_iter().fold(inputs, Inputs::v_scales);
+    // A cache of i8 with no tensor of scales must have its one scale stated.
+    let inputs = inputs.kv_scales(1.0, 1.0);
+    let inputs = workload.scale.into_iter().fold(inputs, Inputs::scale);
+    let inputs = workload.softcap.into_iter().fold(inputs, Inputs::softcap);
+    let given = |tensor: &'a Option<DeviceTensor<D>>| tensor.iter().map(DeviceTensor::view);
+    let inputs = given(sinks).fold(inputs, Inputs::sinks);
+    let inputs = given(slopes).fold(inputs, Inputs::alibi_slopes);
+    let inputs = given(mask).fold(inputs, Inputs::mask);
+    let inputs = given(bias).fold(inputs, Inputs::bias);
+    Ok(given(lists).fold(inputs, Inputs::key_indices))
 }
 
 impl<D: Backend> Layer<D> {
     fn new(device: &D, workload: &Workload, data: &HostData, layer: usize) -> Result<Self> {
-        let (spec, tokens) = (workload.spec, workload.tokens());
+        let (spec, tokens) = (workload.spec(), workload.tokens());
         let ([rows, keys], heads) = (workload.kv_rows(), spec.kv_heads);
         let kv_shape = if workload.head_major { [rows, heads, keys] } else { [rows, keys, heads] };
+        let stored =
+            |noise: &KvNoise| noise.tensors(&kv_shape, |it, shape| it.tensor(device, layer, shape));
         Ok(Self {
             q: data.q.tensor(device, layer, &[tokens, spec.q_heads, spec.head_dim])?,
-            k: data.k.tensor(device, layer, kv_shape)?,
-            v: data.v.as_ref().map(|v| v.tensor(device, layer, kv_shape)).transpose()?,
+            k: stored(&data.k)?,
+            v: (!workload.latent).then(|| stored(&data.v)).transpose()?,
             out: DeviceTensor::zeros(device, spec.dtype, &[tokens, spec.q_heads, spec.v_head_dim])?,
         })
     }
@@ -176,7 +195,7 @@ impl<D: Backend> Layer<D> {
 
 impl<D: Backend> PrefixByHand<D> {
     fn new(device: &D, workload: &Workload, data: &HostData) -> Result<Self> {
-        let (spec, tokens) = (workload.spec, workload.tokens());
+        let (spec, tokens) = (workload.spec(), workload.tokens());
         let shape = [2, tokens, spec.q_heads, spec.v_head_dim];
         Ok(Self {
             batch: data.prefix_batch(workload),

@@ -24,7 +24,6 @@ const MAX_PROBE_BYTES: u128 = 1 << 30;
 
 /// The outcome of tuning one spec in one role.
 #[derive(Debug, Clone, Copy, PartialEq)]
-#[non_exhaustive]
 pub struct Choice {
     /// The role.
     pub role: Role,
@@ -47,13 +46,13 @@ pub fn tune<D: Backend>(
     spec: Spec,
     tuning: &mut Tuning,
 ) -> Result<Vec<Choice>> {
-    let untuned = runtime.with_tuning(Tuning::default());
+    // Each tile is checked here, and the self-check would put another in place of one that failed.
+    let untuned = runtime.with_tuning(Tuning::default()).with_self_check(false);
     Attention::new(&untuned, spec)?;
     let prefill = tune_role(&untuned, spec, Role::Prefill)?;
     let decode = tune_role(&untuned, spec, Role::Decode)?;
-    let mut tiles = Tiles::default();
-    [tiles.prefill, tiles.decode] = [prefill, decode].map(|choice| Some(choice?.tile));
-    tuning.set(spec, tiles);
+    let tile = |choice: Option<Choice>| Some(choice?.tile);
+    tuning.set(spec, Tiles { prefill: tile(prefill), decode: tile(decode) });
     Ok(prefill.into_iter().chain(decode).collect())
 }
 
@@ -129,8 +128,8 @@ fn try_tile<D: Backend>(
         Role::Decode => tiles.decode = Some(tile),
         _ => tiles.prefill = Some(tile),
     }
-    tuning.set(step.workload.spec, tiles);
-    step.attention = Attention::new(&runtime.with_tuning(tuning), step.workload.spec)?;
+    tuning.set(step.workload.spec(), tiles);
+    step.attention = Attention::new(&runtime.with_tuning(tuning), step.workload.spec())?;
     step.clear_outputs()?;
     step.run()?;
     step.verify()?;

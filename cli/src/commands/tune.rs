@@ -3,11 +3,8 @@
 use std::{collections::BTreeSet, path::PathBuf};
 
 use comfy_table::Cell;
-use heedful::{Attention, DType, Device, Spec, backend::Tile, hal::DeviceKind};
-use heedful_benches::{
-    KvTypes,
-    speed::{Choice, Workload, tune},
-};
+use heedful::{Attention, DType, Device, KvTypes, Spec, backend::Tile, hal::DeviceKind};
+use heedful_benches::speed::{Choice, Workload, tune};
 use serde_json::json;
 
 use crate::{
@@ -112,23 +109,18 @@ fn role(choice: &Choice) -> String {
     format!("{:?}", choice.role).to_lowercase()
 }
 
+/// The heads and types, and then every other field that a plain spec does not have.
 fn summarise(spec: &Spec) -> String {
-    let Spec { q_heads, kv_heads, head_dim, v_head_dim, dtype, .. } = *spec;
-    let kv_types = KvTypes::of(spec).to_string();
-    let features = [
-        (spec.softcap, "softcap"),
-        (spec.sinks, "sinks"),
-        (spec.alibi, "alibi"),
-        (spec.mask, "mask"),
-        (spec.bias, "bias"),
-        (spec.invariant, "invariant"),
-    ];
+    let (Spec { q_heads, kv_heads, head_dim, dtype, .. }, types) = (*spec, KvTypes::of(spec));
     let mut parts = vec![format!("{q_heads}/{kv_heads} heads of {head_dim}"), dtype.to_string()];
-    parts.extend((v_head_dim != head_dim).then(|| format!("values of {v_head_dim}")));
-    parts.extend((kv_types != dtype.name()).then(|| format!("{kv_types} cache")));
-    parts.extend(spec.page_size.map(|keys| format!("pages of {keys}")));
-    parts.extend(spec.key_ranges.map(|most| format!("key ranges ({most})")));
-    parts.extend(spec.key_lists.map(|it| format!("lists of {} x {}", it.entries, it.index_block)));
-    parts.extend(features.into_iter().filter(|(on, _)| *on).map(|(_, name)| name.to_owned()));
+    parts.extend((types.to_string() != dtype.name()).then(|| format!("{types} cache")));
+    let (own, plain) =
+        (json!(spec), json!(types.apply(Spec::new(q_heads, kv_heads, head_dim, dtype))));
+    let others =
+        own.as_object().into_iter().flatten().filter(|(name, value)| plain[name] != **value);
+    parts.extend(others.map(|(name, value)| match value.as_bool() {
+        Some(true) => name.clone(),
+        _ => format!("{name} {}", value.to_string().replace('"', "")),
+    }));
     parts.join(", ")
 }

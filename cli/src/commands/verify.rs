@@ -7,11 +7,8 @@ use std::{
 };
 
 use comfy_table::Cell;
-use heedful::{Backend, DType, Error, Runtime, hal::DeviceInfo, model::Model};
-use heedful_benches::{
-    KvTypes,
-    speed::{Step, Sweep},
-};
+use heedful::{Backend, DType, Error, KvTypes, Runtime, hal::DeviceInfo, model::Model};
+use heedful_benches::speed::{Step, Sweep};
 use heedful_conformance::{Report, Row, Suite, Verdict};
 use serde_json::json;
 

@@ -3,14 +3,13 @@
 mod plot;
 
 use heedful::{
-    Error, Result,
+    Error, KvTypes, Result,
     limits::MAX_SEQS,
     model::{Kind, Layer, Model},
 };
 pub use plot::sweep_svg;
 
 use super::{Workload, workload::within};
-use crate::KvTypes;
 
 /// A step gets layers until they pass any processor's cache, or its arithmetic hides the memory.
 const ENOUGH_BYTES: u128 = 256 << 20;
@@ -191,17 +190,20 @@ impl Sizes {
         }
         within("the batch size", self.batch_size as u128, 1, MAX_SEQS as u128)?;
         let seqs = vec![[self.new_tokens.unwrap_or(self.keys), self.keys]; self.batch_size];
-        let mut workload = Workload::draft(name, spec, layer.mask, 1, &seqs)?;
+        let mut workload = Workload::new(name, spec, layer.mask, 1, &seqs)?;
         workload.scale = self.head_dim.is_none().then_some(layer.scale);
-        workload.softcap = layer.softcap.unwrap_or(workload.softcap);
+        workload.softcap = layer.softcap;
         workload.latent = layer.latent;
-        workload.lists_per_token = if layer.list_for_each_kv_head { spec.kv_heads } else { 1 };
+        workload
+            .key_lists
+            .iter_mut()
+            .for_each(|lists| lists.per_kv_head = layer.list_for_each_kv_head);
 
         let scores = workload.most_pairs() * spec.q_heads as u128;
         let enough = (ENOUGH_BYTES.div_ceil(workload.layer_bytes()))
             .min(ENOUGH_SCORES.div_ceil(scores.max(1)));
         workload.layers = most_layers.min(enough as usize);
-        workload.checked()
+        workload.completed()
     }
 
     /// Words for the size along `axis`, unless it is the model's own.

@@ -188,8 +188,12 @@ impl<'a> Report<'a> {
             ("format_version", json!(FORMAT_VERSION)),
         ]);
         let owned = |(name, value): (&str, Value)| (name.to_owned(), value);
-        let columns = workload.columns().into_iter().map(owned);
-        first.into_iter().map(owned).chain(columns).chain(last.into_iter().map(owned)).collect()
+        first
+            .into_iter()
+            .map(owned)
+            .chain(workload.columns())
+            .chain(last.into_iter().map(owned))
+            .collect()
     }
 
     fn print_table(&self) {

@@ -3,13 +3,10 @@
 use std::path::PathBuf;
 
 use heedful::{
-    DType, Mask, Spec,
+    DType, KvTypes, Mask, Spec,
     model::{Layer, Model},
 };
-use heedful_benches::{
-    KvTypes,
-    speed::{Point, Sweep},
-};
+use heedful_benches::speed::{Point, Sweep};
 
 use crate::{
     failure::Outcome,

@@ -1,10 +1,11 @@
-use heedful::DType;
-use serde_json::json;
+use std::collections::HashSet;
 
-use super::*;
+use serde_json::{Value, json};
+
+use super::{file::parse, *};
 
 /// One decode of 4 heads over 2, of size 8, in f16 on 9 keys, with these changes.
-pub fn with(changes: Value) -> Parsed<Workload> {
+pub fn with(changes: Value) -> Result<Workload, String> {
     let mut fields = json!({
         "name": "w", "q_heads": 4, "kv_heads": 2, "head_dim": 8, "dtype": "f16", "seqs": [[1, 9]]
     });
@@ -35,7 +36,7 @@ fn every_key_reaches_the_workload() {
     let spec = spec.paged(3).with_softcap().with_sinks().with_alibi().with_mask().with_bias();
     let mask = Mask::causal().with_window_left(5).with_window_right(6).with_chunk(7);
     let expected = Workload::new("w", spec, mask, 2, &[[1, 9]]).unwrap();
-    assert_eq!(workload, Ok(Workload { scale: Some(2.0), softcap: 30.0, ..expected }));
+    assert_eq!(workload, Ok(Workload { scale: Some(2.0), softcap: Some(30.0), ..expected }));
 }
 
 #[test]
@@ -43,21 +44,21 @@ fn a_bad_value_is_named() {
     for (changes, named) in [
         (json!({"q_heads": "4"}), r#"q_heads is "4""#),
         (json!({"q_heads": 3}), "q_heads is 3"),
-        (json!({"head_dim": null}), "head_dim is missing"),
-        (json!({"dtype": "f8e4m3"}), r#"dtype is "f8e4m3""#),
-        (json!({"kv_dtype": "bool"}), r#"kv_dtype is "bool""#),
-        (json!({"v_dtype": "u8"}), r#"v_dtype is "u8""#),
+        (json!({"head_dim": null}), "missing field `head_dim`"),
+        (json!({"dtype": "f8e4m3"}), "f8e4m3"),
+        (json!({"kv_dtype": "bool"}), r#"kv_dtype: the type is "bool""#),
+        (json!({"v_dtype": "u8"}), r#"v_dtype: the type is "u8""#),
         (json!({"kv_dtype": "q8_0"}), "head_dim is 8"),
         (json!({"latent": true, "v_head_dim": 9}), "V is 9 of f16 and K is 8 of f16"),
-        (json!({"mask": {"block": 0}}), "mask.block is 0"),
-        (json!({"key_lists": {"cuont": 4}}), "among: count, index_block, per_kv_head"),
+        (json!({"mask": {"block": 0}}), r#"mask is {"block":0}, but must be true, false or"#),
+        (json!({"key_lists": {"cuont": 4}}), "unknown field `cuont`, expected one of `count`"),
         (json!({"key_lists": {"count": 1_u64 << 40}}), "1099511627776"),
-        (json!({"key_ranges": {"first": 4}}), "key_ranges.window is missing"),
+        (json!({"key_ranges": {"first": 4}}), r#"key_ranges is {"first":4}, but"#),
         (json!({"key_ranges": {"window": 4, "spans": []}}), "just one of"),
         (json!({"key_ranges": {"parents": [0]}}), "parents[0] is 0"),
         (json!({"key_ranges": {"parents": [-1, 0]}}), "seqs[0] has 1 new tokens"),
-        (json!({"key_ranges": [[[-1, 3]]]}), "key_ranges[0] is [[-1,3]]"),
-        (json!({"key_ranges": []}), "key_ranges has 0 entries"),
+        (json!({"key_ranges": [[[-1, 3]]]}), "key_ranges is [[[-1,3]]], but"),
+        (json!({"key_ranges": []}), "key_ranges: there are 0 entries"),
         (json!({"shared_prefix": 4}), "give a page_size"),
         (json!({"shared_prefix": 4, "page_size": 3}), "a multiple of page_size"),
         (json!({"shared_prefix": 9, "page_size": 3}), "only 8 keys before"),
@@ -70,6 +71,7 @@ fn a_bad_value_is_named() {
         (json!({"page_size": 0}), "page_size is 0"),
         (json!({"layers": 0}), "layers is 0"),
         (json!({"softcap": 0}), "softcap is 0"),
+        (json!({"ranges_per_query": 1}), "unknown field `ranges_per_query`"),
         (json!({"casual": true}), "unknown field `casual`"),
         (json!({"seqs": []}), "the length of seqs is 0"),
         (json!({"seqs": [[0, 4]]}), "the sum of new tokens in seqs is 0"),
@@ -81,4 +83,48 @@ fn a_bad_value_is_named() {
         let message = with(changes).unwrap_err();
         assert!(message.contains(named), "{message}");
     }
+}
+
+#[test]
+fn any_change_to_the_work_changes_the_fingerprint_and_a_new_name_does_not() {
+    let changes = [
+        json!({}),
+        json!({"softcap": 30}),
+        json!({"softcap": 50}),
+        json!({"layers": 2}),
+        json!({"scale": 2}),
+        json!({"sinks": true}),
+        json!({"dtype": "bf16"}),
+        json!({"page_size": 16}),
+        json!({"invariant": true}),
+        json!({"window_left": 0}),
+        json!({"key_ranges": [[[0, 2]]]}),
+        json!({"key_ranges": [[[1, 3]]]}),
+        json!({"seqs": [[1, 9], [1, 4], [1, 4]]}),
+        json!({"seqs": [[1, 9], [1, 5], [1, 3]]}),
+    ];
+    let prints = changes.map(|fields| with(fields).unwrap().fingerprint());
+    assert_eq!(HashSet::<_>::from_iter(&prints).len(), prints.len());
+    assert_eq!(with(json!({"name": "other"})).unwrap().fingerprint(), prints[0]);
+    // Saved baselines hold this, so it may never change.
+    assert_eq!(prints[0], "ac5d1eba590244d0");
+}
+
+#[test]
+fn a_workload_keeps_its_spec_and_its_case_runs() {
+    let spec = Spec::new(4, 2, 32, DType::F16).with_key_ranges(3).with_key_lists(4, 2).with_sinks();
+    let spec = "i8/q4_0".parse::<KvTypes>().unwrap().apply(spec.with_bias().with_invariant());
+    let workload = Workload::new("w", spec, Mask::causal(), 1, &[[3, 20], [1, 9]]).unwrap();
+    assert_eq!(workload.spec(), spec);
+    let case = workload.case().unwrap().with_reference().unwrap();
+    case.verify(&heedful::Runtime::cpu().unwrap()).unwrap();
+}
+
+#[test]
+fn spans_see_both_ways_in_a_causal_workload() {
+    let spans = json!({"causal": true, "key_ranges": {"spans": [[0, 4]]}, "seqs": [[4, 4]]});
+    assert_eq!(
+        with(spans).unwrap().operations(),
+        with(json!({"seqs": [[4, 4]]})).unwrap().operations()
+    );
 }

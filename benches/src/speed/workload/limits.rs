@@ -1,0 +1,180 @@
+//! What a workload must be to be timed, and the memory that it takes.
+
+use std::sync::Arc;
+
+use heedful::{
+    Batch, Error, KeyRanges, KvTypes, Mask, Result, Sequence, Spec,
+    limits::{MAX_KEYS, MAX_SEQS, MAX_TOKENS, check_spec},
+    model::MAX_LAYERS,
+};
+
+use super::{Ranges, Workload};
+use crate::key_bytes;
+
+/// More than any one device holds.
+const MAX_TENSOR_BYTES: u128 = 1 << 39;
+/// A page's id is held several times over, which counts when pages are tiny.
+const TABLE_BYTES_PER_PAGE: u128 = 32;
+const MAX_PAGES: u128 = 1 << 28;
+/// Several times a causal prompt of 128k tokens on 64 heads, which takes a CPU many minutes.
+const MAX_SCORES: u128 = 2_000_000_000_000;
+/// A checked row's K and V are copied, and then widened for the reference.
+const CHECK_BYTES_PER_ELEMENT: u128 = 20;
+
+impl Workload {
+    /// Checks the fields, fills in the defaults, and works out the key ranges.
+    pub(crate) fn completed(mut self) -> Result<Self> {
+        check_spec(&self.spec())?;
+        self.plan_mask().check()?;
+        within("layers", self.layers as u128, 1, MAX_LAYERS as u128)?;
+        within("the length of seqs", self.seqs.len() as u128, 1, MAX_SEQS as u128)?;
+        for (index, &[tokens, keys]) in self.seqs.iter().enumerate() {
+            let field = format!("seqs[{index}][0], the new tokens,");
+            within(&field, tokens as u128, 0, MAX_TOKENS as u128)?;
+            within(&format!("seqs[{index}][1], the keys,"), keys as u128, 0, MAX_KEYS as u128)?;
+        }
+        within("the sum of new tokens in seqs", self.tokens() as u128, 1, MAX_TOKENS as u128)?;
+
+        self.ranges =
+            self.key_ranges.as_ref().map(|it| self.ranges_of(it).map(Arc::new)).transpose()?;
+        let most = self.ranges.as_ref().map(|ranges| ranges.most_per_query());
+        self.ranges_per_query = self.ranges_per_query.or(most);
+        let spec = self.spec();
+        (self.v_head_dim, self.kv_dtype) = (Some(spec.v_head_dim), Some(KvTypes::of(&spec)));
+        check_spec(&spec)?;
+        self.check_values().and(self.check_shared_prefix()).map_err(Error::Invalid)?;
+
+        within("the size of the tensors in bytes", self.tensor_bytes(), 0, MAX_TENSOR_BYTES)?;
+        within("the number of pages", self.table_len(), 0, MAX_PAGES)?;
+        let scores = self.most_pairs() * (self.q_heads * self.layers) as u128;
+        within("the number of scores in a step", scores, 0, MAX_SCORES)?;
+        Ok(self)
+    }
+
+    fn check_values(&self) -> Result<(), String> {
+        let name = &self.name;
+        if name.trim().is_empty() || name.contains(char::is_control) {
+            return Err(format!("name is {name:?}, but must be a line of text"));
+        }
+        let at_least = self.at_least.map(|ratio| ratio as f32);
+        for (field, number) in
+            [("scale", self.scale), ("softcap", self.softcap), ("at_least", at_least)]
+        {
+            if let Some(number) = number.filter(|number| !number.is_normal() || *number < 0.0) {
+                return Err(format!("{field} is {number}, but must be a positive number"));
+            }
+        }
+        if self.at_least.is_some() && self.beside.is_none() {
+            return Err("at_least is a ratio of two speeds, so it needs beside".into());
+        }
+        let (Spec { head_dim, v_head_dim, .. }, KvTypes { k, v }) =
+            (self.spec(), KvTypes::of(&self.spec()));
+        if self.latent && (v_head_dim > head_dim || k != v) {
+            return Err(format!(
+                "latent makes V a part of K, but V is {v_head_dim} of {v} and K is {head_dim} of {k}"
+            ));
+        }
+        Ok(())
+    }
+
+    fn check_shared_prefix(&self) -> Result<(), String> {
+        let (prefix, spec) = (self.shared_prefix, self.spec());
+        let context = self.placed().map(|seq| seq.keys.saturating_sub(seq.tokens)).min();
+        let by_position = ![Mask::causal(), Mask::full()].contains(&self.plan_mask())
+            || (spec.alibi || spec.sinks || spec.mask || spec.bias)
+            || (spec.key_ranges.is_some() || spec.key_lists.is_some());
+        let rule = match (spec.page_size, context.unwrap_or(0)) {
+            _ if prefix == 0 && self.by_hand => "by_hand needs one".into(),
+            _ if prefix == 0 => return Ok(()),
+            (None, _) => "only a cache shares keys: give a page_size".into(),
+            (Some(size), _) if !prefix.is_multiple_of(size) => {
+                format!("must be a multiple of page_size, which is {size}")
+            }
+            (_, context) if prefix > context => {
+                format!("a sequence has only {context} keys before its new tokens")
+            }
+            _ if self.by_hand && by_position => {
+                "by_hand takes no window, chunk, sinks, alibi, mask, bias, ranges or lists".into()
+            }
+            _ => return Ok(()),
+        };
+        Err(format!("shared_prefix is {prefix}, but {rule}"))
+    }
+
+    /// The ranges of each token as they are listed, or those of a pattern that every sequence follows.
+    fn ranges_of(&self, pattern: &Ranges) -> Result<KeyRanges> {
+        let batch = Batch::from_iter(self.placed().map(|seq| Sequence::new(seq.tokens, seq.keys)));
+        let as_ranges =
+            |ends: &[[usize; 2]]| Vec::from_iter(ends.iter().map(|&[start, end]| start..end));
+        let refuse = |why: String| Err(Error::Invalid(why));
+        let ranges = match pattern {
+            Ranges::Listed(listed) if listed.len() != self.tokens() => refuse(format!(
+                "there are {} entries, but seqs has {} new tokens",
+                listed.len(),
+                self.tokens()
+            )),
+            Ranges::Listed(listed) => {
+                let mut ranges = KeyRanges::new();
+                listed.iter().for_each(|of_token| ranges.push(as_ranges(of_token)));
+                Ok(ranges)
+            }
+            Ranges::Window { first, window } => {
+                KeyRanges::first_keys_and_window(&batch, first.unwrap_or(0), *window)
+            }
+            Ranges::Spans { spans } => {
+                KeyRanges::from_spans(&batch, &vec![&as_ranges(spans); self.seqs.len()])
+            }
+            Ranges::Tree { .. } if self.alibi || self.window_left.or(self.chunk).is_some() => {
+                refuse("parents take no window_left, chunk or alibi".into())
+            }
+            Ranges::Tree { parents } => {
+                match self.seqs.iter().position(|seq| seq[0] != parents.len()) {
+                    Some(seq) => refuse(format!(
+                        "parents has {} entries, but seqs[{seq}] has {} new tokens",
+                        parents.len(),
+                        self.seqs[seq][0]
+                    )),
+                    None => KeyRanges::from_parents(&batch, &parents.repeat(self.seqs.len())),
+                }
+            }
+        };
+        ranges.map_err(|error| Error::Invalid(format!("key_ranges: {error}")))
+    }
+
+    /// The entries of the block table, of which there are none without a cache.
+    fn table_len(&self) -> u128 {
+        self.page_size.map_or(0, |_| self.table_entries() as u128)
+    }
+
+    /// The memory of one layer's Q, K, V and output.
+    pub(crate) fn layer_bytes(&self) -> u128 {
+        let slots = self.pages() as u128 * self.page_size() as u128;
+        self.query_bytes() + slots * key_bytes(&self.spec(), self.latent) as u128
+    }
+
+    /// The device's memory for a step. Layers share one mask tensor, one bias and their key lists.
+    pub(crate) fn tensor_bytes(&self) -> u128 {
+        self.layers as u128 * self.layer_bytes() + self.shared_bytes()
+    }
+
+    /// The host's memory for making a step's inputs and checking its output.
+    pub(crate) fn host_bytes(&self) -> u128 {
+        let Spec { head_dim, v_head_dim, .. } = self.spec();
+        let row =
+            self.within_mask().map(|keys| keys.len()).max().unwrap_or(0) * (head_dim + v_head_dim);
+        self.shared_bytes()
+            + self.table_len() * TABLE_BYTES_PER_PAGE
+            + row as u128 * CHECK_BYTES_PER_ELEMENT
+    }
+
+    fn shared_bytes(&self) -> u128 {
+        self.tokens() as u128 * self.most_keys() as u128 * self.bytes_per_pair() + self.list_bytes()
+    }
+}
+
+pub fn within(field: &str, value: u128, min: u128, max: u128) -> Result<()> {
+    if (min..=max).contains(&value) {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!("{field} is {value}, but must be from {min} to {max}")))
+}
