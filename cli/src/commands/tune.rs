@@ -3,7 +3,11 @@
 use std::{collections::BTreeSet, path::PathBuf};
 
 use comfy_table::Cell;
-use heedful::{Attention, DType, Device, KvTypes, Spec, backend::Tile, hal::DeviceKind};
+use heedful::{
+    Attention, DType, Device, KvTypes, Spec,
+    hal::{DeviceInfo, DeviceKind},
+    tuning::Tuning,
+};
 use heedful_benches::speed::{Choice, Workload, tune};
 use serde_json::json;
 
@@ -25,7 +29,7 @@ pub struct Args {
     /// Tune for the layers of these workloads
     #[arg(long, value_name = "WORKLOADS.json", conflicts_with = "model")]
     workloads: Option<PathBuf>,
-    /// Where to store the result; entries from --tuning are kept in it
+    /// Add the result to this file, with the entries of --tuning
     #[arg(long, value_name = "FILE", default_value = "heedful-tuning.json")]
     out: PathBuf,
     /// The type that the model runs in [default: the config's]
@@ -45,6 +49,7 @@ pub struct Args {
 pub fn run(args: Args, options: &Options) -> Outcome {
     let specs = specs(&args)?;
     destination::check(Some(&args.out), &[&args.model, &args.workloads])?;
+    Tuning::check_path(&args.out)?;
     let runtime = device::open(options)?;
     let (mut tuning, mut choices) = (runtime.tuning().clone(), Vec::new());
     // A layer that the device cannot serve is found before any other is timed.
@@ -60,8 +65,7 @@ pub fn run(args: Args, options: &Options) -> Outcome {
 
     let info = runtime.device().info();
     if options.json {
-        let emulated = info.kind == DeviceKind::Emulated;
-        choices.iter().for_each(|(spec, choice)| output::json(&to_json(spec, choice, emulated)));
+        choices.iter().for_each(|(spec, choice)| output::json(&to_json(spec, choice, info)));
     } else {
         output::line(device::describe(info) + "\n");
         let header = ["layer", "role", "candidates", "default", "chosen", "speedup"];
@@ -85,16 +89,16 @@ fn specs(args: &Args) -> Outcome<BTreeSet<Spec>> {
     })
 }
 
-fn to_json(spec: &Spec, choice: &Choice, emulated: bool) -> serde_json::Value {
-    let tile = |tile: Tile| json!({ "rows": tile.rows, "keys": tile.keys });
+fn to_json(spec: &Spec, choice: &Choice, info: &DeviceInfo) -> serde_json::Value {
     json!({
         "layer": summarise(spec),
         "role": role(choice),
         "candidates": choice.candidates,
-        "default": tile(choice.default),
-        "chosen": tile(choice.tile),
+        "default": choice.default,
+        "chosen": choice.tile,
         "speedup": choice.speedup,
-        "emulated": emulated,
+        "emulated": info.kind == DeviceKind::Emulated,
+        "products": device::products(info),
     })
 }
 
