@@ -147,8 +147,12 @@ fn layers_with_a_window_or_a_chunk_hold_fewer_pages_than_the_full_ones_beside_th
 #[test]
 fn an_encoder_has_no_cache_no_decode_and_no_prompt_cut_in_two() {
     let folder = Folder::new();
-    folder.write_config(json!({"model_type": "modernbert", "local_attention": 16}));
-    for mode in ["merged", "padded"] {
+    let configs = [
+        json!({"model_type": "modernbert", "local_attention": 16}),
+        json!({"model_type": "mpnet"}),
+    ];
+    for (config, mode) in configs.iter().flat_map(|it| [(it, "merged"), (it, "padded")]) {
+        folder.write_config(config.clone());
         let flags = format!("--max-batch-tokens 200 --prefill {mode}");
         let report = folder.json(&format!("replay trace.csv --model config.json {flags}"));
         let counts = ["steps", "prompt_tokens", "decode_tokens", "caches"];

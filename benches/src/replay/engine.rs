@@ -1,4 +1,4 @@
-//! Serves steps: takes pages, refills one plan for each kind of layer, and runs the layers.
+//! Serves steps through a [`ModelCache`], and checks some of their outputs.
 
 use std::{
     collections::HashMap,
@@ -6,15 +6,14 @@ use std::{
 };
 
 use heedful::{
-    AppendPlan, Attention, Backend, Batch, Bucket, Error, Mask, PageAllocator, Plan, Result,
-    Runtime,
-    model::{Layer, Model},
+    Attention, Backend, Batch, Bucket, Error, ModelCache, Plan, Result, Runtime,
+    model::{Kind, Layer, Model},
     prefill::Layout,
 };
 
 use super::{
     Options, Report,
-    layers::{Allotment, Layers},
+    layers::{Allotment, Layers, Target},
     pass::{self, Pass},
     prefixes::{Link, Prefixes},
     schedule::{Step, shape},
@@ -28,30 +27,17 @@ const REPLANNED_GROWTH: usize = 64;
 
 pub struct Engine<'a, D: Backend> {
     device: &'a D,
-    kinds: Vec<KindOfLayer<'a, D>>,
+    /// `None` for an encoder, which has only a plan for each bucket and kind of layer.
+    cache: Option<ModelCache<D>>,
+    encoder_plans: HashMap<Bucket, Vec<Plan<D>>>,
+    /// The layers of each kind. A dry run has none.
+    kinds: Vec<Layers<'a, D>>,
     prefill: Option<Layout>,
     unchecked: Vec<Bucket>,
-    is_dry: bool,
     steps_served: usize,
     /// In a dry run, the shape of the last step that was planned, if that had only decodes.
     planned_decodes: Option<Bucket>,
     rng: fastrand::Rng,
-}
-
-/// What the layers of one kind share. All of it is made before the first step.
-struct KindOfLayer<'a, D: Backend> {
-    mask: Mask,
-    plans: HashMap<Bucket, Plan<D>>,
-    /// `None` for an encoder.
-    paging: Option<Paging<D>>,
-    /// `None` in a dry run.
-    layers: Option<Layers<'a, D>>,
-}
-
-struct Paging<D: Backend> {
-    page_size: usize,
-    allocator: PageAllocator,
-    appends: HashMap<Bucket, AppendPlan<D>>,
 }
 
 impl<'a, D: Backend> Engine<'a, D> {
@@ -63,42 +49,55 @@ impl<'a, D: Backend> Engine<'a, D> {
         report: &Report,
         options: &Options,
     ) -> Result<Self> {
-        let buckets = Vec::from_iter(report.buckets_used.keys().copied());
-        let mut kinds = Vec::new();
+        let (device, buckets) =
+            (runtime.device(), Vec::from_iter(report.buckets_used.keys().copied()));
+        let (mut kinds, mut cached, mut encoder_plans) =
+            (Vec::new(), Vec::new(), HashMap::<_, Vec<_>>::new());
         for (kind, &memory) in model.kinds().iter().zip(memory) {
-            let attention = Attention::new(runtime, kind.spec)?.with_buckets(&report.bucket_set)?;
-            let plan = |&bucket| Ok((bucket, attention.plan_in(bucket, &Batch::new(), kind.mask)?));
-            let paging = |page_size| Paging::new(&attention, page_size, memory.pages, &buckets);
-            let of_kind = |layer: &Layer| layer.kind() == *kind;
-            let layers = model.layers().iter().copied().filter(of_kind).collect();
-            kinds.push(KindOfLayer {
-                mask: kind.mask,
-                plans: buckets.iter().map(plan).collect::<Result<_>>()?,
-                paging: kind.spec.page_size.map(paging).transpose()?,
-                layers: (!options.dry_run)
-                    .then(|| Layers::new(&attention, layers, prefixes, memory))
-                    .transpose()?,
-            });
+            let layers =
+                Vec::from_iter(model.layers().iter().copied().filter(|it| it.kind() == *kind));
+            let first_cache = cached.len();
+            cached.extend(std::iter::repeat_n(with_own_cache(layers[0]), memory.sets.max(1)));
+            if !options.dry_run {
+                kinds.push(Layers::new(device, layers, first_cache, prefixes, memory)?);
+            }
+            for &bucket in buckets.iter().filter(|_| model.is_encoder()) {
+                let attention =
+                    Attention::new(runtime, kind.spec)?.with_buckets(&report.bucket_set)?;
+                let plan = attention.plan_in(bucket, &Batch::new(), kind.mask)?;
+                encoder_plans.entry(bucket).or_default().push(plan);
+            }
         }
-        let (device, rng) = (runtime.device(), fastrand::Rng::with_seed(0));
-        let (prefill, is_dry) = (options.prefill, options.dry_run);
+        let pages = |kind: &Kind| {
+            model.kinds().iter().position(|it| it == kind).map_or(0, |i| memory[i].pages)
+        };
+        let cache = ModelCache::builder(runtime, &cached).pages_for(pages);
+        let cache = cache.buckets(&report.bucket_set).dry_run(options.dry_run);
         Ok(Self {
             device,
+            cache: (!model.is_encoder()).then(|| cache.build()).transpose()?,
+            encoder_plans,
             kinds,
-            prefill,
+            prefill: options.prefill,
             unchecked: buckets,
-            is_dry,
             steps_served: 0,
             planned_decodes: None,
-            rng,
+            rng: fastrand::Rng::with_seed(0),
         })
     }
 
     pub fn serve(&mut self, step: &Step, report: &mut Report) -> Result<()> {
         let start = Instant::now();
-        self.kinds.iter_mut().try_for_each(|kind| kind.take_pages(step))?;
+        self.cache.iter_mut().try_for_each(|cache| resume_prefixes(cache, step))?;
         let untimed = self.needs_a_plan(step).then(|| self.run(step, report)).transpose()?;
-        self.kinds.iter_mut().try_for_each(|kind| kind.free_pages(step))?;
+        if let Some(cache) = &mut self.cache {
+            if untimed.is_none() {
+                cache.advance(&Vec::from_iter(
+                    step.decodes.iter().map(|it| (it.request as u64, 1)),
+                ))?;
+            }
+            keep_prefixes_and_free(cache, step)?;
+        }
         let time = untimed.map(|untimed| start.elapsed().saturating_sub(untimed));
         report.step_times.add(time.or(report.step_times.last()).unwrap_or_default(), 1);
         self.steps_served += 1;
@@ -106,7 +105,8 @@ impl<'a, D: Backend> Engine<'a, D> {
     }
 
     fn needs_a_plan(&mut self, step: &Step) -> bool {
-        let decodes = (self.is_dry && step.prompts.is_empty()).then(|| shape(&step.decodes));
+        let decodes =
+            (self.kinds.is_empty() && step.prompts.is_empty()).then(|| shape(&step.decodes));
         let is_alike = |(new, old): (Bucket, Bucket)| {
             new.seqs == old.seqs && new.keys.abs_diff(old.keys) <= old.keys / REPLANNED_GROWTH
         };
@@ -123,7 +123,7 @@ impl<'a, D: Backend> Engine<'a, D> {
         let mut untimed = Duration::ZERO;
         for pass in pass::split(step, &report.bucket_set, self.prefill)? {
             untimed += timed(|| self.fill(&pass))?;
-            self.kinds.iter_mut().try_for_each(|kind| kind.run(&pass))?;
+            self.attend(&pass)?;
             self.device.sync()?;
             let unchecked = self.unchecked.len();
             self.unchecked.retain(|&bucket| bucket != pass.group.bucket());
@@ -134,19 +134,34 @@ impl<'a, D: Backend> Engine<'a, D> {
         Ok(untimed)
     }
 
+    fn attend(&mut self, pass: &Pass<'_>) -> Result<()> {
+        if let Some(cache) = &mut self.cache {
+            let mut step =
+                cache.step_in(&pass.group, |prompt| pass.listed[prompt].request as u64)?;
+            self.kinds.iter_mut().try_for_each(|kind| kind.run(Target::Cache(&mut step), pass))?;
+            return step.finish();
+        }
+        let plans = self.encoder_plans.get_mut(&pass.group.bucket());
+        let plans = plans.expect("the same steps were grouped the same way to find the buckets");
+        let batch = pass.group.batch()?;
+        plans.iter_mut().try_for_each(|plan| plan.refill(&batch))?;
+        self.kinds
+            .iter_mut()
+            .zip(plans)
+            .try_for_each(|(kind, plan)| kind.run(Target::Plain(plan), pass))
+    }
+
     pub fn peak_pages(&self) -> Vec<usize> {
-        let pagings = self.kinds.iter().filter_map(|kind| kind.paging.as_ref());
-        pagings.map(|paging| paging.allocator.peak_pages()).collect()
+        self.cache.as_ref().map(ModelCache::peak_pages).unwrap_or_default()
     }
 
     fn fill(&mut self, pass: &Pass<'_>) -> Result<()> {
-        let mut kinds = self.kinds.iter_mut().filter_map(|kind| kind.layers.as_mut());
-        kinds.try_for_each(|layers| layers.fill(self.device, pass))?;
+        self.kinds.iter_mut().try_for_each(|layers| layers.fill(self.device, pass))?;
         Ok(self.device.sync()?)
     }
 
     fn spot_check(&mut self, pass: &Pass<'_>, report: &mut Report) -> Result<()> {
-        for layers in self.kinds.iter().filter_map(|kind| kind.layers.as_ref()) {
+        for layers in &self.kinds {
             let comparison = layers.spot_check(self.device, pass, &mut self.rng)?;
             if !comparison.passed() {
                 let (step, bucket) = (self.steps_served, pass.group.bucket());
@@ -162,63 +177,30 @@ impl<'a, D: Backend> Engine<'a, D> {
     }
 }
 
-impl<D: Backend> KindOfLayer<'_, D> {
-    fn take_pages(&mut self, step: &Step) -> Result<()> {
-        let Some(Paging { allocator, .. }) = &mut self.paging else { return Ok(()) };
-        step.prefixes.evicted.iter().for_each(|&block| allocator.free(sequence_of_block(block)));
-        for &Link { block, request, .. } in &step.prefixes.resumed {
-            allocator.fork(sequence_of_block(block), request as u64)?;
-        }
-        let mut chunks = step.decodes.iter().chain(&step.prompts);
-        chunks.try_for_each(|chunk| allocator.append(chunk.request as u64, chunk.tokens).map(drop))
-    }
-
-    fn run(&mut self, pass: &Pass<'_>) -> Result<()> {
-        const SURVEYED: &str = "the same steps were grouped the same way to find the buckets";
-        let (group, bucket) = (&pass.group, pass.group.bucket());
-        let plan = self.plans.get_mut(&bucket).expect(SURVEYED);
-        let append = match &mut self.paging {
-            Some(Paging { page_size, allocator, appends }) => {
-                let table = |index: usize| allocator.block_table(pass.listed[index].request as u64);
-                let append = appends.get_mut(&bucket).expect(SURVEYED);
-                append.refill(&group.slot_mapping(*page_size, table)?)?;
-                plan.refill(&group.paged_batch(table))?;
-                Some(&*append)
-            }
-            None => plan.refill(&group.batch()?).map(|()| None)?,
-        };
-        self.layers.as_mut().map_or(Ok(()), |layers| layers.run(plan, append, group.shape()))
-    }
-
-    fn free_pages(&mut self, step: &Step) -> Result<()> {
-        let Some(Paging { allocator, .. }) = &mut self.paging else { return Ok(()) };
-        for &Link { block, request, keys } in &step.prefixes.stored {
-            allocator.fork(request as u64, sequence_of_block(block))?;
-            allocator.truncate(sequence_of_block(block), keys)?;
-        }
-        for chunk in step.decodes.iter().chain(&step.prompts) {
-            if chunk.is_last {
-                allocator.free(chunk.request as u64);
-            } else {
-                allocator.free_hidden(chunk.request as u64, self.mask);
-            }
-        }
-        Ok(())
-    }
+/// A replay gives every set of tensors a cache, and runs no compressed entries.
+fn with_own_cache(mut layer: Layer) -> Layer {
+    (layer.shares_cache, layer.compressed) = (false, None);
+    layer
 }
 
-impl<D: Backend> Paging<D> {
-    fn new(
-        attention: &Attention<D>,
-        page_size: usize,
-        pages: usize,
-        buckets: &[Bucket],
-    ) -> Result<Self> {
-        let append =
-            |&bucket: &Bucket| Ok((bucket, attention.plan_append(&vec![-1; bucket.tokens])?));
-        let appends = buckets.iter().map(append).collect::<Result<_>>()?;
-        Ok(Self { page_size, allocator: PageAllocator::new(pages, page_size)?, appends })
+fn resume_prefixes<D: Backend>(cache: &mut ModelCache<D>, step: &Step) -> Result<()> {
+    step.prefixes.evicted.iter().for_each(|&block| cache.free(sequence_of_block(block)));
+    let resume = |link: &Link| cache.fork(sequence_of_block(link.block), link.request as u64);
+    step.prefixes.resumed.iter().try_for_each(resume)
+}
+
+fn keep_prefixes_and_free<D: Backend>(cache: &mut ModelCache<D>, step: &Step) -> Result<()> {
+    for &Link { block, request, keys } in &step.prefixes.stored {
+        cache.fork(request as u64, sequence_of_block(block))?;
+        cache.truncate(sequence_of_block(block), keys)?;
     }
+    for chunk in step.decodes.iter().chain(&step.prompts) {
+        match chunk.is_last {
+            true => cache.free(chunk.request as u64),
+            false => cache.free_hidden(chunk.request as u64),
+        }
+    }
+    Ok(())
 }
 
 /// A cached block is a sequence that ends with it. It ends on a page, so none is ever copied.

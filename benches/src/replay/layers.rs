@@ -1,8 +1,7 @@
-//! The tensors and caches that the layers of one kind run on, and the check of their output.
+//! The tensors that the layers of one kind run on, and the check of their output.
 
 use heedful::{
-    AppendPlan, Attention, Backend, DType, DeviceTensor, Inputs, KvCache, KvLayout, KvTypes, Plan,
-    Result, Spec, model::Layer,
+    Backend, DType, DeviceTensor, Inputs, KvTypes, Plan, Result, Spec, Step, model::Layer,
 };
 use heedful_conformance::{Case, CaseSequence, Comparison, HostTensor, compare_out};
 
@@ -22,7 +21,17 @@ pub struct Layers<'a, D: Backend> {
     prefixes: &'a Prefixes,
     noise: [Noise; 3],
     sets: Vec<TensorSet<D>>,
-    alibi_slopes: Option<PerHead<D>>,
+    alibi_slopes: Option<Numbers<D>>,
+    /// One for each key, which all queries share.
+    bias: Option<Numbers<D>>,
+    /// The first set's place among the cache's layers.
+    first_cache: usize,
+}
+
+/// What a pass attends through.
+pub enum Target<'a, 'b, D: Backend> {
+    Cache(&'a mut Step<'b, D>),
+    Plain(&'a mut Plan<D>),
 }
 
 struct TensorSet<D: Backend> {
@@ -32,11 +41,10 @@ struct TensorSet<D: Backend> {
     v: Option<Activations<D>>,
     key_indices: Option<Activations<D>>,
     out: Activations<D>,
-    cache: Option<KvCache<D>>,
-    sinks: Option<PerHead<D>>,
+    sinks: Option<Numbers<D>>,
 }
 
-struct PerHead<D: Backend> {
+struct Numbers<D: Backend> {
     values: Vec<f32>,
     tensor: DeviceTensor<D>,
 }
@@ -46,6 +54,8 @@ struct PerHead<D: Backend> {
 pub struct Allotment {
     /// Tokens in the largest pass.
     pub tokens: usize,
+    /// Keys in the longest sequence.
+    pub seq_len: usize,
     /// Sets of a layer's tensors, each with a cache if the layer has one.
     pub sets: usize,
     /// Pages in each cache.
@@ -75,25 +85,24 @@ fn key_list(layer: &Layer, position: usize, seed: usize) -> Option<Vec<usize>> {
 }
 
 impl<'a, D: Backend> Layers<'a, D> {
-    /// `layers` is not empty, and all of them have the spec of `attention`.
+    /// `layers` is not empty, and all of them are of one kind.
     pub fn new(
-        attention: &Attention<D>,
+        device: &D,
         layers: Vec<Layer>,
+        first_cache: usize,
         prefixes: &'a Prefixes,
         memory: Allotment,
     ) -> Result<Self> {
-        let (spec, device) = (attention.spec(), attention.runtime().device());
+        let spec = layers[0].spec;
         let ([q, k, v, lists, out], types) = (rows(&layers[0]), KvTypes::of(&spec));
         let activations = |row| Activations::new(device, row, memory.tokens);
         let if_any = |row: Row| (row.bytes() > 0).then(|| activations(row)).transpose();
-        let new_cache = if layers[0].latent { KvCache::latent } else { KvCache::new };
-        let cache = |_| new_cache(attention, memory.pages, KvLayout::default());
-        let per_head = |values: Vec<f32>| {
-            let tensor = DeviceTensor::from_f32(device, DType::F32, &[spec.q_heads], &values);
-            tensor.map(|tensor| PerHead { values, tensor })
+        let upload = |shape: &[usize], values: Vec<f32>| {
+            let tensor = DeviceTensor::from_f32(device, DType::F32, shape, &values);
+            tensor.map(|tensor| Numbers { values, tensor })
         };
-        let sinks = |seed| {
-            per_head(Noise::normal(DType::F32, seed).host_tensor(0, &[spec.q_heads])?.to_f32())
+        let random = |shape: &[usize], seed| {
+            upload(shape, Noise::normal(DType::F32, seed).host_tensor(0, shape)?.to_f32())
         };
         let set = |index: usize| -> Result<_> {
             Ok(TensorSet {
@@ -102,8 +111,7 @@ impl<'a, D: Backend> Layers<'a, D> {
                 v: if_any(v)?,
                 key_indices: if_any(lists)?,
                 out: activations(out)?,
-                cache: spec.page_size.map(cache).transpose()?,
-                sinks: spec.sinks.then(|| sinks(3 + index as u64)).transpose()?,
+                sinks: spec.sinks.then(|| random(&[spec.q_heads], 4 + index as u64)).transpose()?,
             })
         };
         Ok(Self {
@@ -113,7 +121,12 @@ impl<'a, D: Backend> Layers<'a, D> {
                 Noise::to_append(v.dtype, types.v, v.dim, 2),
             ],
             sets: (0..memory.sets).map(set).collect::<Result<_>>()?,
-            alibi_slopes: layers[0].alibi_slopes().map(per_head).transpose()?,
+            alibi_slopes: layers[0]
+                .alibi_slopes()
+                .map(|it| upload(&[spec.q_heads], it))
+                .transpose()?,
+            bias: spec.bias.then(|| random(&[1, 1, memory.seq_len], 3)).transpose()?,
+            first_cache,
             layers,
             prefixes,
         })
@@ -145,40 +158,36 @@ impl<'a, D: Backend> Layers<'a, D> {
         Ok(())
     }
 
-    /// Appends and attends in each layer. `append` is given if there are caches.
-    pub fn run(
-        &mut self,
-        plan: &mut Plan<D>,
-        append: Option<&AppendPlan<D>>,
-        shape: [usize; 2],
-    ) -> Result<()> {
-        for (layer, turn) in self.layers.iter().zip((0..self.sets.len()).cycle()) {
-            let TensorSet { q, k, v, key_indices, out, cache, sinks } = &mut self.sets[turn];
-            let (q, k) = (q.view(shape)?, k.view(shape)?);
-            let mut inputs = match (cache.as_mut().zip(append), v) {
-                (Some((cache, append)), v) => {
-                    match v {
-                        Some(v) => cache.append(append, k, v.view(shape)?)?,
-                        None => cache.append_latent(append, k)?,
-                    }
-                    cache.inputs(q)?
-                }
-                (None, Some(v)) => Inputs::new(q, k, v.view(shape)?),
-                (None, None) => Inputs::new(q, k, k.narrow(3, 0..layer.spec.v_head_dim)?),
+    /// Attends in each layer.
+    pub fn run(&mut self, mut target: Target<'_, '_, D>, pass: &Pass<'_>) -> Result<()> {
+        let (shape, count) = (pass.group.shape(), self.sets.len());
+        let longest =
+            pass.chunks().map(|(chunk, _)| chunk.context + chunk.tokens).max().unwrap_or(0);
+        for (layer, turn) in self.layers.iter().zip((0..count).cycle()) {
+            let TensorSet { q, k, v, key_indices, out, sinks } = &mut self.sets[turn];
+            let (q, k, out) = (q.view(shape)?, k.view(shape)?, out.view_mut(shape)?);
+            let v = v.as_ref().map(|v| v.view(shape)).transpose()?;
+            let lists = key_indices.as_ref().map(|lists| lists.view(shape)).transpose()?;
+            let bias =
+                self.bias.as_ref().map(|it| it.tensor.view().narrow(2, 0..longest)).transpose()?;
+            let [sinks, slopes] =
+                [&*sinks, &self.alibi_slopes].map(|it| Some(it.as_ref()?.tensor.view()));
+            let more = |inputs| {
+                let inputs = lists.into_iter().fold(inputs, Inputs::key_indices);
+                let inputs = sinks.into_iter().fold(inputs, Inputs::sinks);
+                let inputs = slopes.into_iter().fold(inputs, Inputs::alibi_slopes);
+                let inputs = bias.into_iter().fold(inputs, Inputs::bias);
+                layer.softcap.into_iter().fold(inputs, Inputs::softcap).scale(layer.scale)
             };
-            if let Some(lists) = key_indices {
-                inputs = inputs.key_indices(lists.view(shape)?);
+            match &mut target {
+                Target::Cache(step) => {
+                    step.attend_with(self.first_cache + turn, q, k, v, out, more)?
+                }
+                Target::Plain(plan) => {
+                    let v = v.map_or_else(|| k.narrow(3, 0..layer.spec.v_head_dim), Ok)?;
+                    plan.run(more(Inputs::new(q, k, v)), out)?;
+                }
             }
-            if let Some(softcap) = layer.softcap {
-                inputs = inputs.softcap(softcap);
-            }
-            if let Some(sinks) = sinks {
-                inputs = inputs.sinks(sinks.tensor.view());
-            }
-            if let Some(slopes) = &self.alibi_slopes {
-                inputs = inputs.alibi_slopes(slopes.tensor.view());
-            }
-            plan.run(inputs.scale(layer.scale), out.view_mut(shape)?)?;
         }
         Ok(())
     }
@@ -229,10 +238,14 @@ impl<'a, D: Backend> Layers<'a, D> {
             let is_listed = |key| entries.binary_search(&(key / size.index_block)).is_ok().into();
             case.mask_tensor = Some(HostTensor::from_fn(DType::Bool, &[1, 1, seq_len], is_listed)?);
         }
-        let of_group = |per_head: &PerHead<D>| {
+        let of_group = |per_head: &Numbers<D>| {
             HostTensor::from_f32(DType::F32, &[heads.len()], &per_head.values[heads.clone()])
         };
         (case.mask, case.scale, case.softcap) = (mask, Some(scale), softcap);
+        let bias = |it: &Numbers<D>| {
+            HostTensor::from_f32(DType::F32, &[1, 1, seq_len], &it.values[..seq_len])
+        };
+        case.bias = self.bias.as_ref().map(bias).transpose()?;
         case.sinks = set.sinks.as_ref().map(of_group).transpose()?;
         case.alibi_slopes = self.alibi_slopes.as_ref().map(of_group).transpose()?;
 
@@ -244,7 +257,7 @@ impl<'a, D: Backend> Layers<'a, D> {
 
 #[cfg(test)]
 mod tests {
-    use heedful::{Bucket, Mask, Runtime, bucket::BucketSet};
+    use heedful::{Attention, Bucket, Mask, Runtime, bucket::BucketSet};
 
     use super::*;
     use crate::replay::{
@@ -265,13 +278,13 @@ mod tests {
         let prefixes = Prefixes::default();
         let passes = |fault: fn(&mut TensorSet<heedful::Cpu>, &mut TensorSet<heedful::Cpu>)| {
             let two = vec![Layer::new(spec, Mask::full()); 2];
-            let memory = Allotment { tokens: 5, sets: 2, pages: 0 };
-            let mut layers = Layers::new(&attention, two, &prefixes, memory).unwrap();
+            let memory = Allotment { tokens: 5, seq_len: 5, sets: 2, pages: 0 };
+            let mut layers = Layers::new(device, two, 0, &prefixes, memory).unwrap();
             layers.fill(device, &pass).unwrap();
             let [first, second] = &mut layers.sets[..] else { panic!("two sets") };
             fault(first, second);
             let mut plan = attention.plan(&pass.group.batch().unwrap(), Mask::full()).unwrap();
-            layers.run(&mut plan, None, [1, 5]).unwrap();
+            layers.run(Target::Plain(&mut plan), &pass).unwrap();
             let mut rng = fastrand::Rng::with_seed(0);
             (0..8).all(|_| layers.spot_check(device, &pass, &mut rng).unwrap().passed())
         };

@@ -23,7 +23,8 @@ pub fn allot(
 ) -> Result<Vec<Allotment>> {
     let capacities = || report.buckets_used.keys().map(|bucket| bucket.tokens);
     let tokens = capacities().max().unwrap_or(0);
-    let allotment = |kind| Allotment { tokens, sets: 0, pages: pages(kind, demand) };
+    let allotment =
+        |kind| Allotment { tokens, seq_len: demand.seq_len, sets: 0, pages: pages(kind, demand) };
     let mut allotments: Vec<_> = model.kinds().iter().map(allotment).collect();
 
     let entries = capacities().chain([demand.pages]).map(|count| count as u128).sum::<u128>();

@@ -1,4 +1,3 @@
-
 use heedful_hal::cpu::CpuSource;
 use heedful_kernels::{Kernels, Role};
 use serde_json::{Value, json};
