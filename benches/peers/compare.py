@@ -10,7 +10,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from comparison import ComparisonError, chart, huge_pages, install, report
 from comparison.heedful import Heedful
@@ -59,40 +58,35 @@ def choose_workloads(
 ) -> list[Workload]:
     """One that cannot be compared is an error if it was asked for by name, and else is noted."""
     paths = files or install.WORKLOAD_FILES + install.FEATURE_FILES
-    listed = [(path, fields) for path in paths for fields in Workload.list_file(path)]
+    listed = [workload for path in paths for workload in heedful.describe(path)]
     if not files:
-        listed = [(path, fields) for path, fields in listed if is_default(path, fields)]
-    names = [str(fields.get("name")) for _, fields in listed]
+        listed = list(filter(is_default, listed))
+    names = [workload.name for workload in listed]
     for name in set(only or ()) - set(names):
         raise ComparisonError(f"--only is {name!r}, but must be one of {', '.join(names)}")
     chosen = []
-    for name, (path, fields) in zip(names, listed, strict=True):
-        if only and name not in only:
-            continue
-        if why := why_not(fields, peers):
-            if only:
-                raise ComparisonError(f"{path}: workload {name!r} {why}")
-            print(f"{name}: left out, since it {why}", file=sys.stderr)
-            continue
-        # Heedful validates the file, and counts the work so that both sides can agree on it.
-        operations = heedful.bench(path, name, seconds=0).operations
-        chosen.append(Workload.from_fields(path, fields, operations))
+    for workload in (each for each in listed if not only or each.name in only):
+        if not (why := why_not(workload, peers)):
+            chosen.append(workload)
+        elif only:
+            raise ComparisonError(f"{workload.file}: workload {workload.name!r} {why}")
+        else:
+            print(f"{workload.name}: left out, since it {why}", file=sys.stderr)
     if not chosen:
         raise ComparisonError("no workload can be compared")
     return chosen
 
 
-def is_default(path: Path, fields: dict[str, Any]) -> bool:
-    is_feature = Kind.of(fields) is not Kind.DENSE and not Workload.obstacle(fields)
-    return is_feature or path in install.WORKLOAD_FILES
+def is_default(workload: Workload) -> bool:
+    is_feature = workload.kind is not Kind.DENSE and not workload.obstacle()
+    return is_feature or workload.file in install.WORKLOAD_FILES
 
 
-def why_not(fields: dict[str, Any], peers: list[str]) -> str | None:
-    if key := Workload.obstacle(fields):
+def why_not(workload: Workload, peers: list[str]) -> str | None:
+    if key := workload.obstacle():
         return f"has {key}, which cannot be compared"
-    kind = Kind.of(fields)
-    if not any(serves(peer, kind) for peer in peers):
-        return f"is {kind.name.lower()}, which none of the chosen peers serves"
+    if not any(serves(peer, workload.kind) for peer in peers):
+        return f"is {workload.kind.name.lower()}, which none of the chosen peers serves"
     return None
 
 
@@ -118,9 +112,10 @@ def measure(args: argparse.Namespace) -> Results:
         tempfile.TemporaryDirectory() as scratch,
         Contest(heedful, peers, Path(scratch), args.rounds, args.seconds) as contest,
     ):
-        results = Results(heedful.machine, contest.versions(), args.rounds, [], same_page_size=True)
+        versions, rows = contest.versions(), []
         for workload in workloads:
-            results.rows.append(contest.hold(workload, args.huge_pages_too))
+            rows.append(contest.hold(workload, args.huge_pages_too))
+            results = Results(heedful.machine, versions, args.rounds, rows, same_page_size=True)
             print(report.progress(results.rows[-1]), file=sys.stderr)
             if args.save:
                 results.save(args.save)

@@ -9,6 +9,8 @@ use heedful::{Error, check_writable};
 
 use crate::failure::Outcome;
 
+const MAX_STEM_LEN: usize = 100;
+
 /// Refuses an `output` that could not be written, or that would replace one of `inputs`.
 pub fn check(output: Option<&Path>, inputs: &[&Option<PathBuf>]) -> Outcome {
     let Some(output) = output else { return Ok(()) };
@@ -59,4 +61,19 @@ pub fn check_folder(folder: &Path) -> Outcome {
         return Ok(());
     };
     Err(Error::file(folder, fault).into())
+}
+
+/// A form of `name` that is safe in any folder, and that no file before this one has `taken`.
+pub fn file_stem(name: &str, taken: &mut HashSet<String>) -> String {
+    let safe =
+        |c: char| if c.is_ascii_alphanumeric() || c == '_' { c.to_ascii_lowercase() } else { '-' };
+    let first = String::from_iter(name.chars().take(MAX_STEM_LEN).map(safe));
+    let first =
+        Some(first.trim_start_matches('-')).filter(|it| !it.is_empty()).unwrap_or("unnamed");
+    let (mut stem, mut number) = (first.to_owned(), 1);
+    while !taken.insert(stem.clone()) {
+        number += 1;
+        stem = format!("{first}-{number}");
+    }
+    stem
 }

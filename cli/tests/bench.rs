@@ -322,3 +322,18 @@ fn a_step_beyond_a_limit_on_memory_is_an_error_and_no_abort() {
         assert_eq!(ran.status.code(), Some(2), "{}", String::from_utf8_lossy(&ran.stderr));
     }
 }
+
+#[test]
+fn workloads_are_described_in_full_and_saved_as_cases_that_run() {
+    let folder = Folder::new();
+    let described = folder.json("bench w.json --dry-run --device cuda:9");
+    assert_eq!(
+        [&described[0]["kv_dtype"], &described[1]["seqs"]],
+        [&json!("f32"), &json!([[1, 100], [1, 7]])]
+    );
+    assert_eq!(
+        folder.json("bench w.json --save-cases cases")[1]["case"],
+        "cases/a--step-.safetensors"
+    );
+    assert_eq!(folder.json("run cases").len(), 2);
+}

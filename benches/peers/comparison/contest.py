@@ -9,7 +9,7 @@ import torch
 from . import ComparisonError, PeerDied
 from .heedful import Heedful
 from .peers import serves
-from .problem import Problem
+from .problem import use_default_scale
 from .process import PeerProcess
 from .results import PeerTime, Row
 from .worker import CONTENDS_WITHIN, Worker
@@ -41,9 +41,8 @@ class Contest:
     def hold(self, workload: Workload, huge_pages_too: bool) -> Row:
         """With `huge_pages_too`, Heedful is also timed in huge pages, which count for no lead."""
         row = self._hold_or_retry(workload)
-        turn = (workload.file, workload.name, self._seconds)
         for _ in range(self._rounds if huge_pages_too else 0):
-            row.in_huge_pages_ms.append(self._heedful.bench(*turn, huge=True).median_ms)
+            row.in_huge_pages_ms.append(self._heedful.time(workload, self._seconds, huge=True))
         return row
 
     def _hold_or_retry(self, workload: Workload) -> Row:
@@ -69,7 +68,7 @@ class Contest:
 
         ours = []
         for _ in range(self._rounds):
-            ours.append(self._heedful.bench(workload.file, workload.name, self._seconds).median_ms)
+            ours.append(self._heedful.time(workload, self._seconds))
             for (peer, form), medians in rounds.items():
                 turn = (form, workload.layers, self._seconds)
                 medians.append(self._peers[peer].call(Worker.time, *turn))
@@ -83,8 +82,8 @@ class Contest:
         return Row(workload.file.stem, workload.name, ours, forms)
 
     def _survey(self, workload: Workload) -> dict[tuple[str, str], float]:
-        case = self._scratch / "case.safetensors"
-        Problem.random(workload).save(case)
+        case = self._heedful.save_case(workload, self._scratch)
+        use_default_scale(case)
         answer = self._heedful.run(case, self._scratch / "answers")
         surveyed = {
             (name, form): ms

@@ -4,14 +4,10 @@ import json
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from . import huge_pages
-
-
-@dataclass(frozen=True)
-class Measurement:
-    median_ms: float
-    operations: int
+from .workload import Workload
 
 
 @dataclass
@@ -21,14 +17,28 @@ class Heedful:
     machine: str = ""
     """The CPU, its SIMD level and the threads, once something has been timed."""
 
-    def bench(self, file: Path, name: str, seconds: float, huge: bool = False) -> Measurement:
-        """Checks and times one workload, with shuffled pages and with planning included."""
-        arguments = [str(file), f"--only={name}", f"--seconds={seconds}", "--no-ceilings"]
+    def describe(self, file: Path) -> list[Workload]:
+        """The workloads of a file, which Heedful checks."""
+        lines = self._call("bench", str(file), "--dry-run").splitlines()
+        return [Workload(file=file, **json.loads(line)) for line in lines]
+
+    def save_case(self, workload: Workload, folder: Path) -> Path:
+        """Writes one layer's inputs, and gives their file."""
+        return Path(self._bench(workload, f"--save-cases={folder}")["case"])
+
+    def time(self, workload: Workload, seconds: float, huge: bool = False) -> float:
+        """Milliseconds a layer, with shuffled pages and with planning included."""
+        row = self._bench(workload, f"--seconds={seconds}", "--no-ceilings", huge=huge)
+        self.machine = row["machine"]
+        return float(row["median_ms"])
+
+    def _bench(self, workload: Workload, *flags: str, huge: bool = False) -> dict[str, Any]:
+        printed = self._call(
+            "bench", str(workload.file), f"--only={workload.name}", *flags, huge=huge
+        )
         # A workload brings along the one that it stands beside.
-        lines = map(json.loads, self._call("bench", *arguments, huge=huge).splitlines())
-        line = next(line for line in lines if line["name"] == name)
-        self.machine = line["machine"]
-        return Measurement(line["median_ms"], line["operations"])
+        rows: list[dict[str, Any]] = list(map(json.loads, printed.splitlines()))
+        return next(row for row in rows if row["name"] == workload.name)
 
     def run(self, case: Path, out_dir: Path) -> Path:
         """Runs a case file, and gives the file that holds its result."""

@@ -23,7 +23,7 @@ _SURVEY_SECONDS = 0.15
 _SLOW_SECONDS = 1.0
 """From here on, warming up changes too little to be worth a second run."""
 _LEAST_SAMPLES = 3
-_TOLERANCE = {"f32": 1e-3, "f16": 3e-2, "bf16": 3e-2, "q8_0": 3e-2, "q4_0": 3e-2}
+_F32_TOLERANCE, _TOLERANCE = 1e-3, 3e-2
 """On the norm of the difference from Heedful's output. Some peers accumulate in f16, and ggml
 quantizes Q."""
 
@@ -48,7 +48,7 @@ class Worker:
             kernel = self._peer.prepare(problem, form, self._threads)
             seconds = _median_seconds(kernel, 0, 1)
             error = float((kernel.first_layer(workload) - expected).norm() / expected.norm())
-            if not error < _TOLERANCE[workload.blocks or workload.dtype]:
+            if not error < (_F32_TOLERANCE if workload.kv_dtype == "f32" else _TOLERANCE):
                 where = f"{workload.name}: {self._name} {form}"
                 print(
                     f"warning: {where} is off by {error:.1e}, so it is not timed", file=sys.stderr

@@ -13,12 +13,13 @@ from comparison import ComparisonError, chart, huge_pages, report
 from comparison.results import PeerTime, Results, Row
 from comparison.workload import Workload
 
-FIELDS = {"name": "w", "q_heads": 2, "kv_heads": 1, "head_dim": 8, "dtype": "f16", "causal": True}
-OPERATIONS_A_PAIR = 4 * 2 * 8
+FIELDS = {"name": "w", "q_heads": 2, "kv_heads": 1, "head_dim": 8, "v_head_dim": 8, "dtype": "f16"}
+FIELDS |= {"kv_dtype": "f16", "causal": True, "seqs": [[1, 9]], "mask": False}
+FIELDS |= dict.fromkeys(["window_left", "window_right", "chunk", "key_ranges", "key_lists"])
 
 
-def workload(pairs, **fields):
-    return Workload.from_fields(Path("w.json"), FIELDS | fields, pairs * OPERATIONS_A_PAIR)
+def workload(**fields):
+    return Workload(**FIELDS | fields)
 
 
 def results():
@@ -29,39 +30,24 @@ def results():
 
 
 def test_windows_and_chunks_hide_the_keys_that_they_hide_in_heedful():
-    assert workload(6, seqs=[[2, 100]], window_left=2).visible_keys(99, 100) == range(97, 100)
-    assert workload(7, seqs=[[3, 10]], chunk=4).visible_keys(9, 10) == range(8, 10)
-
-
-def test_work_that_differs_from_heedfuls_is_refused():
-    with pytest.raises(ComparisonError, match="operations"):
-        workload(16, seqs=[[4, 4]])
-
-
-def test_an_option_that_a_peer_would_ignore_is_refused():
-    with pytest.raises(ComparisonError, match="softcap"):
-        workload(10, seqs=[[4, 4]], softcap=30)
+    assert workload(window_left=2).visible_keys(99, 100) == range(97, 100)
+    assert workload(chunk=4).visible_keys(9, 10) == range(8, 10)
 
 
 def test_only_blocks_ranges_and_lists_that_a_peer_is_given_are_compared():
     for fields, obstacle in [
-        ({"kv_dtype": "Q4_0", "beside": "other"}, None),
+        ({"kv_dtype": "q4_0", "beside": "other"}, None),
         ({"kv_dtype": "i8"}, "kv_dtype"),
         ({"kv_dtype": "q8_0", "mask": {"block": 4}}, "mask"),
         ({"key_ranges": {"spans": []}}, "key_ranges"),
+        ({"softcap": 30}, "softcap"),
+        ({"v_head_dim": 4}, "v_head_dim"),
+        ({"seqs": [[2, 1]]}, "more new tokens than keys"),
+        ({"key_lists": {"count": 2}, "key_ranges": {"window": 4}}, None),
         ({"mask": True}, "mask"),
         ({"an_option_of_tomorrow": 1}, "an_option_of_tomorrow"),
     ]:
-        assert Workload.obstacle(FIELDS | fields) == obstacle
-
-
-def test_sparse_workloads_count_only_the_keys_that_they_choose():
-    streaming = workload(6, seqs=[[1, 10]], key_ranges={"first": 2, "window": 4})
-    assert streaming.ranges(9, 10) == [range(2), range(6, 10)]
-    assert workload(6, seqs=[[4, 4]], mask={"block": 2}).ranges(3, 4) == [range(2, 4)]
-    assert workload(8, seqs=[[1, 64]], key_lists={"count": 2, "index_block": 4}).lists.block == 4
-    with pytest.raises(ComparisonError, match="only in decode"):
-        workload(4, seqs=[[2, 64]], key_lists={"count": 2})
+        assert workload(**fields).obstacle() == obstacle
 
 
 def test_results_that_release_0_1_saved_load_whole_and_own_up_to_their_pages():
@@ -71,6 +57,11 @@ def test_results_that_release_0_1_saved_load_whole_and_own_up_to_their_pages():
     for row, was in zip(loaded.rows, saved["rows"], strict=True):
         assert asdict(row) == was | {"in_huge_pages_ms": []}
     assert "Only Heedful has huge pages" in report.table(loaded)
+
+
+def test_results_that_release_0_2_saved_load_whole():
+    path = Path(__file__).with_name("results-0.2.json")
+    assert {"format_version": 1} | asdict(Results.load(path)) == json.loads(path.read_text())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has transparent huge pages")

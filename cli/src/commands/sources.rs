@@ -19,9 +19,6 @@ use crate::{
     output,
 };
 
-/// As much of a workload's name as goes in a file's.
-const MAX_STEM_LEN: usize = 100;
-
 #[derive(clap::Args)]
 pub struct Args {
     /// A JSON list of workloads [default: the built-in ones]
@@ -52,8 +49,10 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     let (mut taken, mut rows) = (HashSet::new(), Vec::new());
     for Program { workload, role, text } in programs {
         let role = role_name(role);
-        let path =
-            args.out_dir.join(format!("{}.{ending}", file_stem(workload, &role, &mut taken)));
+        let path = args.out_dir.join(format!(
+            "{}.{ending}",
+            destination::file_stem(&format!("{workload:.80}-{role}"), &mut taken)
+        ));
         heedful::write_atomically(&path, text.as_bytes())?;
         let file = path.display().to_string();
         match options.json {
@@ -147,19 +146,6 @@ fn sources<D: Backend>(
 
 fn role_name(role: Role) -> String {
     format!("{role:?}").replace("Append", "append_").to_lowercase()
-}
-
-/// A name that is safe in any folder, and that no program before this one has `taken`.
-fn file_stem(workload: &str, role: &str, taken: &mut HashSet<String>) -> String {
-    let safe = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
-    let name = String::from_iter(workload.chars().take(MAX_STEM_LEN).map(safe));
-    let first = format!("{name}-{role}").trim_start_matches('-').to_owned();
-    let (mut stem, mut number) = (first.clone(), 1);
-    while !taken.insert(stem.clone()) {
-        number += 1;
-        stem = format!("{first}-{number}");
-    }
-    stem
 }
 
 fn parse_arch(text: &str) -> Result<u32, &'static str> {

@@ -5,7 +5,7 @@ import itertools
 import os
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -55,7 +55,7 @@ def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
 
 
 def _arguments(
-    workload: Workload, seqs: tuple[tuple[int, int], ...], *qkv: torch.Tensor
+    workload: Workload, seqs: Sequence[Sequence[int]], *qkv: torch.Tensor
 ) -> dict[str, Any]:
     tokens, keys = zip(*seqs, strict=True)
     given = {name: x.clone() for name, x in zip("qkv", qkv, strict=True)}

@@ -16,7 +16,7 @@ import torch
 from ..calls import Call, Form, Kernel, forms, step_calls
 from ..install import LIBRARY_SUFFIX
 from ..problem import DTYPES, Problem
-from ..workload import Workload
+from ..workload import GGML_BLOCKS, Workload
 
 _PACKAGE, _OWN_BUILD = "llama-cpp-python", os.environ.get("GGML_LIB_DIR")
 _FOLDER = Path(_OWN_BUILD or str(distribution(_PACKAGE).locate_file("llama_cpp/lib")))
@@ -25,7 +25,6 @@ _BASE, _CPU = (
     for part in ("base", "cpu")
 )
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
-_BLOCK_TYPES = {"q4_0": 2, "q8_0": 8}
 _OVERHEAD_BYTES = 8192
 
 
@@ -84,7 +83,7 @@ def _context(size: int) -> c_void_p:
 def _node(context: c_void_p, call: Call, blocks: str | None) -> c_void_p:
     def copy(x: torch.Tensor) -> c_void_p:
         if blocks and x.dtype == torch.uint8:
-            kind, sizes = _BLOCK_TYPES[blocks], (*x.shape[:-1], call.q.shape[-1])
+            kind, sizes = GGML_BLOCKS[blocks], (*x.shape[:-1], call.q.shape[-1])
         else:
             kind, sizes = _TYPES[x.dtype], x.shape
         shape = (c_int64 * x.dim())(*reversed(sizes))

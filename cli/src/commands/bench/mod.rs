@@ -1,5 +1,6 @@
 //! `heedful bench`: checks and times workloads, or a model over a grid of sizes.
 
+mod dry_run;
 mod report;
 mod sweep;
 
@@ -54,6 +55,12 @@ pub struct Args {
     /// Keep tensors out of Linux's huge pages, as most other libraries' are
     #[arg(long)]
     no_huge_pages: bool,
+    /// Time nothing: print each workload, with its defaults filled in
+    #[arg(long, conflicts_with_all = ["csv", "plot", "baseline"])]
+    dry_run: bool,
+    /// Time nothing: write one layer's inputs for each workload in this folder, as a case file
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["csv", "plot", "baseline"])]
+    save_cases: Option<PathBuf>,
     #[command(flatten)]
     sweep: sweep::Args,
 }
@@ -69,6 +76,12 @@ pub fn run(args: Args, options: &Options) -> Outcome {
         (None, None) => Workload::standard(),
     };
     let runs = by_threads(&listed, swept.as_ref(), &args.only, &options.threads)?;
+    if args.dry_run || args.save_cases.is_some() {
+        let is_named =
+            |it: &&Workload| args.only.is_empty() || args.only.iter().any(|name| name == it.name());
+        let workloads = runs[0].groups.iter().flatten().filter(is_named);
+        return dry_run::print(workloads, args.save_cases.as_deref(), options);
+    }
     if runs.len() > 1 && swept.is_none() && args.plot.is_some() {
         let message = "a roofline is for one number of threads: to plot several, sweep a --model";
         return Err(Failure::new(Status::BadInput, message));
