@@ -14,3 +14,8 @@ fn key_bytes(spec: &Spec, latent: bool) -> usize {
     let v_bytes = if latent { 0 } else { v.head_bytes(spec.v_head_dim) };
     spec.kv_heads * (k.head_bytes(spec.head_dim) + v_bytes)
 }
+
+/// Runs the example of the page on buckets.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/buckets.md")]
+struct Manual;
