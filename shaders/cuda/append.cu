@@ -53,8 +53,13 @@ DEVICE void write_scaled(const Token& token) {
     const auto value = [&](int i) { return token.value(token.from(head(i))[column(i)]); };
     float scale = 0.0f;
     if (params.computes_scales) {
-      for (int i = lane(); i < heads * SIZE; i += WARP) scale = fmaxf(scale, fabsf(value(i)));
+      bool has_nan = false;
+      for (int i = lane(); i < heads * SIZE; i += WARP) {
+        scale = fmaxf(scale, fabsf(value(i)));
+        has_nan |= value(i) != value(i);
+      }
       scale = max_over_lanes<1, WARP>(scale) / T::LARGEST;
+      if (any_lane(has_nan)) scale = not_a_number();
       if (lane() == 0) params.scales.at(token.computed_scales, 0, 0, first_head)[group] = scale;
     } else {
       scale = params.scales.at(token.given_scales, 0, 0, first_head)[group];

@@ -8,6 +8,8 @@ DEVICE int lane() { return threadIdx.x % WARP; }
 DEVICE int warp() { return threadIdx.x / WARP; }
 
 DEVICE float infinity() { return __uint_as_float(0x7f800000u); }
+DEVICE float not_a_number() { return __uint_as_float(0x7fc00000u); }
+DEVICE bool is_finite(float x) { return fabsf(x) < infinity(); }
 
 struct F32 {
   float value;
@@ -48,59 +50,101 @@ DEVICE unsigned char round_to_8_bits(float x, float largest) {
 // Every 8-bit value is exact in f16. `pair(word, i)` widens bytes 2i and 2i + 1 of a word at once.
 constexpr unsigned BOTH_HALVES = 0x10001;
 
+DEVICE unsigned multiply_pairs(unsigned a, unsigned b) {
+  return fma_f16_pair(a, b, /* -0 */ 0x8000 * BOTH_HALVES);
+}
+
 // Bytes 2i and 2i + 1 of `word`, each as the high byte of a half.
 DEVICE unsigned to_high_bytes(unsigned word, int i) {
   return __byte_perm(word, 0, i == 0 ? 0x1404 : 0x3424);
 }
 
-// The same bytes as unsigned numbers less `offset`. In an f16 of 1,024 the last place is worth 1.
-DEVICE unsigned to_offset_pair(unsigned word, int i, unsigned offset) {
-  const unsigned raised = __byte_perm(word, 0x64646464, i == 0 ? 0x4140 : 0x4342);
-  return fma_f16_pair(raised, /* 1 */ 0x3c00 * BOTH_HALVES, (0xe400 + offset) * BOTH_HALVES);
+// The same bytes, each as the low byte of a half whose high byte is `high`.
+DEVICE unsigned to_low_bytes(unsigned word, int i, unsigned high = 0) {
+  return __byte_perm(word, high, i == 0 ? 0x4140 : 0x4342);
 }
 
-struct F8E4M3 {
+// In an f16 with these bits, which is 1,024, the last place is worth 1.
+constexpr unsigned WHOLE = 0x6400, ONE = 0x3c00, NEGATIVE = 0x8000;
+
+// `pair(word, i, ratio)` also multiplies by a pair of f16 that are at most 2^RATIO_BITS, and gives
+// the products in units of RATIO_UNIT.
+//
+// Unsigned codes are then taken as subnormals. Their offset is a power of two, so its product with
+// the ratio is exact, and one instruction both subtracts and multiplies.
+DEVICE unsigned offset_times(unsigned offset, unsigned ratio) {
+  return multiply_pairs(ratio, (NEGATIVE + offset) * BOTH_HALVES);
+}
+
+struct Integer {
+  static constexpr int RATIO_BITS = 15;
+  static constexpr float RATIO_UNIT = 0x1p24f;
+};
+
+struct SmallFloat {
+  static constexpr int RATIO_BITS = 0;
+  static constexpr float RATIO_UNIT = 1.0f;
+};
+
+struct F8E4M3 : SmallFloat {
   unsigned char bits;
 
   static constexpr float LARGEST = 448.0f;
-  DEVICE static F8E4M3 round(float x) { return {round_to_8_bits<3, 7>(x, LARGEST)}; }
+  DEVICE float widen() const { return f16_to_f32(pair(bits, 0)); }
+  DEVICE static F8E4M3 round(float x) { return {{}, round_to_8_bits<3, 7>(x, LARGEST)}; }
 
   DEVICE static unsigned pair(unsigned word, int i) {
-#if __CUDA_ARCH__ >= 890
+#ifdef WIDENS_E4M3
     return e4m3_to_f16_pair(word, i);
 #else
     return pair_by_shifts(word, i);
 #endif
   }
 
+  DEVICE static unsigned pair(unsigned word, int i, unsigned ratio) {
+    return multiply_pairs(pair(word, i), ratio);
+  }
+
   // In an f16's place the same fields mean a 256th as much. Only NaN's carry into the top bit.
   DEVICE static unsigned pair_by_shifts(unsigned word, int i) {
     const unsigned bytes = to_high_bytes(word, i), magnitude = bytes >> 1 & 0x3f80 * BOTH_HALVES;
     const unsigned nan = (magnitude + 0x80 * BOTH_HALVES) & 0x4000 * BOTH_HALVES;
-    const unsigned signs = 0x8000 * BOTH_HALVES;
-    return fma_f16_pair((bytes & signs) | magnitude | nan, /* 256 */ 0x5c00 * BOTH_HALVES, signs);
+    const unsigned signs = bytes & 0x8000 * BOTH_HALVES;
+    return multiply_pairs(signs | magnitude | nan, /* 256 */ 0x5c00 * BOTH_HALVES);
   }
 };
 
-struct F8E5M2 {
+struct F8E5M2 : SmallFloat {
   unsigned char bits;
 
   static constexpr float LARGEST = 57344.0f;
-  DEVICE static F8E5M2 round(float x) { return {round_to_8_bits<2, 15>(x, LARGEST)}; }
+  DEVICE float widen() const { return f16_to_f32(pair(bits, 0)); }
+  DEVICE static F8E5M2 round(float x) { return {{}, round_to_8_bits<2, 15>(x, LARGEST)}; }
   DEVICE static unsigned pair(unsigned word, int i) { return to_high_bytes(word, i); }
+
+  DEVICE static unsigned pair(unsigned word, int i, unsigned ratio) {
+    return multiply_pairs(pair(word, i), ratio);
+  }
 };
 
-struct I8 {
+struct I8 : Integer {
   signed char value;
 
   static constexpr float LARGEST = 127.0f;
+  DEVICE float widen() const { return value; }
   DEVICE static I8 saturate(float whole) {
-    return {
-        static_cast<signed char>(whole != whole ? 0.0f : fminf(fmaxf(whole, -128.0f), LARGEST))};
+    const float held = whole != whole ? 0.0f : fminf(fmaxf(whole, -128.0f), LARGEST);
+    return {{}, static_cast<signed char>(held)};
   }
   DEVICE static I8 round(float x) { return saturate(rintf(x)); }
+
   DEVICE static unsigned pair(unsigned word, int i) {
-    return to_offset_pair(word ^ 0x80808080, i, 128);
+    const unsigned raised = to_low_bytes(word ^ 0x80808080, i, WHOLE >> 8);
+    return fma_f16_pair(raised, ONE * BOTH_HALVES, (NEGATIVE + WHOLE + 128) * BOTH_HALVES);
+  }
+
+  DEVICE static unsigned pair(unsigned word, int i, unsigned ratio) {
+    return fma_f16_pair(to_low_bytes(word ^ 0x80808080, i), ratio, offset_times(128, ratio));
   }
 };
 
@@ -166,6 +210,12 @@ DEVICE float sum_over_lanes(float value) {
   for (int mask = FIRST; mask < END; mask *= 2) value += shuffle_xor(value, mask);
   return value;
 }
+
+// 2^exponent, from -126 to 127. 128 gives infinity.
+DEVICE float power_of_two(int exponent) { return __uint_as_float(exponent + 127 << 23); }
+
+// The exponent of a magnitude, held where its inverse has room to be scaled.
+DEVICE int exponent_of(float x) { return max(static_cast<int>(__float_as_uint(x) >> 23) - 127, -110); }
 
 // What a maximum is subtracted as: with no finite score, -inf - -inf would give NaN.
 DEVICE float finite_or_zero(float max) { return max == -infinity() ? 0.0f : max; }

@@ -43,6 +43,8 @@ struct Scalars {
     unrolled<ROWS>([&](int r) { states[r].sum = sum_over_lanes<1, ROW_LANES>(states[r].sum); });
   }
 
+  DEVICE static void prepare_queries() {}
+
   DEVICE static void multiply_keys(Scores& scores) {
     constexpr int FOURS = QTile::PADDED_BYTES / sizeof(Q) / 4;
     float products[ROWS] = {};
@@ -57,7 +59,7 @@ struct Scalars {
     unrolled<ROWS>([&](int r) { scores[r][0] = sum_over_lanes<TILE_KEYS, WARP>(products[r]); });
   }
 
-  DEVICE void add_values(const Scores& weights) {
+  DEVICE void add_values(const Scores& weights, bool finite_only) {
     const auto crossed =
         reinterpret_cast<Vector<F32, 4>(*)[TILE_KEYS / 4]>(shared_memory() + TILES_END);
     unrolled<ROWS>([&](int r) {
@@ -72,6 +74,8 @@ struct Scalars {
         float v[4];
         unrolled<4>([&](int i) {
           v[i] = value_of<Values>(Values::Ready::at<ReadyV>(first + i, own), first + i, own);
+          // A finite code and scale may have a product that is not.
+          if (V::HAS_SCALE_TENSOR && finite_only && !is_finite(v[i])) v[i] = 0.0f;
         });
         unrolled<ROWS>([&](int r) { states[r].values[c] += dot(crossed[row(r)][first / 4], v); });
       });

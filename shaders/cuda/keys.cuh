@@ -33,6 +33,23 @@ DEVICE int first_range_past(const Step& step, const Query& query, int key) {
   return low;
 }
 
+DEVICE bool sees_by_position(const Step& step, const Query& query, int key) {
+  if (!HAS_RANGES) return query.seen.holds(key);
+  const int range = first_range_past(step, query, key);
+  return range < query.seen.end && step.ranges[range].holds(key);
+}
+
+// With key lists, the survey has a bit for each entry, which is set if an earlier one is the same.
+DEVICE unsigned* repeats_of(const Step& step, const Work& work) {
+  const int kv_head = step.params.key_indices.strides[2] == 0 ? 0 : work.kv_head;
+  const long long list = static_cast<long long>(work.first_member) * KV_HEADS + kv_head;
+  return step.survey + list * ((step.params.list_entries + 31) / 32);
+}
+
+DEVICE const int* list_of(const Step& step, const Work& work, const Query& query) {
+  return step.params.key_indices.at(step.key_indices, query.q_row, query.token, work.kv_head);
+}
+
 // A key's index, or -1 for none, and its row and token in K and V.
 struct Place {
   int key, row, token;
@@ -51,16 +68,20 @@ class Cursor {
   const int end;
 
   DEVICE Cursor(const Step& step, const Work& work)
-      : first(tile_of(work, work.keys.start)),
-        end(HAS_LISTS ? min(work.keys.end, step.params.list_entries * INDEX_BLOCK) : work.keys.end),
+      : end(HAS_LISTS ? min(work.keys.end, step.params.list_entries * INDEX_BLOCK) : work.keys.end),
         step(step),
-        work(work),
-        segment(work.common.start) {
-    if (work.keys.start >= end) first = end;
+        work(work) {
     if (HAS_LISTS) {
       query = work.row(step, 0).query;
-      list = step.params.key_indices.at(step.key_indices, query.q_row, query.token, work.kv_head);
+      list = list_of(step, work, query);
+      repeats = repeats_of(step, work);
     }
+    rewind();
+  }
+
+  DEVICE void rewind() {
+    first = work.keys.start < end ? tile_of(work, work.keys.start) : end;
+    segment = work.common.start;
     skip_hidden();
   }
 
@@ -99,6 +120,7 @@ class Cursor {
   // With key lists, the item's one token and its list.
   Query query;
   const int* list;
+  const unsigned* repeats;
 
   DEVICE void skip_hidden() {
     while ((HAS_SEGMENTS || IS_SURVEYED) && !is_done()) {
@@ -127,11 +149,10 @@ class Cursor {
   DEVICE int listed(int place) const {
     constexpr int BLOCK = HAS_LISTS ? INDEX_BLOCK : 1;
     if (place >= end) return -1;
-    const unsigned entry = list[place / BLOCK];
-    if (entry >= 0x7fffffff / BLOCK) return -1;
-    const int key = entry * BLOCK + place % BLOCK;
-    if (!HAS_RANGES) return query.seen.holds(key) ? key : -1;
-    const int range = first_range_past(step, query, key);
-    return range < query.seen.end && step.ranges[range].holds(key) ? key : -1;
+    const unsigned index = static_cast<unsigned>(place) / BLOCK, entry = list[index];
+    const bool is_repeat = repeats[index / 32] >> index % 32 & 1;
+    const int key = entry * BLOCK + static_cast<unsigned>(place) % BLOCK;
+    if (is_repeat | (entry >= 0x7fffffff / BLOCK)) return -1;
+    return sees_by_position(step, query, key) ? key : -1;
   }
 };

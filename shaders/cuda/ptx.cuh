@@ -70,7 +70,9 @@ __device__ __forceinline__ unsigned fma_f16_pair(unsigned a, unsigned b, unsigne
   return pair;
 }
 
-#if __CUDA_ARCH__ >= 890
+// sm_89 has the instruction, but the PTX of CUDA 12.0 allows it only from sm_90.
+#if __CUDA_ARCH__ >= (__CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ == 0 ? 900 : 890)
+#define WIDENS_E4M3
 // Widens bytes 2i and 2i + 1 of `word`.
 __device__ __forceinline__ unsigned e4m3_to_f16_pair(unsigned word, int i) {
   unsigned short halves[2];

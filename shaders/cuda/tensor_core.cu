@@ -32,14 +32,17 @@ struct TensorCores {
   static constexpr float HEADROOM = IS_F16 ? 7.0f : -8.0f, AT_BASE = IS_F16 ? 0x1p7f : 0x1p-8f;
   static constexpr float SLACK = 8.0f, FUSED_BITS = 1024.0f;
   // V's scales go into the weights, and may be far outside f16's range. So a row's values are kept
-  // relative to its `peak`, the largest weight times scale so far, which is given this weight.
+  // relative to its `peak`, a bound on every weight times scale so far, which is given this weight.
   static constexpr bool HAS_PEAKS = V::GROUPS > 0;
   static constexpr float AT_PEAK = 0x1p15f, LEAST_PEAK = 0x1p-90f;
+  static constexpr float UNIT = Values::unit() / AT_BASE / (HAS_PEAKS ? AT_PEAK : 1.0f);
+  // Narrow codes are cheapest to widen to f16, so queries in bf16 are made f16 to meet them.
+  static constexpr bool SCALES_QUERIES = !IS_SAME<Q, ReadyK>;
 
   using Scores = float[ROWS][KEYS];
 
   State<COLUMNS> states[ROWS];
-  float peaks[ROWS];
+  float peaks[ROWS], to_peaks[ROWS], query_scales[ROWS];
 
   DEVICE static int first_row_of_warp() {
     return WARPS == COLUMN_WARPS ? 0 : warp() / COLUMN_WARPS * WARP_ROWS;
@@ -50,18 +53,39 @@ struct TensorCores {
   DEVICE static int column(int c) { return first_column_of_warp() + key(c); }
 
   DEVICE void clear() {
-    unrolled<ROWS>([&](int r) { states[r].clear(), peaks[r] = 0.0f; });
+    unrolled<ROWS>([&](int r) { states[r].clear(), set_peak(r, LEAST_PEAK); });
   }
 
   DEVICE void decay_values(int r, float decay) {
-    HAS_PEAKS ? void(peaks[r] *= decay) : scale_values(r, decay);
+    if (!HAS_PEAKS) return scale_values(r, decay);
+    peaks[r] *= decay;
+    peaks[r] < LEAST_PEAK ? move_peak(r, LEAST_PEAK) : set_peak(r, peaks[r]);
   }
 
   // Makes each state a whole row's, with a weight of 1 at its base.
   DEVICE void settle() {
     unrolled<ROWS>([&](int r) {
       states[r].sum = sum_over_lanes<1, ROW_LANES>(states[r].sum) * (1.0f / AT_BASE);
-      scale_values(r, (HAS_PEAKS ? peaks[r] * (1.0f / AT_PEAK) : 1.0f) * (1.0f / AT_BASE));
+      scale_values(r, (HAS_PEAKS ? peaks[r] : 1.0f) * UNIT);
+    });
+  }
+
+  // Scales each row to the top of f16's range, where it is exact down to 2^-31 of its largest.
+  DEVICE void prepare_queries() {
+    if (!SCALES_QUERIES) return;
+    int exponents[ROWS];
+    await_tile();
+    unrolled<ROWS>([&](int r) {
+      float largest = 0.0f;
+      for_each_element(r, [&](Q element) { largest = fmaxf(largest, fabsf(element.widen())); });
+      exponents[r] = exponent_of(max_over_lanes<1, ROW_LANES>(largest));
+      query_scales[r] = power_of_two(exponents[r] - 14);
+    });
+    __syncthreads();
+    if (first_column_of_warp() > 0) return;
+    unrolled<ROWS>([&](int r) {
+      const float factor = power_of_two(14 - exponents[r]);
+      for_each_element(r, [&](Q& x) { x.bits = F16::round(x.widen() * factor).bits; });
     });
   }
 
@@ -79,53 +103,38 @@ struct TensorCores {
           unsigned b[4];
           load_matrices(b, Keys::Ready::past(k_origin, 16 * n, bytes));
           unrolled<ROWS / 2>([&](int m) {
-            mma<Q>(part[2 * m], part[2 * m + 1], 2 * n, a[m], b[0], b[1]);
-            mma<Q>(part[2 * m], part[2 * m + 1], 2 * n + 1, a[m], b[2], b[3]);
+            mma<ReadyK>(part[2 * m], part[2 * m + 1], 2 * n, a[m], b[0], b[1]);
+            mma<ReadyK>(part[2 * m], part[2 * m + 1], 2 * n + 1, a[m], b[2], b[3]);
           });
         });
       });
       unrolled<KEYS>([&](int i) {
-        const float scale = K::GROUPS ? Keys::scale(group, key(i)) : 1.0f;
+        const float scale = K::GROUPS ? Keys::four_scales(scales_origin, group, i / 4).at[i % 4] : 1.0f;
         unrolled<ROWS>([&](int r) {
           scores[r][i] = group == 0 ? part[r][i] * scale : fmaf(part[r][i], scale, scores[r][i]);
         });
       });
     });
+    unrolled<SCALES_QUERIES * ROWS * KEYS>(
+        [&](int i) { scores[i / KEYS][i % KEYS] *= query_scales[i / KEYS]; });
   }
 
-  // Each run of columns that has one scale for each key has its own rounding of the weights.
-  DEVICE void add_values(Scores& weights) {
-    constexpr int SIZE = Values::GROUP_SIZE;
-    constexpr int RUN_COLUMNS = V::GROUPS <= 1             ? WARP_COLUMNS
-                                : WARP_COLUMNS % SIZE == 0 ? SIZE
-                                                           : 16;
+  DEVICE void add_values(Scores& weights, bool) {
     if (HAS_PEAKS) follow_peaks(weights);
-    const auto exists = [](int column) {
-      return COLUMN_WARPS * WARP_COLUMNS == PADDED_V_DIM ||
-             first_column_of_warp() + column < PADDED_V_DIM;
-    };
-    unrolled<WARP_COLUMNS / RUN_COLUMNS>([&](int run) {
-      if (!exists(run * RUN_COLUMNS)) return;
-      const int group = V::GROUPS <= 1 ? 0 : (first_column_of_warp() + run * RUN_COLUMNS) / SIZE;
-      unrolled<TILE_KEYS / 16>([&](int n) {
-        unsigned a[ROWS / 2][4];
-        unrolled<2 * ROWS>([&](int pair) {
-          const int r = pair % ROWS, half = pair / ROWS, i = 4 * n + 2 * half;
-          const auto scaled = [&](int i) {
-            return HAS_PEAKS ? weights[r][i] * Values::scale(group, key(i)) : weights[r][i];
-          };
-          a[r / 2][r % 2 + 2 * half] = pack<ReadyV>(scaled(i), scaled(i + 1));
-        });
-        unrolled<RUN_COLUMNS / 16>([&](int step) {
-          const int d = run * (RUN_COLUMNS / 16) + step;
-          if (!exists(16 * d)) return;
-          unsigned b[4];
-          load_matrices_transposed(b, Values::Ready::past(v_origin, 16 * n, 32 * d));
-          unrolled<ROWS / 2>([&](int m) {
-            mma<ReadyV>(states[2 * m].values, states[2 * m + 1].values, 2 * d, a[m], b[0], b[1]);
-            mma<ReadyV>(states[2 * m].values, states[2 * m + 1].values, 2 * d + 1, a[m], b[2],
-                        b[3]);
-          });
+    unrolled<TILE_KEYS / 16>([&](int n) {
+      unsigned a[ROWS / 2][4];
+      unrolled<2 * ROWS>([&](int pair) {
+        const int r = pair % ROWS, half = pair / ROWS, i = 4 * n + 2 * half;
+        a[r / 2][r % 2 + 2 * half] = pack<ReadyV>(weights[r][i], weights[r][i + 1]);
+      });
+      unrolled<WARP_COLUMNS / 16>([&](int d) {
+        const bool is_past = first_column_of_warp() + 16 * d >= PADDED_V_DIM;
+        if (COLUMN_WARPS * WARP_COLUMNS > PADDED_V_DIM && is_past) return;
+        unsigned b[4];
+        load_matrices_transposed(b, Values::Ready::past(v_origin, 16 * n, 32 * d));
+        unrolled<ROWS / 2>([&](int m) {
+          mma<ReadyV>(states[2 * m].values, states[2 * m + 1].values, 2 * d, a[m], b[0], b[1]);
+          mma<ReadyV>(states[2 * m].values, states[2 * m + 1].values, 2 * d + 1, a[m], b[2], b[3]);
         });
       });
     });
@@ -139,25 +148,46 @@ struct TensorCores {
       kept(Keys::Ready::offset(lane() / 16 * 8 + lane() % 8, lane() / 8 % 2 * 16));
   const unsigned v_origin =
       kept(Values::Ready::offset(lane() % 16, 2 * first_column_of_warp() + lane() / 16 * 16));
+  const unsigned scales_origin = kept(lane() % 4 * sizeof(Vector<float, 4>));
+
+  // This lane's share of a row of Q.
+  template <class Visit>
+  DEVICE static void for_each_element(int r, Visit visit) {
+#pragma unroll 2
+    for (int i = lane() % ROW_LANES; i < HEAD_DIM; i += ROW_LANES) visit(QTile::at<Q>(row(r), i));
+  }
 
   DEVICE void scale_values(int r, float factor) {
     unrolled<COLUMNS>([&](int c) { states[r].values[c] *= factor; });
   }
 
+  // Multiplies the weights by V's scales. A peak moves only when a product passes it, and then far
+  // enough that it seldom moves again.
   DEVICE void follow_peaks(Scores& weights) {
-    float largest[KEYS] = {};
-    unrolled<V::GROUPS * KEYS>([&](int i) {
-      largest[i % KEYS] = fmaxf(largest[i % KEYS], fabsf(Values::scale(i / KEYS, key(i % KEYS))));
-    });
+    float tops[ROWS];
+    bool passes = false;
     unrolled<ROWS>([&](int r) {
-      float top = fmaxf(peaks[r], LEAST_PEAK);
-      unrolled<KEYS>([&](int i) { top = fmaxf(top, weights[r][i] * largest[i]); });
-      top = max_over_lanes<1, ROW_LANES>(top);
-      const float inverse = 1.0f / top;
-      if (top > peaks[r]) scale_values(r, peaks[r] * inverse);
-      peaks[r] = top;
-      unrolled<KEYS>([&](int i) { weights[r][i] *= AT_PEAK * inverse; });
+      tops[r] = 0.0f;
+      unrolled<KEYS>([&](int i) {
+        weights[r][i] *= Values::four_scales(scales_origin, 0, i / 4).at[i % 4];
+        tops[r] = fmaxf(tops[r], fabsf(weights[r][i]));
+      });
+      passes |= tops[r] > peaks[r];
     });
+    if (any_lane(passes)) {
+      unrolled<ROWS>([&](int r) {
+        const float top = max_over_lanes<1, ROW_LANES>(tops[r]);
+        if (top > peaks[r]) move_peak(r, 4.0f * top);
+      });
+    }
+    unrolled<ROWS * KEYS>([&](int i) { weights[i / KEYS][i % KEYS] *= to_peaks[i / KEYS]; });
+  }
+
+  DEVICE void set_peak(int r, float peak) { peaks[r] = peak, to_peaks[r] = AT_PEAK / peak; }
+
+  DEVICE void move_peak(int r, float peak) {
+    scale_values(r, peaks[r] / peak);
+    set_peak(r, peak);
   }
 };
 

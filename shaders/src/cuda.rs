@@ -6,7 +6,17 @@ macro_rules! files {
 
 macro_rules! attention {
     ($name:literal) => {
-        files!("step.cuh", "state.cuh", "keys.cuh", "tiles.cuh", "softmax.cuh", "attend.cuh", $name)
+        files!(
+            "step.cuh",
+            "state.cuh",
+            "keys.cuh",
+            "tiles.cuh",
+            "streams.cuh",
+            "softmax.cuh",
+            "non_finite.cuh",
+            "attend.cuh",
+            $name
+        )
     };
 }
 
@@ -18,6 +28,8 @@ pub const TENSOR_CORE: &str = attention!("tensor_core.cu");
 pub const GENERAL: &str = attention!("general.cu");
 /// Finds the tiles that a mask or a bias hides.
 pub const SURVEY: &str = files!("step.cuh", "keys.cuh", "survey.cu");
+/// Finds the entries that a key list repeats.
+pub const REPEATS: &str = files!("step.cuh", "keys.cuh", "repeats.cu");
 /// Joins the splits of a row's keys.
 pub const REDUCE: &str = files!("step.cuh", "state.cuh", "reduce.cu");
 /// Merges the caller's partial results.

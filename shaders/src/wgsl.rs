@@ -12,7 +12,7 @@ macro_rules! attention {
     ($($name:literal),+) => {
         files!(
             "address", "dtypes", "formats", "softmax", "work", "inputs", "load", "attend",
-            "visibility", "scores", $($name),+
+            "visibility", "scores", "non_finite", $($name),+
         )
     };
 }
@@ -40,6 +40,9 @@ pub const APPEND: &[&str] = files!("address", "dtypes", "exact", "output", "slot
 /// Writes new keys or values to a paged cache of blocks, or with scales.
 pub const QUANTIZE: &[&str] =
     files!("address", "dtypes", "formats", "exact", "output", "slots", "quantize");
+
+/// Drops the entries that copies of key lists repeat.
+pub const REPEATS: &[&str] = files!("address", "dtypes", "repeats");
 
 /// Copies part of a tensor that has no binding.
 pub const STAGE: &[&str] = files!("address", "dtypes", "work", "stage");

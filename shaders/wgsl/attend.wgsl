@@ -81,41 +81,56 @@ fn or_first_key(task: Task, key: u32) -> u32 {
     return select(key, task.keys.x, key == NO_KEY);
 }
 
+// Where a key's head lies in K or V, and its scales.
 struct KeyHead {
-    head: Head,
-    // If not, it counts as zeros and is not read: it may hold NaN.
+    addresses: vec2u,
+    // If not, it counts as zeros, and the binding's first bytes are read in its place.
     is_seen: bool,
 }
 
-fn head_at(task: Task, tensor: u32, scales: u32, place: u32) -> KeyHead {
+fn head_of_key(task: Task, tensor: u32, place: u32, key: u32, is_seen: bool) -> KeyHead {
     let item = task.item;
-    let key = or_first_key(task, key_at(task, place));
+    let scales = scales_of(tensor);
     let in_place = vec3(locate_key(item.key_row, item.key_index, PAGE_SIZE, key), task.kv_head);
     let in_stage = vec3(select(vec2(0u, key), vec2(item.first_token, place), LISTED), task.kv_head);
-    let head = Head(
+    let addresses = vec2(
         address_of(params.placements[tensor], select(in_place, in_stage, is_staged(tensor))),
         address_of(params.placements[scales], select(in_place, in_stage, is_staged(scales))),
     );
-    return KeyHead(head, is_key_seen(task, place));
+    return KeyHead(select(vec2(0u), addresses, is_seen), is_seen);
 }
 
-fn key_head(task: Task, place: u32) -> KeyHead {
-    return head_at(task, K, K_SCALES, place);
+fn head_at(task: Task, tensor: u32, place: u32) -> KeyHead {
+    let key = or_first_key(task, key_at(task, place));
+    return head_of_key(task, tensor, place, key, is_key_seen(task, place));
 }
 
-fn load_key(key: KeyHead, oct: u32) -> mat2x4f {
-    var loaded: mat2x4f;
-    if key.is_seen {
-        loaded = load_head(K, K_SCALES, K_STORED, key.head, oct);
+fn scales_of(tensor: u32) -> u32 {
+    return select(K_SCALES, V_SCALES, tensor == V);
+}
+
+fn stored_of(tensor: u32) -> Stored {
+    if tensor == V {
+        return V_STORED;
     }
-    return loaded;
+    return K_STORED;
 }
 
-fn load_value(task: Task, place: u32, oct: u32) -> mat2x4f {
-    let value = head_at(task, V, V_SCALES, place);
-    var loaded: mat2x4f;
-    if value.is_seen {
-        loaded = load_head(V, V_SCALES, V_STORED, value.head, oct);
+fn is_aligned(tensor: u32) -> bool {
+    return has_aligned_octs(tensor, stored_of(tensor).dtype);
+}
+
+// An oct of K or V. A caller that makes several loads branches once on `is_aligned(tensor)`.
+fn load_as(tensor: u32, key: KeyHead, oct: u32, aligned: bool) -> mat2x4f {
+    let head = Head(Start(key.addresses.x, aligned), key.addresses.y);
+    let loaded = load_head(tensor, scales_of(tensor), stored_of(tensor), head, oct);
+    let zeros = vec4(0.0);
+    return mat2x4(select(zeros, loaded[0], key.is_seen), select(zeros, loaded[1], key.is_seen));
+}
+
+fn load(tensor: u32, key: KeyHead, oct: u32) -> mat2x4f {
+    if is_aligned(tensor) {
+        return load_as(tensor, key, oct, true);
     }
-    return loaded;
+    return load_as(tensor, key, oct, false);
 }

@@ -45,21 +45,39 @@ fn stage_queries(task: Task, thread: u32) {
     }
 }
 
+alias FourHeads = array<KeyHead, 4>;
+alias FourOcts = array<mat2x4f, 4>;
+
+fn four_heads(task: Task, tensor: u32, places: vec4u) -> FourHeads {
+    return array(
+        head_at(task, tensor, places.x), head_at(task, tensor, places.y),
+        head_at(task, tensor, places.z), head_at(task, tensor, places.w),
+    );
+}
+
+fn load_four_as(tensor: u32, heads: FourHeads, oct: u32, aligned: bool) -> FourOcts {
+    return array(
+        load_as(tensor, heads[0], oct, aligned), load_as(tensor, heads[1], oct, aligned),
+        load_as(tensor, heads[2], oct, aligned), load_as(tensor, heads[3], oct, aligned),
+    );
+}
+
+// The same oct of four keys, whose loads are in flight together.
+fn load_four(tensor: u32, heads: FourHeads, oct: u32) -> FourOcts {
+    if is_aligned(tensor) {
+        return load_four_as(tensor, heads, oct, true);
+    }
+    return load_four_as(tensor, heads, oct, false);
+}
+
 // Every row's dot product with key `first_key + thread`.
 fn dot_keys(task: Task, thread: u32, shuffles: bool, first_key: u32) -> array<vec4f, ROW_QUADS> {
-    let key = first_key + (thread & ~3u);
-    let heads = array(
-        key_head(task, key), key_head(task, key + 1u),
-        key_head(task, key + 2u), key_head(task, key + 3u),
-    );
+    let heads = four_heads(task, K, first_key + (thread & ~3u) + LANES_OF_QUAD);
     var parts: array<vec4f, ROWS>;
     for (var oct = thread % 4u; oct < K_OCTS; oct += 4u) {
-        let a = load_key(heads[0], oct);
-        let b = load_key(heads[1], oct);
-        let c = load_key(heads[2], oct);
-        let d = load_key(heads[3], oct);
-        let low = transpose(mat4x4(a[0], b[0], c[0], d[0]));
-        let high = transpose(mat4x4(a[1], b[1], c[1], d[1]));
+        let keys = load_four(K, heads, oct);
+        let low = transpose(mat4x4(keys[0][0], keys[1][0], keys[2][0], keys[3][0]));
+        let high = transpose(mat4x4(keys[0][1], keys[1][1], keys[2][1], keys[3][1]));
         for (var row = 0u; row < ROWS; row++) {
             if has_row(task, row) {
                 let at = row * K_QUADS + 2u * oct;
@@ -79,6 +97,17 @@ fn dot_keys(task: Task, thread: u32, shuffles: bool, first_key: u32) -> array<ve
     return dots;
 }
 
+fn add_weighted(task: Task, weights_of_key: array<vec4f, ROW_QUADS>, value: mat2x4f) {
+    var weight = weights_of_key;
+    for (var row = 0u; row < ROWS; row++) {
+        if has_row(task, row) {
+            let factor = vec4(weight[row / 4u][row % 4u]);
+            values[row][0] = fma(factor, value[0], values[row][0]);
+            values[row][1] = fma(factor, value[1], values[row][1]);
+        }
+    }
+}
+
 fn add_values(task: Task, thread: u32, first_key: u32) {
     var earlier = values;
     if SUMS_BY_TILE {
@@ -86,19 +115,19 @@ fn add_values(task: Task, thread: u32, first_key: u32) {
     }
     var tile_sums: array<vec4f, ROW_QUADS>;
     let keys = select(0u, min(KEYS, task.item.key_end - first_key), thread < SLICES * V_OCTS);
-    for (var key = thread / V_OCTS; key < keys; key += SLICES) {
-        let value = load_value(task, first_key + key, thread % V_OCTS);
-        var weight: array<vec4f, ROW_QUADS>;
-        for (var quad = 0u; quad < ROW_QUADS; quad++) {
-            weight[quad] = weights[key * ROW_QUADS + quad];
-            tile_sums[quad] += weight[quad];
-        }
-        for (var row = 0u; row < ROWS; row++) {
-            if has_row(task, row) {
-                let factor = vec4(weight[row / 4u][row % 4u]);
-                values[row][0] = fma(factor, value[0], values[row][0]);
-                values[row][1] = fma(factor, value[1], values[row][1]);
+    for (var first = thread / V_OCTS; first < keys; first += 4u * SLICES) {
+        let four = first + SLICES * LANES_OF_QUAD;
+        let heads = four_heads(task, V, first_key + select(vec4(first), four, four < vec4(keys)));
+        var loaded = load_four(V, heads, thread % V_OCTS);
+        for (var i = 0u; i < 4u; i++) {
+            let value = for_this_pass(loaded[i]);
+            var weight: array<vec4f, ROW_QUADS>;
+            for (var quad = 0u; quad < ROW_QUADS; quad++) {
+                let at = min(four[i], KEYS - 1u) * ROW_QUADS + quad;
+                weight[quad] = select(vec4(0.0), weights[at], four[i] < keys);
+                tile_sums[quad] += weight[quad];
             }
+            add_weighted(task, weight, value);
         }
     }
     for (var quad = 0u; quad < ROW_QUADS; quad++) {
@@ -129,18 +158,16 @@ fn store_state(task: Task, thread: u32, row: u32, value: mat2x4f, sum: f32) {
         for (var slice = 0u; slice < SLICES; slice++) {
             total += exchange[slice * STATE_QUADS + quad];
         }
-        let summary = state_summary(row, total.x);
-        states[state + quad] = select(bitcast<vec4u>(total), summary, quad == V_QUADS);
+        if quad < V_QUADS {
+            store_values(row, state + quad, total);
+        } else {
+            states[state + quad] = state_summary(row, total.x);
+        }
     }
     workgroupBarrier(); // Every slice has been read.
 }
 
-// `shuffles` says whether four neighbouring threads are in one subgroup.
-fn decode(group: vec3u, thread: u32, shuffles: bool) {
-    if !has_task(group) {
-        return;
-    }
-    let task = task_of(group);
+fn sum_keys(task: Task, thread: u32, shuffles: bool) {
     clear_rows(thread);
     clear_marks(thread);
     workgroupBarrier(); // The rows and marks are clear.
@@ -151,6 +178,8 @@ fn decode(group: vec3u, thread: u32, shuffles: bool) {
     }
     workgroupBarrier(); // The queries are whole.
 
+    values = array<mat2x4f, ROWS>();
+    sums = array<vec4f, ROW_QUADS>();
     var top: array<vec4u, ROW_QUADS>;
     for (var first_key = first_tile(task); has_tile(task, first_key); first_key += KEYS) {
         var sights: array<Sight, ROW_QUADS>;
@@ -160,6 +189,7 @@ fn decode(group: vec3u, thread: u32, shuffles: bool) {
             }
         }
         if !is_tile_seen(first_key) {
+            first_key = last_hidden_tile(task, first_key);
             continue;
         }
         var dots = dot_keys(task, thread, shuffles, first_key);
@@ -194,4 +224,16 @@ fn decode(group: vec3u, thread: u32, shuffles: bool) {
             store_state(task, thread, row, values[row], sums[row / 4u][row % 4u]);
         }
     }
+}
+
+// `shuffles` says whether four neighbouring threads are in one subgroup.
+fn decode(group: vec3u, thread: u32, shuffles: bool) {
+    if !has_task(group) {
+        return;
+    }
+    let task = task_of(group);
+    for (var passes = 0u; needs_pass(passes); passes++) {
+        sum_keys(task, thread, shuffles);
+    }
+    restore_non_finite(task, thread);
 }

@@ -1,7 +1,8 @@
 // Attention's parameters, and how its nine inputs share WebGPU's eight bindings.
 //
 // The work list, K, V and the states have a binding each. The inputs that a spec turns on take the
-// other four, and any left over lie behind the states. BINDINGS has an octal digit for each input.
+// other four, and any left over lie behind the states, as the key lists always do. BINDINGS has an
+// octal digit for each input.
 
 // A function cannot take a pointer to storage, so it takes one of these, which folds away.
 const LISTS = 0u;

@@ -1,22 +1,42 @@
 // Loads of Q, K and V, eight values at a time. Every format is read here, in `load_head`.
 //
-// Memory is always read in 16-byte vectors. An address that is not aligned takes two and shifts
-// them, so a tensor's layout changes how its bits arrive, but never the arithmetic.
+// Memory is always read in 16-byte vectors. Where a tensor is not aligned, a load takes two and
+// shifts them, so a layout changes how its bits arrive, but never the arithmetic. No load has a
+// branch of its own, so that several can be in flight.
+
+// Whether every oct of a tensor lies within a vector, or is two whole ones.
+fn has_aligned_octs(tensor: u32, dtype: DType) -> bool {
+    let placement = params.placements[tensor];
+    let bits = placement.x | placement.y | placement.z | placement.w;
+    return dtype.id != U8.id && bits % min(8u * dtype.bytes, 16u) == 0u;
+}
 
 // Up to 16 bytes from `address`. What follows the first `bytes` is unspecified.
 fn load_bytes(tensor: u32, address: u32, bytes: u32) -> vec4u {
     var low = fetch(tensor, address / 16u);
-    let lead = address % 16u;
-    if lead != 0u {
-        var high = fetch(tensor, (address + bytes - 1u) / 16u);
-        low = select(low, vec4(low.zw, high.xy), (lead & 8u) != 0u);
-        high = select(high, high.zwzw, (lead & 8u) != 0u);
-        low = select(low, vec4(low.yzw, high.x), (lead & 4u) != 0u);
-        let next = vec4(low.yzw, select(high.x, high.y, (lead & 4u) != 0u));
-        let shift = lead % 4u * 8u;
-        low = (low >> vec4(shift)) | ((next << vec4(1u)) << vec4(31u - shift));
+    var high = fetch(tensor, (address + bytes - 1u) / 16u);
+    low = select(low, vec4(low.zw, high.xy), (address & 8u) != 0u);
+    high = select(high, high.zwzw, (address & 8u) != 0u);
+    low = select(low, vec4(low.yzw, high.x), (address & 4u) != 0u);
+    let next = vec4(low.yzw, select(high.x, high.y, (address & 4u) != 0u));
+    let shift = address % 4u * 8u;
+    return (low >> vec4(shift)) | ((next << vec4(1u)) << vec4(31u - shift));
+}
+
+// Where a row of elements starts. Callers make `is_aligned` a constant in each arm of a branch.
+struct Start {
+    address: u32,
+    is_aligned: bool,
+}
+
+// The `bytes` bytes of up to an oct, `offset` into a row.
+fn load_part(tensor: u32, dtype: DType, row: Start, offset: u32, bytes: u32) -> vec4u {
+    let address = row.address + offset;
+    if !row.is_aligned {
+        return load_bytes(tensor, address, bytes);
     }
-    return low;
+    let words = fetch(tensor, address / 16u);
+    return select(words, words.zwzw, dtype.bytes == 1u && (address & 8u) != 0u);
 }
 
 // Eight elements as they are stored, each in the low bits of a lane.
@@ -26,11 +46,10 @@ struct Oct {
 }
 
 // The `oct`th oct of a row of `dim` elements, with zeros past the row's end.
-fn load_oct(tensor: u32, dtype: DType, dim: u32, row: u32, oct: u32) -> Oct {
+fn load_oct(tensor: u32, dtype: DType, dim: u32, row: Start, oct: u32) -> Oct {
     let size = dtype.bytes;
     let count = select(min(dim - 8u * oct, 8u), 8u, dim % 8u == 0u);
-    let address = row + 8u * oct * size;
-    let words = load_bytes(tensor, address, min(count * size, 16u));
+    let words = load_part(tensor, dtype, row, 8u * oct * size, min(count * size, 16u));
     var loaded = Oct(words, vec4(0u));
     if size == 1u {
         let shifts = vec4(0u, 8u, 16u, 24u);
@@ -39,7 +58,7 @@ fn load_oct(tensor: u32, dtype: DType, dim: u32, row: u32, oct: u32) -> Oct {
         let shifts = vec4(0u, 16u, 0u, 16u);
         loaded = Oct(words.xxyy >> shifts, words.zzww >> shifts);
     } else if count > 4u {
-        loaded.high = load_bytes(tensor, address + 16u, 4u * (count - 4u));
+        loaded.high = load_part(tensor, dtype, row, 32u * oct + 16u, 4u * (count - 4u));
     }
     return Oct(
         select(vec4(0u), loaded.low, LANES_OF_QUAD < vec4(count)),
@@ -48,7 +67,7 @@ fn load_oct(tensor: u32, dtype: DType, dim: u32, row: u32, oct: u32) -> Oct {
 }
 
 fn quad_values(dtype: DType, bits: vec4u) -> vec4f {
-    if dtype.id == F16.id || dtype.id == F8E5M2.id {
+    if UNPACKS_EXACTLY && (dtype.id == F16.id || dtype.id == F8E5M2.id) {
         // GPUs widen an f16 in one instruction, and an e5m2 is the high byte of one.
         let halves = bits << vec4(select(8u, 0u, dtype.id == F16.id));
         return vec4(
@@ -70,7 +89,7 @@ fn has_nan(dtype: DType, oct: Oct) -> bool {
 
 // Where one head of a key or a value is stored.
 struct Head {
-    elements: u32,
+    elements: Start,
     scales: u32,
 }
 
@@ -88,20 +107,23 @@ fn load_scaled(tensor: u32, scales: u32, stored: Stored, head: Head, oct: u32) -
     return mat2x4(elements[0] * bitcast<vec4f>(low), elements[1] * bitcast<vec4f>(high));
 }
 
-// The f16 that a block starts with.
+// The f16 that a block starts with. It is subnormal for values as large as 0.0078.
 fn block_scale(tensor: u32, block: u32) -> f32 {
-    return unpack2x16float(load_bytes(tensor, block, 2u).x).x;
+    let words = fetch(tensor, block / 16u);
+    let pair = select(words.xy, words.zw, (block & 8u) != 0u);
+    let bits = select(pair.x, pair.y, (block & 4u) != 0u) >> (block % 4u * 8u);
+    return bitcast<f32>(widen(F16, vec4(bits)).x);
 }
 
 fn load_q8_0(tensor: u32, head: u32, oct: u32) -> mat2x4f {
     let block = head + oct / 4u * Q8_0_BYTES;
-    let quants = load_oct(tensor, I8, BLOCK_LEN, block + 2u, oct % 4u);
+    let quants = load_oct(tensor, I8, BLOCK_LEN, Start(block + 2u, false), oct % 4u);
     return oct_values(I8, quants) * block_scale(tensor, block);
 }
 
 fn load_q4_0(tensor: u32, head: u32, oct: u32) -> mat2x4f {
     let block = head + oct / 4u * Q4_0_BYTES;
-    let pairs = load_oct(tensor, U8, BLOCK_LEN / 2u, block + 2u, oct % 2u);
+    let pairs = load_oct(tensor, U8, BLOCK_LEN / 2u, Start(block + 2u, false), oct % 2u);
     let shift = vec4(oct % 4u / 2u * 4u);
     let low = vec4f((pairs.low >> shift) & vec4(15u));
     let high = vec4f((pairs.high >> shift) & vec4(15u));
@@ -117,8 +139,8 @@ fn load_head(tensor: u32, scales: u32, stored: Stored, head: Head, oct: u32) -> 
             loaded = oct_values(dtype, load_oct(tensor, dtype, stored.dim, head.elements, oct));
         }
         case SCALED: { loaded = load_scaled(tensor, scales, stored, head, oct); }
-        case Q8_0: { loaded = load_q8_0(tensor, head.elements, oct); }
-        case Q4_0: { loaded = load_q4_0(tensor, head.elements, oct); }
+        case Q8_0: { loaded = load_q8_0(tensor, head.elements.address, oct); }
+        case Q4_0: { loaded = load_q4_0(tensor, head.elements.address, oct); }
         // WGSL demands this arm. No format reaches it.
         default: {}
     }

@@ -49,7 +49,7 @@ fn stage_keys(task: Task, thread: u32, first_key: u32, first_oct: u32) {
         let key = i / DEPTH_OCTS;
         let oct = i % DEPTH_OCTS;
         if first_oct + oct < K_OCTS {
-            let loaded = load_key(key_head(task, first_key + key), first_oct + oct);
+            let loaded = load(K, head_at(task, K, first_key + key), first_oct + oct);
             kv_tile[key * K_PITCH + 2u * oct] = KvQuad(loaded[0]);
             kv_tile[key * K_PITCH + 2u * oct + 1u] = KvQuad(loaded[1]);
         }
@@ -58,7 +58,7 @@ fn stage_keys(task: Task, thread: u32, first_key: u32, first_oct: u32) {
 
 fn stage_values(task: Task, thread: u32, first_key: u32, keys: u32) {
     for (var i = thread; i < keys * V_OCTS; i += THREADS) {
-        let loaded = load_value(task, first_key + i / V_OCTS, i % V_OCTS);
+        let loaded = for_this_pass(load(V, head_at(task, V, first_key + i / V_OCTS), i % V_OCTS));
         kv_tile[2u * i] = KvQuad(loaded[0]);
         kv_tile[2u * i + 1u] = KvQuad(loaded[1]);
     }
@@ -145,7 +145,7 @@ fn store_states(task: Task, thread: u32, sums: vec4f) {
             for (var column = 0u; column < V_COLUMNS; column++) {
                 let quad = column * LANES + lane;
                 if quad < V_QUADS {
-                    states[state + quad] = bitcast<vec4u>(values[column][i]);
+                    store_values(row, state + quad, values[column][i]);
                 }
             }
             if lane == 0u {
@@ -155,12 +155,7 @@ fn store_states(task: Task, thread: u32, sums: vec4f) {
     }
 }
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
-    if !has_task(group) {
-        return;
-    }
-    let task = task_of(group);
+fn sum_keys(task: Task, thread: u32) {
     let quad = thread / LANES;
     let rows = row_quad_of(task, quad);
     clear_rows(thread);
@@ -173,6 +168,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         workgroupBarrier(); // The queries are whole.
     }
 
+    values = array<mat4x4f, V_COLUMNS>();
     var top = vec4(HIDDEN);
     var sums = vec4(0.0);
     for (var first_key = first_tile(task); has_tile(task, first_key); first_key += KEYS) {
@@ -181,6 +177,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
             sights[j] = look_at(task, rows, first_key, j * LANES + thread % LANES);
         }
         if !is_tile_seen(first_key) {
+            first_key = last_hidden_tile(task, first_key);
             continue;
         }
         var dots = dot_tile(task, thread, first_key);
@@ -202,4 +199,16 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
         sums = fma(sums, decay, add_values(task, thread, first_key));
     }
     store_states(task, thread, sums);
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    if !has_task(group) {
+        return;
+    }
+    let task = task_of(group);
+    for (var passes = 0u; needs_pass(passes); passes++) {
+        sum_keys(task, thread);
+    }
+    restore_non_finite(task, thread);
 }

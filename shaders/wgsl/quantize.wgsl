@@ -10,7 +10,7 @@ fn group_values(share: Share, head: u32, columns: vec4u) -> vec4u {
     return new_values(share.token, head, share.part * GROUP_LEN + columns);
 }
 
-// The bits of the group's first value of the largest magnitude. A NaN does not count.
+// The bits of the group's first value of the largest magnitude, or of a NaN if it has one.
 fn extreme_of(share: Share) -> u32 {
     let own_head = vec2(share.index.z, share.index.z + 1u);
     let heads = select(own_head, vec2(0u, Q_HEADS), params.groups_span_heads != 0u);
@@ -18,17 +18,16 @@ fn extreme_of(share: Share) -> u32 {
     for (var head = heads.x; head < heads.y; head++) {
         for (var column = 0u; column < GROUP_LEN; column += 4u) {
             let bits = group_values(share, head, min(column + LANES_OF_QUAD, vec4(GROUP_LEN - 1u)));
-            let numbers = select(bits, vec4(0u), is_nan(bits));
             for (var lane = 0u; lane < 4u; lane++) {
-                let is_larger = (numbers[lane] & ~SIGN) > (extreme & ~SIGN);
-                extreme = select(extreme, numbers[lane], is_larger);
+                let is_larger = (bits[lane] & ~SIGN) > (extreme & ~SIGN);
+                extreme = select(extreme, bits[lane], is_larger);
             }
         }
     }
     return extreme;
 }
 
-// The bits of the group's scale, before a block rounds it to f16.
+// The bits of the group's scale, before a block rounds it to f16. A block's saturates.
 fn scale_of(share: Share) -> u32 {
     if params.scales_are_given != 0u {
         let in_stage = vec3(0u, share.token, share.index.z);
@@ -44,7 +43,9 @@ fn scale_of(share: Share) -> u32 {
         // WGSL demands this arm. No format reaches it.
         default: {}
     }
-    return divide(fraction.xxxx, fraction.yyyy).x;
+    let scale = divide(fraction.xxxx, fraction.yyyy);
+    let held = min(scale & vec4(~SIGN), vec4(bitcast<u32>(65504.0f))) | (scale & vec4(SIGN));
+    return select(held.x, scale.x, K_FORMAT == SCALED || is_nan(scale).x);
 }
 
 fn q8_0_quants(values: vec4u, factor: vec4u) -> vec4u {
@@ -56,7 +57,8 @@ fn q8_0_quants(values: vec4u, factor: vec4u) -> vec4u {
 fn q4_0_quants(values: vec4u, factor: vec4u) -> vec4u {
     let scaled = multiply(values, factor);
     let quants = vec4u(clamp(tamed(scaled) + 8.5, vec4(0.0), vec4(15.0)));
-    return select(quants, vec4(0u), is_nan(scaled));
+    // A block with a NaN has the codes of zeros, which `tamed` gives.
+    return select(quants, vec4(0u), is_nan(scaled) & !is_nan(factor));
 }
 
 // Four of the group's stored bytes. `factor` is one over the scale, or zero if that is.
@@ -64,7 +66,7 @@ fn group_bytes(share: Share, bytes: vec4u, scale: vec4u, factor: vec4u) -> vec4u
     let head = share.index.z;
     // A block has its scale in two bytes, and then its quants.
     let is_scale = bytes < vec4(2u);
-    let scale_bytes = narrow(F16, scale) >> (bytes % 2u * 8u);
+    let scale_bytes = select(narrow(F16, scale), vec4(0x7e00u), is_nan(scale)) >> (bytes % 2u * 8u);
     let columns = max(bytes, vec4(2u)) - 2u;
     var stored: vec4u;
     switch K_FORMAT {

@@ -10,14 +10,15 @@ const SUMS_BY_TILE = Q_TYPE.id == F32.id;
 
 // A barrier must follow, before any query is loaded.
 fn clear_rows(thread: u32) {
-    if thread < 4u * ROW_QUADS {
-        atomicStore(&tops[thread], HIDDEN);
-        atomicStore(&nan_queries[thread], 0u);
+    for (var row = thread; row < 4u * ROW_QUADS; row += THREADS) {
+        atomicStore(&tops[row], HIDDEN);
+        atomicStore(&nan_queries[row], 0u);
     }
 }
 
 fn load_query(task: Task, row: u32, oct: u32) -> mat2x4f {
-    let loaded = load_oct(Q, Q_TYPE, K_DIM, row_address(Q, row_of(task, row)), oct);
+    let start = Start(row_address(Q, row_of(task, row)), false);
+    let loaded = load_oct(Q, Q_TYPE, K_DIM, start, oct);
     if has_nan(Q_TYPE, loaded) {
         atomicStore(&nan_queries[row], 1u);
     }

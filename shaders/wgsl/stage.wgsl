@@ -17,7 +17,6 @@ struct Params {
     key_row: u32,
     page_size: u32,
     index_block: u32,
-    lists_are_staged: u32,
 }
 
 @group(0) @binding(1) var<storage, read> source: array<u32>;
@@ -33,9 +32,7 @@ const BY_LIST = 4u;
 // The key at a place in a token's list for a head.
 fn key_in_list(index: vec3u) -> u32 {
     let token = token_at(index.x);
-    let in_place = vec2(token.row, token.index);
-    let row = select(in_place, vec2(0u, index.x), params.lists_are_staged != 0u);
-    let list = address_of(params.lists, vec3(row, index.z)) / 4u;
+    let list = address_of(params.lists, vec3(0u, index.x, index.z)) / 4u;
     let entry = lists[list + index.y / params.index_block];
     return listed_key(entry, index.y, params.index_block, vec2(token.key_start, token.key_end));
 }

@@ -79,9 +79,8 @@ struct Sight {
     visible: vec4<bool>,
 }
 
-// Looks at the `index`th key of a tile. A barrier must lie between this and reading earlier marks.
-fn look_at(task: Task, rows: RowQuad, first_key: u32, index: u32) -> Sight {
-    let found = key_at(task, first_key + index);
+fn sight_of(task: Task, rows: RowQuad, place: u32) -> Sight {
+    let found = key_at(task, place);
     let key = or_first_key(task, found);
     var visible = (vec4(found) >= rows.key_start) & (vec4(found) < rows.key_end);
     if RANGES {
@@ -95,11 +94,17 @@ fn look_at(task: Task, rows: RowQuad, first_key: u32, index: u32) -> Sight {
     if BIAS {
         visible &= bias_of(rows, key) != vec4(NEGATIVE_INFINITY);
     }
-    if SPARSE && any(visible) {
+    return Sight(key, visible);
+}
+
+// Looks at the `index`th key of a tile. A barrier must lie between this and reading earlier marks.
+fn look_at(task: Task, rows: RowQuad, first_key: u32, index: u32) -> Sight {
+    let sight = sight_of(task, rows, first_key + index);
+    if SPARSE && any(sight.visible) {
         atomicStore(&seen_keys[index], first_key + index);
         atomicStore(&seen_tile, first_key);
     }
-    return Sight(key, visible);
+    return sight;
 }
 
 // All threads ask this together, after looking. It is a barrier, after which the marks are whole.
@@ -108,6 +113,35 @@ fn is_tile_seen(first_key: u32) -> bool {
         return workgroupUniformLoad(&seen_tile) == first_key;
     }
     return true;
+}
+
+// The tile before the next that is worth a look, after one in which nothing was seen. Looking at
+// every tile between few and distant ranges would cost as much as the sequence is long.
+fn last_hidden_tile(task: Task, first_key: u32) -> u32 {
+    let after = first_key + KEYS;
+    if !RANGES || LISTED || after >= task.item.key_end {
+        return first_key;
+    }
+    var next = task.item.key_end;
+    let tokens = (task.item.first_head + task.item.rows + GROUP - 1u) / GROUP;
+    for (var i = 0u; i < tokens; i++) {
+        next = min(next, first_seen_from(token_at(task.item.first_token + i), after));
+    }
+    return first_key + (next - after) / KEYS * KEYS;
+}
+
+// The first key from `key` on that a token sees by position, or NO_KEY.
+fn first_seen_from(token: Token, key: u32) -> u32 {
+    var low = 0u;
+    var high = token.gaps;
+    while low < high {
+        let middle = (low + high) / 2u;
+        let is_passed = range_of(token, middle).y <= key;
+        low = select(low, middle + 1u, is_passed);
+        high = select(middle, high, is_passed);
+    }
+    let keys = range_of(token, low);
+    return select(NO_KEY, max(keys.x, key), key < keys.y);
 }
 
 fn is_key_seen(task: Task, place: u32) -> bool {

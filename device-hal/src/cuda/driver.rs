@@ -2,6 +2,7 @@
 
 use std::{
     ffi::{CStr, c_int},
+    marker::PhantomData,
     ptr,
     sync::LazyLock,
 };
@@ -12,9 +13,9 @@ use super::{
 };
 use crate::DeviceError;
 
-/// The first is what the linker would take, and the last what the driver's installer leaves.
+/// The driver's installer leaves the first. The second may be the toolkit's stub, for linking only.
 const NAMES: &[&str] =
-    if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
+    if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
 
 /// Calls the driver, and names the function if it fails.
 macro_rules! call {
@@ -108,5 +109,25 @@ impl Gpu {
         // SAFETY: the pointer is to a local.
         unsafe { call!(cuDeviceTotalMem_v2(&mut bytes, self.0)) }?;
         Ok(bytes)
+    }
+}
+
+/// Keeps a context current on this thread, and then gives the thread back the one that it had.
+pub(super) struct Current(PhantomData<*const ()>);
+
+impl Current {
+    /// # Safety
+    ///
+    /// `context` must be alive.
+    pub unsafe fn push(context: sys::Context) -> Result<Self, DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(cuCtxPushCurrent_v2(context)) }.map(|()| Self(PhantomData))
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: this undoes `push`, on the same thread.
+        let _ = unsafe { call!(cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
     }
 }

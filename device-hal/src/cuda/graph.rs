@@ -53,6 +53,7 @@ impl CudaGraph {
         if recording_stream(&self.queue).is_some() {
             return Err(DeviceError::Invalid("cannot replay a graph during a capture".into()));
         }
+        self.queue.flags.check()?;
         let _current = self.queue.enter()?;
         // SAFETY: the caller's promise.
         unsafe { call!(cuGraphLaunch(self.executable, self.queue.stream())) }

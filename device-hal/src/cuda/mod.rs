@@ -7,6 +7,7 @@ mod builder;
 mod compiler;
 mod disk_cache;
 mod driver;
+mod flags;
 mod graph;
 mod library;
 mod memory;
@@ -79,13 +80,36 @@ impl Cuda {
     ///
     /// # Safety
     ///
-    /// `stream` must belong to the device's context. It must live until another has been set, or
-    /// until the device and all its buffers, programs and graphs are gone. No other thread may be
-    /// using the device. If either stream is being captured the two cannot be ordered here, so the
+    /// `stream` must belong to the device's context. It must live until it is
+    /// [left](Self::leave_stream) or another is set, or until the device and all its buffers,
+    /// programs and graphs are gone. No other thread may be using the device, now or when the
+    /// stream is left. If either stream is being captured the two cannot be ordered here, so the
     /// caller must have ordered them.
     pub unsafe fn set_stream(&self, stream: *mut c_void) -> Result<(), DeviceError> {
         // SAFETY: the caller's promise.
         unsafe { self.queue.set_stream(stream) }
+    }
+
+    /// Stops using the stream that was [set](Self::set_stream), which may then be destroyed.
+    ///
+    /// Later work still waits for what was queued on it, whether that goes to the next stream that
+    /// is set or to the one that the device was opened with.
+    pub fn leave_stream(&self) -> Result<(), DeviceError> {
+        self.queue.leave_stream()
+    }
+
+    /// The address of a new 64-bit word, in which a kernel reports bad input that only it can see.
+    ///
+    /// The word starts at zero and lives as long as the device. Once a kernel has stored anything
+    /// else, the next [`check_flags`](Self::check_flags), `sync`, `read` or replay of a graph
+    /// clears it, and fails with what `describe` makes of it.
+    pub fn flag(&self, describe: fn(u64) -> String) -> Result<u64, DeviceError> {
+        self.queue.flags.add(&self.queue.enter_uncaptured("allocate")?, describe)
+    }
+
+    /// Fails if a kernel that has already run raised a [`flag`](Self::flag). It never waits.
+    pub fn check_flags(&self) -> Result<(), DeviceError> {
+        self.queue.flags.check()
     }
 
     /// Whether the caller is capturing the device's stream, so that only launches can be queued.
@@ -145,8 +169,9 @@ impl Device for Cuda {
             if !data.is_empty() {
                 call!(cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), address, data.len(), stream))?;
             }
-            call!(cuStreamSynchronize(stream))
+            call!(cuStreamSynchronize(stream))?;
         }
+        self.check_flags()
     }
 
     fn copy_within(
@@ -223,7 +248,8 @@ impl Device for Cuda {
     fn sync(&self) -> Result<(), DeviceError> {
         let _current = self.queue.enter_uncaptured("sync")?;
         // SAFETY: the stream lives as long as the queue.
-        unsafe { call!(cuStreamSynchronize(self.queue.stream())) }
+        unsafe { call!(cuStreamSynchronize(self.queue.stream())) }?;
+        self.check_flags()
     }
 
     fn disk_hits(&self) -> u64 {

@@ -2,16 +2,16 @@
 
 use std::{
     ffi::c_void,
-    marker::PhantomData,
     ptr,
     sync::{
         Mutex, PoisonError,
-        atomic::{AtomicPtr, Ordering},
+        atomic::{AtomicBool, AtomicPtr, Ordering},
     },
 };
 
 use super::{
-    driver::{self, Gpu, call},
+    driver::{self, Current, Gpu, call},
+    flags::Flags,
     staging::Staging,
     sys::{self, Attribute},
 };
@@ -22,13 +22,20 @@ pub(super) struct Queue {
     context: sys::Context,
     /// Where work goes now.
     stream: AtomicPtr<c_void>,
-    /// Set if we retained the context. It is null until the stream has been made.
-    own_stream: Option<sys::Stream>,
+    /// The stream that lives as long as the queue. If it is ours, it is null until it is made.
+    home: sys::Stream,
+    /// Whether we retained the context and made that stream.
+    is_ours: bool,
+    /// Follows the work on the last stream that was left, unless that was being captured.
+    last_work: AtomicPtr<c_void>,
+    /// Whether no stream has yet been made to wait for that.
+    is_between_streams: AtomicBool,
     /// Whether memory can be allocated and freed in stream order, without waiting.
     has_pools: bool,
-    /// What was dropped while the caller was capturing the stream, when nothing may be freed.
+    /// What was dropped between streams or during a capture, when nothing may be freed.
     retired: Mutex<Vec<Resource>>,
     staging: Mutex<Staging>,
+    pub flags: Flags,
 }
 
 // SAFETY: the driver's API is thread-safe, and each use makes the context current first.
@@ -41,26 +48,6 @@ pub(super) enum Resource {
     Module(sys::Module),
 }
 
-/// Keeps a context current on this thread, and then gives the thread back the one that it had.
-pub(super) struct Current(PhantomData<*const ()>);
-
-impl Current {
-    /// # Safety
-    ///
-    /// `context` must be alive.
-    unsafe fn push(context: sys::Context) -> Result<Self, DeviceError> {
-        // SAFETY: the caller's promise.
-        unsafe { call!(cuCtxPushCurrent_v2(context)) }.map(|()| Self(PhantomData))
-    }
-}
-
-impl Drop for Current {
-    fn drop(&mut self) {
-        // SAFETY: this undoes `push`, on the same thread.
-        let _ = unsafe { call!(cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
-    }
-}
-
 impl Queue {
     /// A new stream in the GPU's primary context, which CUDA's runtime API uses too.
     pub fn open(gpu: Gpu) -> Result<Self, DeviceError> {
@@ -68,9 +55,9 @@ impl Queue {
         // SAFETY: the pointer is to a local. Dropping the queue releases the context.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, gpu.0)) }?;
         let mut queue = Self::new(gpu, context, ptr::null_mut(), has_pools);
-        queue.own_stream = Some(ptr::null_mut());
-        let stream = queue.new_stream()?;
-        (queue.stream, queue.own_stream) = (stream.into(), Some(stream));
+        queue.is_ours = true;
+        queue.home = queue.new_stream()?;
+        queue.stream = queue.home.into();
         Ok(queue)
     }
 
@@ -91,8 +78,19 @@ impl Queue {
     }
 
     fn new(gpu: Gpu, context: sys::Context, stream: sys::Stream, has_pools: bool) -> Self {
-        let (own_stream, retired, staging) = Default::default();
-        Self { gpu, context, stream: stream.into(), own_stream, has_pools, retired, staging }
+        Self {
+            gpu,
+            context,
+            stream: stream.into(),
+            home: stream,
+            is_ours: false,
+            last_work: AtomicPtr::default(),
+            is_between_streams: AtomicBool::default(),
+            has_pools,
+            retired: Mutex::default(),
+            staging: Mutex::default(),
+            flags: Flags::default(),
+        }
     }
 
     pub fn gpu(&self) -> Gpu {
@@ -111,23 +109,48 @@ impl Queue {
     ///
     /// As for [`Cuda::set_stream`](super::Cuda::set_stream).
     pub unsafe fn set_stream(&self, stream: sys::Stream) -> Result<(), DeviceError> {
-        let before = self.stream();
-        if stream == before {
-            return Ok(());
-        }
-        let current = self.enter()?;
-        // A capture may neither wait for work outside it nor be waited for.
-        if !is_captured(&current, before)? && !is_captured(&current, stream)? {
-            let mut event = ptr::null_mut();
-            // SAFETY: both streams are alive, and the wait outlasts the event's destruction.
-            unsafe {
-                call!(cuEventCreate(&mut event, sys::EVENT_DISABLE_TIMING))?;
-                let ordered = call!(cuEventRecord(event, before))
-                    .and_then(|()| call!(cuStreamWaitEvent(stream, event, 0)));
-                call!(cuEventDestroy_v2(event)).and(ordered)?;
+        if !self.is_between_streams.load(Ordering::Acquire) {
+            if stream == self.stream() {
+                return Ok(());
             }
+            self.leave_stream()?;
         }
         self.stream.store(stream, Ordering::Release);
+        drop(self.enter()?);
+        self.free_retired();
+        Ok(())
+    }
+
+    /// Notes where the stream's work ends, so that the stream itself is never needed again.
+    pub fn leave_stream(&self) -> Result<(), DeviceError> {
+        let current = self.enter();
+        let left = self.stream.swap(self.home, Ordering::AcqRel);
+        self.is_between_streams.store(true, Ordering::Release);
+        let current = current?;
+        // A capture may neither wait for work outside it nor be waited for.
+        if is_captured(&current, left)? {
+            return Ok(());
+        }
+        let mut event = self.last_work.load(Ordering::Acquire);
+        // SAFETY: the stream is still alive, and the event is the queue's own.
+        unsafe {
+            if event.is_null() {
+                call!(cuEventCreate(&mut event, sys::EVENT_DISABLE_TIMING))?;
+                self.last_work.store(event, Ordering::Release);
+            }
+            call!(cuEventRecord(event, left))
+        }
+    }
+
+    fn follow_last_work(&self, current: &Current) -> Result<(), DeviceError> {
+        if self.is_between_streams.load(Ordering::Acquire) {
+            let (stream, event) = (self.stream(), self.last_work.load(Ordering::Acquire));
+            if !event.is_null() && !is_captured(current, stream)? {
+                // SAFETY: both are alive.
+                unsafe { call!(cuStreamWaitEvent(stream, event, 0)) }?;
+            }
+            self.is_between_streams.store(false, Ordering::Release);
+        }
         Ok(())
     }
 
@@ -145,7 +168,9 @@ impl Queue {
 
     pub fn enter(&self) -> Result<Current, DeviceError> {
         // SAFETY: the context outlives the queue.
-        unsafe { Current::push(self.context) }
+        let current = unsafe { Current::push(self.context) }?;
+        self.follow_last_work(&current)?;
+        Ok(current)
     }
 
     /// Enters for an `action` that must not become part of a graph that the caller is capturing.
@@ -192,13 +217,20 @@ impl Queue {
     /// It was made on this queue, and is neither used nor retired again.
     pub unsafe fn retire(&self, resource: Resource) {
         self.retired.lock().unwrap_or_else(PoisonError::into_inner).push(resource);
-        self.free_retired();
+        // The caller may be capturing a stream that we know nothing of.
+        if !self.is_between_streams.load(Ordering::Acquire) {
+            self.free_retired();
+        }
     }
 
     /// Errors are ignored: they mean a lost context, which the next call reports.
     fn free_retired(&self) {
+        let mut retired = self.retired.lock().unwrap_or_else(PoisonError::into_inner);
+        if retired.is_empty() {
+            return;
+        }
         let Ok(_current) = self.enter_uncaptured("free") else { return };
-        for resource in self.retired.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+        for resource in retired.drain(..) {
             // SAFETY: only queued work can still use the resource, and each arm comes after it.
             unsafe {
                 match resource {
@@ -222,8 +254,12 @@ impl Queue {
 pub(super) fn is_captured(_: &Current, stream: sys::Stream) -> Result<bool, DeviceError> {
     let mut status = sys::STREAM_CAPTURE_STATUS_NONE;
     // SAFETY: a queue's streams outlive their use, and the pointer is to a local.
-    unsafe { call!(cuStreamIsCapturing(stream, &mut status)) }?;
-    Ok(status != sys::STREAM_CAPTURE_STATUS_NONE)
+    match unsafe { (driver::api().cuStreamIsCapturing)(stream, &mut status) } {
+        // Work on the default stream would join the capture of any stream that blocks with it.
+        sys::ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
+        code => driver::check("cuStreamIsCapturing", code)
+            .map(|()| status != sys::STREAM_CAPTURE_STATUS_NONE),
+    }
 }
 
 fn has_pools(gpu: Gpu) -> Result<bool, DeviceError> {
@@ -235,15 +271,22 @@ impl Drop for Queue {
         self.free_retired();
         if let Ok(current) = self.enter() {
             self.staging.get_mut().unwrap_or_else(PoisonError::into_inner).release(&current);
-        }
-        let Some(stream) = self.own_stream else { return };
-        // SAFETY: `open` made the stream and retained the context, and nothing is left on them.
-        unsafe {
-            if let (false, Ok(_current)) = (stream.is_null(), self.enter()) {
-                let _ = call!(cuStreamSynchronize(stream));
-                let _ = call!(cuStreamDestroy_v2(stream));
+            let (stream, event) = (self.stream(), *self.last_work.get_mut());
+            // SAFETY: these are the queue's own, and nothing else is left of what was made on it.
+            unsafe {
+                self.flags.release(&current, stream);
+                if !event.is_null() {
+                    let _ = call!(cuEventDestroy_v2(event));
+                }
+                if self.is_ours && !self.home.is_null() {
+                    let _ = call!(cuStreamSynchronize(self.home));
+                    let _ = call!(cuStreamDestroy_v2(self.home));
+                }
             }
-            let _ = call!(cuDevicePrimaryCtxRelease_v2(self.gpu.0));
+        }
+        if self.is_ours {
+            // SAFETY: `open` retained the context.
+            let _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.gpu.0)) };
         }
     }
 }

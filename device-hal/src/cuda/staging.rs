@@ -5,7 +5,10 @@
 
 use std::{ffi::c_void, ptr};
 
-use super::{driver::call, queue::Current, sys};
+use super::{
+    driver::{Current, call},
+    sys,
+};
 use crate::DeviceError;
 
 const SLOT_BYTES: usize = 256 << 10;

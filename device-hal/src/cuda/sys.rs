@@ -16,6 +16,7 @@ pub type Stream = *mut c_void;
 pub const SUCCESS: c_int = 0;
 pub const ERROR_INVALID_VALUE: c_int = 1;
 pub const ERROR_OUT_OF_MEMORY: c_int = 2;
+pub const ERROR_STREAM_CAPTURE_IMPLICIT: c_int = 906;
 
 pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES: c_int = 8;

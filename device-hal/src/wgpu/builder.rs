@@ -29,7 +29,7 @@ impl WgpuBuilder {
         Self { adapter: index, ..self }
     }
 
-    /// Uses no optional feature: no subgroups and no f16.
+    /// Uses no optional feature: no subgroups, no f16, and nothing that WGSL does not promise.
     pub fn baseline(self) -> Self {
         Self { baseline: true, ..self }
     }
@@ -84,6 +84,7 @@ impl WgpuBuilder {
         let faults = Faults::watching(&device);
         let mut wgpu = Wgpu::start(device, queue, faults)?;
         wgpu.gpu.limits.static_shapes = self.static_shapes;
+        wgpu.gpu.limits.unpacks_subnormals &= !self.baseline;
         if !self.unchecked_driver {
             driver_check::run(&wgpu)?;
         }

@@ -1,11 +1,13 @@
 //! A launch that has been checked and bound, and its encoding as wgpu's commands.
 
+use std::ops::Range;
+
 use wgpu::BufferUsages;
 
 use super::{
     Gpu, WgpuLimits, WgpuMemory, WgpuProgram,
     limits::{PARAMS_BYTES, VECTOR_BYTES},
-    memory::locate,
+    memory::{locate, pieces},
 };
 use crate::{DeviceError, Launch, View, ViewMut};
 
@@ -13,6 +15,8 @@ use crate::{DeviceError, Launch, View, ViewMut};
 pub(super) struct Dispatch {
     pipeline: wgpu::ComputePipeline,
     bindings: wgpu::BindGroup,
+    /// Where its views lie.
+    views: Vec<(wgpu::Buffer, Range<usize>)>,
     grid: [u32; 3],
     params: [u8; PARAMS_BYTES],
 }
@@ -34,7 +38,17 @@ impl Dispatch {
         params[..launch.params.len()].copy_from_slice(launch.params);
         let ranges = ranges(launch, spares, &gpu.limits)?;
         let bindings = gpu.guard(0, || bind_group(gpu, &program.layout, ranges))?;
-        Ok(Some(Self { pipeline: program.pipeline.clone(), bindings, grid: launch.grid, params }))
+        let outputs = launch.outputs.iter().map(ViewMut::as_view);
+        let views = launch.inputs.iter().copied().chain(outputs).flat_map(pieces);
+        let views = views.map(|(buffer, bytes)| (buffer.clone(), bytes)).collect();
+        let pipeline = program.pipeline.clone();
+        Ok(Some(Self { pipeline, bindings, views, grid: launch.grid, params }))
+    }
+
+    /// Whether it reads or writes any of these bytes.
+    pub fn uses(&self, buffer: &wgpu::Buffer, bytes: &Range<usize>) -> bool {
+        let overlaps = |own: &Range<usize>| own.start < bytes.end && bytes.start < own.end;
+        self.views.iter().any(|(own, range)| own == buffer && overlaps(range))
     }
 
     /// One workgroup, whose parameters and memory are all zeros.

@@ -1,8 +1,6 @@
-//! Refuses a driver that ends long loops early, as Mesa 22.3's lavapipe does after 65,535 turns.
-//!
-//! No program is safe on such a driver, and it reports nothing, so it is tried when it is opened.
+//! Small programs that show, when a device is opened, what its driver does not report.
 
-use super::{Wgpu, WgpuProgram, WgslSource};
+use super::{Wgpu, WgpuLimits, WgpuProgram, WgslSource};
 use crate::{Device, DeviceError, Launch, View, ViewMut};
 
 const TURNS: u32 = 70_000;
@@ -23,14 +21,55 @@ const COUNT_TURNS: &str = "
         result[0] = turns;
     }";
 
-pub(super) fn run(device: &Wgpu) -> Result<(), DeviceError> {
-    let program =
-        WgpuProgram::new(&device.gpu, &WgslSource::new("driver check", COUNT_TURNS, 0, 1))?;
-    let mut result = device.alloc(size_of::<u32>())?;
+/// The parameter is the least f16, so the result is its bits as an f32 unless it is flushed.
+const UNPACK: &str = "
+    struct Params { bits: u32 }
+    @group(0) @binding(0) var<storage, read_write> result: array<f32>;
+
+    @compute @workgroup_size(1)
+    fn main() {
+        result[0] = unpack2x16float(params.bits).x;
+    }";
+
+/// The same, for an f32 that passes through an f16.
+const CONVERT: &str = "
+    enable f16;
+    struct Params { value: f32 }
+    @group(0) @binding(0) var<storage, read_write> result: array<f32>;
+    var<workgroup> half: f16;
+
+    @compute @workgroup_size(1)
+    fn main() {
+        half = f16(params.value);
+        workgroupBarrier();
+        result[0] = f32(half);
+    }";
+
+const LEAST_F16: f32 = 1.0 / (1 << 24) as f32;
+
+/// The one word that `code` makes of one word.
+fn result_of(device: &Wgpu, code: &str, param: u32) -> Result<u32, DeviceError> {
+    let program = WgpuProgram::new(&device.gpu, &WgslSource::new("driver check", code, 0, 1))?;
+    let (mut result, mut word) = (device.alloc(size_of::<u32>())?, 0u32);
     let outputs = &mut [ViewMut::new(&mut *result)];
-    device.queue_launch(&program, Launch::new([1; 3], &[], outputs, &TURNS))?;
-    let mut turns = 0u32;
-    device.read(View::new(&result), bytemuck::bytes_of_mut(&mut turns))?;
+    device.queue_launch(&program, Launch::new([1; 3], &[], outputs, &param))?;
+    device.read(View::new(&result), bytemuck::bytes_of_mut(&mut word)).map(|()| word)
+}
+
+/// The device's limits, with only those uses of f16 that lose no value.
+pub(super) fn proven_limits(device: &Wgpu) -> Result<WgpuLimits, DeviceError> {
+    let (limits, least) = (device.gpu.limits, LEAST_F16.to_bits());
+    Ok(WgpuLimits {
+        unpacks_subnormals: result_of(device, UNPACK, 1)? == least,
+        f16: limits.f16 && result_of(device, CONVERT, least)? == least,
+        ..limits
+    })
+}
+
+/// Refuses a driver that ends long loops early, as Mesa 22.3's lavapipe does after 65,535 turns.
+/// No program is safe on it.
+pub(super) fn run(device: &Wgpu) -> Result<(), DeviceError> {
+    let turns = result_of(device, COUNT_TURNS, TURNS)?;
     if turns == TURNS {
         return Ok(());
     }

@@ -14,6 +14,8 @@ pub struct WgpuLimits {
     pub subgroups: bool,
     /// Whether programs may `enable f16`.
     pub f16: bool,
+    /// Whether `unpack2x16float` keeps subnormals, which WGSL lets it flush to zero.
+    pub unpacks_subnormals: bool,
     /// Workgroup memory.
     pub workgroup_bytes: usize,
     /// Invocations in a workgroup that has one axis.
@@ -39,6 +41,7 @@ impl WgpuLimits {
         Self {
             subgroups: features.contains(wgpu::Features::SUBGROUP),
             f16: features.contains(wgpu::Features::SHADER_F16),
+            unpacks_subnormals: false,
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
             workgroup_threads: threads.min(limits.max_compute_workgroup_size_x) as usize,
             grid_axis: limits.max_compute_workgroups_per_dimension,

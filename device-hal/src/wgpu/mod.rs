@@ -10,6 +10,7 @@ mod faults;
 mod limits;
 mod memory;
 mod program;
+mod recorded;
 mod submit;
 mod transfer;
 pub mod v31;
@@ -22,6 +23,7 @@ use faults::Faults;
 pub use limits::WgpuLimits;
 pub use memory::{Binding, WgpuMemory};
 pub use program::{WgpuProgram, WgslSource};
+use recorded::Recorded;
 use submit::Submitter;
 
 use crate::{Device, DeviceError, DeviceInfo, DeviceKind, Handover, Launch, View, ViewMut};
@@ -35,6 +37,7 @@ pub struct Wgpu {
     gpu: Gpu,
     spares: Spares,
     submitter: Submitter,
+    recorded: Recorded,
     /// Writes part of a word, which a queue cannot.
     patch: WgpuProgram,
     /// Copies bytes at any alignment, which a queue cannot either.
@@ -108,7 +111,11 @@ impl Wgpu {
         let (spares, submitter) = (Spares::new(&gpu)?, Submitter::new(&gpu)?);
         let patch = WgpuProgram::new(&gpu, &transfer::patch_source())?;
         let copy = WgpuProgram::new(&gpu, &copy::source())?;
-        Ok(Self { info, gpu, spares, submitter, patch, copy })
+        let recorded = Recorded::default();
+        let mut device = Self { info, gpu, spares, submitter, recorded, patch, copy };
+        device.gpu.limits = driver_check::proven_limits(&device)?;
+        device.info = describe(&device.gpu.device.adapter_info(), &device.gpu.limits);
+        Ok(device)
     }
 }
 
@@ -152,6 +159,7 @@ impl Device for Wgpu {
 
     fn write(&self, target: ViewMut<'_, WgpuMemory>, data: &[u8]) -> Result<(), DeviceError> {
         self.submitter.flush(&self.gpu, "a copy from the host")?;
+        self.recorded.check_write(target.as_view())?;
         transfer::write(self, target, data)
     }
 

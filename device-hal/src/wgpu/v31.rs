@@ -41,8 +41,8 @@ pub fn adopt_buffers(
 /// Runs `work`, and adds all that this thread launched in it to `encoder`. Nothing is submitted, so
 /// one submit can hold a whole step, with the caller's own passes between its layers.
 ///
-/// A copy to or from the host, a compile or a wait within `work` is an error. Such a copy made
-/// later, as when a plan is refilled, overtakes `encoder` unless that has been submitted.
+/// A copy to or from the host, a compile or a wait within `work` is an error. So is a later copy to
+/// memory that the work uses, as when a plan is refilled, until `encoder` is submitted or dropped.
 ///
 /// ```no_run
 /// # use heedful_hal::{DeviceError, wgpu::{Wgpu, v31::{self, wgpu}}};
@@ -68,6 +68,7 @@ pub fn record<T, E: From<DeviceError>>(
         let gpu = &device.gpu;
         // When the encoder will run is unknown, so its parameters get memory of their own.
         gpu.guard(0, || Params::new(gpu, dispatches.len()).encode(gpu, &dispatches, encoder))?;
+        device.recorded.add(gpu, encoder, dispatches)?;
     }
     result
 }

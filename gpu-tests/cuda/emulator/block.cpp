@@ -51,6 +51,7 @@ struct Block {
   Thread* running = nullptr;
   void* scheduler = nullptr;
   const char* fault = nullptr;
+  bool any_thread = false;  // At the last barrier.
 };
 
 [[gnu::tls_model("initial-exec")]] thread_local Block* block;
@@ -178,7 +179,9 @@ void run_block(bool backwards) {
     for (size_t i = 0; i < threads.size(); i += WARP) {
       run_warp(&threads[backwards ? threads.size() - WARP - i : i], backwards);
     }
+    block->any_thread = false;
     for (const Thread& thread : threads) {
+      block->any_thread |= thread.words[0] != 0;
       if (!block->fault && thread.wait != threads[0].wait) block->fault = "a warp skips a barrier";
     }
   }
@@ -195,8 +198,12 @@ Counts& counts() {
 
 Index grid_size() { return block->grid; }
 char* shared_memory() { return block->shared.data; }
-void sync_block() { wait_for(Wait::Block); }
 void sync_warp() { wait_for(Wait::Warp); }
+
+bool sync_block(bool holds) {
+  wait_for(Wait::Block, nullptr, nullptr, holds);
+  return block->any_thread;
+}
 
 unsigned shuffle(unsigned value, unsigned source_lane) {
   wait_for(Wait::Shuffle, &value, nullptr, value, source_lane);

@@ -15,7 +15,8 @@ struct Index {
 [[gnu::const]] char* shared_memory();
 
 // Each of these returns once every lane of the warp, or for the first the block, has called it.
-void sync_block();
+// Those that give a bool say whether it holds for any of them.
+bool sync_block(bool holds = false);
 void sync_warp();
 unsigned shuffle(unsigned value, unsigned source_lane);
 bool any_lane(bool holds);

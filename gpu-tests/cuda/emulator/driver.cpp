@@ -31,10 +31,12 @@ enum Result {
   OUT_OF_MEMORY = 2,
   INVALID_IMAGE = 200,
   INVALID_CONTEXT = 201,
+  INVALID_HANDLE = 400,
   ILLEGAL_STATE = 401,
   NOT_FOUND = 500,
   LAUNCH_FAILED = 719,
   CAPTURE_UNSUPPORTED = 900,
+  CAPTURE_IMPLICIT = 906,
 };
 
 constexpr size_t MEMORY_BYTES = 16ull << 30;
@@ -60,6 +62,10 @@ struct Launch {
 using Graph = std::vector<Launch>;
 
 struct Stream {
+  // Whether it is ordered with the default stream.
+  bool is_blocking = false;
+  // Its memory is kept, so that a later use is an error and not a crash.
+  bool is_destroyed = false;
   Graph* capture = nullptr;
   std::atomic<unsigned long> launches = 0;
   // The stream that it last waited for.
@@ -78,6 +84,8 @@ std::map<char*, std::unique_ptr<Guarded>, std::greater<>> allocations;
 // The start and the size of each allocation of pinned host memory.
 std::map<const char*, size_t, std::greater<>> pinned;
 thread_local unsigned long waits;
+// Captures that this thread has open on blocking streams.
+thread_local int blocking_captures;
 
 // The handles 0, 1 and 2 name the default streams.
 Stream& named(Stream* handle) {
@@ -133,8 +141,10 @@ Result destroy(T* object) {
 #define REQUIRE(condition, error) \
   if (!(condition)) return error
 #define REQUIRE_CONTEXT() REQUIRE(!contexts.empty(), INVALID_CONTEXT)
+#define REQUIRE_ALIVE(stream) REQUIRE(!named(stream).is_destroyed, INVALID_HANDLE)
 #define REQUIRE_UNCAPTURED(stream) \
   REQUIRE_CONTEXT();               \
+  REQUIRE_ALIVE(stream);           \
   REQUIRE(!is_capturing(stream), CAPTURE_UNSUPPORTED)
 
 extern "C" {
@@ -194,12 +204,12 @@ Result cuCtxGetDevice(int* device) {
   return give(device, 0);
 }
 
-Result cuStreamCreate(Stream** stream, unsigned) {
+Result cuStreamCreate(Stream** stream, unsigned flags) {
   REQUIRE_CONTEXT();
-  return give(stream, new Stream);
+  return give(stream, new Stream{.is_blocking = flags == 0});
 }
 
-Result cuStreamDestroy_v2(Stream* stream) { return destroy(stream); }
+Result cuStreamDestroy_v2(Stream* stream) { return give(&stream->is_destroyed, true); }
 
 Result cuStreamSynchronize(Stream* stream) {
   REQUIRE_UNCAPTURED(stream);
@@ -328,6 +338,7 @@ Result cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, un
                       unsigned threads_y, unsigned threads_z, unsigned shared_bytes, Stream* stream,
                       char** arguments, void**) {
   REQUIRE_CONTEXT();
+  REQUIRE_ALIVE(stream);
   REQUIRE(function->kernel, INVALID_IMAGE);
   REQUIRE(x && y && z && x < 1u << 31 && y < 1u << 16 && z < 1u << 16, INVALID_VALUE);
   REQUIRE(threads_y == 1 && threads_z == 1 && shared_bytes <= function->shared_limit,
@@ -343,17 +354,21 @@ Result cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, un
 }
 
 Result cuStreamIsCapturing(Stream* stream, int* status) {
+  REQUIRE_ALIVE(stream);
+  REQUIRE(stream || blocking_captures == 0, CAPTURE_IMPLICIT);
   return give(status, is_capturing(stream));
 }
 
 Result cuStreamBeginCapture_v2(Stream* stream, int) {
   REQUIRE_UNCAPTURED(stream);
   REQUIRE(&named(stream) == stream, CAPTURE_UNSUPPORTED);
+  blocking_captures += stream->is_blocking;
   return give(&stream->capture, new Graph);
 }
 
 Result cuStreamEndCapture(Stream* stream, Graph** graph) {
   REQUIRE(is_capturing(stream), ILLEGAL_STATE);
+  blocking_captures -= stream->is_blocking;
   *graph = stream->capture;
   return give(&stream->capture, nullptr);
 }

@@ -1,5 +1,8 @@
 // Lets g++ compile CUDA C++: the built-ins that our kernels use, and all of ptx.cuh.
 #define HEEDFUL_PTX_CUH
+#if __CUDA_ARCH__ >= 890
+#define WIDENS_E4M3
+#endif
 
 #include "block.h"
 
@@ -11,6 +14,7 @@
 #define blockIdx (emulator::block_index())
 #define gridDim (emulator::grid_size())
 #define __syncthreads emulator::sync_block
+#define __syncthreads_or emulator::sync_block
 #define __syncwarp emulator::sync_warp
 
 extern "C" float expf(float), logf(float), tanhf(float), rintf(float), roundf(float);
@@ -25,6 +29,7 @@ inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
+inline unsigned atomicOr(unsigned* word, unsigned bits) { return __sync_fetch_and_or(word, bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {

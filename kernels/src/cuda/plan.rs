@@ -60,17 +60,14 @@ impl<D: Device<Memory = CudaMemory>> CudaPlan<D> {
         let most = Capacities::new(spec, bucket, tiles)?;
 
         let pass = |compiled: Compiled<D>| {
-            let (list, blocks) = match Program::of(&compiled.key) {
-                Program::Attend { phase, .. } | Program::Survey(phase) => {
-                    (index_of(phase), most.items[index_of(phase)] * spec.kv_heads)
-                }
-                Program::Reduce => {
+            let (list, blocks) = match Program::of(&compiled.key).phase() {
+                Some(phase) => (index_of(phase), most.items[index_of(phase)] * spec.kv_heads),
+                None => {
                     let blocks = (most.split_queries * spec.q_heads).div_ceil(THREADS / WARP);
                     (PHASES.len(), blocks.min(MAX_REDUCE_BLOCKS))
                 }
-                Program::Merge | Program::Append => return Err(invalid()),
             };
-            Ok(Pass { compiled, blocks: blocks as u32, list })
+            Pass { compiled, blocks: blocks as u32, list }
         };
         let mut end = 0;
         let mut reserve = |bytes: usize| {
@@ -93,7 +90,7 @@ impl<D: Device<Memory = CudaMemory>> CudaPlan<D> {
         let state_bytes = (spec.v_head_dim + 2) * size_of::<f32>();
         Ok(Self {
             spec: *spec,
-            passes: programs.into_iter().map(pass).collect::<Result<_, _>>()?,
+            passes: programs.into_iter().map(pass).collect(),
             recorder: Recorder::new(spec, tiles),
             tables: device.alloc(end)?,
             staging: Vec::new(),

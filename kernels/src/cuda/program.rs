@@ -17,6 +17,8 @@ pub enum Program {
     },
     /// Finds the tiles of one phase's items that masks hide.
     Survey(Phase),
+    /// Finds the entries that key lists repeat.
+    Repeats,
     Reduce,
     Merge,
     Append,
@@ -24,6 +26,7 @@ pub enum Program {
 
 const JOINS_SPANS: u32 = 1;
 const SURVEY: u32 = 2;
+const REPEATS: u32 = 3;
 
 impl Program {
     pub fn of(key: &KernelKey) -> Self {
@@ -36,7 +39,17 @@ impl Program {
         };
         match key.variant {
             SURVEY => Self::Survey(phase),
+            REPEATS => Self::Repeats,
             variant => Self::Attend { phase, joins_spans: variant == JOINS_SPANS },
+        }
+    }
+
+    /// The phase whose items it takes, if it takes items.
+    pub fn phase(self) -> Option<Phase> {
+        match self {
+            Self::Attend { phase, .. } | Self::Survey(phase) => Some(phase),
+            Self::Repeats => Some(Phase::Decode),
+            Self::Reduce | Self::Merge | Self::Append => None,
         }
     }
 }
@@ -81,6 +94,7 @@ fn attention_keys(
     for (phase, role, tile) in prefills.into_iter().chain([(Phase::Decode, Role::Decode, decode)]) {
         let key = KernelKey::new(role, *spec).with_tile(tile);
         keys.extend(policy::is_surveyed(spec).then(|| key.with_variant(SURVEY)));
+        keys.extend(spec.key_lists.map(|_| key.with_variant(REPEATS)));
         let joins_spans = policy::joins_spans(spec, bucket, phase);
         keys.push(if joins_spans { key.with_variant(JOINS_SPANS) } else { key });
     }

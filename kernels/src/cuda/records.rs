@@ -258,7 +258,10 @@ impl Capacities {
         let ranges = indexed("key ranges", bucket.tokens * spec.key_ranges.unwrap_or(0))?;
         let states = indexed("partial results", policy.most_partials(spec, bucket))?;
 
-        let (mut items, mut members, mut segments, mut words) = ([0; 2], bucket.tokens, 0, 0usize);
+        let (mut items, mut members, mut segments) = ([0; 2], bucket.tokens, 0);
+        // A bit for each entry of a key list.
+        let mut words =
+            spec.key_lists.map_or(0, |lists| bucket.tokens * lists.entries.div_ceil(32));
         for (phase, tile) in PHASES.into_iter().zip(tiles) {
             let bounds = policy.bounds(spec, bucket, phase);
             indexed("blocks", bounds.items.saturating_mul(spec.kv_heads))?;
@@ -285,7 +288,7 @@ impl Capacities {
             segments: indexed("segments of keys", segments)?,
             pages,
             states,
-            survey_words: indexed("words to survey its masks", words)?,
+            survey_words: indexed("words to survey its masks or lists", words)?,
         })
     }
 }

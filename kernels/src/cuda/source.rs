@@ -14,6 +14,8 @@ use crate::{Bucket, KernelKey};
 
 /// Threads in a block of any kernel but attention's own.
 pub const THREADS: usize = 128;
+/// A bit for each value of a list's entries, so that one pass serves about 250,000.
+const REPEATS_BYTES: usize = 32 << 10;
 
 pub fn generate(key: &KernelKey) -> CudaSource {
     let KernelKey { spec, tile, .. } = key;
@@ -24,6 +26,7 @@ pub fn generate(key: &KernelKey) -> CudaSource {
         }
         (Program::Attend { .. }, Family::General) => ("attend_general", shaders::GENERAL),
         (Program::Survey(_), _) => ("survey_masks", shaders::SURVEY),
+        (Program::Repeats, _) => ("mark_repeats", shaders::REPEATS),
         (Program::Reduce, _) => ("reduce", shaders::REDUCE),
         (Program::Merge, _) => ("merge", shaders::MERGE),
         (Program::Append, _) => ("append", shaders::APPEND),
@@ -32,18 +35,13 @@ pub fn generate(key: &KernelKey) -> CudaSource {
         Program::Attend { .. } => (tiling.threads(), tiling.shared_bytes()),
         // Two pointers for each row.
         Program::Survey(_) => (THREADS, tile.rows * 2 * size_of::<u64>()),
+        Program::Repeats => (THREADS, REPEATS_BYTES),
         Program::Reduce | Program::Merge | Program::Append => (THREADS, 0),
     };
-    let ([k, v], [ready_k, ready_v]) = (Stored::both(spec), tiling.ready_types());
+    let [k, v] = Stored::both(spec);
     let (column_warps, warp_columns) = tiling.column_warps();
 
-    let types = [
-        ("Q", type_name(spec.dtype)),
-        ("K", k.name()),
-        ("V", v.name()),
-        ("ReadyK", type_name(ready_k)),
-        ("ReadyV", type_name(ready_v)),
-    ];
+    let types = [("Q", type_name(spec.dtype)), ("K", k.name()), ("V", v.name())];
     let numbers = [
         ("Q_HEADS", spec.q_heads),
         ("KV_HEADS", spec.kv_heads),
@@ -64,6 +62,7 @@ pub fn generate(key: &KernelKey) -> CudaSource {
         ("JOINS_SPANS", matches!(program, Program::Attend { joins_spans: true, .. })),
         ("IS_INVARIANT", spec.invariant),
         ("SCALES_LATE", params::scales_late(spec)),
+        ("FOLDS_V", tiling.folds_v()),
         ("HAS_RANGES", spec.key_ranges.is_some()),
         ("HAS_SOFTCAP", spec.softcap),
         ("HAS_SINKS", spec.sinks),
@@ -82,11 +81,9 @@ pub fn generate(key: &KernelKey) -> CudaSource {
 /// The items or tokens that a program takes: any number, unless its key holds a bucket.
 fn capacity(key: &KernelKey) -> usize {
     let KernelKey { spec, tile, bucket, .. } = key;
-    match Program::of(key) {
+    match Program::of(key).phase() {
         _ if *bucket == Bucket::default() => i32::MAX as usize,
-        Program::Attend { phase, .. } | Program::Survey(phase) => {
-            policy(spec, tile.rows, tile.rows).bounds(spec, bucket, phase).items
-        }
-        Program::Reduce | Program::Merge | Program::Append => bucket.tokens,
+        Some(phase) => policy(spec, tile.rows, tile.rows).bounds(spec, bucket, phase).items,
+        None => bucket.tokens,
     }
 }

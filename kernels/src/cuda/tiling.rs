@@ -27,7 +27,7 @@ pub enum Family {
 impl Family {
     pub fn of(spec: &Spec) -> Self {
         let fits = |stored: Stored| {
-            // Both 16-bit types hold every narrow code exactly, but neither holds the other.
+            // Neither 16-bit type holds the other. Narrow codes are widened to f16.
             let converts = stored.dtype == spec.dtype || stored.is_narrow();
             // A product of matrices takes 16 elements, which must have one scale.
             let multiple = if stored.groups() > 1 { 16 * stored.groups() } else { 8 };
@@ -53,11 +53,9 @@ impl<'a> Tiling<'a> {
         Self { spec, family: Family::of(spec), tile }
     }
 
-    /// The types in which the arithmetic reads K and V. K's must be Q's on tensor cores.
-    pub fn ready_types(&self) -> [DType; 2] {
-        let [k, v] =
-            Stored::both(self.spec).map(|x| if x.is_narrow() { DType::F16 } else { x.dtype });
-        [if self.family == Family::TensorCore { self.spec.dtype } else { k }, v]
+    /// Whether V's groups are given one scale as they are widened.
+    pub fn folds_v(&self) -> bool {
+        self.family == Family::TensorCore && Stored::both(self.spec)[1].groups() > 1
     }
 
     /// How many warps share each row, and the columns of the output that each of them has.
@@ -94,7 +92,7 @@ impl<'a> Tiling<'a> {
         for stored in Stored::both(spec) {
             if stored.is_narrow() {
                 bytes += tile(keys, stored.bytes().next_multiple_of(16) | 16);
-                widened = widened.max(elements(keys, DType::F16, stored.dim));
+                widened = widened.max(tile(keys, (2 * stored.dim.next_multiple_of(16)) | 16));
             } else {
                 bytes += elements(keys, stored.dtype, stored.dim);
             }
@@ -102,7 +100,8 @@ impl<'a> Tiling<'a> {
         }
         let listed = if spec.key_lists.is_some() { keys } else { 0 };
         let weights = if family == Family::General { rows * keys } else { 0 };
-        bytes + widened + (listed + weights) * size_of::<u32>()
+        let folded = if self.folds_v() { keys } else { 0 };
+        bytes + widened + (folded + listed + weights) * size_of::<u32>()
     }
 
     /// The registers that a lane's scores, outputs and scales take.

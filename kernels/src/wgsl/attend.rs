@@ -6,7 +6,7 @@ use bytemuck::{Pod, Zeroable};
 use heedful_hal::{DeviceError, View, wgpu::WgpuMemory};
 
 use super::{
-    STAGE, WRITER, WgslDevice,
+    REPEATS, STAGE, WRITER, WgslDevice,
     bindings::{self, INPUTS, LISTS, PerInput, SLOPES, STATES},
     input::{Bound, Input, Part},
     launch::{Kernel, Output, RowThreads, WidePlacement},
@@ -88,8 +88,8 @@ pub unsafe fn run<D: WgslDevice>(
 
     for ((program, wave), list) in waves.iter().zip(&*lists) {
         let layer = Layer { spec, wave, list: list.view(), inputs };
-        let mut launcher =
-            Launcher { layer, device, program: &programs[*program], copy: &copy, params };
+        let program = &programs[*program];
+        let mut launcher = Launcher { layer, device, programs, program, copy: &copy, params };
         // SAFETY: the wave was lowered from a checked batch, and the inputs hold all it names.
         unsafe { launcher.attend(stages, states) }?;
 
@@ -123,6 +123,8 @@ fn view_or<'a>(bound: Option<Bound<'a>>, unread: View<'a, WgpuMemory>) -> View<'
 struct Launcher<'a, D: WgslDevice> {
     layer: Layer<'a>,
     device: &'a D,
+    programs: &'a [Compiled<D>],
+    /// The one of them that attends.
     program: &'a Compiled<D>,
     copy: &'a Kernel<'a, D>,
     /// What all the wave's launches have in common.
@@ -158,9 +160,31 @@ impl<'a, D: WgslDevice> Launcher<'a, D> {
         for (input, part) in self.layer.spilled_parts() {
             self.params.placements[input] = part.copy_to(self.copy, states.view_mut(), at)?;
             self.params.staged |= 1 << input;
+            if input == LISTS {
+                self.drop_repeats(&part, states, at)?;
+            }
             at += part.staged_bytes().next_multiple_of(QUAD_BYTES);
         }
         Ok(())
+    }
+
+    /// Makes a set of each list in the copy at byte `at`.
+    fn drop_repeats(
+        &self,
+        lists: &Part<'_>,
+        states: &mut Scratch<D>,
+        at: usize,
+    ) -> Result<(), DeviceError> {
+        let Layer { spec, wave, .. } = self.layer;
+        let [rows, tokens, heads, bytes] = lists.staged_shape();
+        let keys_end = wave.tokens.iter().map(|token| token.key_end).max().unwrap_or(0);
+        let index_block = spec.key_lists.map_or(1, |lists| lists.index_block);
+        let (lists, entries_end) =
+            (rows * tokens * heads, (keys_end as usize).div_ceil(index_block));
+        let params = [at / 4, lists, bytes / 4, entries_end].map(|value| value as u32);
+        let kernel = Kernel::new(self.device, &self.programs[REPEATS]);
+        // SAFETY: each workgroup keeps to its own list, which has just been copied there.
+        unsafe { kernel.launch(lists, &[], states.view_mut(), &params) }
     }
 
     /// # Safety
@@ -175,24 +199,16 @@ impl<'a, D: WgslDevice> Launcher<'a, D> {
     ) -> Result<(), DeviceError> {
         let (mut params, bindings) = (self.params, bindings::bindings(self.layer.spec));
         let mut views = [self.layer.list; STATES];
-        // Where the lists are if they were spilled, until a binding of their own says otherwise.
-        let (mut lists_view, mut lists_are_staged) = (None, true);
+        let lists =
+            Bound { view: states.view(), placement: params.placements[LISTS], is_staged: true };
         for (input, (part, stage)) in parts.into_iter().zip(stages).enumerate() {
             let (Some(part), Some(binding)) = (part, bindings[input]) else { continue };
             let bound = match part.in_place(self.device.limits()) {
                 Some(bound) => bound,
-                None => {
-                    let view = lists_view.unwrap_or(states.view());
-                    let placement = params.placements[LISTS];
-                    let lists = Bound { view, placement, is_staged: lists_are_staged };
-                    part.with_lists(lists).stage(self.copy, stage)?
-                }
+                None => part.with_lists(lists).stage(self.copy, stage)?,
             };
             (views[binding], params.placements[input]) = (bound.view, bound.placement);
             params.staged |= u32::from(bound.is_staged) << input;
-            if input == LISTS {
-                (lists_view, lists_are_staged) = (Some(bound.view), bound.is_staged);
-            }
         }
 
         params.first_item = piece.items.start as u32;

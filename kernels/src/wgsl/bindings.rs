@@ -1,7 +1,8 @@
 //! How attention's inputs share WebGPU's eight bindings. `inputs.wgsl` is the other side of this.
 //!
 //! The work list, K, V and the states have a binding each, and the inputs that a spec turns on take
-//! the other four. Any left over are *spilled*: copied behind the states, once for each wave.
+//! the other four. Any left over are *spilled*: copied behind the states, once for each wave. So
+//! are the key lists, whose copy has its repeats taken out.
 
 use super::tiling::QUAD_BYTES;
 use crate::{KvFormat, Spec};
@@ -9,7 +10,6 @@ use crate::{KvFormat, Spec};
 pub type PerInput<T> = [Option<T>; INPUTS];
 pub const INPUTS: usize = 9;
 
-// The lists come first, since K and V may be staged by them.
 pub const LISTS: usize = 0;
 pub const K: usize = 1;
 pub const V: usize = 2;
@@ -34,11 +34,11 @@ pub fn bindings(spec: &Spec) -> PerInput<usize> {
         (V_SCALES, has_scales(spec.v_format)),
         (MASK, spec.mask),
         (BIAS, spec.bias),
-        (LISTS, spec.key_lists.is_some()),
         (Q, true),
         (SLOPES, spec.alibi),
     ];
     let mut bindings = [None; INPUTS];
+    bindings[LISTS] = spec.key_lists.map(|_| STATES);
     for ((input, _), binding) in wanted.into_iter().filter(|&(_, is_on)| is_on).zip(1..) {
         bindings[input] = Some(STATES.min(binding));
     }

@@ -71,6 +71,7 @@ where
             Operation::Attend => {
                 (result.sinks, result.alibi) = (spec.sinks, spec.alibi);
                 keys.push(KernelKey::new(Role::Reduce, result));
+                keys.extend(spec.key_lists.map(|_| repeats_key()));
                 keys.extend(attend_keys(device.limits(), spec, bucket, tiles)?);
             }
             Operation::AppendKeys => {
@@ -146,10 +147,16 @@ where
 /// Where each operation's programs are among its keys. Attention's own come after these.
 const STAGE: usize = 0;
 const WRITER: usize = 1;
+/// Only with key lists.
+const REPEATS: usize = 2;
 
 /// The program that stages oversized inputs copies bytes, so every spec shares it.
 fn stage_key() -> KernelKey {
     KernelKey::new(Role::Reduce, Spec::new(1, 1, 1, DType::F32)).with_variant(1)
+}
+
+fn repeats_key() -> KernelKey {
+    stage_key().with_variant(2)
 }
 
 /// With static shapes each kernel compiles in how many tokens a wave takes. Otherwise all buckets

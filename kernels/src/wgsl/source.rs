@@ -9,7 +9,7 @@ use heedful_shaders::wgsl;
 use super::{
     bindings::bindings,
     plan::static_tokens,
-    stage_key,
+    repeats_key, stage_key,
     tiling::{ATTEND_BINDINGS, Slices, WORD_THREADS, decode_rows, held_as_f16, no_tile_fits},
 };
 use crate::{DType, KernelKey, KvFormat, Role, Spec};
@@ -20,6 +20,7 @@ pub fn generate(key: &KernelKey, limits: &WgpuLimits) -> Result<WgslSource, Devi
     prelude.spec(&key.spec);
     let (name, files, inputs) = match key.role {
         _ if *key == stage_key() => ("stage", wgsl::STAGE, 3),
+        _ if *key == repeats_key() => ("repeats", wgsl::REPEATS, 0),
         Role::Prefill => ("prefill", wgsl::PREFILL, ATTEND_BINDINGS - 1),
         Role::Decode if limits.subgroups => {
             ("decode", wgsl::DECODE_WITH_SUBGROUPS, ATTEND_BINDINGS - 1)
@@ -122,6 +123,7 @@ impl Prelude {
         self.count("INDEX_BLOCK", spec.key_lists.map_or(1, |lists| lists.index_block));
         let digits = bindings(spec).map(|binding| binding.unwrap_or(0));
         self.count("BINDINGS", digits.iter().rfold(0, |number, digit| number << 3 | digit));
+        self.switch("UNPACKS_EXACTLY", limits.unpacks_subnormals);
         self.switch("SOFTCAP", spec.softcap);
         self.switch("MASK", spec.mask);
         self.switch("BIAS", spec.bias);

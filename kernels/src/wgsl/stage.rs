@@ -57,7 +57,6 @@ struct StageParams {
     key_row: u32,
     page_size: u32,
     index_block: u32,
-    lists_are_staged: u32,
 }
 
 impl Gather<'_> {
@@ -75,7 +74,6 @@ impl Gather<'_> {
             key_row: keys.row,
             page_size: keys.page_size,
             index_block,
-            lists_are_staged: self.lists.is_some_and(|lists| lists.is_staged).into(),
             ..Zeroable::zeroed()
         }
     }
@@ -148,7 +146,7 @@ impl<'a> Part<'a> {
     }
 
     /// Rows along the first three axes of the copy, and the bytes of each.
-    fn staged_shape(&self) -> [usize; 4] {
+    pub fn staged_shape(&self) -> [usize; 4] {
         let (region, strides) = (self.staged_region(), self.input.strides);
         let is_broadcast = |axis: usize| match self.gather.as_ref().map(|gather| gather.by) {
             // A first row might be skipped, and each head may have a list of its own.

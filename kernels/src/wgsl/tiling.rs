@@ -72,10 +72,10 @@ pub fn held_as_f16(spec: &Spec, limits: &WgpuLimits) -> [bool; 2] {
     [fits(spec.dtype, KvFormat::Elements), kv]
 }
 
-/// The marks of `visibility.wgsl`.
+/// The marks of `visibility.wgsl`, and the flag of `non_finite.wgsl`.
 fn mark_bytes(spec: &Spec, keys: usize) -> usize {
     let is_sparse = spec.key_ranges.is_some() || spec.key_lists.is_some() || spec.mask || spec.bias;
-    QUAD_BYTES + if is_sparse { keys * size_of::<u32>() } else { QUAD_BYTES }
+    2 * QUAD_BYTES + if is_sparse { keys * size_of::<u32>() } else { QUAD_BYTES }
 }
 
 /// How much of Q, K and V prefill has in workgroup memory at a time.

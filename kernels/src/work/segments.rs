@@ -32,11 +32,8 @@ impl Work {
         let (mut changes, mut tokens) = (Vec::new(), 0);
         for token in self.tokens(item) {
             tokens += 1;
-            for keys in batch.ranges_of(&batch.sequences[token.sequence], token.query) {
-                let keys = keys.start.max(item.keys.start)..keys.end.min(item.keys.end);
-                if !keys.is_empty() {
-                    changes.extend([(keys.start, 1), (keys.end, -1)]);
-                }
+            for keys in ranges_within(batch, token, &item.keys) {
+                changes.extend([(keys.start, 1), (keys.end, -1)]);
             }
         }
         changes.sort_unstable();
@@ -57,4 +54,22 @@ impl Work {
         }
         segments
     }
+}
+
+/// What a token sees of `keys`. Its ranges are searched, since it may have many in other splits.
+fn ranges_within(
+    batch: &CheckedBatch,
+    token: Row,
+    keys: &Range<usize>,
+) -> impl Iterator<Item = Range<usize>> {
+    let sequence = &batch.sequences[token.sequence];
+    let (by_mask, given) = match batch.key_range_starts.get(sequence.first_query + token.query..) {
+        Some(&[start, end, ..]) => (None, &batch.key_ranges[start..end]),
+        _ => (Some(sequence.visible_keys(&batch.mask, token.query)), &[][..]),
+    };
+    let given = &given[given.partition_point(|range| range.end as usize <= keys.start)..];
+    let given = given.iter().map(|range| range.start as usize..range.end as usize);
+    (by_mask.into_iter().chain(given))
+        .map(|range| range.start.max(keys.start)..range.end.min(keys.end))
+        .take_while(|range| !range.is_empty())
 }

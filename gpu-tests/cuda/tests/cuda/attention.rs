@@ -11,7 +11,7 @@ use heedful::{
 };
 use heedful_conformance::{Case, CaseSequence, Check, HostTensor, Recipe, Staging, Suite};
 
-use crate::{Outcome, runtime};
+use crate::{Outcome, runtime, visibility};
 
 /// A prefill of several tiles, a decode that is split, a few tokens at once, and a short decode.
 const MIXED: [(usize, usize); 4] = [(75, 140), (1, 700), (3, 520), (1, 9)];
@@ -210,4 +210,12 @@ pub fn pages_past_4_gib_are_reached() -> Outcome {
         assert_eq!(out.to_f32(device)?, [wanted; 64]);
     }
     Ok(())
+}
+
+pub fn a_value_reaches_just_the_rows_that_see_it() -> Outcome {
+    visibility::a_value_reaches_just_the_rows_that_see_it(&runtime()?)
+}
+
+pub fn a_repeated_entry_of_a_key_list_counts_once() -> Outcome {
+    visibility::a_repeated_entry_of_a_key_list_counts_once(&runtime()?)
 }

@@ -1,6 +1,6 @@
 //! The device alone, on a vector add, which shows that it knows nothing of attention.
 
-use std::fs;
+use std::{ffi::c_void, fs, ptr};
 
 use heedful::{
     Attention, Batch, DType, DeviceTensor, Inputs, Mask, Spec, Tensor,
@@ -44,7 +44,7 @@ pub fn check_vector_add(cuda: &Cuda) -> Outcome {
 
 pub fn a_vector_add_runs_on_owned_and_borrowed_streams() -> Outcome {
     let owner = Cuda::new()?;
-    for stream in [owner.raw_stream(), std::ptr::null_mut()] {
+    for stream in [owner.raw_stream(), ptr::null_mut()] {
         // SAFETY: `owner` outlives the borrower.
         let borrower = unsafe { Cuda::builder().borrow_stream(owner.raw_context(), stream) };
         check_vector_add(&borrower.build()?)?;
@@ -64,6 +64,63 @@ pub fn work_moves_to_another_stream_and_stays_in_order() -> Outcome {
     assert_eq!([emulator::launches(own)?, emulator::launches(lent)?], [0, 1]);
     assert!(emulator::follows(lent, own)? && emulator::follows(own, lent)?);
     Ok(())
+}
+
+/// A stream that is ordered with the default one, as CUDA makes them unless told otherwise.
+fn blocking_stream(cuda: &Cuda) -> Outcome<*mut c_void> {
+    let mut stream = ptr::null_mut::<c_void>();
+    assert_eq!(emulator::call("cuCtxPushCurrent_v2", cuda.raw_context(), ptr::null_mut())?, 0);
+    assert_eq!(emulator::call("cuStreamCreate", (&raw mut stream).cast(), ptr::null_mut())?, 0);
+    Ok(stream)
+}
+
+pub fn a_stream_may_be_destroyed_once_it_is_left() -> Outcome {
+    let cuda = Cuda::new()?;
+    let [first, second] = [blocking_stream(&cuda)?, blocking_stream(&cuda)?];
+    let mut buffers = Vec::new();
+    for stream in [first, second] {
+        // SAFETY: the stream is in the device's context, and lives until it is left.
+        unsafe { cuda.set_stream(stream) }?;
+        check_vector_add(&cuda)?;
+        buffers.push(cuda.alloc(8)?);
+        cuda.leave_stream()?;
+        assert_eq!(emulator::call("cuStreamDestroy_v2", stream, ptr::null_mut())?, 0);
+    }
+    drop(buffers);
+    check_vector_add(&cuda)?;
+    assert!(emulator::follows(second, first)? && emulator::follows(cuda.raw_stream(), second)?);
+    Ok(())
+}
+
+pub fn the_default_stream_counts_as_captured_with_a_blocking_one() -> Outcome {
+    let cuda = Cuda::new()?;
+    let (stream, mut graph) = (blocking_stream(&cuda)?, ptr::null_mut::<c_void>());
+    // SAFETY: the default stream is always alive.
+    unsafe { cuda.set_stream(ptr::null_mut()) }?;
+    assert_eq!(emulator::call("cuStreamBeginCapture_v2", stream, ptr::null_mut())?, 0);
+    assert!(cuda.is_captured()?);
+    // SAFETY: the stream is in the device's context, and is never destroyed.
+    unsafe { cuda.set_stream(stream) }?;
+    assert_eq!(emulator::call("cuStreamEndCapture", stream, (&raw mut graph).cast())?, 0);
+    check_vector_add(&cuda)
+}
+
+pub fn a_flag_that_a_kernel_raises_fails_the_next_wait() -> Outcome {
+    const RAISE: &str = r#"
+extern "C" __global__ void raise(unsigned long long* flag, const unsigned long long word) {
+  *flag = word;
+}"#;
+    let cuda = Cuda::new()?;
+    let address = cuda.flag(|slot| format!("slot {slot} is past the cache"))?;
+    // SAFETY: the word lives as long as the device.
+    let mut flag = unsafe { CudaMemory::from_raw(address, size_of::<u64>()) };
+    let program = cuda.compile(&CudaSource::new(RAISE, "raise", 32))?;
+    cuda.sync()?;
+    let mut outputs = [ViewMut::new(&mut flag)];
+    // SAFETY: the kernel writes just that word.
+    unsafe { cuda.launch(&program, Launch::new([1; 3], &[], &mut outputs, &912u64)) }?;
+    assert_eq!(cuda.sync(), Err(DeviceError::Invalid("slot 912 is past the cache".into())));
+    Ok(cuda.check_flags()?)
 }
 
 pub fn writes_of_any_size_and_copies_arrive() -> Outcome {

@@ -42,3 +42,8 @@ pub fn follows(stream: *mut c_void, other: *mut c_void) -> Outcome<bool> {
     type Follows = extern "C" fn(*mut c_void, *mut c_void) -> bool;
     Ok(function::<Follows>("emulatorFollows")?(stream, other))
 }
+
+/// Calls a function of the driver that takes up to two words, and gives its status.
+pub fn call(name: &str, first: *mut c_void, second: *mut c_void) -> Outcome<i32> {
+    Ok(function::<extern "C" fn(*mut c_void, *mut c_void) -> i32>(name)?(first, second))
+}

@@ -8,7 +8,7 @@ use crate::{Outcome, edited::Edited, runtime};
 pub fn a_kernel_without_a_barrier_or_a_wait_fails() -> Outcome {
     let barrier = ("wait_for_copies();\n  __syncthreads();", "wait_for_copies();");
     let (wait, after_widening) =
-        (("wait_for_copies();", ""), ("});\n      __syncthreads();", "});"));
+        (("wait_for_copies();", ""), ("(exponent);\n      __syncthreads();", "(exponent);"));
     let half = Spec::new(2, 1, 32, DType::F16).with_kv_dtype(DType::F8E4M3);
     let single = Spec::new(2, 1, 32, DType::F32);
     for (spec, edits) in

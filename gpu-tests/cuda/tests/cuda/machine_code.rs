@@ -90,17 +90,38 @@ pub fn an_old_gpu_is_refused_and_a_future_one_gets_ptx() -> Outcome {
     spawn("ptx", 190)
 }
 
+fn emulator_dir() -> Outcome<PathBuf> {
+    let folders = env::var("LD_LIBRARY_PATH")?;
+    Ok(env::split_paths(&folders).find(|dir| dir.join("kernel.h").exists()).ok_or("no emulator")?)
+}
+
+pub fn the_driver_wins_over_the_toolkits_stub() -> Outcome {
+    // Like the toolkit's, this stub has every function and does not start: it reads another version.
+    let stubs = tempfile::tempdir()?;
+    let mut stub = fs::read(emulator_dir()?.join("libcuda.so.1"))?;
+    let setting = b"HEEDFUL_EMULATED_CUDA";
+    let at = stub
+        .windows(setting.len())
+        .position(|name| name == setting)
+        .ok_or("it reads no version")?;
+    stub[at] = b'S';
+    fs::write(stubs.path().join("libcuda.so"), stub)?;
+    let folders = env::join_paths([stubs.path(), &emulator_dir()?])?;
+    let mut child = child("describe")?;
+    let found = stdout_of(child.env("LD_LIBRARY_PATH", folders).env("SEEDFUL_EMULATED_CUDA", "0"))?;
+    assert!(found.starts_with("CUDA 13.0"), "{found}");
+    Ok(())
+}
+
 pub fn the_nvrtc_that_fits_the_driver_is_found_among_pythons_packages() -> Outcome {
     let (dir, toolkit) = (tempfile::tempdir()?, toolkit()?);
-    let folders = Vec::from_iter(env::split_paths(&env::var("LD_LIBRARY_PATH")?));
-    let emulator =
-        folders.iter().find(|dir| dir.join("libcuda.so").exists()).ok_or("no emulator")?;
+    let emulator = emulator_dir()?;
     let link = |target: &Path, at: &str| {
         let at = dir.path().join(at);
         fs::create_dir_all(at.parent().unwrap()).and_then(|()| symlink(target, at))
     };
     // The real 13 is tried first, and the stand-in calls itself 12.
-    link(&emulator.join("libcuda.so"), "driver/libcuda.so")?;
+    link(&emulator.join("libcuda.so.1"), "driver/libcuda.so.1")?;
     link(&toolkit, "lib/python3.12/site-packages/nvidia/cu13")?;
     link(
         &emulator.join("libnvrtc.so"),
@@ -178,6 +199,14 @@ fn count_instructions() -> Outcome {
         (measure(llama, 1 << 16, 1)?, measure(llama.with_kv_dtype(DType::F8E4M3), 1 << 16, 1)?);
     println!("decode: {} in f16, and {} in fp8", f16.0, fp8.0);
     assert!(fp8.1 == f16.1 && 2 * fp8.0 <= 3 * f16.0, "fp8 has {fp8:?}, and f16 {f16:?}");
+    let scaled = llama.with_kv_dtype(DType::I8).with_kv_format(KvFormat::Scaled { groups: 1 });
+    let bf16 = Spec::new(32, 8, 128, DType::BF16).paged(16);
+    for spec in [scaled, llama.with_kv_format(KvFormat::Q4_0), bf16.with_kv_format(KvFormat::Q8_0)]
+    {
+        let found = measure(spec, 1 << 16, 1)?;
+        println!("decode: {} in {:?}", found.0, spec.k_format);
+        assert!(found.1 == f16.1 && 2 * found.0 <= 5 * f16.0, "{spec:?} has {found:?}");
+    }
 
     let latent = Spec::new(128, 1, 576, DType::BF16).with_v_head_dim(512).paged(64);
     // These have no limit, but must not spill either.
@@ -188,7 +217,8 @@ fn count_instructions() -> Outcome {
         Spec::new(8, 4, 256, DType::F16).paged(16).with_kv_format(KvFormat::Q8_0),
         llama.with_kv_format(KvFormat::Q8_0),
     ] {
-        measure(spec, 1 << 16, 0)?;
+        // The program that finds a list's repeats comes first.
+        measure(spec, 1 << 16, spec.key_lists.is_some().into())?;
     }
     Ok(())
 }

@@ -17,6 +17,8 @@ mod primitives;
 mod programs;
 mod serving;
 mod timing;
+#[path = "../../../visibility.rs"]
+mod visibility;
 
 use std::{env, process::ExitCode};
 
@@ -65,6 +67,8 @@ fn main() -> ExitCode {
             append_rounds_every_bf16_as_the_host_does,
             a_vast_bucket_gives_the_same_bits_or_a_clear_error,
             pages_past_4_gib_are_reached,
+            a_value_reaches_just_the_rows_that_see_it,
+            a_repeated_entry_of_a_key_list_counts_once,
         ],
         none,
     );
@@ -89,6 +93,7 @@ fn main() -> ExitCode {
             a_vector_add_runs_on_owned_and_borrowed_streams,
             writes_of_any_size_and_copies_arrive,
             bad_requests_are_errors,
+            a_flag_that_a_kernel_raises_fails_the_next_wait,
             a_second_start_never_compiles_unless_an_entry_is_damaged,
             misaligned_borrowed_memory_is_refused,
         ],
@@ -127,7 +132,14 @@ fn main() -> ExitCode {
         (cuda.info().kind != DeviceKind::Emulated).then_some("it needs scripts/with-devices")
     };
     add(&named![faults: a_kernel_without_a_barrier_or_a_wait_fails], needs_emulator);
-    add(&named![device: work_moves_to_another_stream_and_stays_in_order], needs_emulator);
+    add(
+        &named![device:
+            work_moves_to_another_stream_and_stays_in_order,
+            a_stream_may_be_destroyed_once_it_is_left,
+            the_default_stream_counts_as_captured_with_a_blocking_one,
+        ],
+        needs_emulator,
+    );
     add(&named![graphs: a_refill_and_its_step_never_wait_for_the_stream], needs_emulator);
     add(
         &named![cost:
@@ -144,6 +156,7 @@ fn main() -> ExitCode {
             every_family_compiles_for_sm_120,
             the_main_loops_are_short_on_sm_90,
             the_nvrtc_that_fits_the_driver_is_found_among_pythons_packages,
+            the_driver_wins_over_the_toolkits_stub,
             an_old_gpu_is_refused_and_a_future_one_gets_ptx,
         ],
         needs_emulator,

@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 use heedful::{
-    Attention, Backend, DType, Device, DeviceTensor, Mask, Runtime, Spec,
+    Attention, Backend, DType, Device, DeviceTensor, KvFormat, Mask, Runtime, Spec,
     backend::{Kernels, Role, Tiles},
     hal::wgpu::{Wgpu, WgslSource},
     tuning::Tuning,
@@ -78,6 +78,26 @@ pub fn every_tile_candidate_is_right() -> Outcome {
         tuning.set(spec, tiles);
         let case = Case::random(spec, Mask::sliding_window(300), &[(1, 530), (70, 333)], 4)?;
         verify(case, &runtime.with_tuning(tuning))?;
+    }
+    Ok(())
+}
+
+/// The least device widens f16 with integers, as one that flushes subnormals does.
+pub fn subnormal_values_and_scales_count() -> Outcome {
+    let spec = Spec::new(2, 1, 32, DType::F16);
+    for device in [devices::best()?, devices::least()?] {
+        let runtime = Runtime::new(device);
+        for format in [KvFormat::Elements, KvFormat::Q8_0] {
+            let spec = spec.with_v_format(format);
+            let mut case = Case::random(spec, Mask::causal(), &[(1, 50), (20, 50)], 8)?;
+            let values = HostTensor::random(DType::F32, &[100, 1, 32], 9)?.to_f32();
+            let values = Vec::from_iter(values.iter().map(|value| 3e-5 * value));
+            let bytes = format.encode_blocks(&values);
+            let bytes = bytes.unwrap_or_else(|| DType::F16.encode_all(&values));
+            case.v = HostTensor::from_bytes(case.v.dtype(), case.v.shape(), bytes)?;
+            case.v_scale = 1e4;
+            verify(case, &runtime)?;
+        }
     }
     Ok(())
 }

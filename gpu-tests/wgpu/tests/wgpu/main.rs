@@ -11,6 +11,8 @@ mod serving;
 mod sparse;
 mod submits;
 mod translation;
+#[path = "../../../visibility.rs"]
+mod visibility;
 mod watched;
 
 use std::{env, path::Path, process::ExitCode, sync::LazyLock};
@@ -38,6 +40,7 @@ fn main() -> ExitCode {
             the_suite_passes_with_static_shapes_on_the_least_device,
             subgroups_and_f16_change_no_bit,
             every_tile_candidate_is_right,
+            subnormal_values_and_scales_count,
             the_largest_heads_fit_default_limits,
             the_most_negative_bias_and_a_huge_softcap_keep_their_meaning,
             light_keys_still_count_beside_a_heavy_one,
@@ -68,7 +71,9 @@ fn main() -> ExitCode {
         sparse::{
             nested_prefixes_are_read_once_and_change_no_bit,
             a_few_tokens_on_a_long_context_are_split,
-            keys_that_a_mask_hides_from_all_rows_are_not_read,
+            a_value_reaches_just_the_rows_that_see_it,
+            a_repeated_entry_of_a_key_list_counts_once,
+            distant_ranges_are_all_found,
             no_entry_of_a_key_list_wraps_into_the_sequence,
             an_invariant_prompt_has_the_same_bits_in_any_cut_across_splits,
         },
@@ -77,6 +82,7 @@ fn main() -> ExitCode {
             a_step_can_be_recorded_among_the_callers_commands,
             an_append_waits_only_while_no_one_else_has_the_queue,
             a_recording_refuses_what_would_overtake_it,
+            a_refill_is_refused_while_recorded_work_waits,
             no_dispatch_is_long_enough_for_a_watchdog,
         },
         translation::{

@@ -3,7 +3,7 @@
 use heedful::{DType, Mask, Runtime, Spec};
 use heedful_conformance::{Case, Check, HostTensor};
 
-use crate::{Outcome, attention::verify, devices, watched::Watched};
+use crate::{Outcome, attention::verify, devices, visibility, watched::Watched};
 
 /// The workgroups that prefill and decode would be given for `case`.
 fn workgroups(runtime: &Runtime<Watched>, case: &Case) -> Outcome<usize> {
@@ -41,22 +41,24 @@ pub fn a_few_tokens_on_a_long_context_are_split() -> Outcome {
     Ok(())
 }
 
-/// The rules ask for finite values under a mask, so NaN there shows that they are never read.
-pub fn keys_that_a_mask_hides_from_all_rows_are_not_read() -> Outcome {
-    const KEYS: usize = 400;
-    let spec = Spec::new(2, 1, 8, DType::F32).with_mask().with_bias();
-    let mut case = Case::random(spec, Mask::full(), &[(1, KEYS), (20, KEYS)], 3)?;
-    let (masked, biased) = (0..140, 200..390);
-    let shows = |i: usize| f32::from(!masked.contains(&(i % KEYS)));
-    let bias = |i: usize| if biased.contains(&(i % KEYS)) { f32::NEG_INFINITY } else { 0.5 };
-    case.mask_tensor = Some(HostTensor::from_fn(DType::Bool, &[21, 1, KEYS], shows)?);
-    case.bias = Some(HostTensor::from_fn(DType::F32, &[21, 1, KEYS], bias)?);
-    let mut case = case.with_reference()?;
-    let values = case.v.to_f32();
-    let is_hidden = |key: usize| masked.contains(&key) || biased.contains(&key);
-    let value = |i: usize| if is_hidden(i / 8 % KEYS) { f32::NAN } else { values[i] };
-    case.v = HostTensor::from_fn(DType::F32, case.v.shape(), value)?;
-    Ok(case.verify(&Runtime::new(devices::best()?))?)
+pub fn a_value_reaches_just_the_rows_that_see_it() -> Outcome {
+    visibility::a_value_reaches_just_the_rows_that_see_it(&Runtime::new(devices::best()?))
+}
+
+pub fn a_repeated_entry_of_a_key_list_counts_once() -> Outcome {
+    visibility::a_repeated_entry_of_a_key_list_counts_once(&Runtime::new(devices::best()?))
+}
+
+/// The tiles between them are skipped, from one that starts before key 0 to the last.
+pub fn distant_ranges_are_all_found() -> Outcome {
+    let spec = Spec::new(2, 1, 8, DType::F32).with_key_ranges(3);
+    let mut case = Case::random(spec, Mask::full(), &[(1, 9000), (20, 9000)], 3)?;
+    case.sequences.iter_mut().for_each(|sequence| sequence.k_offset = 13);
+    let ranges =
+        |token: i32| [70 * token, 3000 + 51 * token, 8999 - 128 * token].map(|at| [at, at + 1]);
+    let bounds = Vec::from_iter((0..21).flat_map(ranges).flatten());
+    case.key_ranges = Some(HostTensor::from_i32(&[21, 3, 2], &bounds)?);
+    verify(case, &Runtime::new(devices::best()?))
 }
 
 pub fn no_entry_of_a_key_list_wraps_into_the_sequence() -> Outcome {

@@ -111,6 +111,31 @@ pub fn a_recording_refuses_what_would_overtake_it() -> Outcome {
     Ok(device.sync()?)
 }
 
+pub fn a_refill_is_refused_while_recorded_work_waits() -> Outcome {
+    let runtime = Runtime::new(devices::best()?);
+    let (device, mut step) = (runtime.device(), Step::new(&runtime)?);
+    let (handle, queue) = v31::handles(device);
+    let mut other = Batch::new();
+    other.push_paged(Sequence::new(1, 1), [1]);
+    let mut encoder = handle.create_command_encoder(&Default::default());
+    v31::record(device, &mut encoder, || (0..LAYERS).try_for_each(|layer| step.run(layer)))?;
+    let commands = encoder.finish();
+    for refilled in [step.plan.refill(&other), step.append.refill(&[1, -1, -1])] {
+        let error = refilled.unwrap_err().to_string();
+        assert!(error.contains("recorded work still waits"), "{error}");
+    }
+    // Other memory may be written meanwhile.
+    let mut next = Step::new(&runtime)?;
+    queue.submit([commands]);
+    step.plan.refill(&other)?;
+    step.assert_done(device)?;
+
+    let mut dropped = handle.create_command_encoder(&Default::default());
+    v31::record(device, &mut dropped, || next.run(0))?;
+    drop(dropped);
+    Ok(next.plan.refill(&other)?)
+}
+
 pub fn no_dispatch_is_long_enough_for_a_watchdog() -> Outcome {
     let (tokens, heads, dim) = (8192, 8, 128);
     let runtime = Runtime::new(Watched::dry(devices::best()?));
