@@ -51,7 +51,7 @@ where
         match role {
             Role::Prefill => tiling::candidates(device.limits(), spec, Phase::Prefill),
             Role::Decode => tiling::candidates(device.limits(), spec, Phase::Decode),
-            Role::Reduce | Role::Merge | Role::AppendKeys | Role::AppendValues => Vec::new(),
+            _ => Vec::new(),
         }
     }
 

@@ -35,7 +35,7 @@ impl Program {
             Role::Decode => Phase::Decode,
             Role::Reduce => return Self::Reduce,
             Role::Merge => return Self::Merge,
-            Role::AppendKeys | Role::AppendValues => return Self::Append,
+            _ => return Self::Append,
         };
         match key.variant {
             SURVEY => Self::Survey(phase),
@@ -62,6 +62,7 @@ pub fn keys(
     bucket: &Bucket,
     tiles: &Tiles,
 ) -> Result<Vec<KernelKey>, DeviceError> {
+    tiling::check_heads(spec)?;
     let [k, v] = Stored::both(spec);
     let append =
         |stored: Stored| KernelKey::new(Role::AppendKeys, stored.alone(spec.kv_heads, spec.dtype));

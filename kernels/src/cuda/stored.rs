@@ -45,19 +45,18 @@ impl Stored {
         match self.format {
             KvFormat::Elements => 0,
             KvFormat::Scaled { groups } => groups,
-            KvFormat::Q8_0 | KvFormat::Q4_0 => self.dim / KvFormat::BLOCK_LEN,
+            _ => self.dim / KvFormat::BLOCK_LEN,
         }
     }
 
-    /// Its type in the kernels.
+    /// Its type in the kernels. One that they lack fails to compile.
     pub fn name(self) -> String {
         let Self { dtype, format, dim } = self;
         match format {
             KvFormat::Elements | KvFormat::Scaled { .. } => {
                 format!("Elements<{}, {dim}, {}>", type_name(dtype), self.groups())
             }
-            KvFormat::Q8_0 => format!("Blocks<Q8_0, {dim}>"),
-            KvFormat::Q4_0 => format!("Blocks<Q4_0, {dim}>"),
+            blocks => format!("Blocks<{blocks:?}, {dim}>"),
         }
     }
 }

@@ -6,6 +6,8 @@ use super::stored::Stored;
 use crate::{DType, Phase, Spec, Tile};
 
 pub const WARP: usize = 32;
+/// That of latent attention.
+const MAX_HEAD_DIM: usize = 576;
 const MAX_WARPS: usize = 8;
 /// Warps that have rows of their own.
 const MAX_ROW_WARPS: usize = 4;
@@ -193,4 +195,15 @@ pub fn choose(
             ))
         }),
     }
+}
+
+/// Refuses heads that a thread's registers have no room for.
+pub fn check_heads(spec: &Spec) -> Result<(), DeviceError> {
+    for (name, dim) in [("head_dim", spec.head_dim), ("v_head_dim", spec.v_head_dim)] {
+        if dim > MAX_HEAD_DIM {
+            let message = format!("{name} is {dim}, but the limit on CUDA is {MAX_HEAD_DIM}");
+            return Err(DeviceError::Unsupported(message));
+        }
+    }
+    Ok(())
 }

@@ -60,7 +60,7 @@ where
         bucket: &Bucket,
         tiles: &Tiles,
     ) -> Result<Vec<KernelKey>, DeviceError> {
-        tiling::check_limits(device.limits())?;
+        tiling::check_limits(spec, device.limits())?;
         let appended = |dim, stored, format| {
             let spec = Spec::new(spec.kv_heads, spec.kv_heads, dim, spec.dtype);
             spec.with_kv_dtype(stored).with_kv_format(format)

@@ -28,9 +28,9 @@ pub fn generate(key: &KernelKey, limits: &WgpuLimits) -> Result<WgslSource, Devi
         Role::Decode => ("decode", wgsl::DECODE, ATTEND_BINDINGS - 1),
         Role::Reduce => ("reduce", wgsl::REDUCE, 4),
         Role::Merge => ("merge", wgsl::MERGE, 2),
-        Role::AppendKeys | Role::AppendValues => match key.spec.k_format {
+        _ => match key.spec.k_format {
             KvFormat::Elements => ("append", wgsl::APPEND, 3),
-            KvFormat::Scaled { .. } | KvFormat::Q8_0 | KvFormat::Q4_0 => {
+            _ => {
                 prelude.quantizing(&key.spec);
                 ("quantize", wgsl::QUANTIZE, 3)
             }
@@ -42,9 +42,7 @@ pub fn generate(key: &KernelKey, limits: &WgpuLimits) -> Result<WgslSource, Devi
             prelude.workgroup_tiles(key, limits)?;
         }
         Role::Decode => prelude.attention(key, decode_rows(&key.spec, key.tile, limits), limits),
-        Role::Reduce | Role::Merge | Role::AppendKeys | Role::AppendValues => {
-            prelude.count("THREADS", WORD_THREADS);
-        }
+        _ => prelude.count("THREADS", WORD_THREADS),
     }
     let mut source = WgslSource::new(name, prelude.0 + &files.join("\n"), inputs, 1);
     if key.role == Role::Decode && limits.subgroups {
@@ -60,7 +58,7 @@ pub fn groups(format: KvFormat, dim: usize) -> Option<usize> {
     match format {
         KvFormat::Elements => None,
         KvFormat::Scaled { groups } => Some(groups),
-        KvFormat::Q8_0 | KvFormat::Q4_0 => Some(dim / KvFormat::BLOCK_LEN),
+        _ => Some(dim / KvFormat::BLOCK_LEN),
     }
 }
 
@@ -97,10 +95,9 @@ impl Prelude {
         let stored = [("K", spec.k_format, spec.head_dim), ("V", spec.v_format, spec.v_head_dim)];
         for (tensor, format, dim) in stored {
             let name = match format {
-                KvFormat::Elements => "ELEMENTS",
-                KvFormat::Scaled { .. } => "SCALED",
-                KvFormat::Q8_0 => "Q8_0",
-                KvFormat::Q4_0 => "Q4_0",
+                KvFormat::Elements => "ELEMENTS".into(),
+                KvFormat::Scaled { .. } => "SCALED".into(),
+                blocks => format!("{blocks:?}"),
             };
             self.0 += &format!("const {tensor}_FORMAT = {name};\n");
             self.count(&format!("{tensor}_GROUPS"), groups(format, dim).unwrap_or(1));

@@ -12,6 +12,9 @@ pub const ATTEND_BINDINGS: usize = 8;
 /// The workgroup of the kernels in which each thread makes one word.
 pub const WORD_THREADS: usize = 128;
 
+/// That of latent attention.
+const MAX_HEAD_DIM: usize = 576;
+
 /// A `vec4<f32>`.
 pub const QUAD_BYTES: usize = 16;
 
@@ -183,8 +186,15 @@ pub fn no_tile_fits(spec: &Spec, limits: &WgpuLimits) -> DeviceError {
     ))
 }
 
-/// Refuses a device that falls short of WebGPU's defaults in what every kernel needs.
-pub fn check_limits(limits: &WgpuLimits) -> Result<(), DeviceError> {
+/// Refuses a device that falls short of WebGPU's defaults in what every kernel needs, and heads that
+/// a thread's registers have no room for.
+pub fn check_limits(spec: &Spec, limits: &WgpuLimits) -> Result<(), DeviceError> {
+    for (name, dim) in [("head_dim", spec.head_dim), ("v_head_dim", spec.v_head_dim)] {
+        if dim > MAX_HEAD_DIM {
+            let message = format!("{name} is {dim}, but the limit on wgpu is {MAX_HEAD_DIM}");
+            return Err(DeviceError::Unsupported(message));
+        }
+    }
     for (name, value, least) in [
         ("storage bindings", limits.bindings, ATTEND_BINDINGS),
         ("threads in a workgroup", limits.workgroup_threads, WORD_THREADS),

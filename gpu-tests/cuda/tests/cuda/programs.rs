@@ -6,10 +6,11 @@ use heedful::{
     Bucket, DType, KvFormat, Spec,
     backend::{KernelKey, Kernels, Operation, Tiles},
     hal::cuda::{CudaSource, CudaTarget},
-    limits::MAX_HEAD_DIM,
 };
 
 use crate::Outcome;
+
+const MAX_HEAD_DIM: usize = 576;
 
 fn keys(target: &CudaTarget, spec: Spec, bucket: Bucket) -> Outcome<Vec<KernelKey>> {
     let keys = CudaSource::keys(target, Operation::Attend, &spec, &bucket, &Tiles::default());
@@ -38,6 +39,9 @@ pub fn every_head_size_has_tiles_that_fit_the_smallest_gpu() -> Outcome {
             }
         }
     }
+    let error = keys(&target, Spec::new(1, 1, 577, DType::F16), Bucket::new(1, 2, 2, 2));
+    let refused = |text: &str| text.ends_with("head_dim is 577, but the limit on CUDA is 576");
+    assert!(error.unwrap_err().message().is_some_and(refused));
     Ok(())
 }
 

@@ -1,8 +1,8 @@
 //! How work reaches the queue: in few submits, in order, and in short dispatches.
 
 use heedful::{
-    AppendPlan, Attention, Batch, DType, Device, DeviceTensor, Error, Inputs, KvCache, KvLayout,
-    Mask, Plan, Runtime, Sequence, Spec,
+    AppendPlan, AppendTensors, Attention, Batch, DType, Device, DeviceTensor, Error, Inputs,
+    KvCache, KvLayout, Mask, Plan, Runtime, Sequence, Spec,
     hal::{
         DeviceError,
         wgpu::{Wgpu, v31},
@@ -91,11 +91,8 @@ pub fn an_append_waits_only_while_no_one_else_has_the_queue() -> Outcome {
     assert_eq!(device.submits(), before);
     v31::handles(device);
     assert_eq!(device.submits(), before + 1);
-    append.write_keys(
-        new,
-        DeviceTensor::zeros(device, DType::F32, &[2, 2, 1, 4])?.view_mut(),
-        1.0,
-    )?;
+    let mut keys = DeviceTensor::zeros(device, DType::F32, &[2, 2, 1, 4])?;
+    append.write(AppendTensors::new(new, keys.view_mut()), None)?;
     assert_eq!(device.submits(), before + 2);
     Ok(())
 }
