@@ -10,6 +10,8 @@ pub mod cuda;
 mod device;
 mod error;
 mod memory;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod target;
 #[cfg(feature = "wgpu")]
 pub mod wgpu;
 

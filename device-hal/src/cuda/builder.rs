@@ -3,10 +3,11 @@
 use std::{ffi::c_void, path::PathBuf, sync::Arc};
 
 use super::{
-    Cuda, CudaLimits,
     compiler::Compiler,
+    device::Cuda,
     disk_cache::{self, DiskCache},
     driver::{self, Gpu},
+    limits::CudaLimits,
     nvrtc,
     queue::Queue,
     sys::Attribute,
@@ -16,6 +17,18 @@ use crate::{DeviceError, DeviceInfo, DeviceKind};
 /// The first architecture with `cp.async` and bf16 tensor cores.
 const OLDEST_SM: u32 = 80;
 const DEFAULT_CACHE_BYTES: u64 = 512 << 20;
+
+impl Cuda {
+    /// The first GPU, with a stream of its own.
+    pub fn new() -> Result<Self, DeviceError> {
+        Self::builder().build()
+    }
+
+    /// Chooses a GPU, borrows a stream, or places the disk cache.
+    pub fn builder() -> CudaBuilder {
+        CudaBuilder::default()
+    }
+}
 
 /// Options for a [`Cuda`].
 #[derive(Debug)]

@@ -1,18 +1,14 @@
 //! Launches that are recorded once, and replayed with one call to the driver.
 
-use std::{cell::Cell, fmt, ptr, sync::Arc};
+use std::{fmt, ptr, sync::Arc};
 
-use super::{Cuda, driver::call, queue::Queue, sys};
+use super::{
+    device::Cuda,
+    driver::call,
+    queue::{Queue, RECORDING},
+    sys,
+};
 use crate::DeviceError;
-
-thread_local! {
-    /// The queue whose launches this thread is recording, and the stream that takes them.
-    static RECORDING: Cell<Option<(*const Queue, sys::Stream)>> = const { Cell::new(None) };
-}
-
-pub(super) fn recording_stream(queue: &Queue) -> Option<sys::Stream> {
-    RECORDING.get().filter(|&(recorded, _)| ptr::eq(recorded, queue)).map(|(_, stream)| stream)
-}
 
 /// The launches that [`Cuda::capture`] recorded: their programs, addresses and parameters.
 pub struct CudaGraph {
@@ -50,7 +46,7 @@ impl CudaGraph {
     /// For attention that means: keep the plans and tensors, and refill a plan only with batches
     /// whose tokens, pages and slots lie inside the recorded tensors.
     pub unsafe fn replay(&mut self) -> Result<(), DeviceError> {
-        if recording_stream(&self.queue).is_some() {
+        if self.queue.recording_stream().is_some() {
             return Err(DeviceError::Invalid("cannot replay a graph during a capture".into()));
         }
         self.queue.flags.check()?;

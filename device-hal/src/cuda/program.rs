@@ -3,8 +3,8 @@
 use std::{ffi::CString, fmt, ptr, sync::Arc};
 
 use super::{
-    CudaLimits,
     driver::call,
+    limits::CudaLimits,
     queue::{Queue, Resource},
     sys,
 };

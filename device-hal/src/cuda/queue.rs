@@ -1,6 +1,7 @@
 //! A context and a stream, ours or the caller's, which outlive all that was made on them.
 
 use std::{
+    cell::Cell,
     ffi::c_void,
     ptr,
     sync::{
@@ -16,6 +17,11 @@ use super::{
     sys::{self, Attribute},
 };
 use crate::DeviceError;
+
+thread_local! {
+    /// The queue whose launches this thread is recording, and the stream that takes them.
+    pub(super) static RECORDING: Cell<Option<(*const Queue, sys::Stream)>> = const { Cell::new(None) };
+}
 
 pub(super) struct Queue {
     gpu: Gpu,
@@ -103,6 +109,10 @@ impl Queue {
 
     pub fn stream(&self) -> sys::Stream {
         self.stream.load(Ordering::Acquire)
+    }
+
+    pub fn recording_stream(&self) -> Option<sys::Stream> {
+        RECORDING.get().filter(|&(recorded, _)| ptr::eq(recorded, self)).map(|(_, stream)| stream)
     }
 
     /// # Safety

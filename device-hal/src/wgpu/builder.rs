@@ -2,7 +2,7 @@
 
 use pollster::block_on;
 
-use super::{Faults, Wgpu, driver_check};
+use super::{device::Wgpu, driver_check, gpu::Faults, limits::WgpuLimits};
 use crate::DeviceError;
 
 const ENVIRONMENT_VARIABLE: &str = "HEEDFUL_WGPU";
@@ -11,6 +11,18 @@ const NO_ADAPTER: &str = "wgpu found no adapter: install your GPU's Vulkan, Meta
     driver (on Debian or Ubuntu, libvulkan1 with mesa-vulkan-drivers or nvidia-driver). DirectX 12 \
     also needs DXC's dxcompiler.dll, beside the program or in PATH. With no GPU, \
     scripts/with-devices in Heedful's repository sets up a software driver";
+
+impl Wgpu {
+    /// The best adapter, with every useful feature and the highest limits that it has.
+    pub fn new() -> Result<Self, DeviceError> {
+        Self::builder().build()
+    }
+
+    /// Chooses an adapter, or holds it to fewer features or lower limits.
+    pub fn builder() -> WgpuBuilder {
+        WgpuBuilder::default()
+    }
+}
 
 /// Options for a [`Wgpu`].
 #[derive(Debug, Clone, Default)]
@@ -82,11 +94,14 @@ impl WgpuBuilder {
             DeviceError::Failed(format!("{} did not open: {error}", adapter.get_info().name))
         })?;
         let faults = Faults::watching(&device);
-        let mut wgpu = Wgpu::start(device, queue, faults)?;
-        wgpu.gpu.limits.static_shapes = self.static_shapes;
-        wgpu.gpu.limits.unpacks_subnormals &= !self.baseline;
+        let limits = WgpuLimits {
+            static_shapes: self.static_shapes,
+            unpacks_subnormals: !self.baseline,
+            ..WgpuLimits::of(&device)
+        };
+        let wgpu = Wgpu::start(device, queue, faults, limits)?;
         if !self.unchecked_driver {
-            driver_check::run(&wgpu)?;
+            driver_check::run(&wgpu.gpu, &wgpu.submitter)?;
         }
         Ok(wgpu)
     }

@@ -2,7 +2,12 @@
 //!
 //! wgpu lets no command read and write one buffer, so the bytes pass through a spare one.
 
-use super::{Binding, Wgpu, WgpuMemory, WgslSource};
+use super::{
+    gpu::Gpu,
+    memory::{Binding, WgpuMemory},
+    program::{WgpuProgram, WgslSource},
+    submit::Submitter,
+};
 use crate::{DeviceError, Handover, Launch, View, ViewMut};
 
 const THREADS: usize = 64;
@@ -39,8 +44,11 @@ pub(super) fn source() -> WgslSource {
     WgslSource::new("copy bytes", format!("const THREADS = {THREADS}u;{COPY_BYTES}"), 1, 1)
 }
 
+/// `program` is that of [`source`].
 pub(super) fn within(
-    device: &Wgpu,
+    gpu: &Gpu,
+    submitter: &Submitter,
+    program: &WgpuProgram,
     mut memory: ViewMut<'_, WgpuMemory>,
     bytes: usize,
     copies: &[(usize, usize)],
@@ -51,10 +59,10 @@ pub(super) fn within(
     if copies.is_empty() {
         return Ok(());
     }
-    let limits = &device.gpu.limits;
+    let limits = &gpu.limits;
     let grid_bytes = (limits.grid_axis as usize * THREADS - 1) * WORD;
     let most = STEP_BYTES.min(limits.binding_bytes).min(grid_bytes);
-    let mut spare = WgpuMemory::zeroed(&device.gpu, bytes.min(most))?;
+    let mut spare = WgpuMemory::zeroed(gpu, bytes.min(most))?;
     for &(from, to) in copies {
         let mut done = 0;
         while done < bytes {
@@ -62,26 +70,30 @@ pub(super) fn within(
             let [source, target] = [rest(from)?, rest(to)?].map(|view| Binding::of(view, limits));
             let step = most.min(source.held).min(target.held);
             let [from, to] = [from, to].map(|start| start + done..start + done + step);
-            copy(device, memory.as_view().slice(from)?, ViewMut::new(&mut spare).slice(0..step)?)?;
-            copy(device, View::new(&spare).slice(0..step)?, memory.reborrow().slice(to)?)?;
+            let held = ViewMut::new(&mut spare).slice(0..step)?;
+            copy(gpu, submitter, program, memory.as_view().slice(from)?, held)?;
+            let held = View::new(&spare).slice(0..step)?;
+            copy(gpu, submitter, program, held, memory.reborrow().slice(to)?)?;
             done += step;
         }
     }
-    device.submitter.push(&device.gpu, None, Handover::BeforeUse)
+    submitter.push(gpu, None, Handover::BeforeUse)
 }
 
 /// Copies between views of one length, each of which one binding holds.
 fn copy(
-    device: &Wgpu,
+    gpu: &Gpu,
+    submitter: &Submitter,
+    program: &WgpuProgram,
     source: View<'_, WgpuMemory>,
     target: ViewMut<'_, WgpuMemory>,
 ) -> Result<(), DeviceError> {
     let [source_at, target_at] =
-        [source, target.as_view()].map(|view| Binding::of(view, &device.gpu.limits).lead);
+        [source, target.as_view()].map(|view| Binding::of(view, &gpu.limits).lead);
     let groups = (target_at % WORD + source.byte_len()).div_ceil(WORD * THREADS);
     let params = [source_at, target_at, source.byte_len()].map(|value| value as u32);
     let (inputs, outputs) = (&[source], &mut [target]);
     let mut launch = Launch::new([groups as u32, 1, 1], inputs, outputs, &params);
     launch.handover = Handover::WithNext;
-    device.queue_launch(&device.copy, launch)
+    submitter.launch(gpu, program, launch)
 }

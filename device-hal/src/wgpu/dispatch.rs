@@ -5,9 +5,10 @@ use std::ops::Range;
 use wgpu::BufferUsages;
 
 use super::{
-    Gpu, WgpuLimits, WgpuMemory, WgpuProgram,
-    limits::{PARAMS_BYTES, VECTOR_BYTES},
-    memory::{locate, pieces},
+    gpu::Gpu,
+    limits::{PARAMS_BYTES, VECTOR_BYTES, WgpuLimits},
+    memory::{WgpuMemory, locate, pieces},
+    program::WgpuProgram,
 };
 use crate::{DeviceError, Launch, View, ViewMut};
 

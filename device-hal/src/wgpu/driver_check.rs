@@ -1,7 +1,14 @@
 //! Small programs that show, when a device is opened, what its driver does not report.
 
-use super::{Wgpu, WgpuLimits, WgpuProgram, WgslSource};
-use crate::{Device, DeviceError, Launch, View, ViewMut};
+use super::{
+    gpu::Gpu,
+    limits::WgpuLimits,
+    memory::WgpuMemory,
+    program::{WgpuProgram, WgslSource},
+    submit::Submitter,
+    transfer,
+};
+use crate::{DeviceError, Launch, View, ViewMut};
 
 const TURNS: u32 = 70_000;
 
@@ -48,32 +55,33 @@ const CONVERT: &str = "
 const LEAST_F16: f32 = 1.0 / (1 << 24) as f32;
 
 /// The one word that `code` makes of one word.
-fn result_of(device: &Wgpu, code: &str, param: u32) -> Result<u32, DeviceError> {
-    let program = WgpuProgram::new(&device.gpu, &WgslSource::new("driver check", code, 0, 1))?;
-    let (mut result, mut word) = (device.alloc(size_of::<u32>())?, 0u32);
-    let outputs = &mut [ViewMut::new(&mut *result)];
-    device.queue_launch(&program, Launch::new([1; 3], &[], outputs, &param))?;
-    device.read(View::new(&result), bytemuck::bytes_of_mut(&mut word)).map(|()| word)
+fn result_of(gpu: &Gpu, submitter: &Submitter, code: &str, param: u32) -> Result<u32, DeviceError> {
+    let program = WgpuProgram::new(gpu, &WgslSource::new("driver check", code, 0, 1))?;
+    let (mut result, mut word) = (WgpuMemory::zeroed(gpu, size_of::<u32>())?, 0u32);
+    let outputs = &mut [ViewMut::new(&mut result)];
+    submitter.launch(gpu, &program, Launch::new([1; 3], &[], outputs, &param))?;
+    transfer::read(gpu, View::new(&result), bytemuck::bytes_of_mut(&mut word)).map(|()| word)
 }
 
 /// The device's limits, with only those uses of f16 that lose no value.
-pub(super) fn proven_limits(device: &Wgpu) -> Result<WgpuLimits, DeviceError> {
-    let (limits, least) = (device.gpu.limits, LEAST_F16.to_bits());
+pub(super) fn proven_limits(gpu: &Gpu, submitter: &Submitter) -> Result<WgpuLimits, DeviceError> {
+    let (limits, least) = (gpu.limits, LEAST_F16.to_bits());
     Ok(WgpuLimits {
-        unpacks_subnormals: result_of(device, UNPACK, 1)? == least,
-        f16: limits.f16 && result_of(device, CONVERT, least)? == least,
+        unpacks_subnormals: limits.unpacks_subnormals
+            && result_of(gpu, submitter, UNPACK, 1)? == least,
+        f16: limits.f16 && result_of(gpu, submitter, CONVERT, least)? == least,
         ..limits
     })
 }
 
 /// Refuses a driver that ends long loops early, as Mesa 22.3's lavapipe does after 65,535 turns.
 /// No program is safe on it.
-pub(super) fn run(device: &Wgpu) -> Result<(), DeviceError> {
-    let turns = result_of(device, COUNT_TURNS, TURNS)?;
+pub(super) fn run(gpu: &Gpu, submitter: &Submitter) -> Result<(), DeviceError> {
+    let turns = result_of(gpu, submitter, COUNT_TURNS, TURNS)?;
     if turns == TURNS {
         return Ok(());
     }
-    let (name, driver) = (&device.info.name, &device.info.driver);
+    let wgpu::AdapterInfo { name, driver_info: driver, .. } = gpu.device.adapter_info();
     Err(DeviceError::Missing(format!(
         "{name} failed its self-check: its driver ({driver}) ended a loop of {TURNS} turns after \
          {turns}, so it would give wrong results. Install a newer driver; Mesa 26.2 is known to \

@@ -41,7 +41,7 @@ impl WgpuLimits {
         Self {
             subgroups: features.contains(wgpu::Features::SUBGROUP),
             f16: features.contains(wgpu::Features::SHADER_F16),
-            unpacks_subnormals: false,
+            unpacks_subnormals: true,
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
             workgroup_threads: threads.min(limits.max_compute_workgroup_size_x) as usize,
             grid_axis: limits.max_compute_workgroups_per_dimension,

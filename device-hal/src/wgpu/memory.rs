@@ -4,7 +4,10 @@ use std::ops::Range;
 
 use wgpu::BufferUsages;
 
-use super::{Gpu, WgpuLimits, limits::VECTOR_BYTES};
+use super::{
+    gpu::Gpu,
+    limits::{VECTOR_BYTES, WgpuLimits},
+};
 use crate::{DeviceError, Memory, View};
 
 /// More than any GPU holds.

@@ -3,7 +3,7 @@
 use pollster::block_on;
 use wgpu::BufferBindingType;
 
-use super::{Gpu, WgpuLimits};
+use super::gpu::Gpu;
 use crate::DeviceError;
 
 const PARAMS: &str = "@group(1) @binding(0) var<uniform> params: Params;";
@@ -56,20 +56,16 @@ impl WgslSource {
         Self { subgroups: true, ..self }
     }
 
-    /// The whole module, as wgpu is given it. No limit changes it in this release.
-    pub fn module(&self, _limits: &WgpuLimits) -> String {
-        self.with_params()
+    /// The whole module, as wgpu is given it.
+    pub fn module(&self) -> String {
+        format!("{}\n{PARAMS}\n", self.code)
     }
 
     /// The whole module in standard WGSL: [`module`](Self::module), after `enable subgroups;` if it
     /// uses them.
     pub fn text(&self) -> String {
         let directive = if self.subgroups { "enable subgroups;\n" } else { "" };
-        directive.to_owned() + &self.with_params()
-    }
-
-    fn with_params(&self) -> String {
-        format!("{}\n{PARAMS}\n", self.code)
+        directive.to_owned() + &self.module()
     }
 }
 
@@ -123,7 +119,7 @@ impl WgpuProgram {
 fn parse(gpu: &Gpu, source: &WgslSource) -> Result<wgpu::ShaderModule, DeviceError> {
     let descriptor = wgpu::ShaderModuleDescriptor {
         label: Some(&source.name),
-        source: wgpu::ShaderSource::Wgsl(source.module(&gpu.limits).into()),
+        source: wgpu::ShaderSource::Wgsl(source.module().into()),
     };
     let mut checks = wgpu::ShaderRuntimeChecks::checked();
     checks.force_loop_bounding = !source.trusted;

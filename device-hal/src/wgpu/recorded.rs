@@ -2,7 +2,11 @@
 
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use super::{Gpu, WgpuMemory, dispatch::Dispatch, memory::pieces};
+use super::{
+    dispatch::Dispatch,
+    gpu::Gpu,
+    memory::{WgpuMemory, pieces},
+};
 use crate::{DeviceError, View};
 
 #[derive(Default)]

@@ -7,15 +7,20 @@ use std::{
 };
 
 use super::{
-    Gpu,
-    dispatch::{Dispatch, Params},
+    dispatch::{Dispatch, Params, Spares},
+    gpu::Gpu,
+    memory::WgpuMemory,
+    program::WgpuProgram,
 };
-use crate::{DeviceError, Handover};
+use crate::{DeviceError, Handover, Launch};
 
 /// No more dispatches than this wait for a use. Room for their parameters is made at the start.
 const USUAL_BATCH: usize = 256;
 
-pub(super) struct Submitter(Mutex<State>);
+pub(super) struct Submitter {
+    state: Mutex<State>,
+    pub spares: Spares,
+}
 
 struct State {
     /// In the queue's order, though not yet in the queue.
@@ -32,15 +37,25 @@ impl Submitter {
     pub fn new(gpu: &Gpu) -> Result<Self, DeviceError> {
         let params = gpu.guard(0, || Params::new(gpu, USUAL_BATCH))?;
         let (held, recordings) = Default::default();
-        Ok(Self(Mutex::new(State { held, params, recordings, queue_is_shared: false, submits: 0 })))
+        let state = State { held, params, recordings, queue_is_shared: false, submits: 0 };
+        Ok(Self { state: Mutex::new(state), spares: Spares::new(gpu)? })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn submits(&self) -> u64 {
         self.state().submits
+    }
+
+    pub fn launch(
+        &self,
+        gpu: &Gpu,
+        program: &WgpuProgram,
+        launch: Launch<'_, '_, WgpuMemory>,
+    ) -> Result<(), DeviceError> {
+        self.push(gpu, Dispatch::new(gpu, &self.spares, program, &launch)?, launch.handover)
     }
 
     pub fn push(

@@ -4,7 +4,12 @@ use std::{ops::Range, sync::mpsc};
 
 use wgpu::BufferUsages;
 
-use super::{Binding, Gpu, Wgpu, WgpuMemory, WgslSource, memory::pieces};
+use super::{
+    gpu::Gpu,
+    memory::{Binding, WgpuMemory, pieces},
+    program::{WgpuProgram, WgslSource},
+    submit::Submitter,
+};
 use crate::{DeviceError, Launch, View, ViewMut};
 
 /// wgpu copies only whole words.
@@ -26,8 +31,11 @@ pub(super) fn patch_source() -> WgslSource {
     WgslSource::new("patch a word", PATCH_WORD, 0, 1)
 }
 
+/// `program` is that of [`patch_source`].
 pub(super) fn write(
-    device: &Wgpu,
+    gpu: &Gpu,
+    submitter: &Submitter,
+    program: &WgpuProgram,
     mut target: ViewMut<'_, WgpuMemory>,
     data: &[u8],
 ) -> Result<(), DeviceError> {
@@ -36,10 +44,9 @@ pub(super) fn write(
     let head = (start.next_multiple_of(WORD) - start).min(data.len());
     let tail = data.len() - (data.len() - head) % WORD;
     for edge in [0..head, tail..data.len()].into_iter().filter(|edge| !edge.is_empty()) {
-        patch(device, target.reborrow().slice(edge.clone())?, &data[edge])?;
+        patch(gpu, submitter, program, target.reborrow().slice(edge.clone())?, &data[edge])?;
     }
 
-    let gpu = &device.gpu;
     let mut rest = &data[head..tail];
     for (buffer, bytes) in steps(gpu, target.as_view().slice(head..tail)?) {
         let (step, later) = rest.split_at(bytes.len());
@@ -54,14 +61,20 @@ pub(super) fn write(
 }
 
 /// Writes bytes that lie within one word.
-fn patch(device: &Wgpu, target: ViewMut<'_, WgpuMemory>, data: &[u8]) -> Result<(), DeviceError> {
-    let lead = Binding::of(target.as_view(), &device.gpu.limits).lead;
+fn patch(
+    gpu: &Gpu,
+    submitter: &Submitter,
+    program: &WgpuProgram,
+    target: ViewMut<'_, WgpuMemory>,
+    data: &[u8],
+) -> Result<(), DeviceError> {
+    let lead = Binding::of(target.as_view(), &gpu.limits).lead;
     let (mut mask, mut bits) = ([0; WORD], [0; WORD]);
     mask[lead % WORD..][..data.len()].fill(0xff);
     bits[lead % WORD..][..data.len()].copy_from_slice(data);
     let params = [(lead / WORD) as u32, u32::from_le_bytes(mask), u32::from_le_bytes(bits)];
     let outputs = &mut [target];
-    device.queue_launch(&device.patch, Launch::new([1; 3], &[], outputs, &params))
+    submitter.launch(gpu, program, Launch::new([1; 3], &[], outputs, &params))
 }
 
 pub(super) fn read(

@@ -14,7 +14,10 @@
 /// The version of wgpu that this module's types come from.
 pub use wgpu;
 
-use super::{Faults, Wgpu, WgpuMemory, dispatch::Params, driver_check};
+use super::{
+    device::Wgpu, dispatch::Params, driver_check, gpu::Faults, limits::WgpuLimits,
+    memory::WgpuMemory,
+};
 use crate::DeviceError;
 
 /// Runs on the caller's device, with the features and limits that it was opened with.
@@ -22,9 +25,10 @@ use crate::DeviceError;
 /// Each call submits its work to `queue` before it returns, so that is ordered with the caller's
 /// own. The device's callbacks are left as they are, so a lost device shows at the next wait.
 pub fn adopt_device(device: wgpu::Device, queue: wgpu::Queue) -> Result<Wgpu, DeviceError> {
-    let wgpu = Wgpu::start(device, queue, Faults::default())?;
+    let limits = WgpuLimits::of(&device);
+    let wgpu = Wgpu::start(device, queue, Faults::default(), limits)?;
     wgpu.submitter.share_queue(&wgpu.gpu);
-    driver_check::run(&wgpu)?;
+    driver_check::run(&wgpu.gpu, &wgpu.submitter)?;
     Ok(wgpu)
 }
 

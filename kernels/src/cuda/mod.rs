@@ -13,7 +13,7 @@ use heedful_hal::{
     Device, DeviceError, Launch, View, ViewMut,
     cuda::{CudaLimits, CudaMemory, CudaSource},
 };
-use params::{AppendParams, MergeParams};
+use params::{AppendParams, MergeParams, no_memory};
 use plan::CudaPlan;
 
 use crate::{
@@ -118,10 +118,4 @@ where
         // SAFETY: each block stays within its own token of tensors that the caller has checked.
         unsafe { device.launch(program, launch) }
     }
-}
-
-/// What is bound in place of a tensor that is absent.
-fn no_memory() -> CudaMemory {
-    // SAFETY: an empty range is valid anywhere.
-    unsafe { CudaMemory::from_raw(0, 0) }
 }

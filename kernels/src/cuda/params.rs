@@ -175,3 +175,9 @@ impl MergeParams {
         })
     }
 }
+
+/// What is bound in place of a tensor that is absent.
+pub fn no_memory() -> CudaMemory {
+    // SAFETY: an empty range is valid anywhere.
+    unsafe { CudaMemory::from_raw(0, 0) }
+}

@@ -7,7 +7,7 @@ use bytemuck::{NoUninit, cast_slice};
 use heedful_hal::{Device, DeviceError, Launch, Memory, View, ViewMut, cuda::CudaMemory};
 
 use super::{
-    params::AttendParams,
+    params::{AttendParams, no_memory},
     program::Program,
     records::{Capacities, Item, PHASES, Pair, Query, Recorder, Segment, Tables, index_of},
     source::THREADS,
@@ -160,7 +160,7 @@ impl<D: Device<Memory = CudaMemory>> CudaPlan<D> {
             given(args.bias),
             given(args.key_indices),
         ];
-        let mut nothing = super::no_memory();
+        let mut nothing = no_memory();
         let mut outputs = [
             args.out.view.reborrow(),
             args.lse.as_mut().map_or(ViewMut::new(&mut nothing), |lse| lse.view.reborrow()),

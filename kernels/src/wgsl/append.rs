@@ -6,12 +6,11 @@ use bytemuck::{Pod, Zeroable};
 use heedful_hal::{DeviceError, View, wgpu::WgpuMemory};
 
 use super::{
-    STAGE, WRITER, WgslDevice,
-    input::{Input, Part, runs_that_fit},
-    launch::{Kernel, MAX_READS, Output, RowThreads, WidePlacement},
+    input::{By, Gather, Input, Part, runs_that_fit},
+    launch::{Kernel, MAX_READS, Output, RowThreads, WgslDevice, WidePlacement},
+    program::{STAGE, WRITER},
     scratch::Scratch,
     source::groups,
-    stage::{By, Gather},
 };
 use crate::{AppendArgs, AppendScales, Compiled, DType, Slot};
 

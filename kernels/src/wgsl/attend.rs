@@ -6,12 +6,12 @@ use bytemuck::{Pod, Zeroable};
 use heedful_hal::{DeviceError, View, wgpu::WgpuMemory};
 
 use super::{
-    REPEATS, STAGE, WRITER, WgslDevice,
     bindings::{self, INPUTS, LISTS, PerInput, SLOPES, STATES},
     input::{Bound, Input, Part},
-    launch::{Kernel, Output, RowThreads, WidePlacement},
+    launch::{Kernel, Output, RowThreads, WgslDevice, WidePlacement},
     pieces::{Layer, Piece},
     plan::Plan,
+    program::{REPEATS, STAGE, WRITER},
     scratch::Scratch,
     tiling::{QUAD_BYTES, slot_bytes},
 };

@@ -1,20 +1,13 @@
-//! Gives a kernel the part of an input that it reads: in place if one binding holds that part, and
-//! otherwise as a copy in a stage. The kernel computes the same bits from either.
+//! The part of an input that a launch reads, and its place if one binding holds it.
 
 use std::ops::Range;
 
 use heedful_hal::{
-    DeviceError, View,
+    View,
     wgpu::{Binding, WgpuLimits, WgpuMemory},
 };
 
-use super::{
-    WgslDevice,
-    launch::Kernel,
-    scratch::{Scratch, scratch_budget},
-    stage::Gather,
-    tiling::QUAD_BYTES,
-};
+use super::tiling::QUAD_BYTES;
 use crate::{DType, Operand};
 
 /// Indices along each axis of a tensor.
@@ -44,6 +37,37 @@ pub struct Part<'a> {
     pub input: Input<'a>,
     pub region: Region,
     pub gather: Option<Gather<'a>>,
+}
+
+/// Indexes the first two axes of a copy otherwise than the tensor's, so that rows which are
+/// scattered in the tensor make a small copy.
+#[derive(Debug, Clone)]
+pub struct Gather<'a> {
+    pub by: By,
+    /// The work list, or the slots.
+    pub table: View<'a, WgpuMemory>,
+    pub axes: [Range<usize>; 2],
+    pub lists: Option<Bound<'a>>,
+}
+
+/// What the second axis of a copy counts.
+#[derive(Debug, Clone, Copy)]
+pub enum By {
+    /// An append's tokens, whose slots start at this byte of their binding.
+    Slot(u32),
+    /// A wave's tokens.
+    Token,
+    Key(KeyTable),
+    /// Places in key lists, with this many keys to an entry. The first axis counts tokens.
+    List(KeyTable, usize),
+}
+
+/// How a sequence's keys are found: the arguments of `locate_key` in `work.wgsl`.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct KeyTable {
+    pub row: u32,
+    pub index: u32,
+    pub page_size: u32,
 }
 
 impl<'a> Input<'a> {
@@ -80,18 +104,6 @@ impl<'a> Input<'a> {
 }
 
 impl<'a> Part<'a> {
-    /// Makes the part ready to bind. If it is not in place, `copy` puts it in `stage`.
-    pub fn bind<'s, D: WgslDevice>(
-        &self,
-        copy: &Kernel<'_, D>,
-        stage: &'s mut Scratch<D>,
-    ) -> Result<Bound<'s>, DeviceError>
-    where
-        'a: 's,
-    {
-        self.in_place(copy.device.limits()).map_or_else(|| self.stage(copy, stage), Ok)
-    }
-
     /// The part where it lies, if one binding holds it.
     pub fn in_place(&self, limits: &WgpuLimits) -> Option<Bound<'a>> {
         let (input, bytes) = (&self.input, self.span());
@@ -110,11 +122,6 @@ impl<'a> Part<'a> {
         }
         let last = self.input.offset(region.each_ref().map(|axis| axis.end - 1));
         self.input.offset(region.map(|axis| axis.start))..last + self.input.strides[3]
-    }
-
-    /// Whether it is in place, or small enough for a stage that keeps to the budget.
-    pub fn is_affordable(&self, limits: &WgpuLimits) -> bool {
-        self.in_place(limits).is_some() || self.staged_bytes() <= scratch_budget(limits)
     }
 }
 

@@ -4,15 +4,23 @@ use std::ops::Range;
 
 use bytemuck::{NoUninit, Pod, Zeroable};
 use heedful_hal::{
-    DeviceError, Handover, Launch, View, ViewMut,
-    wgpu::{Binding, WgpuLimits, WgpuMemory},
+    Device, DeviceError, Handover, Launch, View, ViewMut,
+    wgpu::{Binding, WgpuLimits, WgpuMemory, WgslSource},
 };
 
-use super::{WgslDevice, tiling::WORD_THREADS};
+use super::tiling::WORD_THREADS;
 use crate::{Compiled, DType, Operand};
 
 /// The most elements that one launch of an append or a merge reads, so that it is short.
 pub const MAX_READS: usize = 1 << 28;
+
+/// A device that these kernels run on.
+pub trait WgslDevice:
+    Device<Source = WgslSource, Memory = WgpuMemory, Limits = WgpuLimits>
+{
+}
+
+impl<D: Device<Source = WgslSource, Memory = WgpuMemory, Limits = WgpuLimits>> WgslDevice for D {}
 
 /// A program on its device.
 pub struct Kernel<'a, D: WgslDevice> {
@@ -30,7 +38,7 @@ impl<'a, D: WgslDevice> Kernel<'a, D> {
     ///
     /// # Safety
     ///
-    /// As for [`Device::launch`](heedful_hal::Device::launch).
+    /// As for [`Device::launch`].
     pub unsafe fn launch(
         &self,
         groups: usize,

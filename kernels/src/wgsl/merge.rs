@@ -6,9 +6,9 @@ use bytemuck::{Pod, Zeroable};
 use heedful_hal::{DeviceError, wgpu::WgpuMemory};
 
 use super::{
-    STAGE, WRITER, WgslDevice,
     input::{Input, runs_that_fit},
-    launch::{Kernel, MAX_READS, Output, RowThreads, WidePlacement},
+    launch::{Kernel, MAX_READS, Output, RowThreads, WgslDevice, WidePlacement},
+    program::{STAGE, WRITER},
     scratch::Scratch,
 };
 use crate::{Compiled, DType, MergeArgs};

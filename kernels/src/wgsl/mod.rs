@@ -14,6 +14,7 @@ mod merge;
 mod pieces;
 mod plan;
 mod policy;
+mod program;
 mod records;
 mod scratch;
 mod source;
@@ -27,19 +28,12 @@ use heedful_hal::{
 };
 use launch::Kernel;
 use plan::Plan;
+use program::STAGE;
 
 use crate::{
-    AppendArgs, AttendArgs, Bucket, CheckedBatch, Compiled, DType, Feature, KernelKey, Kernels,
-    KeyLists, MergeArgs, Operation, Role, Spec, Tile, Tiles,
+    AppendArgs, AttendArgs, Bucket, CheckedBatch, Compiled, Feature, KernelKey, Kernels, MergeArgs,
+    Operation, Role, Spec, Tile, Tiles,
 };
-
-/// A device that these kernels run on.
-pub trait WgslDevice:
-    Device<Source = WgslSource, Memory = WgpuMemory, Limits = WgpuLimits>
-{
-}
-
-impl<D: Device<Source = WgslSource, Memory = WgpuMemory, Limits = WgpuLimits>> WgslDevice for D {}
 
 impl<D> Kernels<D> for WgslSource
 where
@@ -60,31 +54,7 @@ where
         bucket: &Bucket,
         tiles: &Tiles,
     ) -> Result<Vec<KernelKey>, DeviceError> {
-        tiling::check_limits(spec, device.limits())?;
-        let appended = |dim, stored, format| {
-            let spec = Spec::new(spec.kv_heads, spec.kv_heads, dim, spec.dtype);
-            spec.with_kv_dtype(stored).with_kv_format(format)
-        };
-        let mut result = Spec::new(spec.q_heads, 1, spec.v_head_dim, spec.dtype);
-        let mut keys = vec![stage_key()];
-        match operation {
-            Operation::Attend => {
-                (result.sinks, result.alibi) = (spec.sinks, spec.alibi);
-                keys.push(KernelKey::new(Role::Reduce, result));
-                keys.extend(spec.key_lists.map(|_| repeats_key()));
-                keys.extend(attend_keys(device.limits(), spec, bucket, tiles)?);
-            }
-            Operation::AppendKeys => {
-                let new_keys = appended(spec.head_dim, spec.k_dtype, spec.k_format);
-                keys.push(KernelKey::new(Role::AppendKeys, new_keys));
-            }
-            Operation::AppendValues => {
-                let values = appended(spec.v_head_dim, spec.v_dtype, spec.v_format);
-                keys.push(KernelKey::new(Role::AppendValues, values));
-            }
-            Operation::Merge => keys.push(KernelKey::new(Role::Merge, result)),
-        }
-        Ok(keys)
+        program::keys(device.limits(), operation, spec, bucket, tiles)
     }
 
     fn source(device: &D, key: &KernelKey) -> Result<Self, DeviceError> {
@@ -142,58 +112,4 @@ where
         let queued = unsafe { merge::run(device, programs, args) };
         queued.and(Kernel::new(device, &programs[STAGE]).hand_over(Handover::Now))
     }
-}
-
-/// Where each operation's programs are among its keys. Attention's own come after these.
-const STAGE: usize = 0;
-const WRITER: usize = 1;
-/// Only with key lists.
-const REPEATS: usize = 2;
-
-/// The program that stages oversized inputs copies bytes, so every spec shares it.
-fn stage_key() -> KernelKey {
-    KernelKey::new(Role::Reduce, Spec::new(1, 1, 1, DType::F32)).with_variant(1)
-}
-
-fn repeats_key() -> KernelKey {
-    stage_key().with_variant(2)
-}
-
-/// With static shapes each kernel compiles in how many tokens a wave takes. Otherwise all buckets
-/// share programs.
-fn attend_keys(
-    limits: &WgpuLimits,
-    spec: &Spec,
-    bucket: &Bucket,
-    tiles: &Tiles,
-) -> Result<Vec<KernelKey>, DeviceError> {
-    // Reduce adds the sinks, and the rest matter only to the plan.
-    let attending = Spec {
-        sinks: false,
-        invariant: false,
-        key_ranges: spec.key_ranges.map(|_| 0),
-        key_lists: spec.key_lists.map(|lists| KeyLists { entries: 0, ..lists }),
-        ..*spec
-    };
-    let key = |role, tile, axes| {
-        let axes = if limits.static_shapes { axes } else { Bucket::default() };
-        KernelKey::new(role, attending).with_tile(tile).with_bucket(axes)
-    };
-    let (by_seqs, by_tokens) =
-        (Bucket::new(bucket.seqs, 0, 0, 0), Bucket::new(0, bucket.tokens, 0, 0));
-    let mut keys = Vec::new();
-    match tiling::choose(spec, Role::Decode, tiles.decode, limits)? {
-        // A token with a list of its own is served alone, however many its sequence has.
-        Some(tile) if spec.key_lists.is_some() => {
-            return Ok(vec![key(Role::Decode, tile, by_tokens)]);
-        }
-        Some(tile) => keys.push(key(Role::Decode, tile, by_seqs)),
-        None => {}
-    }
-    if bucket.query_len > 1 || keys.is_empty() {
-        let tile = tiling::choose(spec, Role::Prefill, tiles.prefill, limits)?;
-        let tile = tile.ok_or_else(|| tiling::no_tile_fits(spec, limits))?;
-        keys.push(key(Role::Prefill, tile, by_tokens));
-    }
-    Ok(keys)
 }

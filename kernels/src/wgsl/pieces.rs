@@ -13,9 +13,8 @@ use heedful_hal::{
 
 use super::{
     bindings::{BIAS, K, K_SCALES, LISTS, MASK, PerInput, Q, STATES, V, V_SCALES, bindings},
-    input::{Input, Part},
+    input::{By, Gather, Input, KeyTable, Part},
     records::{Run, Wave, hull},
-    stage::{By, Gather, KeyTable},
 };
 use crate::Spec;
 

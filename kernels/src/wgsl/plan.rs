@@ -1,19 +1,18 @@
 //! A step on the device: its waves' work lists, and the scratch memory that they share.
 
-use heedful_hal::{Device, DeviceError, wgpu::WgpuLimits};
+use heedful_hal::{Device, DeviceError};
 
 use super::{
-    WgslDevice,
     bindings::{INPUTS, spilled_bytes},
+    launch::WgslDevice,
     policy::policy,
-    records::{Token, Wave},
+    program::{most_tokens, static_tokens},
+    records::Wave,
     scratch::{Scratch, scratch_budget},
     tiling::slot_bytes,
     waves::{Room, Step},
 };
-use crate::{CheckedBatch, Compiled, KernelKey, Phase, Role, Spec, work::Work};
-
-const MAX_WAVE_TOKENS: usize = 1 << 16;
+use crate::{CheckedBatch, Compiled, Phase, Role, Spec, work::Work};
 
 pub struct Plan<D: Device> {
     pub(super) spec: Spec,
@@ -76,14 +75,4 @@ impl<D: WgslDevice> Plan<D> {
     pub(super) fn bytes(&self) -> usize {
         self.lists.iter().chain([&self.states]).chain(&self.stages).map(Scratch::bytes).sum()
     }
-}
-
-fn most_tokens(limits: &WgpuLimits) -> usize {
-    MAX_WAVE_TOKENS.min(limits.binding_bytes / 8 / size_of::<Token>())
-}
-
-/// How many tokens a wave has room for, if that is compiled in.
-pub fn static_tokens(key: &KernelKey, limits: &WgpuLimits) -> Option<usize> {
-    let tokens = key.bucket.tokens.max(key.bucket.seqs);
-    limits.static_shapes.then(|| tokens.min(most_tokens(limits)).max(1))
 }

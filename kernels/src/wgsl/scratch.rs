@@ -5,7 +5,7 @@ use heedful_hal::{
     wgpu::{WgpuLimits, WgpuMemory},
 };
 
-use super::WgslDevice;
+use super::launch::WgslDevice;
 
 /// Work is cut so that the states, and each stage, need no more than this where it can be.
 pub fn scratch_budget(limits: &WgpuLimits) -> usize {

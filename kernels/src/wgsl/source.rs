@@ -8,8 +8,7 @@ use heedful_shaders::wgsl;
 
 use super::{
     bindings::bindings,
-    plan::static_tokens,
-    repeats_key, stage_key,
+    program::{repeats_key, stage_key, static_tokens},
     tiling::{ATTEND_BINDINGS, Slices, WORD_THREADS, decode_rows, held_as_f16, no_tile_fits},
 };
 use crate::{DType, KernelKey, KvFormat, Role, Spec};

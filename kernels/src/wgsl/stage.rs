@@ -1,48 +1,20 @@
-//! Copies a part of an input to scratch memory, where its rows lie end to end.
+//! Copies a part of an input to scratch memory, where its rows lie end to end. A kernel computes
+//! the same bits from the copy.
 
 use std::{array, ops::Range};
 
 use bytemuck::{Pod, Zeroable};
-use heedful_hal::{DeviceError, View, ViewMut, wgpu::WgpuMemory};
-
-use super::{
-    WgslDevice,
-    input::{Bound, Part, Region, placement},
-    launch::{Kernel, WidePlacement, Window},
-    scratch::Scratch,
-    tiling::WORD_THREADS,
+use heedful_hal::{
+    DeviceError, ViewMut,
+    wgpu::{WgpuLimits, WgpuMemory},
 };
 
-/// Indexes the first two axes of a copy otherwise than the tensor's, so that rows which are
-/// scattered in the tensor make a small copy.
-#[derive(Debug, Clone)]
-pub struct Gather<'a> {
-    pub by: By,
-    /// The work list, or the slots.
-    pub table: View<'a, WgpuMemory>,
-    pub axes: [Range<usize>; 2],
-    pub lists: Option<Bound<'a>>,
-}
-
-/// What the second axis of a copy counts.
-#[derive(Debug, Clone, Copy)]
-pub enum By {
-    /// An append's tokens, whose slots start at this byte of their binding.
-    Slot(u32),
-    /// A wave's tokens.
-    Token,
-    Key(KeyTable),
-    /// Places in key lists, with this many keys to an entry. The first axis counts tokens.
-    List(KeyTable, usize),
-}
-
-/// How a sequence's keys are found: the arguments of `locate_key` in `work.wgsl`.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct KeyTable {
-    pub row: u32,
-    pub index: u32,
-    pub page_size: u32,
-}
+use super::{
+    input::{Bound, By, Gather, KeyTable, Part, Region, placement},
+    launch::{Kernel, WgslDevice, WidePlacement, Window},
+    scratch::{Scratch, scratch_budget},
+    tiling::WORD_THREADS,
+};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -80,6 +52,23 @@ impl Gather<'_> {
 }
 
 impl<'a> Part<'a> {
+    /// Makes the part ready to bind. If it is not in place, `copy` puts it in `stage`.
+    pub fn bind<'s, D: WgslDevice>(
+        &self,
+        copy: &Kernel<'_, D>,
+        stage: &'s mut Scratch<D>,
+    ) -> Result<Bound<'s>, DeviceError>
+    where
+        'a: 's,
+    {
+        self.in_place(copy.device.limits()).map_or_else(|| self.stage(copy, stage), Ok)
+    }
+
+    /// Whether it is in place, or small enough for a stage that keeps to the budget.
+    pub fn is_affordable(&self, limits: &WgpuLimits) -> bool {
+        self.in_place(limits).is_some() || self.staged_bytes() <= scratch_budget(limits)
+    }
+
     /// Says where the key lists are, in case the part is gathered by them.
     pub fn with_lists(mut self, lists: Bound<'a>) -> Self {
         self.gather = self.gather.map(|gather| Gather { lists: Some(lists), ..gather });

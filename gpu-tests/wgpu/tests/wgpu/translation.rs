@@ -20,7 +20,7 @@ use naga::{
 use crate::{Outcome, devices};
 
 fn parse(device: &Wgpu, key: &KernelKey) -> Outcome<Module> {
-    let code = WgslSource::source(device, key)?.module(device.limits());
+    let code = WgslSource::source(device, key)?.module();
     Ok(naga::front::wgsl::parse_str(&code).map_err(|error| error.emit_to_string(&code))?)
 }
 

@@ -1,4 +1,4 @@
-//! Turns wgpu's errors, which it would panic on or keep to itself, into results.
+//! wgpu's handles. Its errors, which it would panic on or keep to itself, become results here.
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
@@ -8,8 +8,17 @@ use std::{
 use pollster::block_on;
 use wgpu::ErrorFilter;
 
-use super::Gpu;
+use super::limits::WgpuLimits;
 use crate::DeviceError;
+
+/// The handles that every part of the device works with.
+pub(super) struct Gpu {
+    pub device: wgpu::Device,
+    pub queue: wgpu::Queue,
+    pub limits: WgpuLimits,
+    pub faults: Faults,
+    pub params_layout: wgpu::BindGroupLayout,
+}
 
 /// Why the device was lost, once it has been.
 #[derive(Default)]
