@@ -1,4 +1,4 @@
-//! `heedful sources`, for a CUDA architecture, which needs no GPU.
+//! `heedful sources`, for an architecture, which needs no GPU.
 
 #![cfg(feature = "cuda")]
 
@@ -45,11 +45,24 @@ fn each_program_gets_a_whole_file_of_its_own_in_the_folder() {
 }
 
 #[test]
+#[cfg(feature = "wgpu")]
+fn rdna3_gets_its_matrices_with_no_adapter() {
+    let folder = tempfile::tempdir().unwrap();
+    let output = sources(folder.path(), "--device wgpu --arch rdna3");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let files = fs::read_dir(folder.path().join("out")).unwrap();
+    let mut texts = files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap());
+    assert!(texts.any(|text| text.contains("coop_mat16x16")));
+}
+
+#[test]
 fn a_device_or_architecture_with_no_sources_is_refused_and_nothing_is_written() {
     let folder = tempfile::tempdir().unwrap();
     for (flags, cause) in [
         ("--device cpu", "give --device cuda or wgpu"),
-        ("--device wgpu --arch sm_90", "--arch is for cuda"),
+        #[cfg(feature = "wgpu")]
+        ("--device wgpu --arch sm_90", "wgpu knows only rdna3"),
+        ("--device cuda --arch rdna3", "for cuda must be such as sm_90"),
         ("--device cuda --arch sm_20", "the architecture is sm_20"),
     ] {
         let output = sources(folder.path(), flags);

@@ -17,8 +17,7 @@ cuda_install_emulator() {
             -fPIC -shared -z nodelete)
         rm -rf "$dir.part" && mkdir "$dir.part"
         "${build[@]}" -O3 -fcf-protection=none -fno-semantic-interposition \
-            "$source"/{driver,block}.cpp -o "$dir.part/libcuda.so.1"
-        ln -s libcuda.so.1 "$dir.part/libcuda.so"
+            "$source"/{driver,block}.cpp -o "$dir.part/libcuda.so"
         "${build[@]}" -DBUILD_ID="$id" "$source/nvrtc.cpp" -o "$dir.part/libnvrtc.so"
         cp "$source"/{kernel,block}.h "$dir.part"
         mv "$dir.part" "$dir"

@@ -7,18 +7,21 @@ macro_rules! files {
     };
 }
 
-/// What prefill and decode share, and then the files named.
+/// The files named, and then what all attention kernels share.
 macro_rules! attention {
     ($($name:literal),+) => {
         files!(
-            "address", "dtypes", "formats", "softmax", "work", "inputs", "load", "attend",
-            "visibility", "scores", "non_finite", $($name),+
+            $($name),+, "address", "dtypes", "formats", "softmax", "work", "inputs", "load",
+            "attend", "visibility", "scores", "non_finite"
         )
     };
 }
 
 /// Tiled flash attention.
 pub const PREFILL: &[&str] = attention!("prefill");
+
+/// The same, on cooperative matrices.
+pub const MATRIX_PREFILL: &[&str] = attention!("matrix");
 
 /// Split-key attention for one token, on a device with subgroups.
 pub const DECODE_WITH_SUBGROUPS: &[&str] = attention!("decode", "subgroups");

@@ -19,10 +19,18 @@ fn is_score(rank: vec4u) -> vec4<bool> {
     return (rank != vec4(HIDDEN)) & (rank != vec4(POISONED));
 }
 
+// It means nothing for a rank that is not a score.
+fn unranked(rank: vec4u) -> vec4f {
+    return bitcast<vec4f>(unranked_bits(rank));
+}
+
+fn unranked_bits(rank: vec4u) -> vec4u {
+    return select(~rank, rank & vec4(~SIGN), rank >= vec4(SIGN));
+}
+
 // Zero for a rank that is not a score.
 fn score_of(rank: vec4u) -> vec4f {
-    let bits = select(~rank, rank & vec4(~SIGN), rank >= vec4(SIGN));
-    return bitcast<vec4f>(select(vec4(0u), bits, is_score(rank)));
+    return bitcast<vec4f>(select(vec4(0u), unranked_bits(rank), is_score(rank)));
 }
 
 // exp(score - top), where no rank is above its top. It is zero unless both are scores, and exactly

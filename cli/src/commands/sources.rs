@@ -27,9 +27,10 @@ pub struct Args {
     /// Write the programs in this folder
     #[arg(long, value_name = "DIR")]
     out_dir: PathBuf,
-    /// The CUDA architecture, such as sm_90. With it, no GPU is needed [default: the GPU's own]
-    #[arg(long, value_name = "sm_NN", value_parser = parse_arch)]
-    arch: Option<u32>,
+    /// The architecture, such as sm_90 for cuda or rdna3 for wgpu. With it, no GPU is needed
+    /// [default: the GPU's own]
+    #[arg(long)]
+    arch: Option<String>,
 }
 
 struct Program<'a> {
@@ -43,7 +44,7 @@ pub fn run(args: Args, options: &Options) -> Outcome {
         args.workloads.as_deref().map_or_else(|| Ok(Workload::standard()), Workload::read_all)?;
     device::check_flags(options)?;
     destination::check_folder(&args.out_dir)?;
-    let (programs, ending) = generate(&workloads, args.arch, options)?;
+    let (programs, ending) = generate(&workloads, args.arch.as_deref(), options)?;
 
     fs::create_dir_all(&args.out_dir).map_err(|error| Error::file(&args.out_dir, error))?;
     let (mut taken, mut rows) = (HashSet::new(), Vec::new());
@@ -69,13 +70,16 @@ pub fn run(args: Args, options: &Options) -> Outcome {
 /// The programs, and the ending of their files.
 fn generate<'a>(
     workloads: &'a [Workload],
-    arch: Option<u32>,
+    arch: Option<&str>,
     options: &Options,
 ) -> Outcome<(Vec<Program<'a>>, &'static str)> {
     let refuse = |message: String| Err(Failure::new(Status::BadInput, message));
     match (options.device.family(), arch) {
         #[cfg(feature = "cuda")]
-        ("cuda", Some(sm)) => {
+        ("cuda", Some(arch)) => {
+            let Ok(sm) = arch.strip_prefix("sm_").unwrap_or(arch).parse() else {
+                return refuse(format!("--arch is {arch:?}, but for cuda must be such as sm_90"));
+            };
             let target =
                 heedful::hal::cuda::CudaTarget::new(sm)?.static_shapes(options.static_shapes);
             Ok((programs(target, workloads, options, |source| source.text)?, "cu"))
@@ -92,8 +96,11 @@ fn generate<'a>(
             let gpu = device::open_wgpu(options.device.index(), options)?;
             Ok((programs(gpu, workloads, options, |source| source.text())?, "wgsl"))
         }
-        (family, Some(_)) if family != "cuda" => {
-            refuse(format!("--arch is for cuda, but the device is {family}"))
+        #[cfg(feature = "wgpu")]
+        ("wgpu", Some(arch)) => {
+            let target =
+                heedful::hal::wgpu::WgpuTarget::new(arch)?.static_shapes(options.static_shapes);
+            Ok((programs(target, workloads, options, |source| source.text())?, "wgsl"))
         }
         (family, _) => {
             // This says so if the build lacks the device.
@@ -146,8 +153,4 @@ fn sources<D: Backend>(
 
 fn role_name(role: Role) -> String {
     format!("{role:?}").replace("Append", "append_").to_lowercase()
-}
-
-fn parse_arch(text: &str) -> Result<u32, &'static str> {
-    text.strip_prefix("sm_").unwrap_or(text).parse().map_err(|_| "must be such as sm_90")
 }

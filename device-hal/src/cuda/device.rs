@@ -174,7 +174,7 @@ impl Device for Cuda {
         }
         let image = self.compiler.compile(&source.text)?;
         if let Some(Err(error)) = self.disk_cache.as_ref().map(|cache| cache.store(&key, &image)) {
-            tracing::warn!("a compiled CUDA program could not be cached: {error}");
+            crate::warn(format!("a compiled CUDA program could not be cached: {error}"));
         }
         CudaProgram::load(&self.queue, source, image)
     }

@@ -13,9 +13,9 @@ use super::{
 };
 use crate::DeviceError;
 
-/// The driver's installer leaves the first. The second may be the toolkit's stub, for linking only.
+/// The first is what the linker would take, and the last what the driver's installer leaves.
 const NAMES: &[&str] =
-    if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
+    if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so", "libcuda.so.1"] };
 
 /// Calls the driver, and names the function if it fails.
 macro_rules! call {
@@ -28,11 +28,18 @@ macro_rules! call {
 }
 pub(super) use call;
 
+/// The first library that starts. The toolkit's stub never does, and since it answers to both
+/// names, it is closed before the next is opened.
 static STARTED: LazyLock<Result<(Driver, Version), String>> = LazyLock::new(|| {
+    let missing = Err("libcuda was not found: install NVIDIA's driver, 525 or later".into());
+    NAMES.iter().fold(missing, |found, name| {
+        // SAFETY: these are the names of NVIDIA's driver.
+        found.or_else(|why| unsafe { Driver::open(name.as_ref()) }.map_or(Err(why), initialize))
+    })
+});
+
+fn initialize(driver: Driver) -> Result<(Driver, Version), String> {
     let oldest = Version::OLDEST;
-    // SAFETY: these are the names of NVIDIA's driver.
-    let driver = NAMES.iter().find_map(|name| unsafe { Driver::open(name.as_ref()) }.ok());
-    let driver = driver.ok_or("libcuda was not found: install NVIDIA's driver, 525 or later")?;
     let mut number = 0;
     // SAFETY: the pointer is to a local.
     let codes = unsafe { [(driver.cuInit)(0), (driver.cuDriverGetVersion)(&mut number)] };
@@ -44,7 +51,7 @@ static STARTED: LazyLock<Result<(Driver, Version), String>> = LazyLock::new(|| {
         return Err(format!("the driver has CUDA {version}, but {oldest} is the oldest"));
     }
     Ok((driver, version))
-});
+}
 
 /// Loads and starts the driver, once. Nothing else may call the driver until this has succeeded.
 pub(super) fn start() -> Result<Version, DeviceError> {

@@ -2,7 +2,12 @@
 
 use pollster::block_on;
 
-use super::{device::Wgpu, driver_check, gpu::Faults, limits::WgpuLimits};
+use super::{
+    device::Wgpu,
+    driver_check,
+    gpu::Faults,
+    limits::{Matrices, WgpuLimits},
+};
 use crate::DeviceError;
 
 const ENVIRONMENT_VARIABLE: &str = "HEEDFUL_WGPU";
@@ -30,6 +35,7 @@ impl Wgpu {
 pub struct WgpuBuilder {
     adapter: usize,
     baseline: bool,
+    without_matrices: bool,
     default_limits: bool,
     unchecked_driver: bool,
     static_shapes: bool,
@@ -44,6 +50,11 @@ impl WgpuBuilder {
     /// Uses no optional feature: no subgroups, no f16, and nothing that WGSL does not promise.
     pub fn baseline(self) -> Self {
         Self { baseline: true, ..self }
+    }
+
+    /// Leaves the adapter's cooperative matrices unused.
+    pub fn without_matrices(self) -> Self {
+        Self { without_matrices: true, ..self }
     }
 
     /// Keeps to WebGPU's default limits, even if the adapter has higher ones.
@@ -62,18 +73,19 @@ impl WgpuBuilder {
         Self { static_shapes, ..self }
     }
 
-    /// Adds the options that `HEEDFUL_WGPU` lists between commas: `baseline`, `default-limits`
-    /// and `unchecked-driver`.
+    /// Adds the options that `HEEDFUL_WGPU` lists between commas: `baseline`, `no-matrices`,
+    /// `default-limits` and `unchecked-driver`.
     pub fn with_env(self) -> Result<Self, DeviceError> {
         let list = std::env::var_os(ENVIRONMENT_VARIABLE).unwrap_or_default();
         list.to_string_lossy().split(',').try_fold(self, |builder, option| match option.trim() {
             "" => Ok(builder),
             "baseline" => Ok(builder.baseline()),
+            "no-matrices" => Ok(builder.without_matrices()),
             "default-limits" => Ok(builder.default_limits()),
             "unchecked-driver" => Ok(builder.unchecked_driver()),
             other => Err(DeviceError::Invalid(format!(
-                "{ENVIRONMENT_VARIABLE} has {other:?}, but may list only baseline, default-limits \
-                 and unchecked-driver"
+                "{ENVIRONMENT_VARIABLE} has {other:?}, but may list only baseline, no-matrices, \
+                 default-limits and unchecked-driver"
             ))),
         })
     }
@@ -85,6 +97,12 @@ impl WgpuBuilder {
         if !self.baseline {
             let useful = wgpu::Features::SUBGROUP | wgpu::Features::SHADER_F16;
             descriptor.required_features = adapter.features() & useful;
+            if !self.without_matrices && Matrices::of(&adapter, adapter.features()).is_some() {
+                descriptor.required_features = Matrices::FEATURES;
+                // SAFETY: this accepts that wgpu may have faults in the feature. It is used only in
+                // a size that the adapter offers, and only once it has given right results.
+                descriptor.experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+            }
         }
         descriptor.required_limits = match self.default_limits {
             true => wgpu::Limits::defaults().or_worse_values_from(&adapter.limits()),
@@ -97,7 +115,8 @@ impl WgpuBuilder {
         let limits = WgpuLimits {
             static_shapes: self.static_shapes,
             unpacks_subnormals: !self.baseline,
-            ..WgpuLimits::of(&device)
+            matrices: Matrices::of(&adapter, device.features()),
+            ..WgpuLimits::of(device.features(), &device.limits())
         };
         let wgpu = Wgpu::start(device, queue, faults, limits)?;
         if !self.unchecked_driver {

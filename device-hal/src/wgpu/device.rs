@@ -91,10 +91,12 @@ fn describe(adapter: &wgpu::AdapterInfo, limits: &WgpuLimits) -> DeviceInfo {
         (least, most) if least == most => least.to_string(),
         (least, most) => format!("{least} to {most}"),
     };
+    let matrices = limits.matrices.map_or("no".into(), |kind| format!("{0} x {0}", kind.side));
     DeviceInfo::new("wgpu", &adapter.name, kind, driver.trim())
         .with_detail("driver", driver.trim())
         .with_detail("subgroups", subgroups)
         .with_detail("f16", if limits.f16 { "yes" } else { "no" })
+        .with_detail("matrices", matrices)
         .with_detail("workgroup_bytes", limits.workgroup_bytes)
         .with_detail("binding_bytes", limits.binding_bytes)
 }

@@ -2,7 +2,7 @@
 
 use super::{
     gpu::Gpu,
-    limits::WgpuLimits,
+    limits::{Matrices, WgpuLimits},
     memory::WgpuMemory,
     program::{WgpuProgram, WgslSource},
     submit::Submitter,
@@ -52,6 +52,39 @@ const CONVERT: &str = "
         result[0] = f32(half);
     }";
 
+/// Multiplies a matrix whose diagonal is the parameter by one that counts its elements, and counts
+/// the wrong ones. Rows have a pitch, and one operand is transposed, as in attention.
+const MULTIPLY: &str = "
+    struct Params { value: f32 }
+    @group(0) @binding(0) var<storage, read_write> wrong: array<atomic<u32>>;
+    const PITCH = SIDE + 8u;
+    var<workgroup> left: array<f16, SIDE * PITCH>;
+    var<workgroup> right: array<f16, SIDE * PITCH>;
+    var<workgroup> sums: array<f32, SIDE * PITCH>;
+
+    fn multiply() {
+        let a = coopLoadT<LeftMatrix>(&left[0], PITCH);
+        let b = coopLoad<RightMatrix>(&right[0], PITCH);
+        coopStoreT(coopMultiplyAdd(a, b, SumMatrix()), &sums[0], PITCH);
+    }
+
+    @compute @workgroup_size(SUBGROUP_THREADS)
+    fn main(@builtin(local_invocation_index) thread: u32, @builtin(subgroup_id) subgroup: u32) {
+        for (var i = thread; i < SIDE * PITCH; i += SUBGROUP_THREADS) {
+            left[i] = f16(select(0.0, params.value, i / PITCH == i % PITCH));
+            right[i] = f16(i);
+        }
+        workgroupBarrier();
+        if subgroup == 0u {
+            multiply();
+        }
+        workgroupBarrier();
+        for (var i = thread; i < SIDE * SIDE; i += SUBGROUP_THREADS) {
+            let expected = params.value * f32(i % SIDE * PITCH + i / SIDE);
+            atomicAdd(&wrong[0], u32(sums[i / SIDE * PITCH + i % SIDE] != expected));
+        }
+    }";
+
 const LEAST_F16: f32 = 1.0 / (1 << 24) as f32;
 
 /// The one word that `code` makes of one word.
@@ -66,10 +99,22 @@ fn result_of(gpu: &Gpu, submitter: &Submitter, code: &str, param: u32) -> Result
 /// The device's limits, with only those uses of f16 that lose no value.
 pub(super) fn proven_limits(gpu: &Gpu, submitter: &Submitter) -> Result<WgpuLimits, DeviceError> {
     let (limits, least) = (gpu.limits, LEAST_F16.to_bits());
+    let f16 = limits.f16 && result_of(gpu, submitter, CONVERT, least)? == least;
+    let multiplies = |matrices: &Matrices| {
+        let fault = match result_of(gpu, submitter, &(matrices.prelude() + MULTIPLY), least) {
+            Ok(0) => return true,
+            Ok(wrong) => format!("{wrong} elements of a product are wrong"),
+            Err(error) => error.to_string(),
+        };
+        let name = gpu.device.adapter_info().name;
+        crate::warn(format!("{name}'s matrices failed their self-check and are not used: {fault}"));
+        false
+    };
     Ok(WgpuLimits {
+        matrices: limits.matrices.filter(|matrices| f16 && multiplies(matrices)),
         unpacks_subnormals: limits.unpacks_subnormals
             && result_of(gpu, submitter, UNPACK, 1)? == least,
-        f16: limits.f16 && result_of(gpu, submitter, CONVERT, least)? == least,
+        f16,
         ..limits
     })
 }

@@ -16,6 +16,8 @@ pub struct WgpuLimits {
     pub f16: bool,
     /// Whether `unpack2x16float` keeps subnormals, which WGSL lets it flush to zero.
     pub unpacks_subnormals: bool,
+    /// The cooperative matrices that programs may use, if any. They need subgroups and f16.
+    pub matrices: Option<Matrices>,
     /// Workgroup memory.
     pub workgroup_bytes: usize,
     /// Invocations in a workgroup that has one axis.
@@ -32,9 +34,53 @@ pub struct WgpuLimits {
     pub(super) buffer_bytes: usize,
 }
 
+/// Square matrices of f16 that a subgroup multiplies together, with sums in f32.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Matrices {
+    /// Their rows and columns: 8 or 16.
+    pub side: usize,
+    /// The most threads that a subgroup may have.
+    pub subgroup_threads: usize,
+}
+
+impl Matrices {
+    pub(super) const FEATURES: wgpu::Features = wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+        .union(wgpu::Features::SUBGROUP)
+        .union(wgpu::Features::SHADER_F16);
+
+    /// The largest that `adapter` has, if a device with `features` can use them.
+    pub(super) fn of(adapter: &wgpu::Adapter, features: wgpu::Features) -> Option<Self> {
+        use wgpu::CooperativeScalarType::{F16, F32};
+        let offered = adapter.cooperative_matrix_properties();
+        let is_offered = |&side: &u32| {
+            offered.iter().any(|kind| {
+                [kind.m_size, kind.n_size, kind.k_size] == [side; 3]
+                    && (kind.ab_type, kind.cr_type) == (F16, F32)
+                    && !kind.saturating_accumulation
+            })
+        };
+        let side = [16, 8].into_iter().find(is_offered)? as usize;
+        let subgroup_threads = adapter.get_info().subgroup_max_size as usize;
+        features.contains(Self::FEATURES).then_some(Self { side, subgroup_threads })
+    }
+
+    /// The start of a module that uses them. It declares `SIDE`, `SUBGROUP_THREADS`, and the types
+    /// `LeftMatrix`, `RightMatrix` and `SumMatrix`.
+    pub fn prelude(self) -> String {
+        let Self { side, subgroup_threads } = self;
+        format!(
+            "enable f16;\nenable wgpu_cooperative_matrix;\n\
+             const SIDE = {side}u;\nconst SUBGROUP_THREADS = {subgroup_threads}u;\n\
+             alias LeftMatrix = coop_mat{side}x{side}<f16, A>;\n\
+             alias RightMatrix = coop_mat{side}x{side}<f16, B>;\n\
+             alias SumMatrix = coop_mat{side}x{side}<f32, C>;\n"
+        )
+    }
+}
+
 impl WgpuLimits {
-    pub(super) fn of(device: &wgpu::Device) -> Self {
-        let (features, limits) = (device.features(), device.limits());
+    /// Only the adapter knows its matrices, so these have none.
+    pub(super) fn of(features: wgpu::Features, limits: &wgpu::Limits) -> Self {
         let alignment = (limits.min_storage_buffer_offset_alignment as usize).max(VECTOR_BYTES);
         let aligned = |bytes: u64| (bytes.min(1 << 31) as usize / alignment).max(1) * alignment;
         let threads = limits.max_compute_invocations_per_workgroup;
@@ -42,6 +88,7 @@ impl WgpuLimits {
             subgroups: features.contains(wgpu::Features::SUBGROUP),
             f16: features.contains(wgpu::Features::SHADER_F16),
             unpacks_subnormals: true,
+            matrices: None,
             workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
             workgroup_threads: threads.min(limits.max_compute_workgroup_size_x) as usize,
             grid_axis: limits.max_compute_workgroups_per_dimension,

@@ -13,11 +13,13 @@ mod memory;
 mod program;
 mod recorded;
 mod submit;
+mod target;
 mod transfer;
 pub mod v31;
 
 pub use builder::WgpuBuilder;
 pub use device::Wgpu;
-pub use limits::WgpuLimits;
+pub use limits::{Matrices, WgpuLimits};
 pub use memory::{Binding, WgpuMemory};
 pub use program::{WgpuProgram, WgslSource};
+pub use target::WgpuTarget;

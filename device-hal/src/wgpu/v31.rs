@@ -15,7 +15,11 @@
 pub use wgpu;
 
 use super::{
-    device::Wgpu, dispatch::Params, driver_check, gpu::Faults, limits::WgpuLimits,
+    device::Wgpu,
+    dispatch::Params,
+    driver_check,
+    gpu::Faults,
+    limits::{Matrices, WgpuLimits},
     memory::WgpuMemory,
 };
 use crate::DeviceError;
@@ -25,7 +29,31 @@ use crate::DeviceError;
 /// Each call submits its work to `queue` before it returns, so that is ordered with the caller's
 /// own. The device's callbacks are left as they are, so a lost device shows at the next wait.
 pub fn adopt_device(device: wgpu::Device, queue: wgpu::Queue) -> Result<Wgpu, DeviceError> {
-    let limits = WgpuLimits::of(&device);
+    adopt(device, queue, None)
+}
+
+/// As [`adopt_device`], and also uses cooperative matrices, whose sizes only `adapter` knows.
+///
+/// For those the device needs the features `EXPERIMENTAL_COOPERATIVE_MATRIX`, `SUBGROUP` and
+/// `SHADER_F16`, and 32 KiB or more of workgroup memory.
+pub fn adopt_device_of(
+    adapter: &wgpu::Adapter,
+    device: wgpu::Device,
+    queue: wgpu::Queue,
+) -> Result<Wgpu, DeviceError> {
+    if adapter.get_info() != device.adapter_info() {
+        return Err(DeviceError::Invalid("the device was not opened on this adapter".into()));
+    }
+    let matrices = Matrices::of(adapter, device.features());
+    adopt(device, queue, matrices)
+}
+
+fn adopt(
+    device: wgpu::Device,
+    queue: wgpu::Queue,
+    matrices: Option<Matrices>,
+) -> Result<Wgpu, DeviceError> {
+    let limits = WgpuLimits { matrices, ..WgpuLimits::of(device.features(), &device.limits()) };
     let wgpu = Wgpu::start(device, queue, Faults::default(), limits)?;
     wgpu.submitter.share_queue(&wgpu.gpu);
     driver_check::run(&wgpu.gpu, &wgpu.submitter)?;

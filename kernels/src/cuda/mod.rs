@@ -29,7 +29,7 @@ where
 
     fn features(_: &D) -> Vec<Feature> {
         use Feature::*;
-        let later = [KeyRanges, KeyLists, Invariant, Int8, Scales, Q8_0, Q4_0, InfiniteLse];
+        let later = [KeyRanges, KeyLists, Invariant, Int8, Scales, Q8_0, Q4_0];
         [Feature::BASELINE, &later].concat()
     }
 

@@ -2,24 +2,29 @@
 
 use heedful_hal::{
     DeviceError,
-    wgpu::{WgpuLimits, WgslSource},
+    wgpu::{Matrices, WgpuLimits, WgslSource},
 };
 use heedful_shaders::wgsl;
 
 use super::{
     bindings::bindings,
     program::{repeats_key, stage_key, static_tokens},
-    tiling::{ATTEND_BINDINGS, Slices, WORD_THREADS, decode_rows, held_as_f16, no_tile_fits},
+    tiling::{
+        ATTEND_BINDINGS, Slices, WORD_THREADS, decode_rows, held_as_f16, matrix_tile, no_tile_fits,
+    },
 };
 use crate::{DType, KernelKey, KvFormat, Role, Spec};
 
 pub fn generate(key: &KernelKey, limits: &WgpuLimits) -> Result<WgslSource, DeviceError> {
-    let mut prelude = Prelude::default();
+    let is_matrix = key.role == Role::Prefill && matrix_tile(&key.spec, limits) == Some(key.tile);
+    let matrices = limits.matrices.filter(|_| is_matrix);
+    let mut prelude = Prelude(matrices.map(Matrices::prelude).unwrap_or_default());
     prelude.count("GRID_WIDTH", limits.grid_axis as usize);
     prelude.spec(&key.spec);
     let (name, files, inputs) = match key.role {
         _ if *key == stage_key() => ("stage", wgsl::STAGE, 3),
         _ if *key == repeats_key() => ("repeats", wgsl::REPEATS, 0),
+        Role::Prefill if is_matrix => ("matrix prefill", wgsl::MATRIX_PREFILL, ATTEND_BINDINGS - 1),
         Role::Prefill => ("prefill", wgsl::PREFILL, ATTEND_BINDINGS - 1),
         Role::Decode if limits.subgroups => {
             ("decode", wgsl::DECODE_WITH_SUBGROUPS, ATTEND_BINDINGS - 1)
@@ -36,6 +41,7 @@ pub fn generate(key: &KernelKey, limits: &WgpuLimits) -> Result<WgslSource, Devi
         },
     };
     match key.role {
+        Role::Prefill if is_matrix => prelude.attention(key, key.tile.rows, limits),
         Role::Prefill => {
             prelude.attention(key, key.tile.rows, limits);
             prelude.workgroup_tiles(key, limits)?;
@@ -44,7 +50,7 @@ pub fn generate(key: &KernelKey, limits: &WgpuLimits) -> Result<WgslSource, Devi
         _ => prelude.count("THREADS", WORD_THREADS),
     }
     let mut source = WgslSource::new(name, prelude.0 + &files.join("\n"), inputs, 1);
-    if key.role == Role::Decode && limits.subgroups {
+    if (is_matrix || key.role == Role::Decode) && limits.subgroups {
         source = source.with_subgroups();
     }
     // SAFETY: every loop halves a range, or counts up to a length that is far below `i32::MAX`.
@@ -61,7 +67,6 @@ pub fn groups(format: KvFormat, dim: usize) -> Option<usize> {
     }
 }
 
-#[derive(Default)]
 struct Prelude(String);
 
 impl Prelude {

@@ -2,7 +2,10 @@
 //!
 //! The sizes here mirror the `var<workgroup>` declarations of the shaders.
 
-use heedful_hal::{DeviceError, wgpu::WgpuLimits};
+use heedful_hal::{
+    DeviceError,
+    wgpu::{Matrices, WgpuLimits},
+};
 
 use crate::{DType, KvFormat, Role, Spec, Tile};
 
@@ -27,6 +30,14 @@ const PREFILL_TILES: [Tile; 6] = [
     Tile::new(64, 32),
     Tile::new(16, 64),
 ];
+
+/// The subgroups of the matrix kernel, each of which has one matrix's rows, and the keys of its tile.
+const MATRIX_BANDS: [usize; 2] = [4, 2];
+const MATRIX_KEYS: usize = 32;
+
+/// Its registers hold this many columns of the output, and its workgroups this much memory.
+const MAX_MATRIX_COLUMNS: usize = 256;
+const MAX_MATRIX_BYTES: usize = 48 << 10;
 
 /// Decode has a thread for each key.
 const DECODE_KEYS: [usize; 3] = [128, 64, 256];
@@ -114,7 +125,31 @@ impl Slices {
     }
 }
 
-/// The tiles that fit the device, the default first. Decode has none if prefill does its work.
+/// The tile of `matrix.wgsl`, if that can serve `spec`. No other kernel is given this tile.
+///
+/// Its operands are f16, so it takes only the types that f16 holds exactly.
+pub fn matrix_tile(spec: &Spec, limits: &WgpuLimits) -> Option<Tile> {
+    let Matrices { side, subgroup_threads } = limits.matrices?;
+    let [k_dim, v_dim] = [spec.head_dim, spec.v_head_dim].map(|dim| dim.next_multiple_of(side));
+    let fits = |&Tile { rows, keys }: &Tile| {
+        let (threads, k_pitch, key_pitch) = (rows / side * subgroup_threads, k_dim + 8, keys + 8);
+        let halves = rows * (k_pitch + key_pitch) + (keys * k_pitch).max(v_dim * key_pitch);
+        let flags = rows * ROW_BYTES + mark_bytes(spec, keys) + QUAD_BYTES;
+        let bytes = 2 * halves + rows * (keys + 4) * size_of::<f32>() + flags;
+        // Each key needs a thread to stage it, and each thread a key to score.
+        (keys..=limits.workgroup_threads.min(rows / 4 * keys)).contains(&threads)
+            && bytes <= limits.workgroup_bytes.min(MAX_MATRIX_BYTES)
+    };
+    let serves = held_as_f16(spec, limits) == [true; 2] && v_dim <= MAX_MATRIX_COLUMNS;
+    MATRIX_BANDS
+        .into_iter()
+        .map(|bands| Tile::new(bands * side, MATRIX_KEYS))
+        .find(fits)
+        .filter(|_| serves)
+}
+
+/// The tiles that fit the device, the default first. Prefill's last is always the plain kernel's.
+/// Decode has none if prefill does its work.
 pub fn candidates(spec: &Spec, role: Role, limits: &WgpuLimits) -> Vec<Tile> {
     match role {
         Role::Prefill => prefill_candidates(spec, limits),
@@ -140,7 +175,8 @@ fn prefill_candidates(spec: &Spec, limits: &WgpuLimits) -> Vec<Tile> {
     let mut tiles: Vec<_> = PREFILL_TILES.into_iter().filter(fits).collect();
     let has_idle_threads = |tile: &Tile| v_quads < tile.keys / 4;
     tiles.sort_by_key(|tile| (columns(tile).max(COMFORTABLE_COLUMNS), has_idle_threads(tile)));
-    tiles
+    let matrix = matrix_tile(spec, limits);
+    matrix.into_iter().chain(tiles.into_iter().filter(|&tile| Some(tile) != matrix)).collect()
 }
 
 fn decode_fits(spec: &Spec, Tile { rows, keys }: Tile, limits: &WgpuLimits) -> bool {

@@ -83,7 +83,7 @@ pub fn neither_layout_nor_bucket_nor_batch_mates_change_a_bit() -> Outcome {
 }
 
 pub fn static_shapes_change_no_bit() -> Outcome {
-    let (shared, fixed) = (runtime()?, Runtime::new(Cuda::builder().static_shapes(true).build()?));
+    let (shared, fixed) = (runtime()?, Runtime::new(Cuda::builder().static_shapes(true).build()?).with_self_check(false));
     let spec = Spec::new(4, 2, 32, DType::F16).paged(16).with_mask();
     for check in [Check::Append, Check::Merge] {
         let sequences = MIXED.map(|(tokens, keys)| CaseSequence::new(tokens, keys)).into();

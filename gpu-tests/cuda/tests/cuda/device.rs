@@ -107,14 +107,14 @@ pub fn the_default_stream_counts_as_captured_with_a_blocking_one() -> Outcome {
 
 pub fn a_flag_that_a_kernel_raises_fails_the_next_wait() -> Outcome {
     const RAISE: &str = r#"
-extern "C" __global__ void raise(unsigned long long* flag, const unsigned long long word) {
+extern "C" __global__ void report(unsigned long long* flag, const unsigned long long word) {
   *flag = word;
 }"#;
     let cuda = Cuda::new()?;
     let address = cuda.flag(|slot| format!("slot {slot} is past the cache"))?;
     // SAFETY: the word lives as long as the device.
     let mut flag = unsafe { CudaMemory::from_raw(address, size_of::<u64>()) };
-    let program = cuda.compile(&CudaSource::new(RAISE, "raise", 32))?;
+    let program = cuda.compile(&CudaSource::new(RAISE, "report", 32))?;
     cuda.sync()?;
     let mut outputs = [ViewMut::new(&mut flag)];
     // SAFETY: the kernel writes just that word.

@@ -17,7 +17,8 @@ pub fn a_kernel_without_a_barrier_or_a_wait_fails() -> Outcome {
         let case = Case::random(spec, Mask::causal(), &[(70, 200)], 1)?.with_reference()?;
         case.verify(&runtime()?)?;
         for (from, to) in edits {
-            let verdict = case.verify(&Runtime::new(Edited::replacing(from, to)?));
+            let verdict =
+                case.verify(&Runtime::new(Edited::replacing(from, to)?).with_self_check(false));
             let error = verdict.err().ok_or(format!("it passes without {from}"))?;
             assert!(!error.to_string().contains("compile"), "{error}");
         }

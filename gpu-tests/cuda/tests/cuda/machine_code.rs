@@ -22,7 +22,7 @@ use libloading::Library;
 
 use crate::{
     Outcome,
-    main_loop::{count, lines, main_loop},
+    main_loop::{Dialect, count, main_loop},
 };
 
 /// The variable that makes this program a child, and names its job.
@@ -96,19 +96,18 @@ fn emulator_dir() -> Outcome<PathBuf> {
 }
 
 pub fn the_driver_wins_over_the_toolkits_stub() -> Outcome {
-    // Like the toolkit's, this stub has every function and does not start: it reads another version.
-    let stubs = tempfile::tempdir()?;
-    let mut stub = fs::read(emulator_dir()?.join("libcuda.so.1"))?;
-    let setting = b"HEEDFUL_EMULATED_CUDA";
-    let at = stub
-        .windows(setting.len())
-        .position(|name| name == setting)
-        .ok_or("it reads no version")?;
-    stub[at] = b'S';
-    fs::write(stubs.path().join("libcuda.so"), stub)?;
-    let folders = env::join_paths([stubs.path(), &emulator_dir()?])?;
-    let mut child = child("describe")?;
-    let found = stdout_of(child.env("LD_LIBRARY_PATH", folders).env("SEEDFUL_EMULATED_CUDA", "0"))?;
+    let (dir, emulator) = (tempfile::tempdir()?, emulator_dir()?.join("libcuda.so"));
+    symlink(&emulator, dir.path().join("libcuda.so.1"))?;
+    // Like the toolkit's, it has the driver's name and every function, and each of them fails.
+    let symbols = stdout_of(Command::new("nm").args(["-D", "--defined-only"]).arg(&emulator))?;
+    let names = symbols.split_whitespace().filter(|name| name.starts_with("cu"));
+    let stub = String::from_iter(names.map(|name| format!("int {name}() {{ return 34; }}\n")));
+    fs::write(dir.path().join("stub.c"), stub)?;
+    let options = "-shared -fPIC -Wl,-soname,libcuda.so.1 stub.c -o libcuda.so".split(' ');
+    stdout_of(Command::new("gcc").args(options).current_dir(&dir))?;
+
+    let folders = env::join_paths([dir.path(), &emulator_dir()?])?;
+    let found = stdout_of(child("describe")?.env("LD_LIBRARY_PATH", folders))?;
     assert!(found.starts_with("CUDA 13.0"), "{found}");
     Ok(())
 }
@@ -121,7 +120,7 @@ pub fn the_nvrtc_that_fits_the_driver_is_found_among_pythons_packages() -> Outco
         fs::create_dir_all(at.parent().unwrap()).and_then(|()| symlink(target, at))
     };
     // The real 13 is tried first, and the stand-in calls itself 12.
-    link(&emulator.join("libcuda.so.1"), "driver/libcuda.so.1")?;
+    link(&emulator.join("libcuda.so"), "driver/libcuda.so")?;
     link(&toolkit, "lib/python3.12/site-packages/nvidia/cu13")?;
     link(
         &emulator.join("libnvrtc.so"),
@@ -161,6 +160,26 @@ fn sources(operation: Operation, spec: Spec, keys: usize) -> Outcome<Vec<CudaSou
     keys.iter().map(|key| Ok(CudaSource::source(&cuda, key)?)).collect()
 }
 
+const SASS: Dialect = Dialect {
+    is_label: |line| line.starts_with(".L_x_"),
+    jump: |line| {
+        let (_, label) = line.split_once("`(").filter(|_| count(&[line], "BRA") == 1)?;
+        Some((label.strip_suffix(')')?, line.starts_with("BRA `")))
+    },
+    product: "HMMA",
+    needed: &["HMMA", "LDGSTS", "BAR.", "STS.128"],
+};
+
+/// The instructions and labels of nvdisasm's listing, in order.
+fn lines(listing: &str) -> Vec<&str> {
+    fn line(text: &str) -> Option<&str> {
+        let label = text.strip_suffix(':').filter(|label| (SASS.is_label)(label));
+        let instruction = text.trim_start().strip_prefix("/*").and_then(|x| x.split_once("*/"));
+        label.or(instruction.and_then(|(_, rest)| Some(rest.split_once(';')?.0.trim())))
+    }
+    listing.lines().filter_map(line).collect()
+}
+
 /// The instructions of a tensor-core kernel's main loop, and how many of them are `HMMA`.
 fn measure(source: &CudaSource) -> Outcome<(usize, usize)> {
     let file = tempfile::NamedTempFile::new()?;
@@ -168,7 +187,7 @@ fn measure(source: &CudaSource) -> Outcome<(usize, usize)> {
     let listing =
         stdout_of(Command::new(toolkit()?.join("bin/nvdisasm")).arg("-c").arg(file.path()))?;
     let (all, prelude) = (lines(&listing), source.text.split("using Q").nth(1).unwrap());
-    let (main, name) = (main_loop(&all), &prelude[..prelude.find("// ").unwrap()]);
+    let (main, name) = (main_loop(&all, &SASS), &prelude[..prelude.find("// ").unwrap()]);
     for wanted in ["HMMA", "LDSM", "LDGSTS"] {
         assert_ne!(count(&main, wanted), 0, "there is no {wanted} with Q{name}");
     }

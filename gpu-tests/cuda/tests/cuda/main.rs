@@ -12,6 +12,7 @@ mod formats;
 mod graphs;
 mod long_sums;
 mod machine_code;
+#[path = "../../../main_loop.rs"]
 mod main_loop;
 mod primitives;
 mod programs;
@@ -184,6 +185,7 @@ fn trial(name: &str, test: Test, obstacle: fn(&Cuda) -> Obstacle) -> Trial {
     })
 }
 
+/// Without the self-check, which would compile and launch more than a test asks for.
 fn runtime() -> Outcome<Runtime<Cuda>> {
-    Ok(Runtime::new(Cuda::new()?))
+    Ok(Runtime::new(Cuda::new()?).with_self_check(false))
 }

@@ -7,7 +7,7 @@ use heedful::{
 use crate::{Outcome, devices};
 
 pub fn elements_round_exactly_as_on_the_cpu() -> Outcome {
-    let runtime = Runtime::new(devices::best()?);
+    let runtime = devices::runtime(devices::best()?);
     // Every bf16, and the f32s at and beside the ties of the types that have more bits.
     let lows = [0, 1, 0x0fff, 0x1000, 0x1001, 0x3000, 0x8000, 0xffff];
     let values: Vec<_> =
@@ -69,7 +69,8 @@ fn appended<D: Backend>(
 }
 
 pub fn quantizing_gives_the_bytes_that_the_cpu_does() -> Outcome {
-    let (runtime, cpu, values) = (Runtime::new(devices::best()?), Runtime::cpu()?, awkward_heads());
+    let (runtime, cpu, values) =
+        (devices::runtime(devices::best()?), Runtime::cpu()?, awkward_heads());
     let plain = Spec::new(1, 1, DIM, DType::F32).paged(1);
     let blocks = plain.with_k_format(KvFormat::Q8_0).with_v_format(KvFormat::Q4_0);
     let mut scaled = plain.with_k_format(KvFormat::Scaled { groups: 3 });

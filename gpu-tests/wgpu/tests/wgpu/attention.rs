@@ -13,7 +13,7 @@ use heedful_conformance::{Case, HostTensor, Suite};
 use crate::{Outcome, devices};
 
 pub fn passes(suite: Suite, device: Wgpu) -> Outcome {
-    let report = suite.run(&Runtime::new(device))?;
+    let report = suite.run(&devices::runtime(device))?;
     assert!(report.conforms(), "{report}");
     Ok(())
 }
@@ -34,8 +34,8 @@ pub fn the_suite_passes_with_static_shapes_on_the_least_device() -> Outcome {
     )
 }
 
-pub fn cases_pass(folder: &Path) -> Outcome {
-    let runtime = Runtime::new(devices::best()?);
+pub fn the_cases_in_heedful_cases_pass(folder: &Path) -> Outcome {
+    let runtime = devices::runtime(devices::best()?);
     let (mut paths, mut cases) = (vec![folder.to_owned()], 0);
     while let Some(path) = paths.pop() {
         if path.is_dir() {
@@ -59,8 +59,8 @@ pub fn verify<D: Backend>(case: Case, runtime: &Runtime<D>) -> Outcome {
 pub fn subgroups_and_f16_change_no_bit() -> Outcome {
     let spec = Spec::new(6, 2, 64, DType::F16).paged(16);
     let case = Case::random(spec, Mask::causal(), &[(1, 700), (40, 90)], 3)?;
-    let baseline = Runtime::new(Wgpu::builder().baseline().build()?);
-    let best = Runtime::new(Wgpu::new()?);
+    let baseline = devices::runtime(Wgpu::builder().baseline().build()?);
+    let best = devices::runtime(Wgpu::builder().without_matrices().build()?);
     let limits = best.device().limits();
     assert!(limits.subgroups || limits.f16, "the adapter has neither, so this proves nothing");
     assert!(case.run(&best)? == case.run(&baseline)?);
@@ -68,7 +68,7 @@ pub fn subgroups_and_f16_change_no_bit() -> Outcome {
 }
 
 pub fn every_tile_candidate_is_right() -> Outcome {
-    let (runtime, spec) = (Runtime::new(devices::best()?), Spec::new(3, 1, 40, DType::BF16));
+    let (runtime, spec) = (devices::runtime(devices::best()?), Spec::new(3, 1, 40, DType::BF16));
     let [prefill, decode] = [Role::Prefill, Role::Decode]
         .map(|role| WgslSource::tile_candidates(runtime.device(), &spec, role));
     assert!(prefill.len() >= decode.len() && decode.len() > 1, "{prefill:?} {decode:?}");
@@ -86,7 +86,7 @@ pub fn every_tile_candidate_is_right() -> Outcome {
 pub fn subnormal_values_and_scales_count() -> Outcome {
     let spec = Spec::new(2, 1, 32, DType::F16);
     for device in [devices::best()?, devices::least()?] {
-        let runtime = Runtime::new(device);
+        let runtime = devices::runtime(device);
         for format in [KvFormat::Elements, KvFormat::Q8_0] {
             let spec = spec.with_v_format(format);
             let mut case = Case::random(spec, Mask::causal(), &[(1, 50), (20, 50)], 8)?;
@@ -105,11 +105,11 @@ pub fn subnormal_values_and_scales_count() -> Outcome {
 pub fn the_largest_heads_fit_default_limits() -> Outcome {
     let spec = Spec::new(1, 1, 576, DType::F32);
     let case = Case::random(spec, Mask::causal(), &[(1, 140), (18, 70)], 5)?;
-    verify(case, &Runtime::new(devices::least()?))
+    verify(case, &devices::runtime(devices::least()?))
 }
 
 pub fn the_most_negative_bias_and_a_huge_softcap_keep_their_meaning() -> Outcome {
-    let runtime = Runtime::new(devices::best()?);
+    let runtime = devices::runtime(devices::best()?);
     let spec = Spec::new(1, 1, 16, DType::F32).with_softcap().with_bias();
     let mut case = Case::random(spec, Mask::full(), &[(1, 300), (3, 300)], 6)?;
     // Token 1 has that bias on every key, so it still attends to them all.
@@ -126,7 +126,7 @@ pub fn the_most_negative_bias_and_a_huge_softcap_keep_their_meaning() -> Outcome
 pub fn light_keys_still_count_beside_a_heavy_one() -> Outcome {
     const KEYS: usize = 8192;
     // So many rows need few more workgroups, so each split has thousands of keys.
-    let (spec, runtime) = (Spec::new(1, 1, 1, DType::F32), Runtime::new(devices::best()?));
+    let (spec, runtime) = (Spec::new(1, 1, 1, DType::F32), devices::runtime(devices::best()?));
     let mut case = Case::random(spec, Mask::full(), &[(1024, KEYS)], 7)?;
     case.q = HostTensor::from_fn(DType::F32, case.q.shape(), |_| 16.7)?;
     case.k = HostTensor::from_fn(DType::F32, &[KEYS, 1, 1], |key| f32::from(key == 0))?;
@@ -139,7 +139,7 @@ pub fn light_keys_still_count_beside_a_heavy_one() -> Outcome {
 /// Reduce joins the splits of the longest sequence as a merge does its states.
 pub fn light_states_still_count_and_infinite_ones_are_empty() -> Outcome {
     const STATES: usize = 8192;
-    let runtime = Runtime::new(devices::best()?);
+    let runtime = devices::runtime(devices::best()?);
     let (device, spec) = (runtime.device(), Spec::new(1, 1, 1, DType::F32));
     let (mut outs, mut lses) = (vec![2.0; STATES], vec![-16.7; STATES]);
     (outs[0], lses[0]) = (1.0, 0.0);

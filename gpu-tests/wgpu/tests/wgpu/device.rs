@@ -1,7 +1,7 @@
 //! The device layer alone, and the sharing of a caller's device and buffers.
 
 use heedful::{
-    Attention, Batch, DType, Device, Inputs, Mask, Runtime, Spec, Tensor, TensorMut,
+    Attention, Batch, DType, Device, Inputs, Mask, Spec, Tensor, TensorMut,
     hal::{
         DeviceError, Launch, View, ViewMut,
         wgpu::{Binding, Wgpu, WgslSource, v31},
@@ -145,7 +145,7 @@ const TENSOR_BYTES: usize = 5 * 3 * size_of::<f32>();
 fn attend_in_callers_buffer(bytes: usize) -> Outcome {
     let owner = devices::best()?;
     let (device, queue) = v31::handles(&owner);
-    let runtime = Runtime::new(v31::adopt_device(device.clone(), queue.clone())?);
+    let runtime = devices::runtime(v31::adopt_device(device.clone(), queue.clone())?);
     let spec = Spec::new(1, 1, 3, DType::F32);
     let case = Case::random(spec, Mask::causal(), &[(5, 5)], 1)?;
     let buffer = devices::callers_buffer(&owner, bytes);

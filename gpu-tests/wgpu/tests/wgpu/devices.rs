@@ -1,12 +1,20 @@
 //! The ways in which the tests open the adapter.
 
-use heedful::hal::wgpu::{
-    Wgpu,
-    v31::{self, wgpu},
+use heedful::{
+    Backend, Runtime,
+    hal::wgpu::{
+        Wgpu,
+        v31::{self, wgpu},
+    },
 };
 use pollster::block_on;
 
 use crate::Outcome;
+
+/// Without the self-check, which would compile and launch more than a test asks for.
+pub fn runtime<D: Backend>(device: D) -> Runtime<D> {
+    Runtime::new(device).with_self_check(false)
+}
 
 /// All that the adapter has, less what `HEEDFUL_WGPU` takes away.
 pub fn best() -> Outcome<Wgpu> {

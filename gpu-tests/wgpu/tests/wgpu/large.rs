@@ -43,7 +43,7 @@ pub fn the_suite_passes_with_small_bindings_and_buffers() -> Outcome {
 
 pub fn staging_changes_no_bit() -> Outcome {
     let (cramped, roomy) =
-        (Runtime::new(devices::cramped(64 << 10)?), Runtime::new(devices::least()?));
+        (devices::runtime(devices::cramped(64 << 10)?), devices::runtime(devices::least()?));
     let long = [(1, 1800), (280, 20), (0, 9), (33, 300)];
     let short = [(1, 3000), (3, 20), (0, 9), (9, 300)];
     for (spec, sequences, check) in [
@@ -99,7 +99,7 @@ fn serve_from(runtime: &Runtime<Wgpu>, cache: &mut WgpuMemory, pages: [usize; 3]
 }
 
 pub fn a_cache_may_be_larger_than_a_default_buffer() -> Outcome {
-    let runtime = Runtime::new(devices::least()?);
+    let runtime = devices::runtime(devices::least()?);
     let mut cache = runtime.device().alloc(300 << 20)?;
     assert_eq!(v31::buffers(&cache).count(), 2);
     serve_from(&runtime, &mut cache, [290, 1, 150].map(|mib| (mib << 20) / PAGE_BYTES))
@@ -108,7 +108,7 @@ pub fn a_cache_may_be_larger_than_a_default_buffer() -> Outcome {
 /// One buffer stands for all the middle of the cache, so this takes little memory.
 pub fn offsets_past_4_gib_do_not_wrap() -> Outcome {
     const PART: usize = 32 << 20;
-    let runtime = Runtime::new(devices::least()?);
+    let runtime = devices::runtime(devices::least()?);
     let [first, middle, last] = [(); 3].map(|()| devices::callers_buffer(runtime.device(), PART));
     let middle = iter::repeat_n(middle, (1 << 32) / PART - 1);
     let mut cache = v31::adopt_buffers(iter::once(first).chain(middle).chain([last]))?;
@@ -117,7 +117,7 @@ pub fn offsets_past_4_gib_do_not_wrap() -> Outcome {
 }
 
 pub fn a_grid_may_pass_65535_workgroups() -> Outcome {
-    let (runtime, heads, tokens) = (Runtime::new(devices::least()?), 1024, 65);
+    let (runtime, heads, tokens) = (devices::runtime(devices::least()?), 1024, 65);
     let spec = Spec::new(heads, heads, 1, DType::F32);
     let case = Case::random(spec, Mask::causal(), &vec![(1, 1); tokens], 2)?;
     // With one key, a row's output is that key's value.

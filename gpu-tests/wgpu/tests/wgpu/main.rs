@@ -7,6 +7,11 @@ mod attention;
 mod device;
 mod devices;
 mod large;
+mod machine_code;
+#[path = "../../../main_loop.rs"]
+mod main_loop;
+mod matrices;
+mod radv;
 mod serving;
 mod sparse;
 mod submits;
@@ -17,7 +22,7 @@ mod watched;
 
 use std::{env, path::Path, process::ExitCode, sync::LazyLock};
 
-use heedful::hal::{DeviceError, wgpu::Wgpu};
+use heedful::hal::{Device, DeviceError, wgpu::Wgpu};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
 type Outcome<T = ()> = Result<T, Failed>;
@@ -29,7 +34,18 @@ macro_rules! trials {
     };
 }
 
+/// The same, for those that need the folder which a variable names.
+macro_rules! trials_in {
+    ($variable:literal, $module:ident::{$($test:ident),+ $(,)?}) => {
+        [$(trial_in($variable, concat!(stringify!($module), "::", stringify!($test)), $module::$test)),+]
+    };
+}
+
 fn main() -> ExitCode {
+    if env::var_os(radv::CHILD).is_some() {
+        radv::build_pipeline().expect("the pipeline was not built");
+        return ExitCode::SUCCESS;
+    }
     let mut trials = trials![
         append::{
             elements_round_exactly_as_on_the_cpu,
@@ -90,22 +106,27 @@ fn main() -> ExitCode {
             no_tile_exceeds_the_default_workgroup_memory,
         },
     ];
-    trials.extend([
-        trial_in(
-            "HEEDFUL_CASES",
-            "attention::the_cases_in_heedful_cases_pass",
-            attention::cases_pass,
-        ),
-        trial_in(
-            "HEEDFUL_TINT",
-            "translation::every_kernel_passes_tint",
-            translation::every_kernel_passes_tint,
-        ),
-    ]);
+    trials.extend(trials_in!["HEEDFUL_CASES", attention::{the_cases_in_heedful_cases_pass}]);
+    trials.extend(trials_in!["HEEDFUL_TINT", translation::{every_kernel_passes_tint}]);
+    trials.extend(trials_in!["HEEDFUL_RADV", machine_code::{
+        prefill_takes_a_third_of_the_plain_kernels_instructions,
+        decode_has_four_wide_loads_in_flight,
+        no_default_kernel_spills_or_crowds_a_simd,
+    }]);
+    let on_matrices = trials![matrices::{
+        they_are_the_default_where_they_are_exact_and_the_last_tile_has_none,
+        every_option_and_an_odd_head_are_served,
+        a_driver_that_multiplies_wrongly_gets_the_plain_kernel,
+        tops_follow_scores_that_fall_and_rise,
+    }];
+    // The stand-in has matrices, so under it their absence is a failure.
+    let has_matrices = || devices::best().is_ok_and(|device| device.limits().matrices.is_some());
+    let is_ignored = env::var_os("HEEDFUL_REQUIRE_DEVICES").is_none() && !has_matrices();
+    trials.extend(on_matrices.into_iter().map(|trial| trial.with_ignored_flag(is_ignored)));
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
 
-/// A trial that needs the folder which `variable` names, and is ignored without it.
+/// It is ignored unless `variable` is set.
 fn trial_in(variable: &'static str, name: &str, test: fn(&Path) -> Outcome) -> Trial {
     match env::var_os(variable) {
         Some(folder) => trial(name, move || test(folder.as_ref())),

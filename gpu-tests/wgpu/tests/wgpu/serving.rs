@@ -25,7 +25,8 @@ pub fn programs_never_follow_layers_and_follow_buckets_only_if_static() -> Outco
         (options.max_batch_tokens, options.self_check) = (37, false);
         options.buckets = Buckets::Listed(buckets.into());
         let requests = [Request::new(50, 3), Request::new(9, 4)];
-        let runtime = Runtime::new(Wgpu::builder().with_env()?.static_shapes(is_static).build()?);
+        let runtime =
+            devices::runtime(Wgpu::builder().with_env()?.static_shapes(is_static).build()?);
         let report = replay::run(&runtime, &model, &requests, &options, |_| ())?;
         assert_eq!(report.compiles_after_warm_up, 0);
         Ok(report.programs_compiled)
@@ -39,7 +40,7 @@ pub fn programs_never_follow_layers_and_follow_buckets_only_if_static() -> Outco
 }
 
 pub fn a_run_only_queues_launches() -> Outcome {
-    let runtime = Runtime::new(Watched::new(devices::best()?, |word| word));
+    let runtime = devices::runtime(Watched::new(devices::best()?, |word| word));
     let (device, attention) = (runtime.device(), Attention::new(&runtime, spec().paged(16))?);
     let mut batch = Batch::new();
     batch.push_paged(Sequence::new(1, 20), [0, 1]);

@@ -13,7 +13,7 @@ fn workgroups(runtime: &Runtime<Watched>, case: &Case) -> Outcome<usize> {
 }
 
 pub fn nested_prefixes_are_read_once_and_change_no_bit() -> Outcome {
-    let runtime = Runtime::new(Watched::new(devices::best()?, |word| word));
+    let runtime = devices::runtime(Watched::new(devices::best()?, |word| word));
     let spec = Spec::new(2, 1, 16, DType::F32).paged(16).with_alibi();
     for tokens in [1, 3] {
         let lens = [600, 700, 610, 650, 40].map(|keys| (tokens, keys));
@@ -32,7 +32,7 @@ pub fn nested_prefixes_are_read_once_and_change_no_bit() -> Outcome {
 }
 
 pub fn a_few_tokens_on_a_long_context_are_split() -> Outcome {
-    let runtime = Runtime::new(Watched::dry(devices::best()?));
+    let runtime = devices::runtime(Watched::dry(devices::best()?));
     for tokens in [1, 4, 5] {
         let case =
             Case::random(Spec::new(32, 8, 8, DType::F16), Mask::causal(), &[(tokens, 8192)], 2)?;
@@ -42,11 +42,11 @@ pub fn a_few_tokens_on_a_long_context_are_split() -> Outcome {
 }
 
 pub fn a_value_reaches_just_the_rows_that_see_it() -> Outcome {
-    visibility::a_value_reaches_just_the_rows_that_see_it(&Runtime::new(devices::best()?))
+    visibility::a_value_reaches_just_the_rows_that_see_it(&devices::runtime(devices::best()?))
 }
 
 pub fn a_repeated_entry_of_a_key_list_counts_once() -> Outcome {
-    visibility::a_repeated_entry_of_a_key_list_counts_once(&Runtime::new(devices::best()?))
+    visibility::a_repeated_entry_of_a_key_list_counts_once(&devices::runtime(devices::best()?))
 }
 
 /// The tiles between them are skipped, from one that starts before key 0 to the last.
@@ -58,11 +58,11 @@ pub fn distant_ranges_are_all_found() -> Outcome {
         |token: i32| [70 * token, 3000 + 51 * token, 8999 - 128 * token].map(|at| [at, at + 1]);
     let bounds = Vec::from_iter((0..21).flat_map(ranges).flatten());
     case.key_ranges = Some(HostTensor::from_i32(&[21, 3, 2], &bounds)?);
-    verify(case, &Runtime::new(devices::best()?))
+    verify(case, &devices::runtime(devices::best()?))
 }
 
 pub fn no_entry_of_a_key_list_wraps_into_the_sequence() -> Outcome {
-    let runtime = Runtime::new(devices::best()?);
+    let runtime = devices::runtime(devices::best()?);
     // The larger group takes the prefill kernel.
     for group in [2, 9] {
         let spec = Spec::new(group, 1, 8, DType::F32).paged(4).with_key_lists(8, 4);
@@ -78,5 +78,5 @@ pub fn an_invariant_prompt_has_the_same_bits_in_any_cut_across_splits() -> Outco
     let spec = Spec::new(2, 1, 8, DType::F32).paged(16).with_invariant();
     let mut case = Case::random(spec, Mask::sliding_window(300), &[(40, 2070)], 5)?;
     case.check = Some(Check::Cuts);
-    verify(case, &Runtime::new(devices::best()?))
+    verify(case, &devices::runtime(devices::best()?))
 }

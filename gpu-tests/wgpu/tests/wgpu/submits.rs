@@ -54,7 +54,7 @@ impl Step {
 }
 
 pub fn a_layer_is_one_submit_and_so_can_a_step_be() -> Outcome {
-    let runtime = Runtime::new(devices::best()?);
+    let runtime = devices::runtime(devices::best()?);
     let (device, mut step) = (runtime.device(), Step::new(&runtime)?);
     let before = device.submits();
     (0..LAYERS).try_for_each(|layer| step.run(layer))?;
@@ -69,7 +69,7 @@ pub fn a_layer_is_one_submit_and_so_can_a_step_be() -> Outcome {
 }
 
 pub fn a_step_can_be_recorded_among_the_callers_commands() -> Outcome {
-    let runtime = Runtime::new(devices::best()?);
+    let runtime = devices::runtime(devices::best()?);
     let (device, mut step) = (runtime.device(), Step::new(&runtime)?);
     let (handle, queue) = v31::handles(device);
     let (mut encoder, before) =
@@ -84,7 +84,7 @@ pub fn a_step_can_be_recorded_among_the_callers_commands() -> Outcome {
 }
 
 pub fn an_append_waits_only_while_no_one_else_has_the_queue() -> Outcome {
-    let runtime = Runtime::new(devices::best()?);
+    let runtime = devices::runtime(devices::best()?);
     let (device, Step { append, mut cache, layers, .. }) = (runtime.device(), Step::new(&runtime)?);
     let (new, before) = (layers[0][0].view(), device.submits());
     cache.append(&append, new, new)?;
@@ -109,7 +109,7 @@ pub fn a_recording_refuses_what_would_overtake_it() -> Outcome {
 }
 
 pub fn a_refill_is_refused_while_recorded_work_waits() -> Outcome {
-    let runtime = Runtime::new(devices::best()?);
+    let runtime = devices::runtime(devices::best()?);
     let (device, mut step) = (runtime.device(), Step::new(&runtime)?);
     let (handle, queue) = v31::handles(device);
     let mut other = Batch::new();
@@ -135,7 +135,7 @@ pub fn a_refill_is_refused_while_recorded_work_waits() -> Outcome {
 
 pub fn no_dispatch_is_long_enough_for_a_watchdog() -> Outcome {
     let (tokens, heads, dim) = (8192, 8, 128);
-    let runtime = Runtime::new(Watched::dry(devices::best()?));
+    let runtime = devices::runtime(Watched::dry(devices::best()?));
     let zeros = |heads| DeviceTensor::zeros(runtime.device(), DType::F16, &[tokens, heads, dim]);
     let (q, kv, mut out) = (zeros(heads)?, zeros(1)?, zeros(heads)?);
     let attention = Attention::new(&runtime, Spec::new(heads, 1, dim, DType::F16))?;

@@ -7,14 +7,14 @@ use std::{
 };
 
 use heedful::{
-    Bucket, DType, Device, KvFormat, Spec,
+    Bucket, DType, KvFormat, Spec,
     backend::{KernelKey, Kernels, Operation, Role, Tiles},
     hal::wgpu::{Wgpu, WgslSource},
 };
 use naga::{
     AddressSpace, Binding, BuiltIn, Module, TypeInner,
     back::{hlsl, msl},
-    valid::{Capabilities, ValidationFlags, Validator},
+    valid::{Capabilities, ModuleInfo, ValidationFlags, Validator},
 };
 
 use crate::{Outcome, devices};
@@ -45,7 +45,8 @@ fn specs() -> [Spec; 5] {
 fn for_every_kernel(mut check: impl FnMut(&Wgpu, &KernelKey) -> Outcome) -> Outcome {
     use Operation::{AppendKeys, AppendValues, Attend, Merge};
     let (bucket, tiles) = (Bucket::new(4, 64, 64, 1024), Tiles::default());
-    for device in [Wgpu::builder().default_limits().build()?, devices::least()?] {
+    for device in [Wgpu::builder().without_matrices().default_limits().build()?, devices::least()?]
+    {
         let mut keys = BTreeSet::new();
         for spec in specs() {
             for operation in [Attend, AppendKeys, AppendValues, Merge] {
@@ -59,7 +60,11 @@ fn for_every_kernel(mut check: impl FnMut(&Wgpu, &KernelKey) -> Outcome) -> Outc
 }
 
 pub fn every_kernel_translates_to_msl_and_hlsl() -> Outcome {
-    for_every_kernel(|device, key| translate(&parse(device, key)?))
+    for_every_kernel(|device, key| translate(&parse(device, key)?))?;
+    // DirectX has no matrices.
+    let (device, spec) = (devices::best()?, specs()[0]);
+    let tile = WgslSource::tile_candidates(&device, &spec, Role::Prefill)[0];
+    to_metal(&parse(&device, &KernelKey::new(Role::Prefill, spec).with_tile(tile))?).map(drop)
 }
 
 /// `packages` is a folder in which npm has installed `webgpu`.
@@ -91,17 +96,20 @@ fn has_subgroup_built_in_in_a_struct(module: &Module) -> bool {
     members.flat_map(|member| &member.binding).any(|binding| built_ins.contains(binding))
 }
 
-fn translate(module: &Module) -> Outcome {
-    assert!(!has_subgroup_built_in_in_a_struct(module));
+fn to_metal(module: &Module) -> Outcome<ModuleInfo> {
     let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(module)?;
-
     let options = msl::Options { lang_version: (2, 3), ..Default::default() };
     let (_, metal) = msl::write_string(module, &info, &options, &Default::default())?;
+    assert!(matches!(metal.entry_point_names[..], [Ok(_)]), "{:?}", metal.entry_point_names);
+    Ok(info)
+}
+
+fn translate(module: &Module) -> Outcome {
+    assert!(!has_subgroup_built_in_in_a_struct(module));
+    let info = to_metal(module)?;
     let options = hlsl::Options { shader_model: hlsl::ShaderModel::V6_2, ..Default::default() };
     let directx = hlsl::Writer::new(String::new(), &options, &Default::default())
         .write(module, &info, None)?;
-
-    assert!(matches!(metal.entry_point_names[..], [Ok(_)]), "{:?}", metal.entry_point_names);
     assert!(matches!(directx.entry_point_names[..], [Ok(_)]), "{:?}", directx.entry_point_names);
     Ok(())
 }

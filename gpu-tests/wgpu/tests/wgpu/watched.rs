@@ -20,12 +20,19 @@ pub struct Watched {
     other_calls: AtomicUsize,
     attention_grids: Mutex<Vec<usize>>,
     is_dry: bool,
+    /// Text to replace in every program.
+    edit: Option<[&'static str; 2]>,
 }
 
 impl Watched {
+    /// Its compiler replaces `from` in the attention kernels that have it.
+    pub fn replacing(device: Wgpu, from: &'static str, to: &'static str) -> Self {
+        Self { edit: Some([from, to]), ..Self::new(device, |word| word) }
+    }
+
     pub fn new(device: Wgpu, fault: fn(u32) -> u32) -> Self {
         let (other_calls, attention_grids) = Default::default();
-        Self { device, fault, other_calls, attention_grids, is_dry: false }
+        Self { device, fault, other_calls, attention_grids, is_dry: false, edit: None }
     }
 
     /// One that notes its launches, but does not run them.
@@ -77,7 +84,15 @@ impl Device for Watched {
     }
 
     fn compile(&self, source: &WgslSource) -> Result<WgpuProgram, DeviceError> {
-        self.counted().compile(source)
+        let module = source.module();
+        let Some([from, to]) = self.edit.filter(|[from, _]| module.contains(from)) else {
+            return self.counted().compile(source);
+        };
+        // The last line declares the parameters, and is added again.
+        let (code, _) = module.trim_end().rsplit_once('\n').expect("a module has many lines");
+        let edited = WgslSource::new("edited", code.replace(from, to), ATTENTION_INPUTS, 1);
+        // SAFETY: no edit in these tests changes a loop or a store.
+        self.counted().compile(&unsafe { edited.trusted() })
     }
 
     unsafe fn launch(

@@ -1,0 +1,80 @@
+//! Prefill on cooperative matrices, which is the default for f16.
+
+use heedful::{
+    DType, Device, Mask, Runtime, Spec,
+    backend::{KernelKey, Kernels, Role},
+    hal::wgpu::{Wgpu, WgslSource},
+};
+use heedful_conformance::{Case, Check, HostTensor};
+
+use crate::{Outcome, attention::verify, devices, watched::Watched};
+
+/// For each of prefill's tiles, whether its kernel uses matrices.
+fn use_matrices(device: &Wgpu, spec: Spec) -> Outcome<Vec<bool>> {
+    let uses = |tile| {
+        let source =
+            WgslSource::source(device, &KernelKey::new(Role::Prefill, spec).with_tile(tile));
+        Ok(source?.text().contains("coopMultiplyAdd"))
+    };
+    WgslSource::tile_candidates(device, &spec, Role::Prefill).into_iter().map(uses).collect()
+}
+
+/// Checks `case`, having made sure that it is served by matrices.
+fn verify_on_matrices(case: Case, runtime: &Runtime<Wgpu>) -> Outcome {
+    let spec = case.spec()?;
+    assert!(use_matrices(runtime.device(), spec)?[0], "{spec:?} gets no matrices");
+    verify(case, runtime).map_err(|error| format!("{spec:?}: {error:?}").into())
+}
+
+pub fn they_are_the_default_where_they_are_exact_and_the_last_tile_has_none() -> Outcome {
+    let (device, spec) = (devices::best()?, Spec::new(8, 2, 128, DType::F16));
+    assert!(matches!(use_matrices(&device, spec)?[..], [true, .., false]));
+    assert!(!use_matrices(&device, spec.with_kv_dtype(DType::BF16))?.contains(&true));
+    let without = Wgpu::builder().without_matrices().build()?;
+    assert!(without.limits().f16 && !use_matrices(&without, spec)?.contains(&true));
+    Ok(())
+}
+
+pub fn every_option_and_an_odd_head_are_served() -> Outcome {
+    let runtime = devices::runtime(devices::best()?);
+    let odd = Spec::new(6, 2, 21, DType::F16).with_v_head_dim(43).paged(7).with_key_ranges(3);
+    let rich = odd.with_softcap().with_sinks().with_alibi().with_mask().with_bias();
+    let listed = Spec::new(9, 1, 32, DType::F16).with_kv_dtype(DType::F8E4M3).with_key_lists(9, 8);
+    let invariant = Spec::new(4, 1, 128, DType::F16).paged(16).with_invariant();
+    for (spec, mask, check) in [
+        (rich, Mask::full(), Check::BatchMates),
+        (listed, Mask::causal(), Check::BatchMates),
+        (invariant, Mask::sliding_window(50), Check::Cuts),
+    ] {
+        let mut case = Case::random(spec, mask, &[(40, 90), (3, 600)], 1)?;
+        case.check = Some(check);
+        verify_on_matrices(case, &runtime)?;
+    }
+    Ok(())
+}
+
+/// One key first, then a long tail that together outweighs it, then scores that rise without end.
+pub fn tops_follow_scores_that_fall_and_rise() -> Outcome {
+    const KEYS: usize = 2048;
+    let (runtime, spec) = (devices::runtime(devices::best()?), Spec::new(1, 1, 8, DType::F16));
+    let mut case = Case::random(spec.with_bias(), Mask::full(), &[(6, KEYS)], 2)?;
+    let bias = |i: usize| match (i / KEYS, (i % KEYS) as f32) {
+        (0, key) => 12.0 * f32::from(key == 0.0),
+        (1, key) => 0.05 * key,
+        (2, key) => 3.0 * key,
+        (3, key) => -0.05 * key,
+        (4, key) if key < 100.0 => f32::MIN,
+        (4, _) => 0.0,
+        _ => f32::MIN,
+    };
+    case.bias = Some(HostTensor::from_fn(DType::F32, &[6, 1, KEYS], bias)?);
+    verify_on_matrices(case, &runtime)
+}
+
+pub fn a_driver_that_multiplies_wrongly_gets_the_plain_kernel() -> Outcome {
+    let faulty = Watched::replacing(devices::best()?, "key, dots[keys])", "key, SumMatrix())");
+    let (runtime, spec) = (Runtime::new(faulty), Spec::new(2, 1, 32, DType::F16));
+    let case = Case::random(spec, Mask::causal(), &[(20, 40)], 3)?.with_reference()?;
+    assert!(case.verify(&runtime.with_self_check(false)).is_err());
+    Ok(case.verify(&runtime)?)
+}
