@@ -87,7 +87,6 @@ fn extra_memory_grows_no_faster_than_the_tokens() -> Result<()> {
 }
 
 #[test]
-#[ignore = "the CPU plan still aborts when memory runs out"]
 fn planning_reports_a_lack_of_memory_at_whichever_allocation_it_comes() -> Result<()> {
     type Pattern<'a> = &'a dyn Fn(&Batch) -> Result<KeyRanges>;
     const TOKENS: usize = 1 << 15;

@@ -45,6 +45,18 @@ pub enum Feature {
     /// K or V in ggml's `q4_0` blocks.
     #[strum(serialize = "q4_0")]
     Q4_0,
+    /// K or V in ggml's `q4_1` blocks.
+    #[strum(serialize = "q4_1")]
+    Q4_1,
+    /// K or V in ggml's `q5_0` blocks.
+    #[strum(serialize = "q5_0")]
+    Q5_0,
+    /// K or V in ggml's `q5_1` blocks.
+    #[strum(serialize = "q5_1")]
+    Q5_1,
+    /// K or V in ggml's `iq4_nl` blocks.
+    #[strum(serialize = "iq4_nl")]
+    Iq4Nl,
 }
 
 impl Feature {
@@ -76,6 +88,10 @@ impl Feature {
             KvFormat::Scaled { .. } => Some(Self::Scales),
             KvFormat::Q8_0 => Some(Self::Q8_0),
             KvFormat::Q4_0 => Some(Self::Q4_0),
+            KvFormat::Q4_1 => Some(Self::Q4_1),
+            KvFormat::Q5_0 => Some(Self::Q5_0),
+            KvFormat::Q5_1 => Some(Self::Q5_1),
+            KvFormat::Iq4Nl => Some(Self::Iq4Nl),
         }
     }
 }

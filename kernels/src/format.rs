@@ -1,10 +1,11 @@
-//! How K and V are stored, and the scalar block conversions that every device must agree with.
+//! How K and V are stored.
 
 use std::fmt;
 
-use half::f16;
-
-use crate::DType;
+use crate::{
+    DType,
+    blocks::{self, Coding},
+};
 
 /// How the stored elements of K or of V give its values.
 ///
@@ -31,23 +32,41 @@ pub enum KvFormat {
     /// ggml's blocks of 32 values in 18 bytes: an f16 `d`, then four bits `q` for each
     /// `d * (q - 8)`. Byte `j` holds value `j` in its low half and value `j + 16` in its high half.
     Q4_0,
+    /// ggml's blocks of 20 bytes: `d` and `m`, then four bits for each `d * q + m`. CPU only.
+    Q4_1,
+    /// ggml's blocks of 22 bytes: `d`, then five bits for each `d * (q - 16)`. CPU only.
+    Q5_0,
+    /// ggml's blocks of 24 bytes: `d` and `m`, then five bits for each `d * q + m`. CPU only.
+    Q5_1,
+    /// ggml's blocks of 18 bytes: `d`, then four bits that choose one of 16 uneven levels. CPU only.
+    Iq4Nl,
 }
-
-pub(crate) const Q8_0_BYTES: usize = 2 + KvFormat::BLOCK_LEN;
-pub(crate) const Q4_0_BYTES: usize = 2 + KvFormat::BLOCK_LEN / 2;
-
-type Block = [f32; KvFormat::BLOCK_LEN];
 
 impl KvFormat {
     /// The values in a block, of which a head must have a whole number.
-    pub const BLOCK_LEN: usize = 32;
+    pub const BLOCK_LEN: usize = blocks::LEN;
+
+    /// The block formats.
+    pub const BLOCKS: &[Self] =
+        &[Self::Q8_0, Self::Q4_0, Self::Q4_1, Self::Q5_0, Self::Q5_1, Self::Iq4Nl];
+
+    pub(crate) const fn coding(self) -> Option<Coding> {
+        Some(match self {
+            Self::Elements | Self::Scaled { .. } => return None,
+            Self::Q8_0 => Coding::Bytes,
+            Self::Q4_0 => Coding::Centred { bits: 4 },
+            Self::Q4_1 => Coding::FromLeast { bits: 4 },
+            Self::Q5_0 => Coding::Centred { bits: 5 },
+            Self::Q5_1 => Coding::FromLeast { bits: 5 },
+            Self::Iq4Nl => Coding::Table,
+        })
+    }
 
     /// The size of a block, if this is a block format.
     pub const fn block_bytes(self) -> Option<usize> {
-        match self {
-            Self::Elements | Self::Scaled { .. } => None,
-            Self::Q8_0 => Some(Q8_0_BYTES),
-            Self::Q4_0 => Some(Q4_0_BYTES),
+        match self.coding() {
+            Some(coding) => Some(coding.bytes()),
+            None => None,
         }
     }
 
@@ -67,28 +86,18 @@ impl KvFormat {
     /// The blocks that ggml would make of `values`, or `None` unless this is a block format and
     /// they fill whole blocks.
     pub fn encode_blocks(self, values: &[f32]) -> Option<Vec<u8>> {
-        let (blocks, []) = values.as_chunks() else { return None };
-        match self {
-            Self::Elements | Self::Scaled { .. } => None,
-            Self::Q8_0 => Some(blocks.iter().flat_map(encode_q8_0).collect()),
-            Self::Q4_0 => Some(blocks.iter().flat_map(encode_q4_0).collect()),
-        }
+        let (coding, (blocks, [])) = (self.coding()?, values.as_chunks()) else { return None };
+        let mut bytes = vec![0; blocks.len() * coding.bytes()];
+        bytes.chunks_exact_mut(coding.bytes()).zip(blocks).for_each(|(to, x)| coding.encode(x, to));
+        Some(bytes)
     }
 
     /// The exact values of the blocks in `bytes`, or `None` unless this is a block format and they
     /// are whole.
     pub fn decode_blocks(self, bytes: &[u8]) -> Option<Vec<f32>> {
-        let quant: fn(&[u8], usize) -> i8 = match self {
-            Self::Elements | Self::Scaled { .. } => return None,
-            Self::Q8_0 => |quants, j| quants[j].cast_signed(),
-            Self::Q4_0 => |quants, j| (quants[j % 16] >> (j / 16 * 4) & 15).cast_signed() - 8,
-        };
-        let blocks = bytes.chunks_exact(self.block_bytes()?);
-        let decode = |block: &[u8]| -> Block {
-            let d = f16::from_le_bytes([block[0], block[1]]).to_f32();
-            std::array::from_fn(|j| d * f32::from(quant(&block[2..], j)))
-        };
-        blocks.remainder().is_empty().then(|| blocks.flat_map(decode).collect())
+        let coding = self.coding()?;
+        let blocks = bytes.chunks_exact(coding.bytes());
+        blocks.remainder().is_empty().then(|| blocks.flat_map(|x| coding.decode(x)).collect())
     }
 }
 
@@ -99,42 +108,17 @@ impl fmt::Display for KvFormat {
             Self::Scaled { groups } => f.pad(&format!("scaled in {groups} groups")),
             Self::Q8_0 => f.pad("q8_0"),
             Self::Q4_0 => f.pad("q4_0"),
+            Self::Q4_1 => f.pad("q4_1"),
+            Self::Q5_0 => f.pad("q5_0"),
+            Self::Q5_1 => f.pad("q5_1"),
+            Self::Iq4Nl => f.pad("iq4_nl"),
         }
     }
 }
 
-/// A block that starts with `d`, and the factor on its values, which is taken before `d` is rounded.
-#[inline(always)]
-fn start_block<const BYTES: usize>(d: f32) -> ([u8; BYTES], f32) {
-    let mut block = [0; BYTES];
-    block[..2].copy_from_slice(&f16::from_f32(d).to_le_bytes());
-    (block, if d == 0.0 { 0.0 } else { d.recip() })
-}
-
-#[inline(always)]
-pub(crate) fn encode_q8_0(values: &Block) -> [u8; Q8_0_BYTES] {
-    let largest = values.iter().fold(0f32, |largest, x| largest.max(x.abs()));
-    let (mut block, factor) = start_block(largest / 127.0);
-    for (quant, x) in block[2..].iter_mut().zip(values) {
-        *quant = ((x * factor).round() as i8).cast_unsigned();
-    }
-    block
-}
-
-#[inline(always)]
-pub(crate) fn encode_q4_0(values: &Block) -> [u8; Q4_0_BYTES] {
-    let extreme = values.iter().fold(0f32, |best, &x| if x.abs() > best.abs() { x } else { best });
-    let (mut block, factor) = start_block(extreme / -8.0);
-    let quant = |j: usize| ((values[j] * factor + 8.5) as u8).min(15);
-    for (j, pair) in block[2..].iter_mut().enumerate() {
-        *pair = quant(j) | quant(j + 16) << 4;
-    }
-    block
-}
-
 #[cfg(test)]
 mod tests {
-    use super::KvFormat::{Q4_0, Q8_0};
+    use super::KvFormat::{self, *};
 
     fn block_of(start: &[f32]) -> Vec<f32> {
         start.iter().copied().chain([0.0; 32]).take(32).collect()
@@ -153,9 +137,52 @@ mod tests {
         assert_eq!(Q4_0.decode_blocks(&block).unwrap(), block_of(&[-8.0, 7.0, 1.0]));
     }
 
+    /// The bytes, and the sum of each value times its place, are those of llama.cpp b9222.
+    #[test]
+    fn blocks_are_ggmls() {
+        let values = Vec::from_iter((0..32).map(|i| (i * i % 37 - 15) as f32 * 0.3125));
+        let recorded = [
+            (
+                Q8_0,
+                "9d2aa5abbddc063c7fee49d043e26d24e8b7735b4f4f5b73b7e8246de243d049ee7f",
+                1004.39208984375,
+            ),
+            (Q4_0, "90ba1e2d3c3a2814d0a9631ba44ab1369a0d", 981.9140625),
+            (Q4_1, "003ab0c4e0d0c2c4d7ea1f559be34bb43eb955f1", 1035.0),
+            (Q5_0, "90b68fcac0542b5b68655f289032b7264884627b2309", 997.91015625),
+            (Q5_1, "ce35b0c460353fabd0a18388aed63f9a27c696696c72a9f3", 981.32861328125),
+            (Iq4Nl, "d6aa1e2e2d2b2713d0a9531ca33ac1359a0d", 991.9052124023438),
+        ];
+        for (format, bytes, sum) in recorded {
+            let block = format.encode_blocks(&values).unwrap();
+            assert_eq!(String::from_iter(block.iter().map(|byte| format!("{byte:02x}"))), bytes);
+            let decoded = (1..).zip(format.decode_blocks(&block).unwrap());
+            assert_eq!(
+                decoded.map(|(i, x)| f64::from(i) * f64::from(x)).sum::<f64>(),
+                sum,
+                "{format}"
+            );
+        }
+    }
+
+    #[test]
+    fn nan_reads_back_as_nan_and_what_is_too_large_saturates() {
+        for format in KvFormat::BLOCKS {
+            let again = |x| {
+                format.decode_blocks(&format.encode_blocks(&block_of(&[1.0, x])).unwrap()).unwrap()
+            };
+            assert!(again(f32::NAN)[1].is_nan(), "{format}");
+            for large in [6e5, -6e5, 1e9, -1e30, f32::INFINITY, f32::NEG_INFINITY] {
+                let values = again(large);
+                assert!(values.iter().all(|x| x.is_finite()), "{format}, {large}");
+                assert!(values[1] * large.signum() >= 65_504.0, "{format}, {large}");
+            }
+        }
+    }
+
     #[test]
     fn zeros_survive_and_part_of_a_block_is_refused() {
-        for format in [Q8_0, Q4_0] {
+        for format in KvFormat::BLOCKS {
             let block = format.encode_blocks(&[0.0; 32]).unwrap();
             assert_eq!(format.decode_blocks(&block).unwrap(), [0.0; 32]);
             assert_eq!(format.decode_blocks(&block[1..]), None);

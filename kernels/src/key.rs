@@ -12,6 +12,8 @@ pub enum Role {
     Prefill,
     /// Attends for sequences with few new tokens, a split of the keys at a time.
     Decode,
+    /// Finds what a dense mask shows each token, before attention reads it.
+    Survey,
     /// Joins the results of key splits.
     Reduce,
     /// Joins partial results that the caller gives.

@@ -39,11 +39,6 @@ pub struct KvTypes {
     pub v: KvType,
 }
 
-impl KvFormat {
-    /// The block formats.
-    pub const BLOCKS: &[Self] = &[Self::Q8_0, Self::Q4_0];
-}
-
 impl KvType {
     /// The types that have a plain name: the floats, `i8` and the blocks.
     pub fn named() -> impl Iterator<Item = Self> {

@@ -8,6 +8,7 @@ compile_error!("Heedful's tensors are little-endian");
 
 mod args;
 mod batch;
+mod blocks;
 mod bucket;
 mod convert_args;
 mod cpu;

@@ -1,6 +1,6 @@
 //! What holds of the CPU kernels for any batch.
 
-use heedful::{Cpu, DType, KvLayout, Mask, Result, Runtime, SimdLevel, Spec};
+use heedful::{Cpu, DType, KvFormat, KvLayout, Mask, Products, Result, Runtime, SimdLevel, Spec};
 use heedful_conformance::{
     Case, CaseSequence, Check, HostTensor, Recipe, Suite, compare_lse, compare_out, strategies,
 };
@@ -8,6 +8,8 @@ use proptest::{
     prelude::*,
     test_runner::{Config, RngSeed, TestRunner},
 };
+
+use crate::hidden;
 
 type Property = fn(SimdLevel) -> Result<()>;
 
@@ -20,6 +22,9 @@ pub const ALL: &[(&str, Property)] = named![
     bits_do_not_depend_on_page_order,
     bits_do_not_depend_on_the_thread_count,
     poison_in_unused_memory_changes_no_bit,
+    a_hidden_value_changes_no_bit,
+    a_repeated_entry_counts_once,
+    any_few_rows_are_right_on_a_long_context,
 ];
 
 fn cpu(level: SimdLevel, threads: usize) -> Result<Runtime<Cpu>> {
@@ -101,8 +106,9 @@ fn bits_do_not_depend_on_page_order(level: SimdLevel) -> Result<()> {
     always_passes(Check::PageOrder, Some(5), level)
 }
 
+/// In f32 the two agree on `lse` to f32's tolerance, whatever the inputs' type.
 fn decode_equals_the_last_row_of_prefill(level: SimdLevel) -> Result<()> {
-    let runtime = cpu(level, 2)?;
+    let runtime = Runtime::new(Cpu::builder().simd(level).products(Products::F32).build()?);
     let inputs = (strategies::specs(), strategies::masks(), 13..70usize, any::<u64>());
     for_all(3, inputs, |(mut spec, mask, len, seed)| {
         (spec.mask, spec.bias, spec.v_head_dim) = (false, false, spec.v_head_dim.max(8));
@@ -141,8 +147,13 @@ fn a_head_that_ends_within_a_block_is_invariant(level: SimdLevel) -> Result<()> 
 /// These have enough work to wake every thread, which the drawn cases seldom do.
 fn bits_do_not_depend_on_the_thread_count(level: SimdLevel) -> Result<()> {
     let spec = Spec::new(8, 4, 32, DType::F16).paged(16).with_sinks();
-    let batches: [&[_]; 3] =
-        [&[(1, 4100)], &[(150, 150)], &[(1, 2100), (24, 1100), (1, 3), (70, 70)]];
+    let batches: [&[_]; 5] = [
+        &[(1, 4100)],
+        &[(11, 2100)],
+        &[(3000, 3)],
+        &[(150, 150)],
+        &[(1, 2100), (24, 1100), (1, 3), (70, 70)],
+    ];
     for lens in batches {
         let case = Case::random(spec, Mask::causal(), lens, 4)?;
         let on_one = case.run(&cpu(level, 1)?)?;
@@ -173,5 +184,30 @@ fn poison_in_unused_memory_changes_no_bit(level: SimdLevel) -> Result<()> {
         assert_eq!(poisoned.run(&runtime)?, clean.run(&runtime)?);
         Ok(())
     });
+    Ok(())
+}
+
+fn a_hidden_value_changes_no_bit(level: SimdLevel) -> Result<()> {
+    hidden::a_hidden_value_changes_no_bit(&cpu(level, 2)?, DType::F32)
+}
+
+fn a_repeated_entry_counts_once(level: SimdLevel) -> Result<()> {
+    hidden::a_repeated_entry_counts_once(&cpu(level, 16)?)
+}
+
+/// Decode has a loop for each count of rows, and prefill must give the bits of each.
+fn any_few_rows_are_right_on_a_long_context(level: SimdLevel) -> Result<()> {
+    let runtime = cpu(level, 2)?;
+    let formats = KvFormat::BLOCKS.iter().cycle();
+    for (rows, &format) in (1..=14).chain([17, 23, 40, 41]).zip(formats) {
+        let (plain, blocks) =
+            (Spec::new(2, 2, 20 + 7 * rows, DType::F32), Spec::new(2, 2, 64, DType::F32));
+        for spec in [plain.with_v_head_dim(300 - 7 * rows), blocks.with_kv_format(format)] {
+            let sequences = vec![CaseSequence::new(rows, 270)];
+            let mut recipe = Recipe::new(spec.with_invariant(), Mask::causal(), sequences);
+            recipe.check = Some(Check::Cuts);
+            recipe.case()?.verify(&runtime)?;
+        }
+    }
     Ok(())
 }

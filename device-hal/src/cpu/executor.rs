@@ -23,6 +23,11 @@ pub trait Executor: Send + Sync + 'static {
     /// Once any call has returned, that queue is empty. A pool that others use too should then
     /// drop the calls that have not started: waiting for them makes a decode wait for a prefill.
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync));
+
+    /// Calls `block`, which is one block of a launch. This is the place to time or trace them.
+    fn run_block(&self, block: &mut dyn FnMut()) {
+        block();
+    }
 }
 
 /// Runs on rayon's global pool, or on the pool that the caller is already inside.

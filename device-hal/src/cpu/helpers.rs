@@ -6,7 +6,10 @@
 use std::{
     any::Any,
     panic::{self, AssertUnwindSafe},
-    sync::{Arc, Mutex, PoisonError, RwLock, TryLockError},
+    sync::{
+        Arc, Mutex, PoisonError, RwLock, TryLockError,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -18,6 +21,10 @@ const PATIENCE: Duration = Duration::from_micros(100);
 /// does not pile them up without end.
 const MAX_QUEUED: usize = 4096;
 
+/// The helpers that one thread queues. Waking a sleeper takes microseconds of the waker's time, so
+/// with many cores the first helpers wake the rest.
+const FAN_OUT: usize = 8;
+
 thread_local! {
     /// Each helper that this thread has queued holds a clone until it starts.
     static QUEUED: Arc<()> = Arc::default();
@@ -28,7 +35,22 @@ type Worker<'a> = &'a (dyn Fn() + Sync);
 struct Shared {
     /// A helper reads this for as long as it works. The caller ends the launch by writing `None`.
     worker: RwLock<Option<Worker<'static>>>,
+    /// How many more helpers are wanted.
+    unqueued: AtomicUsize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Shared {
+    fn queue_helpers(self: &Arc<Self>, queue: impl Fn(Helper)) {
+        // A launch from a thread's own destructors finds the count gone, and starts another.
+        let queued = QUEUED.try_with(Arc::clone).unwrap_or_default();
+        let most = FAN_OUT.min(MAX_QUEUED.saturating_sub(Arc::strong_count(&queued)));
+        let wanted =
+            self.unqueued.fetch_update(Relaxed, Relaxed, |left| Some(left.saturating_sub(most)));
+        for _ in 0..most.min(wanted.unwrap_or(0)) {
+            queue(Helper { shared: Arc::clone(self), queued: Arc::clone(&queued) });
+        }
+    }
 }
 
 /// A job for a pool. It does nothing if its launch has ended.
@@ -38,14 +60,15 @@ pub(super) struct Helper {
 }
 
 impl Helper {
+    /// Works on a thread of a rayon pool, which is where any further helpers go too.
     pub fn help(self) {
         let Self { shared, queued } = self;
         drop(queued);
         // The lock is refused only to one who comes as the launch ends.
         let Ok(reading) = shared.worker.try_read() else { return };
-        if let Some(Err(payload)) =
-            reading.map(|worker| panic::catch_unwind(AssertUnwindSafe(worker)))
-        {
+        let Some(worker) = *reading else { return };
+        shared.queue_helpers(|helper| rayon::spawn(|| helper.help()));
+        if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(worker)) {
             *shared.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
         }
     }
@@ -70,21 +93,21 @@ impl Drop for Ending<'_> {
     }
 }
 
-/// Calls `worker` here, and on up to `workers - 1` helpers that are given to `queue`. Waits only
-/// for those that have started.
+/// Calls `worker` here, and on up to `workers - 1` helpers of which the first are given to
+/// `queue`. Waits only for those that have started.
 ///
 /// The caller works too, so that a launch starts at once rather than when a sleeper wakes.
 pub(super) fn share(workers: usize, worker: Worker<'_>, queue: impl Fn(Helper)) {
     // SAFETY: the reference is kept only in `shared.worker`, and used only under its read lock.
     // `ending` takes the write lock and removes it before this function returns or unwinds.
     let unbounded = unsafe { std::mem::transmute::<Worker<'_>, Worker<'static>>(worker) };
-    let shared = Arc::new(Shared { worker: RwLock::new(Some(unbounded)), panic: Mutex::new(None) });
+    let shared = Arc::new(Shared {
+        worker: RwLock::new(Some(unbounded)),
+        unqueued: AtomicUsize::new(workers.saturating_sub(1)),
+        panic: Mutex::new(None),
+    });
     let ending = Ending(&shared);
-    // A launch from a thread's own destructors finds the count gone, and starts another.
-    let queued = QUEUED.try_with(Arc::clone).unwrap_or_default();
-    for _ in (1..workers).take(MAX_QUEUED.saturating_sub(Arc::strong_count(&queued))) {
-        queue(Helper { shared: Arc::clone(&shared), queued: Arc::clone(&queued) });
-    }
+    shared.queue_helpers(queue);
     worker();
     drop(ending);
     let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
@@ -95,14 +118,7 @@ pub(super) fn share(workers: usize, worker: Worker<'_>, queue: impl Fn(Helper)) 
 
 #[cfg(test)]
 mod tests {
-    use std::{
-        cell::RefCell,
-        sync::{
-            Barrier,
-            atomic::{AtomicUsize, Ordering::Relaxed},
-        },
-        thread,
-    };
+    use std::{cell::RefCell, sync::Barrier, thread};
 
     use super::*;
 
@@ -113,6 +129,15 @@ mod tests {
         assert_eq!(late.borrow().len(), 2);
         late.take().into_iter().for_each(Helper::help);
         assert_eq!(calls.into_inner(), 1);
+    }
+
+    #[test]
+    fn the_first_helpers_bring_all_the_others() {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(3 * FAN_OUT).build().unwrap();
+        let (all, calls) = (Barrier::new(3 * FAN_OUT), AtomicUsize::new(0));
+        let worker = || _ = (calls.fetch_add(1, Relaxed), all.wait());
+        share(3 * FAN_OUT, &worker, |helper| pool.spawn(|| helper.help()));
+        assert_eq!(calls.into_inner(), 3 * FAN_OUT);
     }
 
     #[test]

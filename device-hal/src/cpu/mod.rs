@@ -8,7 +8,7 @@ mod program;
 mod simd_level;
 
 use std::{
-    fmt,
+    env, fmt,
     sync::{
         Mutex, MutexGuard, PoisonError,
         atomic::{AtomicU64, Ordering},
@@ -24,7 +24,9 @@ use program::MAX_OUTPUTS;
 pub use program::{Block, CpuProgram, CpuSource, SharedOutput};
 pub use simd_level::SimdLevel;
 
-use crate::{Device, DeviceError, DeviceInfo, DeviceKind, Launch, View, ViewMut};
+use strum::VariantArray;
+
+use crate::{Device, DeviceError, DeviceInfo, DeviceKind, Launch, View, ViewMut, by_name};
 
 const MAX_THREADS: usize = 1024;
 
@@ -39,7 +41,6 @@ pub struct Cpu {
 
 /// What CPU programs may assume.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct CpuLimits {
     /// The vector instructions to use.
     pub simd: SimdLevel,
@@ -72,29 +73,32 @@ impl CpuBuilder {
         Self { executor: Some(Box::new(executor)), ..self }
     }
 
-    /// Forces a SIMD level. The default is the best that the CPU has.
+    /// Forces a SIMD level. The default is `HEEDFUL_SIMD`, or the best that the CPU has.
     pub fn simd(self, simd: SimdLevel) -> Self {
         Self { simd: Some(simd), ..self }
     }
 
-    /// Chooses the format that prefill multiplies in. The default is [`Products::best`].
+    /// Chooses the format that prefill multiplies in. The default is `HEEDFUL_PRODUCTS`, or
+    /// [`Products::best`].
     pub fn products(self, products: Products) -> Self {
         Self { products: Some(products), ..self }
     }
 
     /// Starts the threads.
     pub fn build(self) -> Result<Cpu, DeviceError> {
-        let simd = self.simd.unwrap_or_else(SimdLevel::best);
-        let available = SimdLevel::list(SimdLevel::available());
+        let levels = list(SimdLevel::available());
+        let (simd, source) = setting(self.simd, "the SIMD level", "HEEDFUL_SIMD")?;
+        let simd = simd.unwrap_or_else(SimdLevel::best);
         if !simd.is_available() {
-            let message = format!("the SIMD level is {simd}, but this CPU has only {available}");
+            let message = format!("{source} is {simd}, but this CPU has only {levels}");
             return Err(DeviceError::Unsupported(message));
         }
-        let products = self.products.unwrap_or_else(|| Products::best(simd));
+        let (products, source) = setting(self.products, "products", "HEEDFUL_PRODUCTS")?;
+        let products = products.unwrap_or_else(|| Products::best(simd));
         if !products.is_available(simd) {
+            let formats = list(Products::ALL.iter().filter(|each| each.is_available(simd)));
             return Err(DeviceError::Unsupported(format!(
-                "products is {products}, but at the SIMD level {simd} this CPU has only {}",
-                Products::available(simd)
+                "{source} is {products}, but at the SIMD level {simd} this CPU has only {formats}"
             )));
         }
         let executor = match self.executor {
@@ -106,10 +110,26 @@ impl CpuBuilder {
         let info = DeviceInfo::new("cpu", &model_name(), DeviceKind::Cpu, simd.name())
             .with_detail("threads", limits.threads)
             .with_detail("simd", simd)
-            .with_detail("simd_levels", available)
+            .with_detail("simd_levels", levels)
             .with_detail("products", products);
         Ok(Cpu { info, limits, executor, workspaces: Mutex::default() })
     }
+}
+
+/// What the builder was `given` as `field`, or else what `variable` holds, and which of them it was.
+fn setting<'a, T: VariantArray + fmt::Display + Copy>(
+    given: Option<T>,
+    field: &'a str,
+    variable: &'a str,
+) -> Result<(Option<T>, &'a str), DeviceError> {
+    match env::var_os(variable).filter(|text| given.is_none() && !text.is_empty()) {
+        Some(text) => Ok((Some(by_name(variable, &text.to_string_lossy())?), variable)),
+        None => Ok((given, field)),
+    }
+}
+
+fn list(names: impl Iterator<Item: fmt::Display>) -> String {
+    Vec::from_iter(names.map(|name| name.to_string())).join(", ")
 }
 
 fn own_pool(threads: Option<usize>) -> Result<OwnPool, DeviceError> {
@@ -230,10 +250,12 @@ impl Device for Cpu {
             let claim = || Some(next.fetch_add(1, Ordering::Relaxed)).filter(|&i| i < blocks);
             while let Some(i) = claim() {
                 let index = [i % width, i / width % height, i / width / height].map(|i| i as u32);
-                let workspace = &mut buffer[..source.workspace_bytes];
-                // SAFETY: the caller vouches for the program on these arguments, and the counter
-                // hands out each block once.
-                unsafe { (source.entry)(Block { index, inputs, outputs, params, workspace }) };
+                self.executor.run_block(&mut || {
+                    let workspace = &mut buffer[..source.workspace_bytes];
+                    // SAFETY: the caller vouches for the program on these arguments, and the
+                    // counter hands out each block once. To run it twice would only repeat it.
+                    unsafe { (source.entry)(Block { index, inputs, outputs, params, workspace }) };
+                });
             }
             self.idle_workspaces().push(buffer);
         };

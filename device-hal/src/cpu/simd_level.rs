@@ -1,11 +1,14 @@
 //! Which vector instructions the host has.
 
-use std::{fmt, str::FromStr};
+use std::str::FromStr;
 
-use crate::DeviceError;
+use strum::{Display, IntoStaticStr, VariantArray};
+
+use crate::{DeviceError, by_name};
 
 /// A set of vector instructions that CPU programs can be built on.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Display, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 #[non_exhaustive]
 pub enum SimdLevel {
     /// Plain Rust, vectorised by the compiler for the build's baseline.
@@ -20,7 +23,7 @@ pub enum SimdLevel {
 
 impl SimdLevel {
     /// Every level, slowest first.
-    pub const ALL: &[Self] = &[Self::Portable, Self::Neon, Self::Avx2, Self::Avx512];
+    pub const ALL: &[Self] = Self::VARIANTS;
 
     /// The fastest level that this CPU has.
     pub fn best() -> Self {
@@ -43,6 +46,8 @@ impl SimdLevel {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
             #[cfg(target_arch = "x86_64")]
+            Self::Avx512 if cfg!(heedful_avx512_model) => Self::Avx2.is_available(),
+            #[cfg(target_arch = "x86_64")]
             Self::Avx512 => {
                 Self::Avx2.is_available()
                     && has!("avx512f")
@@ -56,22 +61,7 @@ impl SimdLevel {
 
     /// The name that [`FromStr`] accepts.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Portable => "portable",
-            Self::Neon => "neon",
-            Self::Avx2 => "avx2",
-            Self::Avx512 => "avx512",
-        }
-    }
-
-    pub(super) fn list(levels: impl Iterator<Item = Self>) -> String {
-        levels.map(Self::name).collect::<Vec<_>>().join(", ")
-    }
-}
-
-impl fmt::Display for SimdLevel {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
+        self.into()
     }
 }
 
@@ -79,10 +69,6 @@ impl FromStr for SimdLevel {
     type Err = DeviceError;
 
     fn from_str(name: &str) -> Result<Self, DeviceError> {
-        let levels = || Self::ALL.iter().copied();
-        levels().find(|level| level.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
-            let known = Self::list(levels());
-            DeviceError::Invalid(format!("the SIMD level is {name:?}, but must be one of {known}"))
-        })
+        by_name("the SIMD level", name)
     }
 }

@@ -3,30 +3,29 @@
 use std::ops::Range;
 
 use heedful_hal::{
-    DeviceError, View, ViewMut,
+    DeviceError, ViewMut,
     cpu::{Block, CpuSource},
 };
 
 use super::{
-    CpuDevice,
     element::{narrow, widen},
-    launch::{self, params_of},
+    launch::{self, CpuDevice, Size, params_of},
     rows::{RowLayout, Rows, RowsMut, f32_at},
     simd::{Simd, lanes, lanes_mut},
     workspace::Workspace,
 };
-use crate::{
-    AppendArgs, AppendScales, Compiled, DType, KernelKey, KvFormat, Role, Slot,
-    format::{encode_q4_0, encode_q8_0},
-};
+use crate::{AppendArgs, AppendScales, Compiled, DType, KernelKey, KvFormat, Role, Slot};
 
 const BLOCK_TOKENS: usize = 16;
 
 /// Moving an element takes about as long as this many multiply-adds.
 const WORK_PER_ELEMENT: usize = 8;
 
-struct Params {
-    new: RowLayout,
+struct Params<'a> {
+    new: Rows<'a>,
+    slots: &'a [[u8; size_of::<Slot>()]],
+    /// Scales to divide by, or nothing if they are computed.
+    given: &'a [u8],
     cache: RowLayout,
     scales: RowLayout,
     shape: [usize; 4],
@@ -63,19 +62,23 @@ pub unsafe fn launch<D: CpuDevice>(
     } else {
         (spec.v_dtype, spec.v_format)
     };
-    let (mut given, mut computed) = (View::new(&[][..]), ViewMut::new(&mut [][..]));
+    let (mut given, mut computed) = (&[][..], ViewMut::new(&mut [][..]));
     let mut scales = RowLayout::default();
     match args.scales {
-        Some(AppendScales::Given(x)) => (scales, given) = (RowLayout::of(&x, DType::F32), x.view),
+        Some(AppendScales::Given(x)) => {
+            (scales, given) = (RowLayout::of(&x, DType::F32), x.view.bytes())
+        }
         Some(AppendScales::Computed(x)) => {
             (scales, computed) = (RowLayout::of(&x, DType::F32), x.view)
         }
         None => {}
     }
     let shape @ [rows, tokens, heads, dim] = args.new.shape;
-    let (new, cache) = (RowLayout::of(&args.new, spec.dtype), RowLayout::of(&args.cache, dtype));
+    let (new, cache) = (Rows::of(args.new, spec.dtype), RowLayout::of(&args.cache, dtype));
     let params = Params {
         new,
+        slots: args.slots.bytes().as_chunks().0,
+        given,
         cache,
         scales,
         shape,
@@ -84,20 +87,16 @@ pub unsafe fn launch<D: CpuDevice>(
         dtype,
         format,
     };
-    let (inputs, mut outputs) = ([args.new.view, args.slots, given], [args.cache.view, computed]);
-    let size = launch::Size {
-        blocks: (rows * tokens).div_ceil(BLOCK_TOKENS),
-        work: rows * tokens * heads * dim * WORK_PER_ELEMENT,
-    };
+    let work = rows * tokens * heads * dim * WORK_PER_ELEMENT;
+    let size = Size::new(device.limits(), (rows * tokens).div_ceil(BLOCK_TOKENS), work);
     // SAFETY: each token is in one block, and the caller vouches that no two share a slot.
-    unsafe { launch::launch(device, program, size, &inputs, &mut outputs, &params) }
+    unsafe { launch::launch(device, program, size, &mut [args.cache.view, computed], &params) }
 }
 
 /// What one block reads and writes.
 struct Appender<'a, S: Simd> {
     simd: S,
-    params: &'a Params,
-    new: Rows<'a>,
+    params: &'a Params<'a>,
     given: Rows<'a>,
     cache: RowsMut,
     computed: RowsMut,
@@ -110,9 +109,8 @@ struct Appender<'a, S: Simd> {
 /// The block is one of a launch that [`launch`] made.
 unsafe fn run<S: Simd>(block: Block<'_>) {
     // SAFETY: the launch was given these parameters.
-    let (simd, params) = (S::token(), unsafe { params_of::<Params>(&block) });
+    let (simd, params) = (S::token(), unsafe { params_of::<Params<'_>>(&block) });
     let [rows, tokens, heads, dim] = params.shape;
-    let slots = block.inputs[1].bytes().as_chunks::<{ size_of::<Slot>() }>().0;
     // SAFETY: only the slots of this block's tokens are written.
     let [cache, computed] = unsafe {
         [
@@ -124,8 +122,7 @@ unsafe fn run<S: Simd>(block: Block<'_>) {
     let mut appender = Appender {
         simd,
         params,
-        new: Rows { bytes: block.inputs[0].bytes(), layout: params.new },
-        given: Rows { bytes: block.inputs[2].bytes(), layout: params.scales },
+        given: Rows { bytes: params.given, layout: params.scales },
         cache,
         computed,
         head,
@@ -138,7 +135,7 @@ unsafe fn run<S: Simd>(block: Block<'_>) {
         #[inline(always)]
         || {
             for (token, &slot) in
-                slots[..rows * tokens].iter().enumerate().skip(first).take(BLOCK_TOKENS)
+                params.slots[..rows * tokens].iter().enumerate().skip(first).take(BLOCK_TOKENS)
             {
                 let Slot { page, offset } = bytemuck::cast(slot);
                 let Ok(page) = usize::try_from(page) else { continue };
@@ -158,7 +155,7 @@ impl<S: Simd> Appender<'_, S> {
     /// Widens one head of a new token, and divides it by the whole tensor's scale.
     #[inline(always)]
     fn widen(&mut self, [row, token]: [usize; 2], head: usize) {
-        widen(self.simd, self.params.new_dtype, self.new.row([row, token, head]), self.head);
+        widen(self.simd, self.params.new_dtype, self.params.new.row([row, token, head]), self.head);
         for value in self.head.iter_mut() {
             *value = self.simd.div(*value, self.simd.splat(self.params.scale));
         }
@@ -177,7 +174,10 @@ impl<S: Simd> Appender<'_, S> {
             self.widen(token, head);
             let groups = lanes(self.head)[..dim].chunks_exact(dim / self.scales.len());
             for (largest, group) in self.scales.iter_mut().zip(groups) {
-                *largest = group.iter().fold(*largest, |largest, x| largest.max(x.abs()));
+                let peak = group.iter().fold(*largest, |largest, x| largest.max(x.abs()));
+                // An integer cannot hold a NaN, so its scale does.
+                let has_nan = group.iter().fold(largest.is_nan(), |any, x| any | x.is_nan());
+                *largest = if has_nan { f32::NAN } else { peak };
             }
         }
         self.scales.iter_mut().for_each(|scale| *scale /= self.params.dtype.largest());
@@ -188,26 +188,20 @@ impl<S: Simd> Appender<'_, S> {
     fn store(&mut self, token: [usize; 2], [page, offset]: [usize; 2], head: usize) {
         let Params { shape: [.., dim], scale, new_dtype, dtype, format, .. } = *self.params;
         if (new_dtype, scale) == (dtype, 1.0) {
-            let from = self.new.row([token[0], token[1], head]);
+            let from = self.params.new.row([token[0], token[1], head]);
             return self.cache.row([page, offset, head]).copy_from_slice(from);
         }
         self.widen(token, head);
         let (values, to) = (&mut lanes_mut(self.head)[..dim], self.cache.row([page, offset, head]));
-        let blocks = values.as_chunks().0;
-        match format {
-            KvFormat::Q8_0 => {
-                to.as_chunks_mut().0.iter_mut().zip(blocks).for_each(|(to, x)| *to = encode_q8_0(x))
-            }
-            KvFormat::Q4_0 => {
-                to.as_chunks_mut().0.iter_mut().zip(blocks).for_each(|(to, x)| *to = encode_q4_0(x))
-            }
-            KvFormat::Scaled { groups } => {
-                for (group, &scale) in values.chunks_exact_mut(dim / groups).zip(&*self.scales) {
-                    group.iter_mut().for_each(|x| *x = if scale == 0.0 { 0.0 } else { *x / scale });
-                }
-                narrow(self.simd, self.head, dtype, to);
-            }
-            KvFormat::Elements => narrow(self.simd, self.head, dtype, to),
+        if let Some(coding) = format.coding() {
+            let blocks = to.chunks_exact_mut(coding.bytes()).zip(values.as_chunks().0);
+            return blocks.for_each(|(to, values)| coding.encode(values, to));
         }
+        if let KvFormat::Scaled { groups } = format {
+            for (group, &scale) in values.chunks_exact_mut(dim / groups).zip(&*self.scales) {
+                group.iter_mut().for_each(|x| *x = if scale == 0.0 { 0.0 } else { *x / scale });
+            }
+        }
+        narrow(self.simd, self.head, dtype, to);
     }
 }

@@ -3,12 +3,12 @@
 //! Where all heads share them, one pass finds each token's first and last shown key before the
 //! kernels run. Most masks are solid between the two, and are then never read again.
 
-use bytemuck::{Pod, Zeroable};
-use heedful_hal::cpu::{Block, CpuSource};
+use heedful_hal::cpu::{Block, CpuLimits, CpuSource};
 
 use super::{
-    call::Call,
+    call::{Bounds, Call},
     element::{Element, F32},
+    launch::{Size, params_of},
     leaf::{Keys, LEAF_KEYS, Slots, slot_bits, span},
     rows::{RowLayout, RowsMut},
     simd::Simd,
@@ -16,19 +16,10 @@ use super::{
 use crate::Spec;
 
 /// Tokens in a block of the survey.
-pub const SURVEY_TOKENS: usize = 16;
+const SURVEY_TOKENS: usize = 16;
 
-/// What the mask and the bias show one token, of the keys that it sees by position.
-#[derive(Debug, Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct Bounds {
-    pub start: u32,
-    pub end: u32,
-    /// Nonzero if they hide a key between the two.
-    pub has_holes: u16,
-    /// Nonzero if the bias of a shown key is not zero.
-    pub has_bias: u16,
-}
+/// Reading an entry takes about as long as this many multiply-adds.
+const WORK_PER_ENTRY: usize = 4;
 
 /// Whether a survey may pay. With key lists it would read far more than attention does.
 pub fn may_survey(spec: &Spec) -> bool {
@@ -97,6 +88,12 @@ pub fn shown<S: Simd>(simd: S, call: &Call<'_>, index: [usize; 3], keys: Keys<'_
     slots
 }
 
+pub fn survey_size(limits: &CpuLimits, call: &Call<'_>) -> Size {
+    let entries = call.batch.sequences.iter().map(|each| each.queries.len * each.visible.len());
+    let blocks = call.schedule.tokens.div_ceil(SURVEY_TOKENS);
+    Size::new(limits, blocks, entries.sum::<usize>() * WORK_PER_ENTRY)
+}
+
 pub fn source<S: Simd>() -> CpuSource {
     CpuSource::new(survey::<S>, 0)
 }
@@ -107,12 +104,12 @@ pub fn source<S: Simd>() -> CpuSource {
 unsafe fn survey<S: Simd>(block: Block<'_>) {
     let layout =
         RowLayout { row_bytes: size_of::<Bounds>(), byte_strides: [size_of::<Bounds>(), 0, 0] };
-    // SAFETY: the launch has attention's inputs, and only this block's tokens are written.
-    let (call, mut all) =
-        unsafe { (Call::unpack(&block), RowsMut::new(&block.outputs[0], layout)) };
+    // SAFETY: the launch was given a call, and only this block's tokens are written.
+    let (call, mut all): (&Call<'_>, _) =
+        unsafe { (params_of(&block), RowsMut::new(&block.outputs[0], layout)) };
     let (simd, sequences) = (S::token(), &call.batch.sequences);
     let first = block.index[0] as usize * SURVEY_TOKENS;
-    for token in first..call.params.schedule.tokens.min(first + SURVEY_TOKENS) {
+    for token in first..call.schedule.tokens.min(first + SURVEY_TOKENS) {
         let sequence = &sequences[sequences.partition_point(|each| each.first_query <= token) - 1];
         let query = token - sequence.first_query;
         let index = [sequence.queries.row, sequence.queries.start + query, 0];
@@ -123,7 +120,7 @@ unsafe fn survey<S: Simd>(block: Block<'_>) {
                 for keys in call.batch.ranges_of(sequence, query) {
                     for key in keys.clone().step_by(LEAF_KEYS) {
                         let leaf = Keys::From(key as isize);
-                        let slots = shown(simd, &call, index, leaf)
+                        let slots = shown(simd, call, index, leaf)
                             & slot_bits(0..(keys.end - key) as isize);
                         if slots == 0 {
                             continue;

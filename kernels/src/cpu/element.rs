@@ -137,7 +137,7 @@ pub fn narrow_each<S: Simd>(
     simd: S,
     dtype: DType,
     row: &mut [u8],
-    vector: impl Fn(usize) -> S::Vector,
+    mut vector: impl FnMut(usize) -> S::Vector,
 ) {
     macro_rules! fill {
         ($size:literal, $from:ident => $bytes:expr) => {{

@@ -8,18 +8,22 @@ use std::{marker::PhantomData, mem::MaybeUninit};
 
 use super::{
     element::{Element, I8, widen},
+    lookahead::{KEYS_TO_A_STEP, Lookahead},
     rows::{Rows, f32_at},
     simd::{Simd, VectorBytes, lanes_mut},
 };
 use crate::{
-    DType, KvFormat,
-    format::{Q4_0_BYTES, Q8_0_BYTES},
+    DType, KvFormat, KvType,
+    blocks::{Coding, Unpacked},
 };
 
 pub const BLOCK_LEN: usize = KvFormat::BLOCK_LEN;
 
+const Q8_0_BYTES: usize = Coding::Bytes.bytes();
+const Q4_0_BYTES: usize = Coding::Centred { bits: 4 }.bytes();
+
 /// The most blocks in a head.
-const MAX_BLOCKS: usize = 576 / BLOCK_LEN;
+const MAX_BLOCKS: usize = 1024 / BLOCK_LEN;
 
 /// The vectors that hold `dim` values and the zeros that fill their last block.
 pub fn padded_vectors<S: Simd>(dim: usize) -> usize {
@@ -62,6 +66,8 @@ pub fn remove_overlap(row: &mut [f32], dim: usize) {
 /// A way of storing values, as a parameter of the loops that read it.
 pub trait Format {
     const BLOCK_BYTES: usize;
+    /// Whether it has a tensor of scales.
+    const HAS_SCALES: bool = false;
 
     /// The factor on the block at `block`, whose entry in a tensor of scales is at `scale`.
     ///
@@ -106,6 +112,7 @@ pub struct Scaled<E>(PhantomData<E>);
 
 impl<E: Element> Format for Scaled<E> {
     const BLOCK_BYTES: usize = E::BLOCK_BYTES;
+    const HAS_SCALES: bool = true;
 
     #[inline(always)]
     unsafe fn scale<S: Simd>(simd: S, _: *const u8, scale: *const u8) -> S::Vector {
@@ -186,7 +193,7 @@ macro_rules! with_format {
                 type $F = $format;
                 Some($body)
             })+
-            (KvFormat::Elements | KvFormat::Scaled { .. }, _) => None,
+            _ => None,
         }
     };
 }
@@ -213,8 +220,7 @@ impl<'a> Stored<'a> {
     pub fn new(
         rows: Rows<'a>,
         scales: Rows<'a>,
-        dtype: DType,
-        format: KvFormat,
+        KvType { dtype, format }: KvType,
         dim: usize,
     ) -> Self {
         let group_len = dim / (scales.layout.row_bytes / size_of::<f32>()).max(1);
@@ -241,8 +247,28 @@ impl<'a> Stored<'a> {
         [row(self.rows, offsets[0]), row(self.scales, offsets[1])]
     }
 
+    /// As [`widen`](Self::widen), while `ahead` is prefetched.
+    #[inline(never)]
+    pub fn widen_while<S: Simd>(
+        &self,
+        simd: S,
+        keys: &[Offsets],
+        head: usize,
+        to: Pairs<'_, S>,
+        ahead: &mut Lookahead<'_>,
+    ) {
+        let mut lookahead = *ahead;
+        *ahead = simd.enter(
+            #[inline(always)]
+            move || {
+                self.widen(simd, keys, head, to, || lookahead.step());
+                lookahead
+            },
+        );
+    }
+
     /// Widens one head of `keys` into `to`, two vectors at a time, and fills the last block with
-    /// zeros. `between` is called with each key's index before it is read.
+    /// zeros. `between` is called before each [`KEYS_TO_A_STEP`] keys.
     #[inline(always)]
     pub fn widen<S: Simd>(
         &self,
@@ -250,58 +276,110 @@ impl<'a> Stored<'a> {
         keys: &[Offsets],
         head: usize,
         to: Pairs<'_, S>,
-        mut between: impl FnMut(usize),
+        mut between: impl FnMut(),
     ) {
         let Pairs { pairs, key_stride, pair_stride } = to;
         let (per_block, blocks) = (BLOCK_LEN / (2 * S::LANES), self.dim.div_ceil(BLOCK_LEN));
         let last =
             keys.len().saturating_sub(1) * key_stride + (blocks * per_block - 1) * pair_stride;
         assert!(last < pairs.len() && blocks <= MAX_BLOCKS);
-        let done = with_format!(self, F => for (key, &offsets) in keys.iter().enumerate() {
-            between(key);
-            let [row, scales] = self.row(offsets, head);
-            let whole = self.dim / BLOCK_LEN;
-            let (start, tail) = row.split_at(whole * F::BLOCK_BYTES);
-            let mut padded = MaybeUninit::<[VectorBytes; 2]>::uninit();
-            if whole < blocks {
-                let (first, second) = tail.split_at(tail.len().min(size_of::<VectorBytes>()));
-                padded.write([simd.pad_with_zeros(first), simd.pad_with_zeros(second)]);
-            }
-            for index in 0..blocks {
-                let scale = scales.as_ptr().wrapping_add(self.scale_of_block[index].into());
-                let in_row = start.as_ptr().wrapping_add(index * F::BLOCK_BYTES);
-                let block = if index < whole { in_row } else { padded.as_ptr().cast() };
-                // SAFETY: the block is whole, in the row or in `padded`, the row has a scale for
-                // it, and no pair that is written lies past `last`.
-                unsafe {
-                    let scale = F::scale(simd, block, scale);
-                    for pair in 0..per_block {
-                        let place = key * key_stride + (index * per_block + pair) * pair_stride;
-                        *pairs.get_unchecked_mut(place) = F::pair(simd, block, pair, scale);
-                    }
+        let [data, scales] =
+            [self.rows, self.scales].map(|rows| &rows.bytes[rows.layout.offset([0, 0, head])..]);
+        let (whole, row_bytes) = (self.dim / BLOCK_LEN, self.rows.layout.row_bytes);
+        let mut first = pairs.as_mut_ptr();
+        let done = with_format!(self, F => for keys in keys.chunks(KEYS_TO_A_STEP) {
+            between();
+            for offsets in keys {
+                let (row, mut to) = (&data[offsets[0]..][..row_bytes], first);
+                let scales = match F::HAS_SCALES {
+                    true => &scales[offsets[1]..][..self.scales.layout.row_bytes],
+                    false => &[],
+                };
+                macro_rules! block {
+                    ($block:expr, $index:expr) => {
+                        // SAFETY: the block is whole, the row has a scale for it if the format
+                        // has any, and no pair that is written lies past `last`.
+                        unsafe {
+                            let scale = self.scale_of_block[$index % MAX_BLOCKS].into();
+                            let scale = F::scale(simd, $block, scales.as_ptr().wrapping_add(scale));
+                            for pair in 0..per_block {
+                                to.add(pair * pair_stride).write(F::pair(simd, $block, pair, scale));
+                            }
+                        }
+                    };
                 }
+                let (start, tail) = row.split_at(whole * F::BLOCK_BYTES);
+                for (index, block) in start.chunks_exact(F::BLOCK_BYTES).enumerate() {
+                    block!(block.as_ptr(), index);
+                    to = to.wrapping_add(per_block * pair_stride);
+                }
+                if !tail.is_empty() {
+                    let (low, high) = tail.split_at(tail.len().min(size_of::<VectorBytes>()));
+                    let padded = [simd.pad_with_zeros(low), simd.pad_with_zeros(high)];
+                    block!(padded.as_ptr().cast(), whole);
+                }
+                first = first.wrapping_add(key_stride);
             }
         });
-        if done.is_some() {
-            return;
-        }
-        // The narrowest level has four lanes.
-        let wide = &mut [[simd.zero(); 2]; MAX_BLOCKS * BLOCK_LEN / 8][..blocks * per_block];
-        for (key, &offsets) in keys.iter().enumerate() {
-            between(key);
-            let [row, scales] = self.row(offsets, head);
-            widen(simd, self.dtype, row, wide.as_flattened_mut());
-            if let KvFormat::Scaled { groups } = self.format {
-                let values = &mut lanes_mut(wide.as_flattened_mut())[..self.dim];
-                for (group, values) in values.chunks_exact_mut(self.dim / groups).enumerate() {
-                    let scale = f32_at(scales, group);
-                    values.iter_mut().for_each(|value| *value *= scale);
+        if done.is_none() {
+            for (key, &offsets) in keys.iter().enumerate() {
+                if key % KEYS_TO_A_STEP == 0 {
+                    between();
                 }
-            }
-            for (index, &pair) in wide.iter().enumerate() {
-                pairs[key * key_stride + index * pair_stride] = pair;
+                self.widen_rare(
+                    simd,
+                    self.row(offsets, head),
+                    &mut pairs[key * key_stride..],
+                    pair_stride,
+                );
             }
         }
+    }
+
+    /// Widens one row of a format that has no loops of its own, into every `stride`th of `to`.
+    #[inline(never)]
+    fn widen_rare<S: Simd>(
+        &self,
+        simd: S,
+        [row, scales]: [&[u8]; 2],
+        to: &mut [[S::Vector; 2]],
+        stride: usize,
+    ) {
+        let per_block = BLOCK_LEN / (2 * S::LANES);
+        simd.enter(
+            #[inline(always)]
+            move || {
+                if let Some(coding) = self.format.coding() {
+                    for (index, block) in row.chunks_exact(coding.bytes()).enumerate() {
+                        let Unpacked { d, m, integers } = coding.unpack(block);
+                        let (d, m) = (simd.splat_f16(d), simd.splat_f16(m));
+                        for pair in 0..per_block {
+                            // SAFETY: a block has this many pairs of integers.
+                            let [a, b] =
+                                unsafe { I8::pair(simd, integers.as_ptr().cast(), pair, d) };
+                            to[(index * per_block + pair) * stride] =
+                                [simd.mul_add(a, d, m), simd.mul_add(b, d, m)];
+                        }
+                    }
+                    return;
+                }
+                // The narrowest level has four lanes.
+                let mut room = [MaybeUninit::uninit(); MAX_BLOCKS * BLOCK_LEN / 8];
+                let room = &mut room[..padded_vectors::<S>(self.dim) / 2];
+                room.fill(MaybeUninit::new([simd.zero(); 2]));
+                // SAFETY: every pair has just been written.
+                let wide = unsafe { room.assume_init_mut() };
+                widen(simd, self.dtype, row, wide.as_flattened_mut());
+                if let KvFormat::Scaled { groups } = self.format {
+                    let values = &mut lanes_mut(wide.as_flattened_mut())[..self.dim];
+                    for (group, values) in values.chunks_exact_mut(self.dim / groups).enumerate() {
+                        let scale = f32_at(scales, group);
+                        values.iter_mut().for_each(|value| *value *= scale);
+                    }
+                }
+                to.iter_mut().step_by(stride).zip(wide).for_each(|(to, pair)| *to = *pair);
+            },
+        );
     }
 }
 
@@ -336,7 +414,7 @@ mod tests {
         with_simd!(level, S => {
             let mut pairs = vec![[S::token().splat(f32::NAN); 2]; padded_vectors::<S>(dim) / 2];
             let to = Pairs { pairs: &mut pairs, key_stride: 0, pair_stride: 1 };
-            Stored::new(rows, scales, dtype, format, dim).widen(S::token(), &[[0, 0]], 0, to, drop);
+            Stored::new(rows, scales, KvType { dtype, format }, dim).widen(S::token(), &[[0, 0]], 0, to, || {});
             lanes(pairs.as_flattened()).to_vec()
         })
         .unwrap()
@@ -344,12 +422,12 @@ mod tests {
 
     #[test]
     fn blocks_widen_to_their_exact_values() {
-        let values: Vec<f32> = (0..576).map(|i| (i as f32).tan()).collect();
+        let values: Vec<f32> = (0..1024).map(|i| (i as f32).tan()).collect();
         for (level, format) in
-            SimdLevel::available().flat_map(|l| [(l, KvFormat::Q8_0), (l, KvFormat::Q4_0)])
+            SimdLevel::available().flat_map(|l| KvFormat::BLOCKS.iter().map(move |&f| (l, f)))
         {
             let row = format.encode_blocks(&values).unwrap();
-            let wide = widened(level, DType::U8, format, [&row, &[]], 576);
+            let wide = widened(level, DType::U8, format, [&row, &[]], 1024);
             assert_eq!(Some(wide), format.decode_blocks(&row), "{level} {format}");
         }
     }

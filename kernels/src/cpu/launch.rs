@@ -1,23 +1,36 @@
 //! Launching a program with parameters that stay on the caller's stack.
 //!
 //! A launch on host memory borrows its outputs, so it has ended when it returns. Its parameter
-//! block therefore need only hold an address.
+//! block therefore need only hold an address, and the parameters may borrow the inputs.
 
 use std::time::Duration;
 
-use heedful_hal::{DeviceError, Launch, View, ViewMut, cpu::Block};
-
-use super::CpuDevice;
+use heedful_hal::{
+    Device, DeviceError, Launch, ViewMut,
+    cpu::{Block, CpuLimits, CpuSource},
+};
 
 /// Multiply-adds that a core does in about a microsecond.
 const WORK_PER_MICROSECOND: usize = 35_000;
+
+/// A device that runs CPU programs on host memory.
+pub trait CpuDevice: Device<Source = CpuSource, Memory = [u8], Limits = CpuLimits> {}
+
+impl<D: Device<Source = CpuSource, Memory = [u8], Limits = CpuLimits>> CpuDevice for D {}
 
 /// How large a launch is.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Size {
     pub blocks: usize,
-    /// Its multiply-adds, or as many as would take the same time.
-    pub work: usize,
+    /// The most threads that are worth waking for it.
+    pub threads: usize,
+}
+
+impl Size {
+    /// `work` is its multiply-adds, or as many as would take the same time.
+    pub fn new(limits: &CpuLimits, blocks: usize, work: usize) -> Self {
+        Self { blocks, threads: useful_threads(work, limits.wake_time) }
+    }
 }
 
 /// How many threads `work` multiply-adds can keep busy for longer than it takes to wake them.
@@ -39,12 +52,11 @@ pub fn check_blocks(blocks: usize) -> Result<u32, DeviceError> {
 ///
 /// # Safety
 ///
-/// As for [`Device::launch`](heedful_hal::Device::launch).
+/// As for [`Device::launch`].
 pub unsafe fn launch<D: CpuDevice, P: Sync>(
     device: &D,
     program: &D::Program,
     size: Size,
-    inputs: &[View<'_>],
     outputs: &mut [ViewMut<'_>],
     params: &P,
 ) -> Result<(), DeviceError> {
@@ -52,10 +64,9 @@ pub unsafe fn launch<D: CpuDevice, P: Sync>(
         return Ok(());
     }
     let address = std::ptr::from_ref(params).expose_provenance();
-    let mut launch = Launch::new([check_blocks(size.blocks)?, 1, 1], inputs, outputs, &address);
-    launch.useful_threads = useful_threads(size.work, device.limits().wake_time);
+    let launch = Launch::new([check_blocks(size.blocks)?, 1, 1], &[], outputs, &address);
     // SAFETY: the contract is the caller's, and `params` outlives the launch.
-    unsafe { device.launch(program, launch) }
+    unsafe { device.launch(program, Launch { useful_threads: size.threads, ..launch }) }
 }
 
 /// # Safety

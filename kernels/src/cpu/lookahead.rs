@@ -1,4 +1,4 @@
-//! Prefetches the rows that prefill will read next, one at a time between its arithmetic.
+//! Prefetches the rows that a kernel will read next, one at a time between its arithmetic.
 //!
 //! Pages are scattered and one head's rows are far apart, so hardware prefetchers find little. A
 //! burst of prefetches would stall on the few misses that a core can have in flight.
@@ -6,6 +6,9 @@
 use super::simd::prefetch;
 
 pub const LINE_BYTES: usize = 64;
+
+/// Widening this many keys takes about as long as a product takes between two prefetches.
+pub const KEYS_TO_A_STEP: usize = 4;
 
 /// The pace is counted in this many parts of a row.
 const PARTS: usize = 256;
@@ -36,7 +39,8 @@ impl<'a> Queue<'a> {
     /// Spreads the rows over most of `steps` steps, so that the last has time to arrive.
     #[inline(always)]
     pub fn paced(self, steps: usize) -> Lookahead<'a> {
-        let pace = self.len * PARTS / (steps - steps / 8 + 1) + 1;
+        // Many processors divide 32 bits three times as fast.
+        let pace = ((self.len * PARTS) as u32 / (steps - steps / 8 + 1) as u32) as usize + 1;
         Lookahead { rows: &self.rows[..self.len], pace, due: 0 }
     }
 }

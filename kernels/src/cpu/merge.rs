@@ -6,9 +6,8 @@ use heedful_hal::{
 };
 
 use super::{
-    CpuDevice,
     element::{narrow, widen},
-    launch::{self, params_of},
+    launch::{self, CpuDevice, Size, params_of},
     rows::{RowLayout, Rows, RowsMut, f32_at},
     simd::Simd,
     workspace::Workspace,
@@ -18,10 +17,10 @@ use crate::{Compiled, DType, KernelKey, MergeArgs};
 /// Reading and weighing an element takes about as long as this many multiply-adds.
 const WORK_PER_ELEMENT: usize = 8;
 
-struct Params {
+struct Params<'a> {
     dtype: DType,
-    outs: RowLayout,
-    lses: RowLayout,
+    outs: Rows<'a>,
+    lses: Rows<'a>,
     out: RowLayout,
     lse: RowLayout,
     shape: [usize; 4],
@@ -47,18 +46,17 @@ pub unsafe fn launch<D: CpuDevice>(
     let shape = args.outs.shape;
     let params = Params {
         dtype: key.spec.dtype,
-        outs: RowLayout::of(&args.outs, key.spec.dtype),
-        lses: RowLayout::of(&args.lses, DType::F32),
+        outs: Rows::of(args.outs, key.spec.dtype),
+        lses: Rows::of(args.lses, DType::F32),
         out: RowLayout::of(&args.out, key.spec.dtype),
         lse: RowLayout::of_optional(&args.lse, DType::F32),
         shape,
     };
-    let inputs = [args.outs.view, args.lses.view];
     let mut outputs = [args.out.view, args.lse.map_or(ViewMut::new(&mut [][..]), |lse| lse.view)];
     let work = shape.into_iter().fold(WORK_PER_ELEMENT, usize::saturating_mul);
-    let size = launch::Size { blocks: shape[1], work };
+    let size = Size::new(device.limits(), shape[1], work);
     // SAFETY: each block writes one token, and the caller vouches that tokens do not overlap.
-    unsafe { launch::launch(device, program, size, &inputs, &mut outputs, &params) }
+    unsafe { launch::launch(device, program, size, &mut outputs, &params) }
 }
 
 /// # Safety
@@ -66,10 +64,9 @@ pub unsafe fn launch<D: CpuDevice>(
 /// The block is one of a launch that [`launch`] made.
 unsafe fn run<S: Simd>(block: Block<'_>) {
     // SAFETY: the launch was given these parameters.
-    let (simd, params) = (S::token(), unsafe { params_of::<Params>(&block) });
+    let (simd, params) = (S::token(), unsafe { params_of::<Params<'_>>(&block) });
     let ([states, _, heads, dim], token) = (params.shape, block.index[0] as usize);
-    let outs = Rows { bytes: block.inputs[0].bytes(), layout: params.outs };
-    let lses = Rows { bytes: block.inputs[1].bytes(), layout: params.lses };
+    let &Params { outs, lses, .. } = params;
     // SAFETY: only this block's token is written.
     let [mut out, mut lse] = unsafe {
         [RowsMut::new(&block.outputs[0], params.out), RowsMut::new(&block.outputs[1], params.lse)]

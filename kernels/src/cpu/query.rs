@@ -80,7 +80,7 @@ impl Query {
     /// The same row of a KV head that comes `kv_heads` later.
     #[inline(always)]
     pub fn moved(self, call: &Call<'_>, kv_heads: usize) -> Self {
-        let partial = self.partial.saturating_add(kv_heads * call.params.schedule.work.partials);
+        let partial = self.partial.saturating_add(kv_heads * call.schedule.work.partials);
         Self { head: self.head + kv_heads * call.group_size, partial, ..self }
     }
 
@@ -106,7 +106,7 @@ impl Query {
     /// Which partial result it leaves, unless it writes the output.
     #[inline(always)]
     pub fn partial(&self, call: &Call<'_>, kv_head: usize) -> Option<usize> {
-        let per_head = call.params.schedule.work.partials;
+        let per_head = call.schedule.work.partials;
         (self.partial != NO_PARTIAL).then(|| kv_head * per_head + self.partial)
     }
 

@@ -4,16 +4,15 @@ use heedful_hal::cpu::{Block, CpuSource};
 
 use super::{
     call::Call,
+    launch::params_of,
     query::Query,
     results::Results,
+    schedule::REDUCE_ROWS,
     simd::Simd,
     tree::{Adjacent, Trees},
     workspace::Workspace,
 };
 use crate::{KernelKey, Spec, work::Row};
-
-/// The most rows of a block, over all KV heads.
-pub const REDUCE_ROWS: usize = 16;
 
 pub fn source<S: Simd>(key: &KernelKey) -> CpuSource {
     CpuSource::new(run::<S>, Workspace::measure(|workspace| _ = trees::<S>(workspace, &key.spec)))
@@ -28,12 +27,12 @@ fn trees<'a, S: Simd>(workspace: &mut Workspace<'a>, spec: &Spec) -> Trees<'a, S
 /// The block is one of a launch that [`CpuPlan`](super::plan::CpuPlan) made for this program.
 unsafe fn run<S: Simd>(block: Block<'_>) {
     // SAFETY: the contract is the caller's.
-    let (simd, call) = (S::token(), unsafe { Call::unpack(&block) });
+    let (simd, call): (_, &Call<'_>) = (S::token(), unsafe { params_of(&block) });
     // SAFETY: only the rows that the schedule gives this block are read and written below.
-    let mut results = unsafe { Results::new(&block, &call) };
+    let mut results = unsafe { Results::new(&block, call, 0) };
     let mut trees = trees::<S>(&mut Workspace::new(block.workspace), call.spec);
-    let schedule = call.params.schedule;
-    let (sequence, rows) = schedule.rows_to_reduce(block.index[0] as usize, call.spec);
+    let schedule = call.schedule;
+    let (sequence, rows) = schedule.rows_to_reduce(block.index[0] as usize);
     let work = &schedule.work.sequences[sequence];
     let mut first_partials = [0; REDUCE_ROWS];
     for (first, row) in first_partials.iter_mut().zip(rows.clone()) {
@@ -57,9 +56,8 @@ unsafe fn run<S: Simd>(block: Block<'_>) {
             for (index, row) in rows.enumerate() {
                 let (kv_head, row) = (row / work.rows, row % work.rows);
                 let (query, head) = (row / call.group_size, row % call.group_size);
-                let query =
-                    Query::new(&call, Row { sequence, query, head, partial: None }, &(0..0));
-                results.write(simd, (&query, kv_head, 0), (&state, index));
+                let query = Query::new(call, Row { sequence, query, head, partial: None }, &(0..0));
+                results.write(simd, (&query, kv_head), (&state, index));
             }
         },
     );

@@ -6,6 +6,7 @@ use heedful_hal::cpu::Block;
 use super::{
     call::Call,
     element::narrow_each,
+    leaf::LEAF_KEYS,
     query::Query,
     rows::{RowLayout, RowsMut, f32_at},
     simd::{MAX_LANES, Simd},
@@ -33,14 +34,20 @@ pub struct Results<'a> {
     out: RowsMut,
     lse: RowsMut,
     partials: RowsMut,
+    /// The leaf in which the block's split starts.
+    first_leaf: usize,
+    /// Whether a row had sound weights, and yet a sum of values that is not finite.
+    is_suspect: bool,
 }
 
 impl<'a> Results<'a> {
+    /// The results of a split that starts at `position`.
+    ///
     /// # Safety
     ///
-    /// `call` was unpacked from `block`, whose outputs are `out`, `lse` and the partial results.
+    /// `call` is the parameters of `block`, whose outputs are `out`, `lse` and the partial results.
     /// The result is given only rows that no other block has in the same split.
-    pub unsafe fn new(block: &Block<'a>, call: &'a Call<'a>) -> Self {
+    pub unsafe fn new(block: &Block<'a>, call: &'a Call<'a>, position: usize) -> Self {
         let row_bytes = partial_bytes(call.spec.v_head_dim);
         let partial = RowLayout { row_bytes, byte_strides: [row_bytes, 0, 0] };
         // SAFETY: each query has rows of its own in `out` and `lse`, which only a sequence with one
@@ -48,11 +55,18 @@ impl<'a> Results<'a> {
         unsafe {
             Self {
                 call,
-                out: RowsMut::new(&block.outputs[0], call.params.out),
-                lse: RowsMut::new(&block.outputs[1], call.params.lse),
+                out: RowsMut::new(&block.outputs[0], call.out),
+                lse: RowsMut::new(&block.outputs[1], call.lse),
                 partials: RowsMut::new(&block.outputs[2], partial),
+                first_leaf: position / LEAF_KEYS,
+                is_suspect: false,
             }
         }
+    }
+
+    /// Whether a key that a row does not see may have reached it, since this was last asked.
+    pub fn take_suspicion(&mut self) -> bool {
+        std::mem::take(&mut self.is_suspect)
     }
 
     /// The address and the length of what a query will write, for prefetching.
@@ -89,42 +103,47 @@ impl<'a> Results<'a> {
         }
     }
 
-    /// Stores what `row` of `state` holds for a query, whose split starts in `leaf`.
+    /// Stores what `row` of `state` holds for a query.
     #[inline(always)]
     pub fn write<S: Simd>(
         &mut self,
         simd: S,
-        (query, kv_head, leaf): (&Query, usize, usize),
+        (query, kv_head): (&Query, usize),
         (state, row): (&State<'_, S>, usize),
     ) {
-        let (call, max) = (self.call, state.maxima[row]);
+        let (call, max, leaf) = (self.call, state.maxima[row], self.first_leaf);
         let sums = |vector: usize| state.sums[state.strides.at(row, vector)];
+        let (sum, mut probe) = (simd.sum4([sums(0); 4])[0], simd.zero());
         if let Some(index) = query.partial(call, kv_head) {
             let (to, footer) = self.partial::<S>(index);
             (footer.leaf, footer.max) = (leaf, max);
             for (vector, to) in to.iter_mut().enumerate() {
-                *to = sums(vector);
+                (*to, probe) = (sums(vector), simd.add(probe, sums(vector)));
             }
-            return;
+        } else {
+            let (index, mut factor) = (query.index(call, kv_head), call.out_scale / sum);
+            if call.sinks.is_some() || !self.lse.is_empty() {
+                factor *= self.write_lse(query, index, max, sum);
+            }
+            let out = self.out.row(index);
+            // The sum is zero just when no key is visible.
+            if sum == 0.0 {
+                return out.fill(0);
+            }
+            narrow_each(
+                simd,
+                call.spec.dtype,
+                out,
+                #[inline(always)]
+                |vector| {
+                    probe = simd.add(probe, sums(1 + vector));
+                    // Adding zero drops the sign of a zero, which hidden keys may have changed.
+                    simd.mul_add(sums(1 + vector), simd.splat(factor), simd.zero())
+                },
+            );
         }
-        let (index, sum) = (query.index(call, kv_head), simd.sum4([sums(0); 4])[0]);
-        let mut factor = call.params.out_scale / sum;
-        if call.sinks.is_some() || !self.lse.is_empty() {
-            factor *= self.write_lse(query, index, max, sum);
-        }
-        let out = self.out.row(index);
-        // The sum is zero just when no key is visible.
-        if sum == 0.0 {
-            return out.fill(0);
-        }
-        narrow_each(
-            simd,
-            call.spec.dtype,
-            out,
-            // Adding zero drops the sign of a zero, which hidden keys may have changed.
-            #[inline(always)]
-            |vector| simd.mul_add(sums(1 + vector), simd.splat(factor), simd.zero()),
-        );
+        let is_finite = simd.differing_lanes(simd.mul(probe, simd.zero()), simd.zero()) == 0;
+        self.is_suspect |= !is_finite && !sum.is_nan();
     }
 
     /// Writes `lse` if it is wanted, and gives the share of probability that the sink leaves.

@@ -1,6 +1,6 @@
 //! Finding a row of a strided tensor, as kernels see it after a launch.
 
-use heedful_hal::cpu::SharedOutput;
+use heedful_hal::{View, cpu::SharedOutput};
 
 use crate::{DType, Operand};
 
@@ -37,13 +37,17 @@ impl RowLayout {
 }
 
 /// The rows of an input.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Rows<'a> {
     pub bytes: &'a [u8],
     pub layout: RowLayout,
 }
 
 impl<'a> Rows<'a> {
+    pub fn of(operand: Operand<View<'a>>, dtype: DType) -> Self {
+        Self { bytes: operand.view.bytes(), layout: RowLayout::of(&operand, dtype) }
+    }
+
     #[inline(always)]
     pub fn row(&self, index: [usize; 3]) -> &'a [u8] {
         &self.bytes[self.layout.offset(index)..][..self.layout.row_bytes]

@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Work, parts};
-use crate::Phase;
+use crate::{CheckedSequence, Phase};
 
 /// Rows that read the same run of keys, as a grid of tiles and splits.
 #[derive(Debug, Clone)]
@@ -37,6 +36,13 @@ pub struct Item<'a> {
     pub keys: Range<usize>,
     /// The split's number among those of each of its sequences.
     pub split: usize,
+}
+
+impl Item<'_> {
+    /// The position of its first key, as its splits are anchored.
+    pub fn first_position(&self) -> usize {
+        self.job.origin + self.keys.start
+    }
 }
 
 /// One row of an item.
@@ -106,31 +112,14 @@ impl Job {
     }
 }
 
-impl Work {
-    /// The indices of the sequences whose rows a job has.
-    #[cfg(feature = "wgpu")]
-    pub fn sequences_of(&self, job: &Job) -> impl Iterator<Item = usize> + use<'_> {
-        self.members[job.members.clone()].iter().map(|member| member.sequence)
-    }
+/// How many parts of `size` hold `count` things, or one if there are none. It is nearly always one
+/// in decode, where dividing would be a third of the planning.
+#[inline]
+pub(super) fn parts(count: usize, size: usize) -> usize {
+    if count <= size { 1 } else { count.div_ceil(size) }
+}
 
-    /// The rows of an item, in order.
-    pub fn rows(&self, item: &Item<'_>) -> impl Iterator<Item = Row> + Clone + use<'_> {
-        let (members, split) = (&self.members[item.job.members.clone()], item.split);
-        let mut member = members.partition_point(|member| member.first_row <= item.rows.start) - 1;
-        let group_size = self.spec.group_size();
-        let mut row = item.rows.start - members[member].first_row;
-        let (mut query, mut head) = (row / group_size, row % group_size);
-        item.rows.clone().map(move |_| {
-            if row == self.sequences[members[member].sequence].rows {
-                (member, row, query, head) = (member + 1, 0, 0, 0);
-            } else if head == group_size {
-                (query, head) = (query + 1, 0);
-            }
-            let sequence = members[member].sequence;
-            let work = &self.sequences[sequence];
-            let partial = (work.splits > 1).then(|| work.first_partial + row * work.splits + split);
-            (row, head) = (row + 1, head + 1);
-            Row { sequence, query, head: head - 1, partial }
-        })
-    }
+/// The absolute position of key 0, moved by a power of two so that it is never negative.
+pub(super) fn position_of_first_key(sequence: &CheckedSequence) -> usize {
+    (sequence.k_offset + (1 << 62)) as usize
 }

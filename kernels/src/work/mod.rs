@@ -22,7 +22,9 @@ mod tests;
 
 use std::{cmp::Reverse, ops::Range};
 
+use heedful_hal::{DeviceError, reserve};
 pub use job::{Item, Job, Row};
+use job::{parts, position_of_first_key};
 pub use policy::{FewRows, Joins, KernelPolicy, Policy};
 use prefix::{Candidate, Prefixes};
 
@@ -75,20 +77,21 @@ impl Work {
     }
 
     /// Plans `batch` in place of the step before.
-    pub fn refill(&mut self, batch: &CheckedBatch, policy: &Policy) {
+    pub fn refill(&mut self, batch: &CheckedBatch, policy: &Policy) -> Result<(), DeviceError> {
         self.jobs.clear();
         self.members.clear();
         self.sequences.clear();
+        reserve(&mut self.sequences, batch.sequences.len())?;
         let (spec, group_size) = (&self.spec, self.spec.group_size());
         self.sequences
             .extend(batch.sequences.iter().map(|each| serve(spec, group_size, each, policy)));
 
-        self.add_shared_prefixes(batch, policy);
+        self.add_shared_prefixes(batch, policy)?;
         for index in 0..self.sequences.len() {
             let SequenceWork { rows, split_keys, ref rest, .. } = self.sequences[index];
             // A sequence with no keys still has an item, which writes its zeros.
             if rows > 0 && (!rest.is_empty() || self.sequences[index].splits == 0) {
-                self.add_jobs(batch, policy, &[index], rest.clone(), split_keys);
+                self.add_jobs(batch, policy, &[index], rest.clone(), split_keys)?;
             }
         }
 
@@ -97,7 +100,11 @@ impl Work {
             sequence.first_partial = self.partials;
             self.partials = self.partials.saturating_add(sequence.rows * sequence.splits);
         }
-        self.jobs.sort_by_key(|job| Reverse(job.most_rows() * job.most_keys()));
+        // A stable sort would allocate.
+        self.jobs.sort_unstable_by_key(|job| {
+            (Reverse(job.most_rows() * job.most_keys()), job.members.start, job.keys.start)
+        });
+        Ok(())
     }
 
     /// The memory that it holds, in bytes.
@@ -105,8 +112,50 @@ impl Work {
         size_of_val(&*self.sequences) + size_of_val(&*self.jobs) + size_of_val(&*self.members)
     }
 
-    fn add_shared_prefixes(&mut self, batch: &CheckedBatch, policy: &Policy) {
-        let (Some(page_size), None) = (self.spec.page_size, self.spec.key_lists) else { return };
+    /// Gives each sequence's own jobs no more rows to a tile than `most_rows` says.
+    pub fn limit_tiles(&mut self, most_rows: impl Fn(usize, Phase) -> usize) {
+        for job in &mut self.jobs {
+            if let [member] = self.members[job.members.clone()] {
+                job.tile_rows = job.tile_rows.min(most_rows(member.sequence, job.phase));
+            }
+        }
+    }
+
+    /// The indices of the sequences whose rows a job has.
+    #[cfg(feature = "wgpu")]
+    pub fn sequences_of(&self, job: &Job) -> impl Iterator<Item = usize> + use<'_> {
+        self.members[job.members.clone()].iter().map(|member| member.sequence)
+    }
+
+    /// The rows of an item, in order.
+    pub fn rows(&self, item: &Item<'_>) -> impl Iterator<Item = Row> + Clone + use<'_> {
+        let (members, split) = (&self.members[item.job.members.clone()], item.split);
+        let mut member = members.partition_point(|member| member.first_row <= item.rows.start) - 1;
+        let group_size = self.spec.group_size();
+        let mut row = item.rows.start - members[member].first_row;
+        let (mut query, mut head) = (row / group_size, row % group_size);
+        item.rows.clone().map(move |_| {
+            if row == self.sequences[members[member].sequence].rows {
+                (member, row, query, head) = (member + 1, 0, 0, 0);
+            } else if head == group_size {
+                (query, head) = (query + 1, 0);
+            }
+            let sequence = members[member].sequence;
+            let work = &self.sequences[sequence];
+            let partial = (work.splits > 1).then(|| work.first_partial + row * work.splits + split);
+            (row, head) = (row + 1, head + 1);
+            Row { sequence, query, head: head - 1, partial }
+        })
+    }
+
+    fn add_shared_prefixes(
+        &mut self,
+        batch: &CheckedBatch,
+        policy: &Policy,
+    ) -> Result<(), DeviceError> {
+        let (Some(page_size), None) = (self.spec.page_size, self.spec.key_lists) else {
+            return Ok(());
+        };
         let mut prefixes = std::mem::take(&mut self.prefixes);
         prefixes.find(batch, page_size, |index| {
             let work = &self.sequences[index];
@@ -114,7 +163,7 @@ impl Work {
             let has_room = work.rows > 0 && 2 * work.rows <= policy.kernel(work.phase).shared_rows;
             let step = policy.joins.sharing_step(work.split_keys).filter(|_| has_room)?;
             Some(Candidate::new(batch, index, work.phase, step))
-        });
+        })?;
         for (members, keys) in prefixes.iter() {
             let SequenceWork { phase, split_keys, .. } = self.sequences[members[0]];
             let split_keys = match policy.joins {
@@ -126,9 +175,10 @@ impl Work {
                     Some(policy.prefill.split_len(tiles * self.spec.kv_heads, rows, keys.len()))
                 }
             };
-            self.add_jobs(batch, policy, members, keys, split_keys);
+            self.add_jobs(batch, policy, members, keys, split_keys)?;
         }
         self.prefixes = prefixes;
+        Ok(())
     }
 
     /// Adds the jobs in which `sequences`, which have had the same splits so far, attend to `keys`.
@@ -139,7 +189,8 @@ impl Work {
         sequences: &[usize],
         keys: Range<usize>,
         split_keys: Option<usize>,
-    ) {
+    ) -> Result<(), DeviceError> {
+        reserve(&mut self.members, sequences.len())?;
         let (first_member, mut rows) = (self.members.len(), 0);
         for &sequence in sequences {
             self.members.push(Member { sequence, first_row: rows });
@@ -169,12 +220,14 @@ impl Work {
                 first_split: splits,
             };
             splits += job.splits();
+            reserve(&mut self.jobs, 1)?;
             self.jobs.push(job);
         }
         for &sequence in sequences {
             let work = &mut self.sequences[sequence];
             (work.splits, work.rest.start) = (splits, keys.end);
         }
+        Ok(())
     }
 }
 
@@ -191,7 +244,7 @@ fn serve(
         Some(lists) => (sequence.queries.len, group_size, 0..lists.entries * lists.index_block),
         None => (1, rows, sequence.visible.clone()),
     };
-    let phase = if band_rows <= policy.most_decode_rows { Phase::Decode } else { Phase::Prefill };
+    let phase = policy.phase(band_rows, keys.len());
     let kernel = policy.kernel(phase);
     let tiles = bands * parts(band_rows, kernel.rows);
     let len = kernel.split_len(tiles * spec.kv_heads, band_rows, keys.len());
@@ -203,21 +256,9 @@ fn serve(
     SequenceWork { phase, rows, splits: 0, split_keys, first_partial: 0, rest: keys }
 }
 
-/// How many parts of `size` hold `count` things, or one if there are none. It is nearly always one
-/// in decode, where dividing would be a third of the planning.
-#[inline]
-fn parts(count: usize, size: usize) -> usize {
-    if count <= size { 1 } else { count.div_ceil(size) }
-}
-
 /// What is added to a key's index to give the position at which splits and tiles are anchored.
 ///
-/// That is its absolute position, moved by a power of two so that it is never negative. With key
-/// lists, an index is a place in the list, and is its own position.
+/// With key lists, an index is a place in the list, and is its own position.
 fn origin(spec: &Spec, sequence: &CheckedSequence) -> usize {
     if spec.key_lists.is_some() { 0 } else { position_of_first_key(sequence) }
-}
-
-fn position_of_first_key(sequence: &CheckedSequence) -> usize {
-    (sequence.k_offset + (1 << 62)) as usize
 }

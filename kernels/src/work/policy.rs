@@ -2,7 +2,7 @@
 
 use std::ops::{Range, RangeInclusive};
 
-use super::parts;
+use super::job::parts;
 use crate::Phase;
 
 /// How a device wants a step to be cut.
@@ -29,18 +29,20 @@ pub struct KernelPolicy {
     pub keys_per_row: usize,
     /// A sequence is split until it alone has about this many items, over all its KV heads.
     pub items_wanted: usize,
-    /// Where a sequence with few rows takes several KV heads at once, it wants more items.
+    /// What is different for a sequence with few rows.
     pub few_rows: Option<FewRows>,
     /// Whether an item that has several splits' keys joins them just as the reduction would. A
     /// sequence that has enough items without splits is then left whole, however long it is.
     pub joins_within_item: bool,
 }
 
-/// A sequence with `at_most` this many rows wants its items for each of `heads_at_once`.
+/// What is done for a sequence with `at_most` this many rows, whose time goes on reading its keys.
 #[derive(Debug, Clone, Copy)]
-pub struct FewRows {
-    pub at_most: usize,
-    pub heads_at_once: usize,
+pub enum FewRows {
+    /// It takes several KV heads at once, and wants its items for each of them.
+    TakeHeads { at_most: usize, heads_at_once: usize },
+    /// It decodes if it has at least `from_keys`. So do any rows that have at most `few_keys`.
+    Decode { at_most: usize, from_keys: usize, few_keys: usize },
 }
 
 /// How a device joins the results of a row's splits.
@@ -56,6 +58,16 @@ pub enum Joins {
 }
 
 impl Policy {
+    /// The kernel for `rows` that share `keys`.
+    pub fn phase(&self, rows: usize, keys: usize) -> Phase {
+        let most_rows = match self.decode.few_rows {
+            Some(FewRows::Decode { few_keys, .. }) if keys <= few_keys => usize::MAX,
+            Some(FewRows::Decode { at_most, from_keys, .. }) if keys >= from_keys => at_most,
+            _ => self.most_decode_rows,
+        };
+        if rows <= most_rows { Phase::Decode } else { Phase::Prefill }
+    }
+
     pub fn kernel(&self, phase: Phase) -> &KernelPolicy {
         match phase {
             Phase::Prefill => &self.prefill,
@@ -68,7 +80,10 @@ impl KernelPolicy {
     /// The length of the splits that make enough items of `rows` over `keys`, given the items in
     /// each split.
     pub fn split_len(&self, items_per_split: usize, rows: usize, keys: usize) -> usize {
-        let heads = self.few_rows.filter(|few| rows <= few.at_most).map_or(1, |x| x.heads_at_once);
+        let heads = match self.few_rows {
+            Some(FewRows::TakeHeads { at_most, heads_at_once }) if rows <= at_most => heads_at_once,
+            _ => 1,
+        };
         let len = match parts(self.items_wanted * heads, items_per_split.max(1)) {
             1 => keys,
             splits => keys.div_ceil(splits),

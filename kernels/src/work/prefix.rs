@@ -6,7 +6,9 @@
 
 use std::ops::Range;
 
-use super::position_of_first_key;
+use heedful_hal::{DeviceError, reserve};
+
+use super::job::position_of_first_key;
 use crate::{CheckedBatch, Phase};
 
 /// A shorter prefix stays in the processor's caches, and is not worth its partial results.
@@ -72,23 +74,26 @@ impl Prefixes {
         batch: &CheckedBatch,
         page_size: usize,
         candidate: impl Fn(usize) -> Option<Candidate>,
-    ) {
+    ) -> Result<(), DeviceError> {
         self.runs.clear();
         self.members.clear();
         let mut by_page = std::mem::take(&mut self.by_page);
         let long =
             batch.sequences.iter().zip(0..).filter(|(x, _)| x.visible.len() >= MIN_SHARED_KEYS);
         by_page.clear();
+        reserve(&mut by_page, batch.sequences.len())?;
         by_page.extend(
             long.map(|(each, index)| u64::from(batch.pages[each.pages.start]) << 32 | index),
         );
         by_page.sort_unstable();
         for same in by_page.chunk_by(|a, b| a >> 32 == b >> 32).filter(|same| same.len() > 1) {
             self.group.clear();
+            reserve(&mut self.group, same.len())?;
             self.group.extend(same.iter().filter_map(|&tag| candidate(tag as u32 as usize)));
-            self.walk(batch, page_size);
+            self.walk(batch, page_size)?;
         }
         self.by_page = by_page;
+        Ok(())
     }
 
     /// The sequences of each shared run, and its keys.
@@ -96,9 +101,12 @@ impl Prefixes {
         self.runs.iter().map(|(members, keys)| (&self.members[members.clone()], keys.clone()))
     }
 
-    fn walk(&mut self, batch: &CheckedBatch, page_size: usize) {
+    fn walk(&mut self, batch: &CheckedBatch, page_size: usize) -> Result<(), DeviceError> {
         let Self { runs, members, group, pending, .. } = self;
-        group.sort_by_key(|each| each.kind);
+        // The crowds that wait never overlap.
+        pending.clear();
+        reserve(pending, group.len() / 2)?;
+        group.sort_unstable_by_key(|each| (each.kind, each.sequence));
         for same in crowds(group, |each| Some(each.kind)) {
             pending.push((same.clone(), group[same.start].kind.first_key));
         }
@@ -119,14 +127,17 @@ impl Prefixes {
             // A run that is too short is left to the smaller crowds, or to each sequence.
             if step.start - start >= MIN_SHARED_KEYS {
                 let first = members.len();
+                reserve(members, crowd.len())?;
+                reserve(runs, 1)?;
                 members.extend(crowd.iter().map(|each| each.sequence));
                 runs.push((first..members.len(), start..step.start));
                 start = step.start;
             }
-            crowd.sort_by_key(|each| pages(each, &step));
+            crowd.sort_unstable_by_key(|each| (pages(each, &step), each.sequence));
             let smaller = crowds(crowd, |each| pages(each, &step));
             pending.extend(smaller.map(|same| (offset + same.start..offset + same.end, start)));
         }
+        Ok(())
     }
 }
 

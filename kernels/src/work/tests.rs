@@ -87,7 +87,7 @@ fn steps() -> impl Strategy<Value = Step> {
 impl Step {
     fn plan(&self) -> Work {
         let mut work = Work::new(self.spec);
-        work.refill(&self.batch, &self.policy);
+        work.refill(&self.batch, &self.policy).unwrap();
         work
     }
 
@@ -173,7 +173,7 @@ proptest! {
             let Some(splits) = splits_of_rows(&work, index).pop() else { continue };
             let mut alone = Work::new(step.spec);
             let batch = CheckedBatch { sequences: vec![sequence.clone()], ..step.batch.clone() };
-            alone.refill(&batch, &step.policy);
+            alone.refill(&batch, &step.policy).unwrap();
             prop_assert_eq!(work.sequences[index].phase, alone.sequences[0].phase);
             if step.policy.joins == Joins::InOrder {
                 prop_assert_eq!(Some(splits), splits_of_rows(&alone, 0).pop());

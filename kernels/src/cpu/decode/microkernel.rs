@@ -1,81 +1,26 @@
 //! Reads a group of keys for each head and each pass of rows, by a loop made for its format.
 
-use std::{array::from_fn, ops::Range};
+use std::array::from_fn;
 
-use super::quad::Quad;
+use super::{
+    group::{Group, Rows, SCORE_STRIDE},
+    quad::Quad,
+};
 use crate::cpu::{
-    format::{BLOCK_LEN, Format, Offsets, Stored, padded_vectors},
-    leaf::LEAF_KEYS,
-    lookahead::LINE_BYTES,
+    blocking::PASS_ROWS,
+    format::{BLOCK_LEN, Format, padded_vectors},
     simd::{Simd, lanes_mut},
 };
-
-/// Keys that are read for all heads before the next: the commonest page size.
-pub const GROUP_KEYS: usize = 16;
-
-/// The most rows that a loop takes at once.
-pub const PASS_ROWS: usize = 4;
 
 /// Tokens that are shorter than this share a few pages of memory, in whichever order they are read.
 const LONG_TOKEN_BYTES: usize = 512;
 
-/// The most passes over a group.
-pub const MAX_PASSES: usize = 4;
-
-/// For each number of passes, which quad of the next group each pass prefetches as it reads each of
-/// its own. They share the four evenly, so that memory is busy during all of them.
-const TURNS: [[[u8; 4]; MAX_PASSES]; MAX_PASSES] = {
-    let (mut turns, mut index) = ([[[0; 4]; MAX_PASSES]; MAX_PASSES], 0);
-    while index < MAX_PASSES * MAX_PASSES * 4 {
-        let (passes, pass, quad) = (index / 4 / MAX_PASSES + 1, index / 4 % MAX_PASSES, index % 4);
-        turns[passes - 1][pass][quad] = ((4 * pass + quad) / passes) as u8;
-        index += 1;
-    }
-    turns
-};
-
-/// The floats from one row of scores to the next. A spare cache line spreads a column over L1's sets.
-pub const SCORE_STRIDE: usize = LEAF_KEYS + LINE_BYTES / size_of::<f32>();
-
-/// The keys of a whole group, four by four.
-pub type Quads = [[Offsets; 4]; GROUP_KEYS / 4];
-
-/// Some heads of up to [`GROUP_KEYS`] slots of K or of V.
-pub struct Group<'a> {
-    pub tensor: &'a Stored<'a>,
-    pub heads: Range<usize>,
-    pub first_slot: usize,
-    pub quads: &'a [[Offsets; 4]],
-    /// The group that is read next, and so is prefetched now.
-    pub ahead: Ahead<'a>,
-}
-
-/// Where the rows of a group are.
-#[derive(Clone, Copy)]
-pub struct Ahead<'a> {
-    /// The address that the offsets of KV head 0 count from.
-    pub start: usize,
-    pub head_stride: usize,
-    pub quads: &'a Quads,
-}
-
-/// The rows that read a group, head after head.
-pub struct Rows<'a, S: Simd> {
-    /// For K the queries, and for V the sums of values.
-    pub vectors: &'a mut [S::Vector],
-    pub stride: usize,
-    /// For K the scores to write, and for V the weights.
-    pub scores: &'a mut [S::Vector],
-    /// How many times `R` rows each head has.
-    pub passes: usize,
-}
-
 /// An instance of [`read`].
 pub type Microkernel<S> = unsafe fn(S, &Group<'_>, Rows<'_, S>);
 
-/// The loop for K or for V in format `F`, with `rows` in each pass.
+/// The loop for K or for V in format `F`, for heads of so many rows in one pass or in two.
 pub fn select<S: Simd, F: Format, const VALUES: bool>(rows: usize) -> Microkernel<S> {
-    match rows {
+    match rows / rows.div_ceil(PASS_ROWS) {
         1 => read::<S, F, 1, VALUES>,
         2 => read::<S, F, 2, VALUES>,
         3 => read::<S, F, 3, VALUES>,
@@ -91,7 +36,7 @@ unsafe fn read<S: Simd, F: Format, const R: usize, const VALUES: bool>(
     group: &Group<'_>,
     rows: Rows<'_, S>,
 ) {
-    let Rows { vectors, stride, scores, passes } = rows;
+    let (Rows { vectors, stride, scores }, passes) = (rows, group.head_rows / R);
     let (&Group { tensor, first_slot, quads, ahead, .. }, heads) = (group, group.heads.clone());
     let scores = lanes_mut(scores);
     let scale_of_block = &tensor.scale_of_block[..tensor.dim.div_ceil(BLOCK_LEN)];
@@ -120,12 +65,13 @@ unsafe fn read<S: Simd, F: Format, const R: usize, const VALUES: bool>(
                     let scales =
                         scales.bytes.as_ptr().wrapping_add(scales.layout.offset([0, 0, head]));
                     let start = ahead.start + head * ahead.head_stride;
-                    for (pass, turns) in TURNS[passes - 1][..passes].iter().enumerate() {
+                    for pass in 0..passes {
                         let row = (index * passes + pass) * R;
                         let vectors = from_fn(|r| vectors.wrapping_add((row + r) * stride));
                         let scores = scores.wrapping_add(row * SCORE_STRIDE + first_slot);
                         for (place, keys) in (first..end).zip(&quads[first..end]) {
-                            let next = &ahead.quads[usize::from(turns[place % 4]) % 4];
+                            // Two passes share the prefetching, so that memory is busy during both.
+                            let next = &ahead.quads[((4 * pass + place) >> (passes - 1)) % 4];
                             let quad = Quad {
                                 rows: from_fn(|key| data.wrapping_add(keys[key][0])),
                                 scales: from_fn(|key| scales.wrapping_add(keys[key][1])),

@@ -1,21 +1,20 @@
 //! Streams a leaf of K or of V through a microkernel, a group of keys at a time.
 
-use std::{array::from_fn, ops::Range};
+use std::ops::Range;
 
-use super::microkernel::{
-    Ahead, GROUP_KEYS, Group, Microkernel, Quads, Rows, SCORE_STRIDE, select,
+use super::{
+    group::{Ahead, GROUP_KEYS, Group, Quads, Rows},
+    microkernel::{Microkernel, select},
+    widened::{Widened, passes},
 };
-use crate::{
-    DType, KvFormat,
-    cpu::{
-        element::F32,
-        format::{BLOCK_LEN, Offsets, Pairs, Stored, padded_vectors, with_format},
-        leaf::{LEAF_KEYS, Slots, span},
-        lookahead::{LINE_BYTES, prefetch_row},
-        rows::{self, RowLayout},
-        simd::{Simd, prefetch},
-        workspace::Workspace,
-    },
+use crate::cpu::{
+    blocking::{MAX_PASSES, PASS_ROWS},
+    format::{BLOCK_LEN, Offsets, Pairs, Stored, padded_vectors, with_format},
+    leaf::{LEAF_KEYS, Slots, span},
+    lookahead::{KEYS_TO_A_STEP, LINE_BYTES, Queue, prefetch_row},
+    rows,
+    simd::{Simd, prefetch},
+    workspace::Workspace,
 };
 
 /// K or V at one leaf.
@@ -63,34 +62,45 @@ impl<'a> Side<'a> {
 pub enum Reader<S: Simd> {
     /// By a loop for its format.
     InRegisters(Microkernel<S>),
-    /// By the loop for f32, once it has been widened into L1.
-    Widened(Microkernel<S>),
+    /// Once it has been widened into L1.
+    Widened,
 }
 
 impl<S: Simd> Reader<S> {
-    pub fn new<const VALUES: bool>(tensor: &Stored<'_>, pass_rows: usize, passes: usize) -> Self {
-        // Each pass would dequantize again.
-        let is_cheaper_once = passes > 2 && tensor.dtype.size() == 1;
+    pub fn new<const VALUES: bool>(tensor: &Stored<'_>, head_rows: usize) -> Self {
+        // Each pass widens again, which with 16 registers costs more for a byte than a store does.
+        let is_dear = S::REGISTERS < 32 && tensor.dtype.size() == 1;
+        let most_rows = if is_dear { PASS_ROWS } else { MAX_PASSES * PASS_ROWS };
         if S::READS_IN_REGISTERS
             && tensor.dim >= BLOCK_LEN
-            && !is_cheaper_once
-            && let Some(direct) = with_format!(tensor, F => select::<S, F, VALUES>(pass_rows))
+            && head_rows <= most_rows
+            && let Some(direct) = with_format!(tensor, F => select::<S, F, VALUES>(head_rows))
         {
             return Self::InRegisters(direct);
         }
-        Self::Widened(select::<S, F32, VALUES>(pass_rows))
+        Self::Widened
     }
 }
 
 pub struct Stream<'a, S: Simd> {
     heads: Range<usize>,
+    head_rows: usize,
     /// One head of one group.
     widened: &'a mut [[S::Vector; 2]],
 }
 
 impl<'a, S: Simd> Stream<'a, S> {
-    pub fn new(workspace: &mut Workspace<'a>, heads: Range<usize>, dim: usize) -> Self {
-        Self { heads, widened: workspace.take(GROUP_KEYS * padded_vectors::<S>(dim) / 2) }
+    pub fn new(
+        workspace: &mut Workspace<'a>,
+        heads: Range<usize>,
+        head_rows: usize,
+        dim: usize,
+    ) -> Self {
+        Self {
+            heads,
+            head_rows,
+            widened: workspace.take(GROUP_KEYS * padded_vectors::<S>(dim) / 2),
+        }
     }
 
     /// How many groups lie between one that is read and the one that it prefetches.
@@ -113,15 +123,14 @@ impl<'a, S: Simd> Stream<'a, S> {
     }
 
     /// Reads `side` for `rows`. Its last groups prefetch the first of `then`.
-    pub fn read(
+    pub fn read<const VALUES: bool>(
         &mut self,
         simd: S,
         reader: Reader<S>,
         side: Side<'_>,
         then: Option<Side<'_>>,
-        rows: Rows<'_, S>,
+        mut rows: Rows<'_, S>,
     ) {
-        let Rows { vectors, stride, scores, passes } = rows;
         if let Some(then) = then {
             // A group is often a page, whose entries in the page table are then one line of memory.
             self.touch(then.tensor, then.table.iter().step_by(GROUP_KEYS));
@@ -137,15 +146,16 @@ impl<'a, S: Simd> Stream<'a, S> {
             let group = Group {
                 tensor: side.tensor,
                 heads: self.heads.clone(),
+                head_rows: self.head_rows,
                 first_slot: group * GROUP_KEYS + 4 * quads.start,
                 quads: &side.quads(group)[quads],
                 ahead: self.look_ahead(next_side.tensor, next_side.quads(next_group)),
             };
-            let rows = Rows { vectors, stride, scores, passes };
+            let rows = rows.from(0);
             match reader {
                 // SAFETY: the keys are those of a leaf's table, which has been checked.
                 Reader::InRegisters(microkernel) => unsafe { microkernel(simd, &group, rows) },
-                Reader::Widened(microkernel) => self.read_widened(simd, microkernel, &group, rows),
+                Reader::Widened => self.read_widened::<VALUES>(simd, &group, rows),
             }
         }
     }
@@ -173,59 +183,43 @@ impl<'a, S: Simd> Stream<'a, S> {
             }
         }
         self.touch(tensor, quads.as_flattened().iter());
-        Ahead { start: rows.bytes.as_ptr().addr(), head_stride: rows.layout.byte_strides[2], quads }
+        let (head_stride, row_bytes) = (rows.layout.byte_strides[2], rows.layout.row_bytes);
+        Ahead { start: rows.bytes.as_ptr().addr(), head_stride, row_bytes, quads }
     }
 
-    fn read_widened(
+    fn read_widened<const VALUES: bool>(
         &mut self,
         simd: S,
-        microkernel: Microkernel<S>,
         group: &Group<'_>,
-        rows: Rows<'_, S>,
+        mut rows: Rows<'_, S>,
     ) {
-        let (&Group { tensor, ahead, .. }, keys) = (group, group.quads.as_flattened());
-        let row_len = padded_vectors::<S>(tensor.dim) / 2;
-        let row_bytes = row_len * size_of::<[S::Vector; 2]>();
-        let quads: Quads = from_fn(|quad| from_fn(|key| [(4 * quad + key) * row_bytes, 0]));
-        let plain = |row_bytes| rows::Rows {
-            bytes: &[],
-            layout: RowLayout { row_bytes, byte_strides: [0; 3] },
-        };
-        let dim = tensor.dim.max(BLOCK_LEN);
-        let form = Stored::new(
-            plain(dim * size_of::<f32>()),
-            plain(0),
-            DType::F32,
-            KvFormat::Elements,
-            dim,
-        );
-        let head_rows = rows.scores.len() * S::LANES / SCORE_STRIDE / group.heads.len();
-
+        let &Group { tensor, ahead, first_slot, head_rows, .. } = group;
+        let (keys, dim) = (group.quads.as_flattened(), tensor.dim);
+        let steps = keys.len() / KEYS_TO_A_STEP
+            + passes::<S>(head_rows) * Widened::<S>::steps::<VALUES>(keys.len(), dim);
+        let mut waiting = [[0; 2]; GROUP_KEYS];
         for (index, head) in group.heads.clone().enumerate() {
-            let to = Pairs { pairs: self.widened, key_stride: row_len, pair_stride: 1 };
+            let (mut queue, start) =
+                (Queue::new(&mut waiting), ahead.start + head * ahead.head_stride);
+            queue.extend(
+                ahead.quads.as_flattened().iter().map(|key| start + key[0]),
+                ahead.row_bytes,
+            );
+            let mut lookahead = queue.paced(steps);
+
+            let key_stride = padded_vectors::<S>(dim) / 2;
+            let to = Pairs { pairs: self.widened, key_stride, pair_stride: 1 };
+            tensor.widen_while(simd, keys, head, to, &mut lookahead);
+            let vectors = self.widened.as_flattened();
+            let widened = Widened { vectors, keys: keys.len(), dim, first_slot };
+            let rows = rows.from(index * head_rows);
             simd.enter(
                 #[inline(always)]
-                move || {
-                    tensor.widen(simd, keys, head, to, |key| {
-                        let start = ahead.start
-                            + head * ahead.head_stride
-                            + ahead.quads.as_flattened()[key][0];
-                        prefetch_row([start, start + tensor.rows.layout.row_bytes]);
-                    });
+                move || match VALUES {
+                    true => widened.add_values(simd, rows, head_rows, &mut lookahead),
+                    false => widened.score(simd, rows, head_rows, &mut lookahead),
                 },
             );
-            let bytes = bytemuck::cast_slice(self.widened.as_flattened());
-            let group = Group {
-                tensor: &Stored { rows: rows::Rows { bytes, ..form.rows }, ..form },
-                heads: 0..1,
-                first_slot: group.first_slot,
-                quads: &quads[..group.quads.len()],
-                ahead: Ahead { start: bytes.as_ptr().addr(), head_stride: 0, quads: &quads },
-            };
-            let vectors = &mut rows.vectors[index * head_rows * rows.stride..];
-            let scores = &mut rows.scores[index * head_rows * SCORE_STRIDE / S::LANES..];
-            // SAFETY: the offsets are those of the rows that have just been widened.
-            unsafe { microkernel(simd, &group, Rows { vectors, scores, ..rows }) };
         }
     }
 }

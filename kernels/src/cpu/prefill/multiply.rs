@@ -1,4 +1,4 @@
-//! The matrix product that prefill spends nine tenths of its time in.
+//! The matrix product that prefill spends most of its time in.
 //!
 //! A *panel* is `PANEL_ROWS` rows, stored with the same vector of every row side by side, so each
 //! scalar to broadcast is at a constant offset. A *strip* is two vectors wide, and is streamed from
@@ -44,8 +44,8 @@ pub struct Strips<'a, S: Simd> {
     pub units: Option<&'a [S::Vector]>,
 }
 
-/// A panel, to be multiplied by strips in format `P`.
-pub struct Panel<'a, S: Simd, P> {
+/// A panel of queries or of weights, to be multiplied by strips in format `P`.
+pub struct Factor<'a, S: Simd, P> {
     pub product: P,
     pub vectors: &'a [S::Vector],
     /// If the values are in pairs, the factor on each row's results.
@@ -62,7 +62,7 @@ pub fn computed_rows<S: Simd>(rows: usize) -> usize {
     rows.next_multiple_of(S::PANEL_ROWS / 3)
 }
 
-impl<S: Simd, P: Product<S>> Panel<'_, S, P> {
+impl<S: Simd, P: Product<S>> Factor<'_, S, P> {
     /// Writes `columns` of the panel `out`.
     pub fn write(
         &self,

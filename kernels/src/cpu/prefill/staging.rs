@@ -1,17 +1,15 @@
-//! Widens one head of a leaf into the strips that a [`Panel`](super::multiply::Panel) is multiplied by.
+//! Widens one head of a leaf into the strips that a panel is multiplied by.
 
 use std::ops::Range;
 
-use super::{
-    multiply::{Order, Strips},
-    panels::Task,
-};
+use super::multiply::{Order, Strips};
 use crate::{
     Spec,
     cpu::{
-        format::{Offsets, Pairs, Stored, overlap, overlap_key, padded_vectors},
+        call::Call,
+        format::{Pairs, overlap, overlap_key, padded_vectors},
         leaf::{LEAF_KEYS, Leaf, Slots, span},
-        lookahead::Lookahead,
+        lookahead::{KEYS_TO_A_STEP, Lookahead},
         product::{
             Product,
             pack::{self, Bound},
@@ -23,9 +21,6 @@ use crate::{
 
 /// A strip of V has a pair for each key, and one more so that strips fall in different sets of L1.
 const VALUE_STRIP_LEN: usize = LEAF_KEYS + 1;
-
-/// Widening this many keys takes about as long as the product takes between two prefetches.
-const KEYS_TO_A_STEP: usize = 4;
 
 pub struct Staging<'a, S: Simd> {
     /// K transposed: a strip for each two vectors of keys, with a pair for each dimension.
@@ -92,7 +87,7 @@ impl<'a, S: Simd> Staging<'a, S> {
         &mut self,
         simd: S,
         product: P,
-        &Task { call, order, .. }: &Task<'_>,
+        (call, order): (&Call<'_>, Order),
         leaf: &Leaf<'_>,
         ahead: &mut Lookahead<'_>,
     ) {
@@ -101,7 +96,7 @@ impl<'a, S: Simd> Staging<'a, S> {
         for column in columns.clone() {
             let slots = column * S::LANES..(column + 1) * S::LANES;
             let rows = Pairs { pairs: self.rows, key_stride: row_len, pair_stride: 1 };
-            widen(simd, &call.k, &table.k[slots], leaf.kv_head, rows, ahead);
+            call.k.widen_while(simd, &table.k[slots], leaf.kv_head, rows, ahead);
             if const { P::DEPTH > 1 } {
                 self.pack_keys(simd, product, column, row_len);
             } else if order == Order::ByLanes {
@@ -116,12 +111,12 @@ impl<'a, S: Simd> Staging<'a, S> {
         if const { P::DEPTH == 1 } {
             let pairs = &mut self.values[slots.start..];
             let strips = Pairs { pairs, key_stride: 1, pair_stride: VALUE_STRIP_LEN };
-            return widen(simd, &call.v, &table.v[slots], leaf.kv_head, strips, ahead);
+            return call.v.widen_while(simd, &table.v[slots], leaf.kv_head, strips, ahead);
         }
         let row_len = padded_vectors::<S>(call.v.dim) / 2;
         for first in slots.step_by(2 * S::LANES) {
             let rows = Pairs { pairs: self.rows, key_stride: row_len, pair_stride: 1 };
-            widen(simd, &call.v, &table.v[first..][..2 * S::LANES], leaf.kv_head, rows, ahead);
+            call.v.widen_while(simd, &table.v[first..][..2 * S::LANES], leaf.kv_head, rows, ahead);
             self.pack_values(simd, product, first, row_len);
         }
     }
@@ -192,27 +187,4 @@ impl<'a, S: Simd> Staging<'a, S> {
             },
         );
     }
-}
-
-#[inline(never)]
-fn widen<S: Simd>(
-    simd: S,
-    tensor: &Stored<'_>,
-    keys: &[Offsets],
-    head: usize,
-    to: Pairs<'_, S>,
-    ahead: &mut Lookahead<'_>,
-) {
-    let mut lookahead = *ahead;
-    *ahead = simd.enter(
-        #[inline(always)]
-        move || {
-            tensor.widen(simd, keys, head, to, |key| {
-                if key % KEYS_TO_A_STEP == 0 {
-                    lookahead.step()
-                }
-            });
-            lookahead
-        },
-    );
 }

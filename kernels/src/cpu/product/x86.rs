@@ -3,7 +3,7 @@
 //! The integer multiply-adds are written out. Given intrinsics, the compiler regroups the additions,
 //! as it may for integers, and the sums then no longer fit in registers.
 
-use std::arch::{asm, x86_64::*};
+use std::arch::asm;
 
 use bytemuck::cast;
 use heedful_hal::cpu::{Products, SimdLevel};
@@ -13,6 +13,7 @@ use crate::cpu::simd::{
     Simd,
     avx2::{self, Avx2},
     avx512::{Avx512, Vector},
+    avx512_instructions::*,
     enter,
 };
 
@@ -126,16 +127,6 @@ impl Product<Avx2> for Avx2Int16 {
         // SAFETY: `self` proves that the CPU has the instructions.
         cast(unsafe { _mm256_cvtepi32_ps(cast(sums)) })
     }
-}
-
-#[inline]
-#[target_feature(enable = "avx512f,avx512vnni")]
-fn dot_512(a: __m512i, b: __m512i, mut sums: __m512i) -> __m512i {
-    // SAFETY: the instruction is enabled, and touches only these registers.
-    unsafe {
-        asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack, preserves_flags));
-    }
-    sums
 }
 
 #[inline]

@@ -1,10 +1,8 @@
 //! AVX-512: 32 registers of 16 lanes.
 
-use std::arch::x86_64::*;
-
 use heedful_hal::cpu::SimdLevel;
 
-use super::{Simd, VectorBytes, enter, lanewise, vector_of};
+use super::{Simd, VectorBytes, avx512_instructions::*, enter, lanewise, vector_of};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());

@@ -7,11 +7,15 @@
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+#[cfg(target_arch = "x86_64")]
+#[cfg_attr(heedful_avx512_model, path = "avx512_model.rs")]
+pub mod avx512_instructions;
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
 pub mod portable;
 
 use bytemuck::Pod;
+use heedful_hal::{DeviceError, cpu::SimdLevel};
 
 /// The most lanes of any level.
 pub const MAX_LANES: usize = 16;
@@ -218,6 +222,10 @@ pub fn prefetch(address: usize) {
     let _ = address;
 }
 
+pub fn lacks(level: SimdLevel) -> DeviceError {
+    DeviceError::Unsupported(format!("this CPU lacks {level}"))
+}
+
 /// `Some($body)`, evaluated with `$S` as the token type of `$level`, or `None` if this build has no
 /// kernels for the level.
 macro_rules! with_simd {
@@ -247,7 +255,8 @@ macro_rules! enter {
     ($features:literal) => {
         #[inline(always)]
         fn enter<R>(self, work: impl FnOnce() -> R) -> R {
-            #[target_feature(enable = $features)]
+            #[cfg_attr(not(heedful_avx512_model), target_feature(enable = $features))]
+            #[cfg_attr(heedful_avx512_model, target_feature(enable = "avx2,fma,f16c"))]
             #[inline(never)]
             fn enabled<R>(work: impl FnOnce() -> R) -> R {
                 work()

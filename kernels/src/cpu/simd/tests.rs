@@ -1,7 +1,5 @@
 //! Each level's operations across lanes, against scalar code.
 
-use heedful_hal::cpu::SimdLevel;
-
 use super::*;
 
 fn vector<S: Simd>(lane: impl Fn(usize) -> f32) -> S::Vector {

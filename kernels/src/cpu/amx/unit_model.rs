@@ -1,12 +1,8 @@
-//! Stands in for `unit.rs` under `--cfg heedful_amx_model`, with the same bits, on any CPU that has
-//! AVX-512 BF16. It is for tests, and is very slow.
-
-#[path = "model.rs"]
-mod model;
+//! Stands in for `unit.rs` under `--cfg heedful_amx_model`. It has the same bits, and is very slow.
 
 use bytemuck::cast;
 
-use super::Tile;
+use super::{model, tile::Tile};
 
 pub struct Unit([model::Tile; 8]);
 

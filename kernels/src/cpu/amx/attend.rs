@@ -7,17 +7,20 @@
 use std::{array::from_fn, f32::consts::LOG2_E};
 
 use super::{
-    BLOCKS, Branch, Operand, STEP,
-    scheme::{SCHEMES, Terms, parts},
+    multiply::{multiply, take},
+    scheme::{Scheme, parts},
     staging::Staging,
+    tile::{BLOCKS, Branch, LEAF_BLOCKS, Operand},
     unit::Unit,
     vectors::Vectors,
+    weights::{peak, raise, rescale, weigh},
 };
 use crate::cpu::{
     call::Call,
     leaf::{LEAF_KEYS, Leaf},
     lookahead::Lookahead,
     math::tanh,
+    prefill::sweep::Panel,
     query::Query,
     simd::{
         Simd,
@@ -52,27 +55,48 @@ impl<'a> Scratch<'a> {
             scores: workspace.take(2),
             weights: workspace.take(2 * BLOCKS),
             references: workspace.take(BLOCKS),
-            biases: workspace.take(LEAF_KEYS / STEP),
+            biases: workspace.take(LEAF_BLOCKS),
         }
     }
 }
 
-pub struct Panel<'a> {
+/// One panel's pass over one branch.
+pub struct Pass<'a> {
     pub ops: Vectors,
     pub call: &'a Call<'a>,
     pub branch: &'a Branch<'a>,
     pub staging: &'a Staging<'a>,
-    pub first_row: usize,
-    pub queries: &'a [Query],
+    pub panel: Panel<'a>,
     pub q: &'a [Operand],
     /// A bit for each block that some row sees, and for each that all see whole.
     pub seen: u32,
     pub solid: u32,
 }
 
-impl Panel<'_> {
-    /// Fills `state`, for `HALVES` times 16 rows. The tiles of sums are zero before and after.
-    pub fn attend<const SCHEME: usize, const HALVES: usize>(
+impl Pass<'_> {
+    /// Fills `state`. The tiles of sums are zero before and after.
+    pub fn attend(
+        &self,
+        unit: &mut Unit,
+        scratch: &mut Scratch<'_>,
+        state: State<'_, Avx512>,
+        ahead: &mut Lookahead<'_>,
+    ) {
+        let attend = match (self.staging.scheme.0, self.panel.queries.len() > 16) {
+            (1, false) => Self::attend_by::<1, 1>,
+            (1, true) => Self::attend_by::<1, 2>,
+            (3, false) => Self::attend_by::<3, 1>,
+            (3, true) => Self::attend_by::<3, 2>,
+            (5, false) => Self::attend_by::<5, 1>,
+            (5, true) => Self::attend_by::<5, 2>,
+            (_, false) => Self::attend_by::<6, 1>,
+            (_, true) => Self::attend_by::<6, 2>,
+        };
+        attend(self, unit, scratch, state, ahead);
+    }
+
+    /// The same, for one scheme and `HALVES` times 16 rows.
+    fn attend_by<const SCHEME: usize, const HALVES: usize>(
         &self,
         unit: &mut Unit,
         scratch: &mut Scratch<'_>,
@@ -82,8 +106,8 @@ impl Panel<'_> {
         let Self { ops, call, staging, q, .. } = *self;
         let (simd, spec) = (ops.0, call.spec);
         // A positive scale keeps the order of scores, so it can wait until they are exponentiated.
-        let is_plain = !(spec.softcap || spec.alibi || spec.bias) && call.params.q_scale > 1e-30;
-        let scale = if is_plain { call.params.q_scale } else { 1.0 };
+        let is_plain = !(spec.softcap || spec.alibi || spec.bias) && call.q_scale > 1e-30;
+        let scale = if is_plain { call.q_scale } else { 1.0 };
         let (mut blocks, mut count) = ([0; BLOCKS], 0);
         for block in (0..BLOCKS).filter(|block| self.seen >> block & 1 != 0) {
             (blocks[count], count) = (block, count + 1);
@@ -91,7 +115,7 @@ impl Panel<'_> {
         ops.enter(
             #[inline(always)]
             move || {
-                let (terms, sum_terms) = const { (SCHEMES[SCHEME].scores, SCHEMES[SCHEME].sums) };
+                let (terms, sum_terms) = const { (Scheme(SCHEME).scores(), Scheme(SCHEME).sums()) };
                 let ([k_parts, q_parts], [v_parts, w_parts]) = (parts(terms), parts(sum_terms));
                 let (blocks, steps, mut ahead) = (&blocks[..count], q.len() / q_parts, *lookahead);
                 let operands = |block: usize| {
@@ -215,15 +239,14 @@ impl Panel<'_> {
     /// The leaf that has `block`, and which of its blocks that is.
     #[inline(always)]
     fn locate(&self, block: usize) -> (&Leaf<'_>, usize) {
-        (&self.branch[block * STEP / LEAF_KEYS], block % (LEAF_KEYS / STEP))
+        (&self.branch[block / LEAF_BLOCKS], block % LEAF_BLOCKS)
     }
 
     /// A hidden key's score is replaced rather than added to, so a NaN in its K goes no further.
     #[inline(always)]
     fn hide(&self, block: usize, scores: &mut Scores) {
         let (leaf, block) = self.locate(block);
-        let rows = &leaf.rows[self.first_row..][..self.queries.len()];
-        for (rows, scores) in rows.chunks(16).zip(scores) {
+        for (rows, scores) in self.panel.rows(leaf).chunks(16).zip(scores) {
             let mut words = [0; 16];
             for (word, slots) in words.iter_mut().zip(bytemuck::cast_slice::<_, [u32; 4]>(rows)) {
                 *word = slots[block];
@@ -242,7 +265,7 @@ impl Panel<'_> {
         scores: &mut Scores,
         (added, of_leaf): (&mut [Scores], &mut usize),
     ) {
-        let Self { ops, call, queries, .. } = *self;
+        let Self { ops, call, panel: Panel { first_row, queries, .. }, .. } = *self;
         let (simd, (leaf, block)) = (ops.0, self.locate(block));
         let is_biased = call.spec.alibi || queries.iter().any(Query::has_bias);
         ops.enter(
@@ -251,7 +274,7 @@ impl Panel<'_> {
                 if is_biased && std::mem::replace(of_leaf, leaf.number) != leaf.number {
                     for (row, query) in queries.iter().enumerate() {
                         let mut vectors = [simd.zero(); LEAF_KEYS / 16];
-                        if leaf.rows[self.first_row + row] != 0 {
+                        if leaf.rows[first_row + row] != 0 {
                             biases(simd, call, leaf, query, &mut vectors);
                         }
                         for (index, vector) in vectors.into_iter().enumerate() {
@@ -262,8 +285,8 @@ impl Panel<'_> {
                 let tiles = scores.as_flattened_mut().iter_mut().zip(added[block].as_flattened());
                 for (scores, added) in tiles.take(2 * queries.len().div_ceil(16)) {
                     for score in &mut *scores {
-                        *score = simd.mul(*score, simd.splat(call.params.q_scale));
-                        if let Some(cap) = call.params.softcap {
+                        *score = simd.mul(*score, simd.splat(call.q_scale));
+                        if let Some(cap) = call.softcap {
                             *score = simd.mul(
                                 simd.splat(cap),
                                 tanh(simd, simd.mul(*score, simd.splat(cap.recip()))),
@@ -284,161 +307,4 @@ impl Panel<'_> {
 #[inline(always)]
 fn run(mut work: impl FnMut()) {
     work()
-}
-
-/// Adds one step of a product to tiles 0 to 3, and calls `between` after each tile's share.
-#[inline(always)]
-fn multiply<const HALVES: usize>(
-    unit: &mut Unit,
-    terms: Terms,
-    a: &[Operand],
-    b: &[Operand],
-    mut between: impl FnMut(),
-) {
-    let mut before = (usize::MAX, usize::MAX);
-    for &(i, j) in terms {
-        let (is_new_a, is_new_b) = (i != before.0, j != before.1);
-        before = (i, j);
-        if is_new_b {
-            unit.load::<6>(&b[j][0]);
-        }
-        if is_new_a {
-            unit.stream::<4>(&a[i][0]);
-        }
-        unit.multiply::<0, 4, 6>();
-        between();
-        if HALVES == 2 {
-            if is_new_b {
-                unit.load::<7>(&b[j][1]);
-            }
-            unit.multiply::<1, 4, 7>();
-            between();
-        }
-        if is_new_a {
-            unit.stream::<5>(&a[i][1]);
-        }
-        unit.multiply::<2, 5, 6>();
-        between();
-        if HALVES == 2 {
-            unit.multiply::<3, 5, 7>();
-            between();
-        }
-    }
-}
-
-/// Moves the sums of [`multiply`] to `low` and `high`, and calls `between` after each tile.
-#[inline(always)]
-fn take<const HALVES: usize>(
-    unit: &mut Unit,
-    [low, high]: [&mut Operand; 2],
-    mut between: impl FnMut(),
-) {
-    unit.take::<0>(&mut low[0]);
-    between();
-    if HALVES == 2 {
-        unit.take::<1>(&mut high[0]);
-        between();
-    }
-    unit.take::<2>(&mut low[1]);
-    between();
-    if HALVES == 2 {
-        unit.take::<3>(&mut high[1]);
-        between();
-    }
-}
-
-/// Each row's largest score that is not NaN, and at least `f32::MIN`.
-#[inline(always)]
-fn peak(Vectors(simd, _): Vectors, scores: &Operand) -> Vector {
-    let mut peaks = [simd.splat(f32::MIN); 4];
-    for (key, &score) in scores.as_flattened().iter().enumerate() {
-        peaks[key % 4] = simd.max(score, peaks[key % 4]);
-    }
-    simd.max(simd.max(peaks[0], peaks[1]), simd.max(peaks[2], peaks[3]))
-}
-
-/// Stores the weights of a pair of keys in each part of `to`, and gives their sum.
-#[inline(always)]
-fn weigh(
-    ops: Vectors,
-    (scores, reference, gain): (&Operand, Vector, Vector),
-    to: &mut [Operand],
-    half: usize,
-    pair: usize,
-) -> Vector {
-    let (simd, pair, scores) = (ops.0, pair % 16, scores.as_flattened());
-    let a = ops.exp2(simd.mul(simd.sub(scores[2 * pair], reference), gain), to.len() > 1);
-    let b = ops.exp2(simd.mul(simd.sub(scores[2 * pair + 1], reference), gain), to.len() > 1);
-    put(ops, [a, b], to, half, pair)
-}
-
-/// With one part, the weights are cut short and not rounded.
-#[inline(always)]
-fn put(ops: Vectors, [a, b]: [Vector; 2], to: &mut [Operand], half: usize, pair: usize) -> Vector {
-    let simd = ops.0;
-    let [large, small] = to else {
-        to[0][half][pair] = ops.pair(a, b);
-        return simd.add(ops.high(a), ops.high(b));
-    };
-    let (of_a, of_b) = (ops.nearest(a), ops.nearest(b));
-    large[half][pair] = ops.pair(of_a, of_b);
-    small[half][pair] = ops.pair(ops.nearest(simd.sub(a, of_a)), ops.nearest(simd.sub(b, of_b)));
-    simd.add(a, b)
-}
-
-/// Makes a block's peak the reference of `lanes`, and weighs the block again. Gives the references,
-/// the factor that earlier weights need, and the block's sum. No other lane changes.
-#[inline(never)]
-fn raise(
-    ops: Vectors,
-    lanes: u32,
-    (scores, old, gain): (&Operand, Vector, Vector),
-    weights: &mut [Operand],
-    half: usize,
-) -> [Vector; 3] {
-    let simd = ops.0;
-    ops.enter(
-        #[inline(always)]
-        move || {
-            let (new, mut sum) = (simd.select_lanes(lanes, peak(ops, scores), old), simd.zero());
-            for pair in 0..16 {
-                sum = simd.add(sum, weigh(ops, (scores, new, gain), weights, half, pair));
-            }
-            [new, ops.exp2(simd.mul(simd.sub(old, new), gain), true), sum]
-        },
-    )
-}
-
-/// Moves a block's weights from one reference to a higher one. Where they are equal, no bit changes.
-#[inline(never)]
-fn rescale(ops: Vectors, [old, new, gain]: [Vector; 3], weights: &mut [Operand], half: usize) {
-    let (simd, parts) = (ops.0, weights.len());
-    ops.enter(
-        #[inline(always)]
-        move || {
-            let (lanes, factor) = (
-                simd.differing_lanes(old, new),
-                ops.exp2(simd.mul(simd.sub(old, new), gain), true),
-            );
-            // A smaller weight could become subnormal, which is a hundred times slower.
-            let least = simd.div(simd.splat(1e-28), factor);
-            for pair in 0..16 {
-                let kept = [weights[0][half][pair], weights[parts - 1][half][pair]];
-                let mut both = [simd.zero(); 2];
-                for &part in &kept[..parts] {
-                    both = [simd.add(both[0], ops.low(part)), simd.add(both[1], ops.high(part))];
-                }
-                for weight in &mut both {
-                    *weight = simd.mul(simd.zero_where_less(*weight, least, *weight), factor);
-                    if parts == 1 {
-                        *weight = ops.nearest(*weight);
-                    }
-                }
-                put(ops, both, weights, half, pair);
-                for (part, kept) in weights.iter_mut().zip(kept) {
-                    part[half][pair] = simd.select_lanes(lanes, part[half][pair], kept);
-                }
-            }
-        },
-    );
 }
