@@ -2,6 +2,8 @@
 
 import sys as _sys
 
+import _heedful_hook
+
 from . import key_ranges
 from . import transformers as transformers
 from ._append import append
@@ -9,10 +11,15 @@ from ._merge import merge_states
 from ._native import VERSION as _VERSION
 from ._plan import Plan
 from ._sdpa import save_case, scaled_dot_product_attention
-from ._threads import set_num_threads
+from ._switch import disable, enable, stats
+from ._threads import cpu_info, set_num_threads
 
-if _sys.modules.get("torch") is not None:
+# While PyTorch itself is loading, only the switch is wanted, and the operators would slow its start.
+_torch = _sys.modules.get("torch")
+if _torch is not None and not getattr(_torch.__spec__, "_initializing", False):
     from . import ops as ops
+
+    _heedful_hook.list_switch()
 
 __version__ = _VERSION
 
@@ -20,9 +27,13 @@ __version__ = _VERSION
 __all__ = [
     "Plan",
     "append",
+    "cpu_info",
+    "disable",
+    "enable",
     "key_ranges",
     "merge_states",
     "save_case",
     "scaled_dot_product_attention",
     "set_num_threads",
+    "stats",
 ]

@@ -13,6 +13,7 @@ class SupportsDLPack(Protocol):
 
 
 Array = TypeVar("Array", bound=SupportsDLPack)
+Number: TypeAlias = float | SupportsDLPack
 Indices: TypeAlias = Sequence[int] | SupportsDLPack
 Table: TypeAlias = Sequence[Indices] | SupportsDLPack
 Ranges: TypeAlias = Sequence[Sequence[Sequence[int]]] | SupportsDLPack
@@ -31,7 +32,7 @@ def library_of(name: str, array: AnyArray) -> ModuleType:
             raise TypeError(f"{name} is a {kind} tensor, but must be a dense one")
         if type(array) is not torch.Tensor and type(array) is not torch.nn.Parameter:
             _check_subclass(name, type(array), torch.Tensor)
-        if not (array.is_cpu or array.is_cuda):
+        if not (array.is_cpu or array.is_cuda or array.is_meta):
             raise ValueError(f"{name} is on {array.device}, but must be on the CPU or on CUDA")
         return torch
     numpy = sys.modules.get("numpy")
@@ -73,14 +74,14 @@ def is_torch(library: ModuleType) -> bool:
     return library.__name__ == "torch"
 
 
-def strides(library: ModuleType, array: AnyArray) -> tuple[int, ...]:
+def strides(array: AnyArray) -> tuple[int, ...]:
     """In elements or in bytes, so they are good only for comparing."""
-    return tuple(array.stride() if is_torch(library) else array.strides)
+    return tuple(array.stride() if hasattr(array, "stride") else array.strides)
 
 
-def empty(library: ModuleType, like: AnyArray, *shape: int) -> AnyArray:
-    """A contiguous array of `like`'s type. PyTorch parses this spelling twice as fast as others."""
-    return like.new_empty(*shape) if is_torch(library) else library.empty(shape, like.dtype)
+def unrepeated(array: AnyArray) -> AnyArray:
+    """With size 1 on the outer axes that it is only broadcast along."""
+    return array[(*(slice(None if step else 1) for step in strides(array)[:-1]), ...)]
 
 
 def check_array(name: str, array: AnyArray | None, *axes: str) -> None:

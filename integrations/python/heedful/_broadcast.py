@@ -6,14 +6,12 @@ from types import ModuleType
 from typing import NamedTuple
 
 from ._arrays import AnyArray, is_on_gpu, is_torch, library_of
-
-_MAX_HEADS = 1024
+from ._native import MAX_HEADS
 
 
 class Rows(NamedTuple):
     """Arrays of shape `[batch, heads, tokens, dim]`, and the shape that the caller's result has."""
 
-    library: ModuleType
     q: AnyArray
     k: AnyArray
     v: AnyArray
@@ -37,10 +35,7 @@ def as_rows(q: AnyArray, k: AnyArray, v: AnyArray, enable_gqa: bool) -> Rows:
     library_of("key", k)
     library_of("value", v)
     q, k, v = in_one_type(library, q, k, v)
-    out_shape = plain_out_shape(q.shape, k.shape, v.shape, enable_gqa)
-    if out_shape is None:
-        out_shape, q, k, v = _broadcast(library, q, k, v, enable_gqa)
-    return Rows(library, q, k, v, out_shape)
+    return _broadcast(library, q, k, v, enable_gqa)
 
 
 def in_one_type(
@@ -57,27 +52,9 @@ def in_one_type(
     return q, k, v
 
 
-def plain_out_shape(
-    q: Sequence[int], k: Sequence[int], v: Sequence[int], enable_gqa: bool
-) -> tuple[int, ...] | None:
-    """Spots the usual call, which needs no views. Making them takes longer than a short decode."""
-    if not len(q) == len(k) == len(v) == 4:
-        return None
-    batch, q_heads, tokens, head_dim = q
-    _, kv_heads, keys, _ = k
-    is_plain = (
-        k == (batch, kv_heads, keys, head_dim)
-        and v == (batch, kv_heads, keys, v[3])
-        and 0 < kv_heads <= q_heads <= _MAX_HEADS
-        and (q_heads % kv_heads == 0 if enable_gqa else q_heads == kv_heads)
-    )
-    return (batch, q_heads, tokens, v[3]) if is_plain else None
-
-
 def _broadcast(
     library: ModuleType, q: AnyArray, k: AnyArray, v: AnyArray, enable_gqa: bool
-) -> tuple[tuple[int, ...], AnyArray, AnyArray, AnyArray]:
-    """The result's shape, and Q, K and V with one axis for all their batch axes."""
+) -> Rows:
     if min(q.ndim, k.ndim, v.ndim) < 2:
         raise _misfit(q, k, v, "each must end in [tokens, dim]")
     if q.shape[-1] != k.shape[-1]:
@@ -99,20 +76,22 @@ def _broadcast(
     outer = (*batch, q_heads) if max(q.ndim, k.ndim, v.ndim) > 2 else ()
     rows = math.prod(batch)
     kv_heads = k_heads if k_heads == v_heads else math.lcm(int(k_heads), int(v_heads))
-    if q_heads > _MAX_HEADS * kv_heads:
+    if q_heads > MAX_HEADS * kv_heads:
         kv_heads = q_heads
 
     def spread(x: AnyArray, heads: int) -> AnyArray:
         """Repeats each head until there are `heads`. Reshaping copies only where it must."""
         own, inner = x.shape[-3] if x.ndim > 2 else 1, tuple(x.shape[-2:])
+        if x.ndim == 4 and x.shape[0] == rows and own == heads and q_heads <= MAX_HEADS:
+            return x
         x = library.broadcast_to(x[..., None, :, :], (*batch, own, heads // max(own, 1), *inner))
-        if q_heads > _MAX_HEADS:
+        if q_heads > MAX_HEADS:
             # What a three-axis call has there is often a batch: each KV head becomes a row.
             return x.reshape(rows * kv_heads, heads // kv_heads, *inner)
         return x.reshape(rows, heads, *inner)
 
     out_shape = (*outer, q.shape[-2], v.shape[-1])
-    return out_shape, spread(q, q_heads), spread(k, kv_heads), spread(v, kv_heads)
+    return Rows(spread(q, q_heads), spread(k, kv_heads), spread(v, kv_heads), out_shape)
 
 
 def _common_shape(shapes: Sequence[Sequence[int]]) -> tuple[int, ...] | None:

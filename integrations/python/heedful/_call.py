@@ -1,8 +1,49 @@
-"""The records that the native module takes. The operators list the same fields, in this order."""
+"""What describes a call. The operators' schemas and `heedful.testing` are made from these."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias, TypedDict
 
-from ._arrays import AnyArray, Indices, Ranges, Table, on_host
+from ._arrays import Indices, Number, Ranges, SupportsDLPack, Table
+
+
+class Options(TypedDict, total=False):
+    """A layer's optional inputs: see `Plan.run`. `None` is the same as leaving one out."""
+
+    scale: Number | None
+    softcap: Number | None
+    sinks: SupportsDLPack | None
+    alibi_slopes: SupportsDLPack | None
+    mask: SupportsDLPack | None
+    bias: SupportsDLPack | None
+    key_indices: SupportsDLPack | None
+    index_block: int | None
+    k_scale: Number | None
+    v_scale: Number | None
+    k_format: str | None
+    v_format: str | None
+    k_scales: SupportsDLPack | None
+    v_scales: SupportsDLPack | None
+
+
+class RowOptions(TypedDict, total=False):
+    """More, for arrays of `[batch, heads, tokens, ..]` with one sequence in each row."""
+
+    # Whether the result is [batch, tokens, heads, dim]. By default it is laid out like the query.
+    token_major: bool | None
+    # If causal, the last key that the first query sees.
+    causal_offset: int | None
+    window_left: int | None
+    window_right: int | None
+    # A mask or a bias, by its type.
+    attn_mask: SupportsDLPack | None
+    # [batch, tokens, ranges, 2]
+    key_ranges: SupportsDLPack | None
+
+
+# The record that `_native.attend` takes: any of those options, and what is asked of the call.
+Call: TypeAlias = dict[str, Any]
+
+OPTIONS = Options.__annotations__
+NUMBERS = frozenset(name for name, kind in OPTIONS.items() if kind == Number | None)
 
 
 class Rules(NamedTuple):
@@ -24,63 +65,13 @@ class Layout(NamedTuple):
     q_offsets: Indices | None = None
     k_offsets: Indices | None = None
     key_ranges: Ranges | None = None
-
-    def on_host(self) -> "Layout":
-        """The planner runs on the CPU."""
-        return Layout._make(map(on_host, self))
+    # Where each sequence's room for packed keys starts, if it may have fewer than that.
+    cu_seqlens_k: Indices | None = None
 
 
-class Call(NamedTuple):
-    """One layer's arrays and numbers."""
-
-    q: AnyArray
-    k: AnyArray
-    v: AnyArray
-    # Whether arrays of four axes, the output included, have heads before tokens.
-    heads_first: bool
-    scale: float | None = None
-    softcap: float | None = None
-    sinks: AnyArray = None
-    alibi_slopes: AnyArray = None
-    mask: AnyArray = None
-    bias: AnyArray = None
-    key_indices: AnyArray = None
-    index_block: int = 1
-    k_scale: float = 1.0
-    v_scale: float = 1.0
-    k_format: str | None = None
-    v_format: str | None = None
-    k_scales: AnyArray = None
-    v_scales: AnyArray = None
-
-
-class RowsCall(NamedTuple):
-    """A call whose arrays are `[batch, heads, tokens, ..]`, with one sequence in each row."""
-
-    q: AnyArray
-    k: AnyArray
-    v: AnyArray
-    # Whether the result is [batch, tokens, heads, dim], and not [batch, heads, tokens, dim].
-    token_major: bool
-    # If causal, the last key that the first query sees.
-    causal_offset: int | None = None
-    scale: float | None = None
-    # In bool, or added to the scores.
-    attn_mask: AnyArray = None
-    bias: AnyArray = None
-    # [batch, tokens, ranges, 2]
-    key_ranges: AnyArray = None
-    softcap: float | None = None
-    sinks: AnyArray = None
-    key_indices: AnyArray = None
-    index_block: int = 1
-
-
-class Written(NamedTuple):
-    """What `append` writes for K, or for V."""
-
-    new: AnyArray
-    cache: AnyArray
-    scale: float
-    format: str | None
-    scales: AnyArray
+def with_one_bias(call: Call) -> Call:
+    """Kernels take one, so an `attn_mask` of floats is added to it."""
+    mask, bias = call.get("attn_mask"), call.get("bias")
+    if mask is None or bias is None or not mask.is_floating_point():
+        return call
+    return call | {"attn_mask": None, "bias": bias.float() + mask}

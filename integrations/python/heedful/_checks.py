@@ -9,12 +9,10 @@ from ._arrays import AnyArray
 KvLayout = Literal["NHD", "HND"]
 
 
-def cache_axes(kv_layout: str) -> tuple[str, ...]:
-    if kv_layout == "NHD":
-        return "pages", "page_size", "kv_heads", "dim"
-    if kv_layout == "HND":
-        return "pages", "kv_heads", "page_size", "dim"
-    raise ValueError(f"kv_layout is {kv_layout!r}, but must be 'NHD' or 'HND'")
+def is_heads_first(kv_layout: str) -> bool:
+    if kv_layout not in ("NHD", "HND"):
+        raise ValueError(f"kv_layout is {kv_layout!r}, but must be 'NHD' or 'HND'")
+    return kv_layout == "HND"
 
 
 def check_count(name: str, count: int | None, least: int) -> None:

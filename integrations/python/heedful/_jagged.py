@@ -1,7 +1,8 @@
 """PyTorch's jagged tensors, which are a ragged batch already."""
 
-from ._arrays import AnyArray, library_of
+from ._arrays import AnyArray, Number, library_of
 from ._broadcast import in_one_type
+from ._call import Layout, Rules
 from ._plan import Plan
 
 
@@ -11,7 +12,7 @@ def attend_jagged(
     value: AnyArray,
     attn_mask: AnyArray,
     is_causal: bool,
-    scale: float | None,
+    scale: Number | None,
     enable_gqa: bool,
 ) -> AnyArray:
     """`scaled_dot_product_attention` on `[batch, heads, tokens, dim]` with ragged tokens."""
@@ -29,8 +30,8 @@ def attend_jagged(
         raise ValueError("key and value are jagged, but their sequences differ in length")
 
     lengths = key_starts.diff()
-    plan = Plan(starts, lengths, causal=bool(is_causal), q_offsets=torch.zeros_like(lengths))
-    out = plan.run(q, k, v, scale=scale)
+    layout = Layout(starts, lengths, q_offsets=torch.zeros_like(lengths), cu_seqlens_k=key_starts)
+    out = Plan._fixed(Rules(causal=bool(is_causal)), layout).run(q, k, v, scale=scale)
     if query.ndim == 3:
         return torch.nested.nested_tensor_from_jagged(out[:, 0], starts)
     return torch.nested.nested_tensor_from_jagged(out, starts).transpose(1, 2)
@@ -49,6 +50,4 @@ def _packed(name: str, tensor: AnyArray) -> AnyArray:
     if tensor.lengths() is not None:
         raise NotImplementedError(f"{name} is a jagged tensor with holes: pack it first")
     values = tensor.values()
-    if not torch.compiler.is_compiling() and tensor.offsets()[0] != 0:
-        raise NotImplementedError(f"{name} is a jagged tensor whose offsets do not start at 0")
     return values[:, None] if tensor.ndim == 3 else values.transpose(0, 1)

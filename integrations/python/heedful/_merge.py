@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from . import _direct
+from . import _native
 from ._arrays import AnyArray, Array, check_array, library_of
-from ._tracing import for_operator, needs_operator, operators
+from ._dispatch import for_operator, needs_operator, operators
 
 
 def merge_states(
@@ -17,19 +17,17 @@ def merge_states(
     its `lse` is -inf, or +inf as FlashAttention 2 marks it. A sink counts once for each state that
     was computed with it, so give it to just one.
     """
-    states = _stacked("outs", outs), _stacked("lses", lses)
-    check_array("outs", states[0], "states", "tokens", "heads", "dim")
-    check_array("lses", states[1], "states", "tokens", "heads")
-    library = library_of("outs", states[0])
-    if needs_operator(library, states):
-        out, lse = operators(library).merge_states(*for_operator(library, states))
-        return out, lse
-    return _direct.merge_states(library, *states)
+    states = {"outs": _stacked("outs", outs), "lses": _stacked("lses", lses)}
+    if needs_operator(*states.values()):
+        check_array("outs", states["outs"], "states", "tokens", "heads", "dim")
+        out, lse = operators().merge_states(**for_operator(states))
+    else:
+        out, lse = _native.merge_states(**states)
+    return out, lse
 
 
 def _stacked(name: str, states: AnyArray) -> AnyArray:
     if not isinstance(states, Sequence):
-        library_of(name, states)
         return states
     libraries = [library_of(f"{name}[{index}]", state) for index, state in enumerate(states)]
     shapes = [tuple(state.shape) for state in states]

@@ -5,48 +5,26 @@ from __future__ import annotations
 import sys
 from os import PathLike
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
-from . import _direct, _encoding, _native
+from . import _native
 from ._arrays import (
     AnyArray,
     Array,
     Indices,
     Ranges,
-    SupportsDLPack,
     Table,
     check_array,
     is_array,
     library_of,
     on_host,
 )
-from ._call import Call, Layout, Rules
-from ._checks import KvLayout, cache_axes, check_count, check_shape
-from ._memory import as_float32
-from ._places import open_gpus
-from ._tracing import for_operator, is_traced, needs_operator, operators
+from ._call import OPTIONS, Call, Layout, Options, Rules
+from ._checks import KvLayout, check_count, check_shape, is_heads_first
+from ._dispatch import for_operator, is_traced, needs_operator, operators
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-
-class Options(TypedDict, total=False):
-    """A layer's optional inputs: see `Plan.run`."""
-
-    scale: float | None
-    softcap: float | None
-    sinks: SupportsDLPack | None
-    alibi_slopes: SupportsDLPack | None
-    mask: SupportsDLPack | None
-    bias: SupportsDLPack | None
-    key_indices: SupportsDLPack | None
-    index_block: int
-    k_scale: float
-    v_scale: float
-    k_format: str | None
-    v_format: str | None
-    k_scales: SupportsDLPack | None
-    v_scales: SupportsDLPack | None
 
 
 class Plan:
@@ -69,7 +47,8 @@ class Plan:
         window_right: It is at most this many positions after the query.
         chunk: It is in the query's chunk of this many positions, as in Llama 4.
         key_ranges: It lies in one of its query's half-open ranges, `[tokens, ranges, 2]`, which
-            count from the sequence's first key. `heedful.key_ranges` makes the common ones.
+            count from the sequence's first key. `heedful.key_ranges` makes the common ones, and
+            its spans see both ways whatever `causal` says.
         invariant: Gives a row the same bits however its prompt is cut into steps.
         kv_layout: Caches are `[pages, page_size, kv_heads, dim]` for "NHD", and
             `[pages, kv_heads, page_size, dim]` for "HND".
@@ -102,16 +81,10 @@ class Plan:
                     "sliding_window and window_left are both given, but only one may be"
                 )
             causal, window_left = True, sliding_window - 1
-        cache_axes(kv_layout)
-        if block_table is None and kv_layout == "HND":
+        if is_heads_first(kv_layout) and block_table is None:
             raise ValueError("kv_layout is 'HND', but there is no block_table, and so no cache")
-        self._kv_layout = None if block_table is None else kv_layout
-        self._rules = Rules(causal, window_left, window_right, chunk, invariant)
-        self._has_key_ranges = key_ranges is not None
-        # The step in two forms, for direct calls and for operators. One is always there.
-        self._native: _native.Plan | None = None
-        self._encoded: AnyArray = None
-        self._fill(Layout(query_start_loc, seq_lens, block_table, q_offsets, k_offsets, key_ranges))
+        layout = Layout(query_start_loc, seq_lens, block_table, q_offsets, k_offsets, key_ranges)
+        self._start(Rules(causal, window_left, window_right, chunk, invariant), layout, kv_layout)
 
     def refill(
         self,
@@ -146,11 +119,11 @@ class Plan:
         return f"Plan({', '.join(fields)})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_native": bytes(self._plan().encode(0)), "_encoded": None}
+        return vars(self) | {"_native": bytes(self._plan().encode(False)), "_encoded": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._hold(_native.Plan.decode(state["_native"]))
+        self._hold(_native.Plan.unpickled(state["_native"]))
 
     def run(
         self, q: Array, k: Array, v: Array, *, out: Array | None = None, **options: Unpack[Options]
@@ -168,20 +141,20 @@ class Plan:
             softcap: Replaces each score by `softcap * tanh(score / softcap)`.
             sinks: `[q_heads]`: logits that take probability but have no value.
             alibi_slopes: `[q_heads]`: each score loses its slope times the distance to the key.
-            mask: `[tokens, q_heads or 1, keys]` in bool, where false hides a key. Keys count from
-                each sequence's first.
+            mask: `[tokens, q_heads or 1, keys]` in bool or integers, where false or 0 hides a key.
+                Keys count from each sequence's first.
             bias: Shaped like `mask`, and added to the scores.
             key_indices: `[tokens, kv_heads or 1, entries]` in int32 or int64: each query sees only
-                the keys that it lists. An entry that is negative or past the end is skipped.
+                the set of keys that it lists. An entry that is negative or past the end names none.
             index_block: How many keys an entry of `key_indices` names. The default is 1.
-            k_scale: The factor that K is multiplied by as it is read.
-            k_format: What a uint8 `k` holds: ggml's blocks "q8_0" or "q4_0", or the 8-bit floats
-                "fp8_e4m3" or "fp8_e5m2".
+            k_scale: What K is multiplied by as it is read. int8 needs this or `k_scales`.
+            k_format: What a uint8 `k` holds: ggml's blocks, such as "q8_0" or "q4_0", or the 8-bit
+                floats "fp8_e4m3" or "fp8_e5m2".
             k_scales: More factors for an 8-bit `k`, shaped like it but with a last axis of groups.
                 Any other axis may have size 1.
             v_scale, v_format, v_scales: The same for V.
         """
-        result: Array = self._run(self._call(q, k, v, **options), out, with_lse=False)[0]
+        result: Array = self._run(q, k, v, options, out, with_lse=False)[0]
         return result
 
     def run_with_lse(
@@ -191,7 +164,8 @@ class Plan:
 
         That is the natural log of each softmax denominator, `[tokens, q_heads]` in float32.
         """
-        return self._run(self._call(q, k, v, **options), out, with_lse=True)
+        result, lse = self._run(q, k, v, options, out, with_lse=True)
+        return result, lse
 
     def save_case(
         self,
@@ -207,115 +181,111 @@ class Plan:
 
         With `expected`, the result that the call should have, `heedful run` checks it too.
         """
-        call = _direct.for_kernels(Call._make(map(on_host, self._call(q, k, v, **options))))
+        plan, paged = self._plan(), self._kv_layout is not None
+        call: Call = {name: on_host(x) for name, x in {"q": q, "k": k, "v": v, **options}.items()}
+        qkv = [call.pop(name) for name in "qkv"]
+        # Running it refuses whatever `heedful run` would.
+        out = self._run(qkv[0], qkv[1], qkv[2], dict(call), None, with_lse=False)[0]
         if expected is not None:
             check_array("expected", expected)
-            check_shape("expected", expected, _direct.out_shape(call))
-        # Running it refuses whatever `heedful run` would.
-        plan = self._plan()
-        _direct.attend(library_of("q", q), plan, call, None, None)
-        wanted = _first_rows(as_float32("expected", on_host(expected)), plan.tokens)
-        plan.save_case(path, _unpadded(call, plan, self._kv_layout is not None), wanted)
+            check_shape("expected", expected, tuple(out.shape))
 
-    def _fill(self, layout: Layout) -> None:
-        for name, value in zip(Layout._fields, layout, strict=True):
-            if is_array(value):
-                check_array(name, value)
-        torch = sys.modules.get("torch")
+        # A case file has no padding, and its masks do not broadcast along tokens.
+        counts = dict.fromkeys(("q", "mask", "bias", "key_indices"), plan.tokens)
+        counts |= dict.fromkeys(() if paged else ("k", "v", "k_scales", "v_scales"), plan.keys)
+        qkv = [_first_rows(x, counts.get(name)) for name, x in zip("qkv", qkv, strict=True)]
+        call = {name: _first_rows(x, counts.get(name)) for name, x in call.items()}
+        call["heads_first"] = self._kv_layout == "HND"
+        _native.save_case(path, plan, qkv, call, _first_rows(on_host(expected), plan.tokens))
+
+    @classmethod
+    def _fixed(cls, rules: Rules, layout: Layout) -> Plan:
+        """For a plan that each layer makes anew. It is never refilled, so equal ones are shared."""
+        plan = cls.__new__(cls)
+        plan._start(rules, layout, "NHD", may_refill=False)
+        return plan
+
+    def _start(self, rules: Rules, layout: Layout, kv_layout: str, may_refill: bool = True) -> None:
+        self._rules, self._has_key_ranges = rules, layout.key_ranges is not None
+        self._kv_layout = None if layout.block_table is None else kv_layout
+        # The step in two forms, for direct calls and for operators. One is always there.
+        self._native: _native.Plan | None = None
+        self._encoded: AnyArray = None
+        self._fill(layout, may_refill)
+
+    def _fill(self, layout: Layout, may_refill: bool = True) -> None:
+        torch, pattern = sys.modules.get("torch"), getattr(layout.key_ranges, "pattern", None)
         if torch is not None and _has_no_values(torch, layout):
-            arrays = _encoding.as_tensors(torch, layout)
-            self._native, self._encoded = None, operators(torch).plan(*arrays, *self._rules)
-            return
-        plan = _native.Plan.packed(self._rules, layout.on_host())
-        if self._native is not None:
-            for place in open_gpus():
-                self._native.hand_over(place, plan)
-        self._hold(plan)
-
-    def _share(self) -> None:
-        """For a plan that is made anew in each layer, and never refilled."""
-        if self._native is not None:
-            self._hold(_encoding.shared(self._native))
+            fields = _as_tensors(torch, layout) | self._rules._asdict() | {"pattern": pattern}
+            self._native, self._encoded = None, operators().plan(**for_operator(fields))
+        elif self._native is None:
+            self._hold(_native.Plan(self._rules, layout, pattern, may_refill))
+        else:
+            self._hold(self._native.refilled(layout, pattern))
 
     def _hold(self, plan: _native.Plan) -> None:
         self._native = plan
         # torch.compile cannot call the native module to get this later.
         if (torch := sys.modules.get("torch")) is not None:
-            self._encoded = _encoding.to_input(torch, plan)
+            self._encoded = torch.frombuffer(plan.encode(True), dtype=torch.uint8)
+            # A compiled function then takes the next step's too, whatever its length.
+            if "torch._dynamo" in sys.modules:
+                torch._dynamo.maybe_mark_dynamic(self._encoded, 0)
 
     def _plan(self) -> _native.Plan:
         if self._native is None:
-            self._native = _encoding.from_tensor(self._encoded)
+            self._native = _native.Plan.from_tensor(self._encoded)
         return self._native
 
-    def _call(self, q: AnyArray, k: AnyArray, v: AnyArray, **options: Any) -> Call:
-        for name in options:
-            if name not in _OPTIONS:
-                raise TypeError(f"{name} is no option of a layer: they are {', '.join(_OPTIONS)}")
-        call = Call(q, k, v, self._kv_layout == "HND", **options)
-        kv_axes = cache_axes(self._kv_layout) if self._kv_layout else ("keys", "kv_heads", "dim")
-        for name, array, axes in (("q", q, _Q_AXES), ("k", k, kv_axes), ("v", v, kv_axes)):
-            if array is None:
-                raise TypeError(f"{name} is None, but must be a torch.Tensor or a numpy.ndarray")
-            check_array(name, array, *axes)
-        for name, value in options.items():
-            if name in _OPTION_AXES:
-                check_array(name, value, *_OPTION_AXES[name])
-            elif name in ("k_scales", "v_scales"):
-                check_array(name, value, *kv_axes[:-1], "groups")
-            elif name == "index_block":
-                check_count(name, value, least=1)
-        return call
-
-    def _run(self, call: Call, out: AnyArray, with_lse: bool) -> tuple[AnyArray, AnyArray]:
-        library = library_of("q", call.q)
-        check_array("out", out, "tokens", "q_heads", "v_head_dim")
-        if not needs_operator(library, (*call, out)):
-            lse = _direct.empty_lse(library, call.q, *call.q.shape[:2]) if with_lse else None
-            return _direct.attend(library, self._plan(), call, out, lse), lse
+    def _run(
+        self, q: AnyArray, k: AnyArray, v: AnyArray, call: Any, out: AnyArray, with_lse: bool
+    ) -> AnyArray:
+        """`call` holds the caller's options, and is added to."""
+        for name in call:
+            if name not in OPTIONS:
+                raise TypeError(f"{name} is no option of a layer: they are {', '.join(OPTIONS)}")
+        call["heads_first"] = self._kv_layout == "HND"
+        if not needs_operator(q, k, v, out, *call.values()):
+            call["out"], call["with_lse"] = out, with_lse
+            return _native.attend(self._native or self._plan(), q, k, v, call)
 
         if self._encoded is None:
             self._hold(self._plan())
-        result, lse = operators(library).attend(self._encoded, *for_operator(library, call))
+        check_array("q", q, "tokens", "q_heads", "head_dim")
+        fields = for_operator({"q": q, "k": k, "v": v} | call)
+        result, lse = operators().attend(self._encoded, **fields)
         if out is None:
             return result, lse
-        check_shape("out", out, tuple(result.shape))
-        (target,) = for_operator(library, [out])
+        target = for_operator({"out": out})["out"]
+        check_shape("out", target, tuple(result.shape))
         if target.dtype != result.dtype:
             raise ValueError(f"out is {target.dtype}, but must be {result.dtype}")
         target.copy_(result)
         return out, lse
 
 
-_OPTIONS = Call._fields[4:]
-_Q_AXES = ("tokens", "q_heads", "head_dim")
-_OPTION_AXES = {
-    "sinks": ("q_heads",),
-    "alibi_slopes": ("q_heads",),
-    "mask": ("tokens", "q_heads", "keys"),
-    "bias": ("tokens", "q_heads", "keys"),
-    "key_indices": ("tokens", "kv_heads", "entries"),
-}
-
-
 def _has_no_values(torch: ModuleType, layout: Layout) -> bool:
     """Whether the arrays must not be read now, since a traced program will be given others."""
-    return bool(torch.compiler.is_dynamo_compiling()) or (
-        is_traced(torch) and any(isinstance(value, torch.Tensor) for value in layout)
-    )
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    tensors = [x for x in layout if x is not None and isinstance(x, torch.Tensor)]
+    return bool(tensors) and (is_traced(torch) or any(x.is_meta for x in tensors))
 
 
-def _unpadded(call: Call, plan: _native.Plan, paged: bool) -> Call:
-    """A case file has no padding, and its masks do not broadcast along tokens."""
-    per_token = ("q", "mask", "bias", "key_indices")
-    per_key = () if paged else ("k", "v", "k_scales", "v_scales")
-    counts = dict.fromkeys(per_token, plan.tokens) | dict.fromkeys(per_key, plan.keys)
-    return call._replace(
-        **{name: _first_rows(getattr(call, name), n) for name, n in counts.items()}
-    )
+def _as_tensors(torch: ModuleType, layout: Layout) -> Call:
+    """Short rows are filled with entries that name no page, or no key."""
+    fields, fillers = layout._asdict(), {"block_table": -1, "key_ranges": [0, 0]}
+    for name, value in layout._asdict().items():
+        if value is None or is_array(value):
+            continue
+        if name in fillers:
+            width = max([1, *(len(row) for row in value)])
+            value = [[*row, *[fillers[name]] * (width - len(row))] for row in value]
+        fields[name] = torch.tensor(value, dtype=torch.int64, device="cpu")
+    return fields
 
 
-def _first_rows(array: AnyArray, count: int) -> AnyArray:
-    if array is None:
-        return None
+def _first_rows(array: AnyArray, count: int | None) -> AnyArray:
+    if array is None or count is None:
+        return array
     return library_of("array", array).broadcast_to(array[:count], (count, *array.shape[1:]))

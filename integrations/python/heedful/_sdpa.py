@@ -1,17 +1,25 @@
 """PyTorch's `scaled_dot_product_attention`."""
 
+import functools
 import sys
 from os import PathLike
 
-from . import _direct
-from ._arrays import AnyArray, Array, SupportsDLPack, check_array, library_of, strides
+from . import _native
+from ._arrays import (
+    AnyArray,
+    Array,
+    Number,
+    SupportsDLPack,
+    check_array,
+    library_of,
+    strides,
+)
 from ._broadcast import Rows, as_rows
-from ._call import RowsCall
 from ._checks import check_no_dropout, check_shape
+from ._dispatch import attend_rows, is_left_alone
 from ._jagged import attend_jagged
-from ._plain import plain_attention
 from ._plan import Plan
-from ._tracing import for_operator, needs_operator, operators
+from ._sharded import attend_sharded, is_sharded
 
 
 def scaled_dot_product_attention(
@@ -21,15 +29,16 @@ def scaled_dot_product_attention(
     attn_mask: SupportsDLPack | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    scale: float | None = None,
+    scale: Number | None = None,
     enable_gqa: bool = False,
 ) -> Array:
-    """Attention with the arguments and meaning of `torch.nn.functional`'s, for inference.
+    """Attention with the arguments and meaning of `torch.nn.functional`'s, and its gradients.
 
     Args:
         query: `[..., q_heads, tokens, head_dim]` in float32, float16 or bfloat16.
         key: `[..., kv_heads, keys, head_dim]`. Axes before the last two broadcast. All three may
-            instead be jagged tensors of `[batch, heads, tokens, dim]`, with ragged tokens.
+            instead be jagged tensors of `[batch, heads, tokens, dim]`, with ragged tokens, or
+            DTensors that are sharded by batch or by head.
         value: `[..., kv_heads, keys, v_head_dim]`.
         attn_mask: Broadcasts to `[..., q_heads, tokens, keys]`. A false bool hides a key; a float
             is added to the score. A query that sees no key gives zeros. PyTorch's
@@ -44,28 +53,44 @@ def scaled_dot_product_attention(
         `[..., q_heads, tokens, v_head_dim]`, of `query`'s library and type.
     """
     result: Array
-    torch = sys.modules.get("torch")
-    if dropout_p == 0 and torch is not None and not torch.compiler.is_dynamo_compiling():
-        result = plain_attention(torch)(query, key, value, attn_mask, is_causal, scale, enable_gqa)
-        if result is not None:
+    is_like_query = attn_mask is None or type(attn_mask) is type(query)
+    if dropout_p == 0 and is_like_query and is_left_alone(query, key, value, attn_mask):
+        call = {
+            "may_decline": True,
+            "enable_gqa": enable_gqa or False,
+            "attn_mask": attn_mask,
+            "causal_offset": 0 if is_causal else None,
+            "scale": scale,
+        }
+        if state := _native.attend(None, query, key, value, call):
+            result = state[0]
             return result
+
     check_no_dropout("dropout_p", dropout_p)
-    if getattr(query, "is_nested", False):
-        result = attend_jagged(query, key, value, attn_mask, is_causal, scale, enable_gqa)
-        return result
-    rows = as_rows(query, key, value, enable_gqa)
-    library, q, k, v, out_shape = rows
+    attend = attend_jagged if getattr(query, "is_nested", False) else _attend_broadcast
+    if is_sharded(query):
+        attend = functools.partial(attend_sharded, _attend_broadcast)
+    result = attend(query, key, value, attn_mask, is_causal, scale, enable_gqa)
+    return result
+
+
+def _attend_broadcast(
+    query: AnyArray,
+    key: AnyArray,
+    value: AnyArray,
+    attn_mask: AnyArray,
+    is_causal: bool,
+    scale: Number | None,
+    enable_gqa: bool,
+) -> AnyArray:
+    q, k, v, out_shape = rows = as_rows(query, key, value, enable_gqa)
     causal_offset, mask = _causal_offset_and_mask(rows, attn_mask, is_causal)
     # As in PyTorch, the result's axes lie in memory in the query's order, which `view` relies on.
-    token_major = bool(q.shape[2] > 1 and 0 < (steps := strides(library, q))[1] < steps[2])
-    call = RowsCall(q, k, v, token_major, causal_offset, scale, mask)
-    if needs_operator(library, (q, k, v, mask)):
-        out = operators(library).attend_rows(*for_operator(library, call))
-    else:
-        out = _direct.attend_rows(library, call)
+    token_major = bool(q.shape[2] > 1 and 0 < (steps := strides(q))[1] < steps[2])
+    call = {"causal_offset": causal_offset, "scale": scale, "attn_mask": mask}
+    out, _ = attend_rows(q, k, v, call | {"token_major": token_major})
     out = out.swapaxes(1, 2) if token_major else out
-    result = out if out.shape == out_shape else out.reshape(out_shape)
-    return result
+    return out if out.shape == out_shape else out.reshape(out_shape)
 
 
 def save_case(
@@ -88,7 +113,7 @@ def save_case(
     """
     check_no_dropout("dropout_p", dropout_p)
     rows = as_rows(query, key, value, enable_gqa)
-    _, q, k, v, out_shape = rows
+    q, k, v, out_shape = rows
     causal_offset, dense = _causal_offset_and_mask(rows, attn_mask, is_causal)
     (batch, heads, tokens, _), keys = q.shape, k.shape[2]
     wanted: AnyArray = expected
@@ -136,4 +161,4 @@ def _packed(rows: AnyArray) -> AnyArray:
 
 
 def _unrepeated_heads(mask: AnyArray) -> AnyArray:
-    return mask if strides(library_of("attn_mask", mask), mask)[1] else mask[:, :1]
+    return mask if strides(mask)[1] else mask[:, :1]

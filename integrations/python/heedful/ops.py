@@ -4,130 +4,171 @@ Heedful imports this module when it first needs them. Import it yourself only to
 program. Call the package's functions rather than the operators, which check less.
 """
 
-import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import register_flop_formula
 
-from . import _direct, _encoding, _native
-from ._call import Call, Layout, RowsCall, Rules, Written
+from . import _gradients, _native
+from ._arrays import Indices, Number, SupportsDLPack
+from ._call import NUMBERS, OPTIONS, Call, Layout, RowOptions, Rules, with_one_bias
 
 __all__: list[str] = []
 
-_TORCH = sys.modules["torch"]
+_SCHEMAS: dict[Any, str] = {
+    SupportsDLPack: "Tensor {}",
+    Indices: "Tensor {}",
+    bool: "bool {}=False",
+    bool | None: "bool? {}=None",
+    int | None: "SymInt? {}=None",
+    str | None: "str? {}=None",
+    Number | None: "float? {}=None",
+}
+_QKV = dict.fromkeys("qkv", SupportsDLPack)
+# For each operator, the names of its arguments.
+_NAMES: dict[str, list[str]] = {}
 
 
-def _define(name: str, schema: str, kernel: Any, fake: Any, mutated: tuple[str, ...] = ()) -> Any:
-    # The graphs that Inductor captures by itself would replay one step's plan for every other.
-    tags = [torch.Tag.cudagraph_unsafe] if name in ("plan", "attend") else []
-    settings = {"mutates_args": mutated, "device_types": ("cpu", "cuda"), "tags": tags}
-    operator = torch.library.custom_op(f"heedful::{name}", kernel, schema=schema, **settings)
-    operator.register_fake(fake)
+def named(operator: str, arguments: tuple[Any, ...]) -> Call:
+    """The arguments that are given. A number may have come as a tensor."""
+    pairs = zip(_NAMES[operator], arguments, strict=False)
+    return {name.removesuffix("_tensor"): x for name, x in pairs if x is not None}
+
+
+def _schema(fields: dict[str, Any], results: int, mutated: tuple[str, ...] = ()) -> str:
+    """`fields` has the arguments' annotations, and any that is unknown is an optional tensor."""
+    texts = {x: _SCHEMAS.get(kind, "Tensor? {}=None").format(x) for x, kind in fields.items()}
+    texts |= {x: texts[x].replace("Tensor", f"Tensor({x}!)") for x in mutated}
+    return f"({', '.join(texts.values())}) -> ({', '.join(['Tensor'] * results)})"
+
+
+def _define(
+    name: str,
+    fields: dict[str, Any],
+    results: int,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    mutated: tuple[str, ...] = (),
+) -> Any:
+    fields = fields | {f"{number}_tensor": None for number in fields if number in NUMBERS}
+    _NAMES[name] = list(fields)
+    operator = torch.library.custom_op(
+        f"heedful::{name}",
+        lambda *arguments: kernel(**named(name, arguments)),
+        schema=_schema(fields, results, mutated),
+        mutates_args=mutated,
+        device_types=("cpu", "cuda"),
+        # The graphs that Inductor captures by itself would replay one step's plan for every other.
+        tags=[torch.Tag.cudagraph_unsafe] if name in ("plan", "attend") else [],
+    )
+    operator.register_fake(lambda *arguments: fake(**named(name, arguments)))
     return operator
 
 
-def _plan(*arguments: Any) -> torch.Tensor:
-    count = len(Layout._fields)
-    plan = _native.Plan.packed(Rules(*arguments[count:]), Layout(*arguments[:count]).on_host())
-    encoded, room = _encoding.to_tensor(_TORCH, plan), _empty_plan(*arguments)
-    room[: len(encoded)] = encoded
+def _plan(pattern: str | None = None, **fields: Any) -> torch.Tensor:
+    rules = Rules(**{name: fields.pop(name) for name in Rules._fields if name in fields})
+    encoded = _native.Plan(rules, Layout(**fields), pattern, False).encode(True)
+    room = _empty_plan(**fields).zero_()
+    room[: len(encoded)] = torch.frombuffer(encoded, dtype=torch.uint8)
     return room
 
 
-def _empty_plan(*arguments: Any) -> torch.Tensor:
-    size = _encoding.most_bytes(list(arguments[: len(Layout._fields)]))
-    return arguments[0].new_empty(size, dtype=torch.uint8, device="cpu")
+def _empty_plan(**fields: Any) -> torch.Tensor:
+    """Room for any plan of these tensors: ten bytes a number, and a few numbers a row."""
+    tensors = [x for x in fields.values() if isinstance(x, torch.Tensor) and x.ndim]
+    size = 128 + sum(10 * x.numel() + 16 * x.shape[0] for x in tensors)
+    device = "meta" if any(x.is_meta for x in tensors) else "cpu"
+    return fields["seq_lens"].new_empty(size, dtype=torch.uint8, device=device)
 
 
+def _attend(plan: torch.Tensor, q: Any, k: Any, v: Any, **call: Any) -> Any:
+    return _native.attend(_native.Plan.from_tensor(plan), q, k, v, call | {"with_lse": True})
+
+
+def _attend_rows(q: Any, k: Any, v: Any, **call: Any) -> Any:
+    call = {"token_major": False, "with_lse": True} | with_one_bias(call)
+    return _native.attend(None, q, k, v, call)
+
+
+def _v_head_dim(v: torch.Tensor, v_format: str | None = None, **_: Any) -> Any:
+    block_bytes = v_format and _native.block_bytes(v_format)
+    return v.shape[-1] // block_bytes * _native.BLOCK_LEN if block_bytes else v.shape[-1]
+
+
+def _empty_state(q: torch.Tensor, token_major: bool = False, **call: Any) -> Any:
+    if not q.is_meta and any(getattr(x, "is_meta", False) for x in call.values()):
+        raise ValueError(f"an argument is on meta, but q is on {q.device}")
+    rows = q.transpose(1, 2).shape[:3] if q.ndim == 4 else q.shape[:2]
+    out = q.new_empty(*(rows if token_major else q.shape[:-1]), _v_head_dim(**call))
+    return out, q.new_empty(rows, dtype=torch.float32)
+
+
+def _append(
+    slot_mapping: Any, heads_first: bool = False, padding_page: Any = None, **x: Any
+) -> None:
+    k, v = ([x.get(side + part) for part in ("", "_cache", *_STORAGE)] for side in "kv")
+    _native.append(k, v, slot_mapping, heads_first, padding_page)
+
+
+def _empty_merged(outs: torch.Tensor, lses: torch.Tensor) -> Any:
+    return outs.new_empty(outs.shape[1:]), outs.new_empty(outs.shape[1:3], dtype=torch.float32)
+
+
+_STORAGE = ("_scale", "_format", "_scales")
+_PLAN = Layout.__annotations__ | Rules.__annotations__ | {"pattern": str | None}
+_ATTEND = {"plan": SupportsDLPack} | _QKV | {"heads_first": bool} | OPTIONS
+_APPEND = (
+    dict.fromkeys(("k", "k_cache", "v", "v_cache", "slot_mapping"), SupportsDLPack)
+    | {name: kind for name, kind in OPTIONS.items() if name.endswith(_STORAGE)}
+    | {"heads_first": bool, "padding_page": int | None}
+)
+_ROWS = _QKV | RowOptions.__annotations__ | OPTIONS
+_MERGE = dict.fromkeys(("outs", "lses"), SupportsDLPack)
+
+_define("plan", _PLAN, 1, _plan, _empty_plan)
 _define(
-    "plan",
-    "(Tensor query_start_loc, Tensor seq_lens, Tensor? block_table, Tensor? q_offsets,"
-    " Tensor? k_offsets, Tensor? key_ranges, bool causal, SymInt? window_left,"
-    " SymInt? window_right, SymInt? chunk, bool invariant) -> Tensor",
-    _plan,
-    _empty_plan,
+    "append", _APPEND, 0, _append, lambda **_: None, ("k_cache", "v_cache", "k_scales", "v_scales")
+)
+for _operator in (
+    _define("attend", _ATTEND, 2, _attend, _empty_state),
+    _define("merge_states", _MERGE, 2, lambda **x: tuple(_native.merge_states(**x)), _empty_merged),
+):
+    _operator.register_autograd(_gradients.refuse, setup_context=_gradients.remember_shapes)
+_define("attend_rows_with_lse", _ROWS, 2, _attend_rows, _empty_state).register_autograd(
+    _gradients.of_rows,
+    setup_context=lambda ctx, inputs, output: _gradients.remember_rows(
+        ctx, _NAMES["attend_rows_with_lse"], inputs, output
+    ),
 )
 
-
-def _attend(plan: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    call = Call(*arguments)
-    lse = _direct.empty_lse(_TORCH, call.q, *call.q.shape[:2])
-    return _direct.attend(_TORCH, _encoding.from_tensor(plan), call, None, lse), lse
-
-
-def _empty_state(plan: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    call = Call(*arguments)
-    shape = _direct.out_shape(call)
-    return call.q.new_empty(shape), call.q.new_empty(shape[:2], dtype=torch.float32)
-
-
-_attend_operator = _define(
-    "attend",
-    "(Tensor plan, Tensor q, Tensor k, Tensor v, bool heads_first, float? scale, float? softcap,"
-    " Tensor? sinks, Tensor? alibi_slopes, Tensor? mask, Tensor? bias, Tensor? key_indices,"
-    " SymInt index_block, float k_scale, float v_scale, str? k_format, str? v_format,"
-    " Tensor? k_scales, Tensor? v_scales) -> (Tensor, Tensor)",
-    _attend,
-    _empty_state,
+# Programs that 0.2.0 exported hold this name, with these arguments.
+_STORED = (
+    *("q", "k", "v", "token_major", "causal_offset", "scale", "attn_mask", "bias", "key_ranges"),
+    *("softcap", "sinks", "key_indices", "index_block"),
 )
-
-_attend_rows_operator = _define(
-    "attend_rows",
-    "(Tensor q, Tensor k, Tensor v, bool token_major, SymInt? causal_offset, float? scale,"
-    " Tensor? attn_mask, Tensor? bias, Tensor? key_ranges, float? softcap, Tensor? sinks,"
-    " Tensor? key_indices, SymInt index_block) -> Tensor",
-    lambda *arguments: _direct.attend_rows(_TORCH, RowsCall(*arguments)),
-    lambda *arguments: _direct.empty_rows(_TORCH, RowsCall(*arguments)),
-)
+torch.library.define("heedful::attend_rows", _schema({name: _ROWS[name] for name in _STORED}, 1))
 
 
-def _append(*arguments: Any) -> None:
-    count = len(Written._fields)
-    k, v = Written(*arguments[:count]), Written(*arguments[count : 2 * count])
-    _direct.append(_TORCH, k, v, *arguments[2 * count :])
+@torch.library.impl("heedful::attend_rows", "CompositeImplicitAutograd")  # type: ignore[untyped-decorator]
+def _stored_attend_rows(*arguments: Any) -> Any:
+    return torch.ops.heedful.attend_rows_with_lse(**dict(zip(_STORED, arguments, strict=False)))[0]
 
 
-_define(
-    "append",
-    "(Tensor k, Tensor(a!) k_cache, float k_scale, str? k_format, Tensor(b!)? k_scales,"
-    " Tensor v, Tensor(c!) v_cache, float v_scale, str? v_format, Tensor(d!)? v_scales,"
-    " Tensor slot_mapping, bool heads_first, SymInt? padding_page) -> ()",
-    _append,
-    lambda *arguments: None,
-    mutated=("k_cache", "k_scales", "v_cache", "v_scales"),
-)
-
-_merge_operator = _define(
-    "merge_states",
-    "(Tensor outs, Tensor lses) -> (Tensor, Tensor)",
-    lambda outs, lses: _direct.merge_states(_TORCH, outs, lses),
-    lambda outs, lses: _direct.empty_merged(_TORCH, outs),
-)
+def _flops(operator: str, *arguments: Any) -> int:
+    """As PyTorch counts them: both products, for every key of a token's sequence, hidden or not."""
+    call = named(operator, arguments)
+    q, k, plan = call["q"], call["k"], call.get("plan")
+    if plan is None:
+        scores = q.shape[0] * q.shape[2] * k.shape[2]
+    elif type(plan) is torch.Tensor and not plan.is_meta:
+        scores = _native.Plan.from_tensor(plan).scores
+    else:
+        scores = q.shape[0] * k.shape[:-1].numel() // k.shape[1 if call.get("heads_first") else -2]
+    return int(2 * scores * q.shape[1] * (q.shape[-1] + _v_head_dim(**call)))
 
 
-def _raise_no_backward(*arguments: Any) -> torch.Tensor:
-    raise RuntimeError(
-        "Heedful is for inference, and has no backward pass: train with PyTorch's own attention"
+for _name in ("attend", "attend_rows_with_lse"):
+    register_flop_formula(getattr(torch.ops.heedful, _name), get_raw=True)(
+        lambda *arguments, out_val, name=_name: _flops(name, *arguments)
     )
-
-
-# A compiler traces the backward pass along with the forward one, so only running it may raise.
-_no_backward = _define(
-    "no_backward",
-    "(Tensor grad, SymInt[] shape, ScalarType dtype) -> Tensor",
-    _raise_no_backward,
-    lambda grad, shape, dtype: grad.new_empty(shape, dtype=dtype),
-)
-
-
-def _remember_shapes(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.kinds = [(x.shape, x.dtype) if isinstance(x, torch.Tensor) else None for x in inputs]
-
-
-def _backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    pairs = zip(ctx.needs_input_grad, ctx.kinds, strict=True)
-    return tuple(_no_backward(grads[0], *kind) if needed else None for needed, kind in pairs)
-
-
-for _operator in (_attend_operator, _attend_rows_operator, _merge_operator):
-    _operator.register_autograd(_backward, setup_context=_remember_shapes)

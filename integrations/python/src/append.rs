@@ -1,202 +1,180 @@
 //! Writing new keys and values to a paged cache.
 
-use heedful::{AppendPlan, AppendTensors, Attention, Backend, KvFormat, Runtime, Spec};
-use pyo3::{prelude::*, pybacked::PyBackedStr};
+use heedful::{
+    AppendPlan, AppendTensors, Attention, KvFormat, Spec,
+    dynamic::{AnyDevice, AnyMemory, DeviceName},
+};
+use pyo3::prelude::*;
 
 use crate::{
-    array::{ArrayMemory, Foreign, Format, Input, Location, Output, last_axes, tokens_first},
+    array::{Array, HOST, Wanted},
+    call::{cache_axes, check_bytes_are_named, field, store_as},
     error::{Result, require},
     indices,
-    place::{Device, Place},
+    place::Place,
 };
 
-/// Python's `heedful._call.Written`: what is appended for K, or for V.
-#[derive(FromPyObject)]
-pub struct Written<'py> {
-    new: Bound<'py, PyAny>,
-    cache: Bound<'py, PyAny>,
-    scale: f32,
-    format: Option<PyBackedStr>,
-    scales: Option<Bound<'py, PyAny>>,
-}
+type Object<'py> = Bound<'py, PyAny>;
+
+/// What is appended for K, or for V: the new tokens, the cache, and its scale, format and scales.
+type Given<'py> = [Object<'py>; 5];
+const K_NAMES: [&str; 5] = ["k", "k_cache", "k_scale", "k_format", "k_scales"];
+const V_NAMES: [&str; 5] = ["v", "v_cache", "v_scale", "v_format", "v_scales"];
 
 struct Side {
-    new: Input,
-    cache: Output,
-    scale: f32,
+    new: Array,
+    cache: Array,
+    scale: Option<f32>,
     format: KvFormat,
-    scales: Option<Scales>,
-}
-
-enum Scales {
     /// Shared by many tokens.
-    Given(Input),
+    given_scales: Option<Array>,
     /// One for each token, which the append computes.
-    Computed(Output),
+    computed_scales: Option<Array>,
 }
 
 #[pyfunction]
 pub fn append(
-    py: Python<'_>,
-    place: Place<'_>,
-    sides: [Written<'_>; 2],
-    slot_mapping: &Bound<'_, PyAny>,
-    slots_on_gpu: bool,
+    k: Given<'_>,
+    v: Given<'_>,
+    slot_mapping: &Object<'_>,
     heads_first: bool,
     padding_page: Option<usize>,
 ) -> Result<()> {
-    let (slot_axis, on) = (if heads_first { 2 } else { 1 }, place.location());
-    let mut k = Side::borrow(["k", "k_cache", "k_format", "k_scales"], &sides[0], slot_axis, on)?;
-    let mut v = Side::borrow(["v", "v_cache", "v_format", "v_scales"], &sides[1], slot_axis, on)?;
-    for output in k.outputs().chain(v.outputs()) {
-        output.check_apart(k.inputs().chain(v.inputs()))?;
+    let py = slot_mapping.py();
+    let mut k = Side::read(K_NAMES, &k, heads_first, None)?;
+    let mut v = Side::read(V_NAMES, &v, heads_first, Some(k.new.device))?;
+    let written = || k.written().chain(v.written());
+    for (index, array) in written().enumerate() {
+        array.check_apart(written().take(index).chain(k.only_read()).chain(v.only_read()))?;
     }
-    let (k_shape, v_shape) = (&k.cache.foreign().shape, &v.cache.foreign().shape);
+    let (spec, tokens, pages) = (spec(&k, &v, heads_first)?, k.tokens(), k.cache.shape[0]);
+    let slots = indices::len("slot_mapping", slot_mapping)?;
+    require!(slots == tokens, "there are {tokens} new tokens, but slot_mapping has {slots}");
+
+    let (place, device) = (Place::of(py, &k.new)?, k.new.device);
+    let mut on_gpu = None;
+    if device != HOST && indices::is_array(slot_mapping)? {
+        let mapping = Array::read("slot_mapping", slot_mapping, Wanted::AsItIs)?;
+        on_gpu = (mapping.device != HOST).then(|| mapping.on(device)).transpose()?;
+    }
+    let slots = match on_gpu {
+        Some(_) => Vec::new(),
+        None => indices::vector("slot_mapping", slot_mapping, tokens, "k")?,
+    };
+    let mut write = |plan: &AppendPlan<AnyDevice>| {
+        // SAFETY: every array that is written has been checked against all the others.
+        Ok(unsafe { plan.write(k.tensors(heads_first)?, v.tensors(heads_first)?) }?)
+    };
+    py.detach(|| {
+        place.enter(|runtime, queue| {
+            match (queue, &on_gpu) {
+                (Some(queue), Some(mapping)) => {
+                    return write(queue.plan_append(spec, mapping, pages, padding_page)?);
+                }
+                (Some(queue), None) => {
+                    queue.check_uncaptured("slot_mapping is on the CPU: give a CUDA tensor")?;
+                }
+                (None, _) => {}
+            }
+            let attention = Attention::new(runtime, spec)?;
+            write(&match padding_page {
+                Some(page) => attention.plan_append_with_padding(&slots, page)?,
+                None => attention.plan_append(&slots)?,
+            })
+        })
+    })
+}
+
+fn spec(k: &Side, v: &Side, heads_first: bool) -> Result<Spec> {
+    let (k_shape, v_shape) = (&k.cache.shape, &v.cache.shape);
     require!(
         k_shape[0] == v_shape[0],
         "k_cache has shape {k_shape:?} and v_cache {v_shape:?}, but both must have the same number \
          of pages"
     );
-
-    let new_shape = &k.new.foreign().shape;
-    let [_, kv_heads, head_dim] = last_axes("k", new_shape)?;
-    let tokens = new_shape[..new_shape.len() - 2].iter().fold(1, |n, &size| size.saturating_mul(n));
-    let slots = indices::len("slot_mapping", slot_mapping)?;
-    require!(slots == tokens, "there are {tokens} new tokens, but slot_mapping has {slots}");
-
-    let mut spec = Spec::new(kv_heads, kv_heads, head_dim, k.new.dtype()).paged(k_shape[slot_axis]);
-    spec.v_head_dim = last_axes("v", &v.new.foreign().shape)?[2];
-    (spec.k_dtype, spec.v_dtype) = (k.cache.dtype(), v.cache.dtype());
-    (spec.k_format, spec.v_format) = (k.format, v.format);
-
-    let pages = k_shape[0];
-
-    if let (Device::Gpu(stream), true) = (place.device(), slots_on_gpu) {
-        let mapping = Foreign::borrow("slot_mapping", slot_mapping, on)?;
-        return py.detach(|| {
-            let mut gpu = stream.enter()?;
-            let plan = gpu.plan_append(spec, &mapping, pages, padding_page)?;
-            // SAFETY: every output has been checked against every input.
-            unsafe { write(plan, &mut k, &mut v, heads_first) }
-        });
-    }
-    let (slots, device) =
-        (indices::vector("slot_mapping", slot_mapping, tokens, "k")?, place.device());
-    // SAFETY: as above.
-    py.detach(|| unsafe {
-        match device {
-            Device::Cpu(runtime) => write(
-                &plan(runtime.cpu(), spec, &slots, padding_page)?,
-                &mut k,
-                &mut v,
-                heads_first,
-            ),
-            Device::Gpu(stream) => {
-                let gpu = stream.enter()?;
-                gpu.check_uncaptured("slot_mapping is on the CPU: give a CUDA tensor")?;
-                write(&plan(&gpu.runtime, spec, &slots, padding_page)?, &mut k, &mut v, heads_first)
-            }
-        }
+    let [kv_heads, head_dim] = k.heads_and_dim();
+    Ok(Spec {
+        v_head_dim: v.heads_and_dim()[1],
+        k_dtype: k.cache.dtype()?,
+        v_dtype: v.cache.dtype()?,
+        k_format: k.format,
+        v_format: v.format,
+        page_size: Some(slot_shape(&k.cache, heads_first)[1]),
+        ..Spec::new(kv_heads, kv_heads, head_dim, k.new.dtype()?)
     })
-}
-
-fn plan<D: Backend>(
-    runtime: &Runtime<D>,
-    spec: Spec,
-    slots: &[i64],
-    padding_page: Option<usize>,
-) -> Result<AppendPlan<D>> {
-    let attention = Attention::new(runtime, spec)?;
-    Ok(match padding_page {
-        Some(page) => attention.plan_append_with_padding(slots, page)?,
-        None => attention.plan_append(slots)?,
-    })
-}
-
-/// # Safety
-///
-/// Each side's outputs must be apart from the inputs of both.
-unsafe fn write<D: Backend<Memory: ArrayMemory>>(
-    plan: &AppendPlan<D>,
-    k: &mut Side,
-    v: &mut Side,
-    heads_first: bool,
-) -> Result<()> {
-    // SAFETY: the caller's promise. The two sides may interleave with each other, as the halves of
-    // one array do, so only one has tensors at a time.
-    unsafe {
-        plan.check(None, v.tensors(heads_first)?)?;
-        plan.write(k.tensors(heads_first)?, None)?;
-        plan.write(None, v.tensors(heads_first)?)?;
-    }
-    Ok(())
 }
 
 impl Side {
-    fn borrow(
-        names: [&'static str; 4],
-        given: &Written<'_>,
-        slot_axis: usize,
-        on: Location,
+    fn read(
+        names: [&'static str; 5],
+        [new, cache, scale, format, scales]: &Given<'_>,
+        heads_first: bool,
+        device: Option<DeviceName>,
     ) -> Result<Self> {
-        let [new_name, cache_name, format_name, scales_name] = names;
-        let format = Format::parse(format_name, given.format.as_deref())?;
-        let cache = Output::borrow(cache_name, &given.cache, on)?.stored_as(format)?;
-        let slots = slot_shape(cache.foreign(), slot_axis)?;
-        let (mut scales, mut scaled) = (None, None);
-        if let Some(object) = &given.scales {
-            let input = Input::borrow(scales_name, object, on)?;
-            let is_per_token = slot_shape(input.foreign(), slot_axis)? == slots;
-            scaled = Some(KvFormat::Scaled { groups: input.foreign().shape[3] });
-            scales = Some(if is_per_token {
-                let output = Output::borrow(scales_name, object, on)?;
-                output.check_apart([cache.foreign()])?;
-                Scales::Computed(output)
-            } else {
-                Scales::Given(input)
-            });
+        let new = Array::read(names[0], new, Wanted::AsItIs)?;
+        if new.shape.len() != 4 {
+            new.check_axes(&["tokens", "kv_heads", "dim"])?;
         }
-        let (new, format) = (Input::borrow(new_name, &given.new, on)?, format.blocks().or(scaled));
-        Ok(Self { new, cache, scale: given.scale, format: format.unwrap_or_default(), scales })
+        let (device, axes) = (device.unwrap_or(new.device), cache_axes(heads_first));
+        let mut cache = Array::write(names[1], cache)?.on(device)?;
+        cache.check_axes(axes)?;
+        let blocks = match field(names[3], format)? {
+            Some(name) => store_as(&mut cache, names[3], name)?,
+            None => None,
+        };
+        check_bytes_are_named(&cache, blocks)?;
+
+        let (mut given_scales, mut computed_scales, mut scaled) = (None, None, None);
+        if !scales.is_none() {
+            let array = Array::read(names[4], scales, Wanted::Float32)?.on(device)?;
+            array.check_axes(&[axes[0], axes[1], axes[2], "groups"])?;
+            scaled = Some(KvFormat::Scaled { groups: array.shape[3] });
+            if slot_shape(&array, heads_first) == slot_shape(&cache, heads_first) {
+                computed_scales = Some(Array::write(names[4], scales)?);
+            } else {
+                given_scales = Some(array);
+            }
+        }
+        let (scale, format) = (field(names[2], scale)?, blocks.or(scaled).unwrap_or_default());
+        Ok(Self { new: new.on(device)?, cache, scale, format, given_scales, computed_scales })
     }
 
-    fn inputs(&self) -> impl Iterator<Item = &Foreign> {
-        let given =
-            if let Some(Scales::Given(scales)) = &self.scales { Some(scales) } else { None };
-        [&self.new].into_iter().chain(given).map(Input::foreign)
+    fn tokens(&self) -> usize {
+        self.new.shape.iter().rev().skip(2).fold(1, |tokens, &len| len.saturating_mul(tokens))
     }
 
-    fn outputs(&self) -> impl Iterator<Item = &Output> {
-        let computed =
-            if let Some(Scales::Computed(all)) = &self.scales { Some(all) } else { None };
-        [&self.cache].into_iter().chain(computed)
+    fn heads_and_dim(&self) -> [usize; 2] {
+        self.new.shape.last_chunk().copied().unwrap_or_default()
+    }
+
+    fn only_read(&self) -> impl Iterator<Item = &Array> {
+        [&self.new].into_iter().chain(&self.given_scales)
+    }
+
+    fn written(&self) -> impl Iterator<Item = &Array> {
+        [&self.cache].into_iter().chain(&self.computed_scales)
     }
 
     /// # Safety
     ///
-    /// Its outputs must be apart from its inputs, and from any other tensor that is in use.
-    unsafe fn tensors<M: ArrayMemory + ?Sized>(
-        &mut self,
-        heads_first: bool,
-    ) -> Result<AppendTensors<'_, M>> {
-        // SAFETY: the caller rules out overlap with others, and `borrow` that with the scales.
-        let cache = tokens_first(unsafe { self.cache.tensor() }?, heads_first)?;
-        let tensors = AppendTensors::new(self.new.tensor()?, cache).scale(self.scale);
-        Ok(match &mut self.scales {
-            None => tensors,
-            Some(Scales::Given(scales)) => {
-                tensors.given_scales(tokens_first(scales.tensor()?, heads_first)?)
-            }
-            Some(Scales::Computed(scales)) => {
-                // SAFETY: as for the cache.
-                tensors.scales(tokens_first(unsafe { scales.tensor() }?, heads_first)?)
-            }
+    /// What it writes must be apart from every other array in use.
+    unsafe fn tensors(&mut self, heads_first: bool) -> Result<AppendTensors<'_, AnyMemory>> {
+        // SAFETY: the caller's promise.
+        let cache = unsafe { self.cache.tensor_mut(heads_first) }?;
+        let mut tensors = AppendTensors::new(self.new.tensor(false)?, cache);
+        if let Some(scale) = self.scale {
+            tensors = tensors.scale(scale);
+        }
+        Ok(match (&self.given_scales, &mut self.computed_scales) {
+            (Some(scales), _) => tensors.given_scales(scales.tensor(heads_first)?),
+            // SAFETY: the caller's promise.
+            (_, Some(scales)) => tensors.scales(unsafe { scales.tensor_mut(heads_first) }?),
+            (None, None) => tensors,
         })
     }
 }
 
 /// The pages of a cache or of its scales, and the slots in each.
-fn slot_shape(Foreign { name, shape, .. }: &Foreign, slot_axis: usize) -> Result<[usize; 2]> {
-    require!(shape.len() == 4, "{name} has shape {shape:?}, but must have four axes");
-    Ok([shape[0], shape[slot_axis]])
+fn slot_shape(array: &Array, heads_first: bool) -> [usize; 2] {
+    [array.shape[0], array.shape[if heads_first { 2 } else { 1 }]]
 }

@@ -1,15 +1,17 @@
 //! Writing a call as a case file, which `heedful run` replays.
 
-use std::{collections::HashMap, iter, path::Path};
+use std::{collections::HashMap, iter, path::PathBuf};
 
-use heedful::{DType, Error};
+use heedful::{DType, Error, Mask, RangePattern, hal::reserve};
+use pyo3::{prelude::*, types::PyDict};
 use safetensors::{Dtype, tensor::TensorView};
 
 use crate::{
-    array::{Input, last_axes},
+    array::{Array, HOST, Wanted},
     call::Call,
-    error::Result,
-    step::{Lengths, Step},
+    error::{Result, require},
+    plan::Plan,
+    step::{Lengths, Step, key_ranges},
 };
 
 struct Entry {
@@ -19,27 +21,42 @@ struct Entry {
     bytes: Vec<u8>,
 }
 
-pub fn write(path: &Path, step: &Step, call: &Call, expected_out: Option<&Input>) -> Result<()> {
-    let mut entries =
-        step_entries(step, last_axes("k", call.tensor::<[u8]>(&call.k)?.shape())?[0])?;
-    for input in call.arrays().chain(expected_out) {
-        let (array, dtype) = (input.foreign(), file_dtype(input.dtype())?);
-        let name = match array.name {
-            "k" if step.block_table.is_some() => "k_cache",
-            "v" if step.block_table.is_some() => "v_cache",
-            name => name,
-        };
-        let bytes = array.gather(&array.shape)?.to_vec();
-        entries.push(Entry { name, dtype, shape: array.shape.clone(), bytes });
+/// The call must be one on the host that `attend` accepts, with no padding.
+#[pyfunction]
+pub fn save_case(
+    path: PathBuf,
+    Plan(step): &Plan,
+    [q, k, v]: [Bound<'_, PyAny>; 3],
+    fields: &Bound<'_, PyDict>,
+    expected: Option<&Bound<'_, PyAny>>,
+) -> Result<()> {
+    let is_paged = step.block_table.is_some();
+    let names = if is_paged { ["q", "k_cache", "v_cache"] } else { ["q", "k", "v"] };
+    let mut call = Call::read(names, [&q, &k, &v])?;
+    for (name, value) in fields.iter().filter(|(_, value)| !value.is_none()) {
+        call.set(name.extract()?, &value)?;
+    }
+    let read = |expected| Array::read("expected_out", expected, Wanted::Float32)?.on(HOST);
+    let expected = expected.map(read).transpose()?;
+
+    let mut entries = step_entries(step, call.inputs(step)?.0.page_size.unwrap_or(1))?;
+    for array in call.arrays().chain(&expected) {
+        let (dtype, mut bytes) = (file_dtype(array.dtype()?)?, Vec::new());
+        reserve(
+            &mut bytes,
+            array.shape.iter().fold(array.element.size(), |n, &len| len.saturating_mul(n)),
+        )?;
+        array.rows().for_each(|row| bytes.extend_from_slice(row));
+        entries.push(Entry { name: array.name, dtype, shape: array.shape.to_vec(), bytes });
     }
     let views = entries.iter().map(|Entry { name, dtype, shape, bytes }| {
         TensorView::new(*dtype, shape.clone(), bytes).map(|view| (*name, view))
     });
     let bytes = views
         .collect::<std::result::Result<Vec<_>, _>>()
-        .and_then(|views| safetensors::serialize(views, Some(metadata(step, call))))
+        .and_then(|views| safetensors::serialize(views, Some(metadata(step, &call))))
         .map_err(|error| Error::Invalid(error.to_string()))?;
-    Ok(heedful::write_atomically(path, &bytes)?)
+    Ok(heedful::write_atomically(&path, &bytes)?)
 }
 
 fn step_entries(step: &Step, page_size: usize) -> Result<Vec<Entry>> {
@@ -66,10 +83,12 @@ fn step_entries(step: &Step, page_size: usize) -> Result<Vec<Entry>> {
         entries.push(indices("block_table", &[seqs, width], rows.into_iter().flat_map(padded)));
     }
     if let Some(ranges) = &step.key_ranges {
-        let bounds = ranges.bounds();
-        let shape = [bounds.len(), bounds.first().map_or(1, Vec::len), 2];
-        let bounds = bounds.into_iter().flatten().flatten().map(i64::from);
-        entries.push(indices("key_ranges", &shape, bounds));
+        require!(
+            ranges.0.pattern() == RangePattern::Plain || step.mask() == Mask::full(),
+            "a case file cannot hold spans or a tree together with causal, a window or a chunk"
+        );
+        let (shape, bounds) = key_ranges::bounds(&ranges.0);
+        entries.push(indices("key_ranges", &shape, bounds.map(i64::from)));
     }
     Ok(entries)
 }
@@ -80,27 +99,18 @@ fn indices(name: &'static str, shape: &[usize], values: impl Iterator<Item = i64
 }
 
 fn metadata(step: &Step, call: &Call) -> HashMap<String, String> {
-    fn text(value: Option<impl ToString>) -> Option<String> {
-        value.map(|value| value.to_string())
-    }
-    let (rules, unless_one) = (&step.rules, |scale: f32| (scale != 1.0).then_some(scale));
-    let fields = [
-        ("format_version", text(Some(1))),
-        ("causal", text(rules.causal.then_some(true))),
-        ("window_left", text(rules.window_left)),
-        ("window_right", text(rules.window_right)),
-        ("chunk", text(rules.chunk)),
-        ("invariant", text(rules.invariant.then_some(true))),
-        ("kv_layout", text(call.heads_first.then_some("HND"))),
-        ("scale", text(call.scale)),
-        ("softcap", text(call.softcap)),
-        ("index_block", text(call.index_block)),
-        ("k_scale", text(unless_one(call.k_scale))),
-        ("v_scale", text(unless_one(call.v_scale))),
-        ("k_format", text(call.k_format.blocks())),
-        ("v_format", text(call.v_format.blocks())),
+    let [k_format, v_format] = call.formats.map(|format| format.map(|format| format.to_string()));
+    let others = [
+        ("format_version", Some("1".into())),
+        ("kv_layout", call.heads_first.then(|| "HND".into())),
+        ("index_block", (call.index_block > 1).then(|| call.index_block.to_string())),
+        ("k_format", k_format),
+        ("v_format", v_format),
     ];
-    fields.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect()
+    let others = others.into_iter().filter_map(|(name, text)| Some((name, text?)));
+    let numbers = call.numbers().map(|(name, number)| (name, number.to_string()));
+    let all = step.rules.metadata().chain(numbers).chain(others);
+    all.map(|(name, text)| (name.to_owned(), text)).collect()
 }
 
 fn file_dtype(dtype: DType) -> Result<Dtype> {

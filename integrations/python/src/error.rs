@@ -1,52 +1,57 @@
 //! Heedful's errors as ordinary Python exceptions.
 
-use std::collections::TryReserveError;
-
 use heedful::{Error, hal::DeviceError};
 use pyo3::{
     PyErr,
-    exceptions::{PyMemoryError, PyNotImplementedError, PyOSError, PyRuntimeError, PyValueError},
+    exceptions::{
+        PyMemoryError, PyNotImplementedError, PyOSError, PyRuntimeError, PyTypeError, PyValueError,
+    },
 };
 
 pub type Result<T> = std::result::Result<T, Exception>;
 
-/// A Python exception that `?` can make from either side's errors.
-pub struct Exception(PyErr);
+/// An error of either side. Only Python's own need the GIL to be read.
+pub enum Exception {
+    Heedful(Error),
+    Type(String),
+    Python(PyErr),
+}
 
 impl From<Error> for Exception {
     fn from(error: Error) -> Self {
-        let message = error.to_string();
-        Self(match error {
-            Error::Invalid(_) => PyValueError::new_err(message),
-            Error::Unsupported(_) => PyNotImplementedError::new_err(message),
-            Error::File { .. } => PyOSError::new_err(message),
-            Error::Device(DeviceError::OutOfMemory { .. }) => PyMemoryError::new_err(message),
-            _ => PyRuntimeError::new_err(message),
-        })
+        Self::Heedful(error)
     }
 }
 
 impl From<DeviceError> for Exception {
     fn from(error: DeviceError) -> Self {
-        Error::from(error).into()
-    }
-}
-
-impl From<TryReserveError> for Exception {
-    fn from(error: TryReserveError) -> Self {
-        Self(PyMemoryError::new_err(error.to_string()))
+        Self::Heedful(error.into())
     }
 }
 
 impl From<PyErr> for Exception {
     fn from(error: PyErr) -> Self {
-        Self(error)
+        Self::Python(error)
     }
 }
 
 impl From<Exception> for PyErr {
-    fn from(Exception(error): Exception) -> Self {
-        error
+    fn from(exception: Exception) -> Self {
+        let error = match exception {
+            Exception::Heedful(error) => error,
+            Exception::Type(message) => return PyTypeError::new_err(message),
+            Exception::Python(error) => return error,
+        };
+        let message = error.to_string();
+        match error {
+            Error::Invalid(_) | Error::Device(DeviceError::Invalid(_)) => {
+                PyValueError::new_err(message)
+            }
+            Error::Unsupported(_) => PyNotImplementedError::new_err(message),
+            Error::File { .. } => PyOSError::new_err(message),
+            Error::Device(DeviceError::OutOfMemory { .. }) => PyMemoryError::new_err(message),
+            _ => PyRuntimeError::new_err(message),
+        }
     }
 }
 
@@ -54,7 +59,7 @@ impl From<Exception> for PyErr {
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {
         if !$condition {
-            return Err(pyo3::exceptions::PyValueError::new_err(format!($($message)+)).into());
+            return Err(heedful::Error::Invalid(format!($($message)+)).into());
         }
     };
 }

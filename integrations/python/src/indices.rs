@@ -3,13 +3,14 @@
 //! Sizes are known before anything is read, so that limits are checked before memory is taken.
 
 use dlpark::ffi::DLDataTypeCode;
-use heedful::hal::cpu::HostBuffer;
+use heedful::{DType, hal::reserve};
 use pyo3::{exceptions::PyTypeError, intern, prelude::*};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    array::{Foreign, Location, wrong_type},
+    array::{Array, Element, HOST, Wanted},
     error::{Result, require},
+    library::ask,
 };
 
 /// The length of a list, or of an array's first axis.
@@ -44,11 +45,11 @@ pub fn extend(
     most: usize,
 ) -> Result<()> {
     if is_array(object)? {
-        let array = Integers::borrow(name, object, 1, most)?;
-        return array.kind.extend(values, array.row(0));
+        let (array, kind) = array(name, object, 1, most)?;
+        return array.rows().try_for_each(|row| kind.extend(values, row));
     }
     let count = len(name, object)?.min(most);
-    values.try_reserve(count)?;
+    reserve(values, count)?;
     for index in 0..count {
         let value = object.get_item(index).and_then(|item| item.extract());
         values.push(value.map_err(|error| not_integers(name, &error))?);
@@ -65,7 +66,7 @@ pub fn not_integers(name: &str, error: &PyErr) -> PyErr {
 }
 
 /// How the entries of an array are stored.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     I32,
     U32,
@@ -74,14 +75,14 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub fn of(array: &Foreign) -> Result<Self> {
-        Ok(match (array.dtype.code, array.dtype.bits) {
-            (DLDataTypeCode::INT, 32) => Self::I32,
-            (DLDataTypeCode::UINT, 32) => Self::U32,
-            (DLDataTypeCode::INT, 64) => Self::I64,
+    pub fn of(array: &Array) -> Result<Self> {
+        Ok(match array.element {
+            Element::Known(DType::I32) => Self::I32,
+            Element::Other(DLDataTypeCode::UINT, 32) => Self::U32,
+            Element::Other(DLDataTypeCode::INT, 64) => Self::I64,
             // An empty list makes an array of floats.
             _ if array.shape.contains(&0) => Self::I64,
-            _ => return Err(wrong_type(array, "int32, uint32 or int64").into()),
+            _ => return Err(array.wrong_type("int32, uint32 or int64")),
         })
     }
 
@@ -95,7 +96,7 @@ impl Kind {
 
     /// Adds the entries in `bytes` to `values`.
     pub fn extend(self, values: &mut Vec<i64>, bytes: &[u8]) -> Result<()> {
-        values.try_reserve(bytes.len() / self.size())?;
+        reserve(values, bytes.len() / self.size())?;
         let words = bytes.as_chunks().0.iter().copied();
         match self {
             Self::I32 => values.extend(words.map(i32::from_ne_bytes).map(i64::from)),
@@ -106,41 +107,19 @@ impl Kind {
     }
 }
 
-/// An array of integers, seen as rows along its last axis.
-pub struct Integers {
-    array: Foreign,
-    pub kind: Kind,
-    /// The array's shape, with the last axis cut to what is read.
-    pub shape: Vec<usize>,
-    /// In elements, for the array or for `copy`.
-    row_stride: usize,
-    copy: Option<HostBuffer>,
-}
-
-impl Integers {
-    /// Only the first `most` entries of each row are ever read.
-    pub fn borrow(
-        name: &'static str,
-        object: &Bound<'_, PyAny>,
-        rank: usize,
-        most: usize,
-    ) -> Result<Self> {
-        let array = Foreign::borrow(name, object, Location::Host)?;
-        let mut shape = array.shape.clone();
-        require!(shape.len() == rank, "{name} has shape {shape:?}, but must be {rank}-dimensional");
-        let (kind, width) = (Kind::of(&array)?, shape[rank - 1].min(most));
-        shape[rank - 1] = width;
-        let (row_stride, copy) = match array.kernel_strides().as_deref() {
-            _ if width == 0 => (0, None),
-            Some(&([stride] | [stride, _])) => (stride, None),
-            _ => (width, Some(array.gather(&shape)?)),
-        };
-        Ok(Self { array, kind, shape, row_stride, copy })
-    }
-
-    pub fn row(&self, row: usize) -> &[u8] {
-        let bytes = self.copy.as_deref().unwrap_or_else(|| self.array.bytes());
-        let width = self.shape[self.shape.len() - 1];
-        &bytes[row * self.row_stride * self.kind.size()..][..width * self.kind.size()]
-    }
+/// An array of integers on the host, with its last axis cut to `most` entries.
+pub fn array(
+    name: &'static str,
+    object: &Bound<'_, PyAny>,
+    rank: usize,
+    most: usize,
+) -> Result<(Array, Kind)> {
+    let mut array = match Array::view(name, object)? {
+        Some(array) if array.device == HOST => array,
+        _ => Array::read(name, &ask(object.py(), "cut_on_host", (object, most))?, Wanted::AsItIs)?,
+    };
+    let shape = &mut array.shape;
+    require!(shape.len() == rank, "{name} has shape {shape:?}, but must be {rank}-dimensional");
+    shape[rank - 1] = shape[rank - 1].min(most);
+    Kind::of(&array).map(|kind| (array, kind))
 }

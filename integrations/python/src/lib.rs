@@ -1,30 +1,44 @@
-//! The native part of the Python package: it borrows arrays, and runs Heedful without the GIL.
-//!
-//! The Python part owns the public names, allocates results, and knows PyTorch from NumPy.
+//! The native part of the Python package: it checks arrays through DLPack, and runs Heedful without
+//! the GIL. What only an array's own library can do, it asks of `heedful._library`.
 
 mod append;
 mod array;
+mod attend;
 mod call;
 mod case_file;
+mod cpus;
 mod error;
 mod gpu;
 mod indices;
+mod library;
 mod merge;
 mod openmp;
 mod place;
-mod plain;
 mod plan;
-mod runtime;
 mod step;
+mod switch;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
     use crate::{
-        append::append, array::contents, gpu::Gpu, merge::merge_states, plain::attend_plain,
-        plan::Plan, runtime::Runtime, step::key_ranges::ranges_from_mask,
+        append::append,
+        attend::attend,
+        call::block_bytes,
+        case_file::save_case,
+        cpus::{forget_threads, set_num_threads},
+        merge::merge_states,
+        place::{cpu_info, flag_outside},
+        plan::{Plan, ranges_from_mask},
+        switch::{Override, count_call, counts},
     };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const BLOCK_LEN: usize = heedful::KvFormat::BLOCK_LEN;
+    #[pymodule_export]
+    const MAX_HEADS: usize = heedful::limits::MAX_HEADS;
+    #[pymodule_export]
+    const MAX_HEAD_DIM: usize = heedful::limits::MAX_HEAD_DIM;
 }

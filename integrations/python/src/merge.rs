@@ -1,41 +1,39 @@
 //! Joining results that were computed over disjoint sets of keys.
 
-use heedful::{Attention, Backend, Runtime, Spec};
+use heedful::{Attention, Outputs, Spec};
 use pyo3::prelude::*;
 
 use crate::{
-    array::{ArrayMemory, Input, Results, last_axes},
+    array::{Array, Wanted},
     error::Result,
-    place::{Device, Place},
+    library::ask,
+    place::Place,
 };
 
 #[pyfunction]
-pub fn merge_states(
-    py: Python<'_>,
-    place: Place<'_>,
-    outs: &Bound<'_, PyAny>,
-    lses: &Bound<'_, PyAny>,
-    out: &Bound<'_, PyAny>,
-    lse: &Bound<'_, PyAny>,
-) -> Result<()> {
-    let (device, on) = (place.device(), place.location());
-    let states = [Input::borrow("outs", outs, on)?, Input::borrow("lses", lses, on)?];
-    let mut results = Results::borrow(out, Some(lse), on)?;
-    py.detach(|| match device {
-        Device::Cpu(runtime) => merge(runtime.cpu(), &states, &mut results),
-        Device::Gpu(stream) => merge(&stream.enter()?.runtime, &states, &mut results),
-    })
-}
-
-fn merge<D: Backend<Memory: ArrayMemory>>(
-    runtime: &Runtime<D>,
-    states: &[Input; 2],
-    results: &mut Results,
-) -> Result<()> {
-    // SAFETY: the states are the only other arrays in use.
-    let outputs = unsafe { results.outputs(states.iter(), false) }?;
-    let (outs, lses) = (states[0].tensor()?, states[1].tensor()?);
-    let [tokens, heads, dim] = last_axes("outs", outs.shape())?;
-    let attention = Attention::new(runtime, Spec::new(heads, heads, dim, outs.dtype()))?;
-    Ok(attention.plan_merge(tokens)?.merge_states(outs, lses, outputs)?)
+pub fn merge_states<'py>(
+    outs: &Bound<'py, PyAny>,
+    lses: &Bound<'py, PyAny>,
+) -> Result<[Bound<'py, PyAny>; 2]> {
+    let (py, outs) = (outs.py(), Array::read("outs", outs, Wanted::AsItIs)?);
+    let lses = Array::read("lses", lses, Wanted::Float32)?.on(outs.device)?;
+    outs.check_axes(&["states", "tokens", "heads", "dim"])?;
+    lses.check_axes(&["states", "tokens", "heads"])?;
+    let [tokens, heads, dim] = [1, 2, 3].map(|axis| outs.shape[axis]);
+    let lse = ask(py, "empty_lse", (outs.object(py), (tokens, heads)))?;
+    let results = [outs.new_empty(py, &outs.shape[1..])?, lse];
+    let mut out = Array::in_place("out", &results[0])?;
+    let mut lse = Array::in_place("lse", &results[1])?;
+    let place = Place::of(py, &outs)?;
+    py.detach(|| {
+        place.enter(|runtime, _| {
+            let attention = Attention::new(runtime, Spec::new(heads, heads, dim, outs.dtype()?))?;
+            // SAFETY: both are new arrays.
+            let outputs =
+                unsafe { Outputs::new(out.tensor_mut(false)?).lse(lse.tensor_mut(false)?) };
+            let plan = attention.plan_merge(tokens)?;
+            Ok(plan.merge_states(outs.tensor(false)?, lses.tensor(false)?, outputs)?)
+        })
+    })?;
+    Ok(results)
 }

@@ -26,24 +26,25 @@ type Parallel = unsafe extern "C" fn(
     flags: c_uint,
 );
 
-pub struct OpenMp {
-    parallel: Parallel,
-    threads: c_uint,
-    /// Keeps `parallel` loaded.
-    _library: Library,
-}
+#[derive(Clone, Copy)]
+pub struct OpenMp(Parallel);
 
 impl OpenMp {
     /// The runtime that an imported extension module links to, if there is one.
-    pub fn linked_to(module: &Path, threads: usize) -> Option<Self> {
-        // SAFETY: Python has loaded the module already, so no initialiser runs, and the symbol's
-        // type is fixed by the libgomp ABI.
-        let (parallel, library) = unsafe {
-            let library = Library::new(module).ok()?;
-            (*library.get::<Parallel>(b"GOMP_parallel\0").ok()?, library)
-        };
-        Some(Self { parallel, threads: threads.try_into().ok()?, _library: library })
+    pub fn linked_to(module: &Path) -> Option<Self> {
+        // SAFETY: Python has loaded the module already, so no initialiser runs, and never unloads
+        // it. The symbol's type is fixed by the libgomp ABI.
+        unsafe { Some(Self(*Library::new(module).ok()?.get(b"GOMP_parallel\0").ok()?)) }
     }
+
+    pub fn team_of(self, threads: usize) -> impl Executor {
+        Team { parallel: self.0, threads: threads as c_uint }
+    }
+}
+
+struct Team {
+    parallel: Parallel,
+    threads: c_uint,
 }
 
 struct Region<'a> {
@@ -67,7 +68,7 @@ unsafe extern "C" fn member(region: *mut c_void) {
     }
 }
 
-impl Executor for OpenMp {
+impl Executor for Team {
     fn threads(&self) -> usize {
         self.threads as usize
     }

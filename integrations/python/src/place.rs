@@ -1,40 +1,95 @@
-//! Where a call runs.
+//! Where a call runs: on the CPU's threads, or on PyTorch's current stream of a GPU.
 
+use std::{collections::BTreeMap, sync::Arc};
+
+use heedful::{Device, Plan, Runtime, Spec, dynamic::AnyDevice};
 use pyo3::prelude::*;
 
 use crate::{
-    array::Location,
-    gpu::{Gpu, Stream},
-    runtime::Runtime,
+    array::{Array, HOST, Wanted},
+    call::Call,
+    cpus,
+    error::Result,
+    gpu::{Queue, Stream},
+    library::Torch,
+    step::{Plans, Step},
 };
 
-/// Python's `heedful._places.Place`.
-#[derive(FromPyObject)]
-pub enum Place<'py> {
-    Cpu(Bound<'py, Runtime>),
-    /// With the handle of the stream that PyTorch is using on it.
-    Gpu(Bound<'py, Gpu>, usize),
+pub struct Place {
+    plans: Arc<Plans>,
+    stream: Option<Stream>,
 }
 
-/// A [`Place`] that can be used without the GIL.
-pub enum Device<'a> {
-    Cpu(&'a Runtime),
-    Gpu(Stream<'a>),
+impl Place {
+    pub fn of(py: Python<'_>, array: &Array) -> Result<Self> {
+        if array.device == HOST {
+            return Self::beside(py, array.torch);
+        }
+        let stream = Stream::current(py, array.device)?;
+        Ok(Self { plans: stream.plans(), stream: Some(stream) })
+    }
+
+    /// The CPU, with the threads that calls on a library's arrays get.
+    fn beside(py: Python<'_>, torch: Option<&Torch>) -> Result<Self> {
+        let team = |torch: &Torch| {
+            PyResult::Ok((torch.get_num_threads.bind(py).call0()?.extract()?, torch.openmp))
+        };
+        Self::cpu(torch.map(team).transpose()?)
+    }
+
+    pub fn cpu(team: Option<cpus::Team>) -> Result<Self> {
+        Ok(Self { plans: cpus::plans(team)?, stream: None })
+    }
+
+    pub fn is_captured(&self) -> bool {
+        self.stream.is_some_and(|stream| stream.is_captured)
+    }
+
+    /// Does some work, with the GPU's queue if this is a GPU. It is called without the GIL.
+    pub fn enter<T>(
+        &self,
+        work: impl FnOnce(&Runtime<AnyDevice>, Option<&mut Queue>) -> Result<T>,
+    ) -> Result<T> {
+        work(self.plans.runtime(), self.stream.map(Stream::enter).transpose()?.as_mut())
+    }
+
+    /// Lends out the plan of `step` for `spec`, which is made the first time.
+    pub fn with_plan(
+        &self,
+        step: &Arc<Step>,
+        spec: Spec,
+        call: &Call,
+        run: impl FnOnce(&mut Plan<AnyDevice>) -> heedful::Result<()>,
+    ) -> Result<()> {
+        self.enter(|_, mut queue| {
+            if let Some(plan) = queue.as_mut().and_then(|x| x.captured_plan(step, spec, call)) {
+                return Ok(run(plan)?);
+            }
+            let mut plan = self.plans.plan_by(spec, step.mask(), Arc::clone(step), || {
+                queue.as_ref().map_or(Ok(()), |queue| queue.check_may_prepare())?;
+                step.batch(spec.page_size)
+            })?;
+            run(&mut plan)?;
+            if let Some(queue) = queue.filter(|_| self.is_captured()) {
+                queue.keep_for_graph(step, spec, call, plan.into_plan());
+            }
+            Ok(())
+        })
+    }
 }
 
-impl Place<'_> {
-    pub fn device(&self) -> Device<'_> {
-        match self {
-            Self::Cpu(runtime) => Device::Cpu(runtime.get()),
-            Self::Gpu(gpu, handle) => Device::Gpu(Stream { gpu: gpu.get(), handle: *handle }),
-        }
-    }
+/// The threads, SIMD level and products that calls on CPU tensors get.
+#[pyfunction]
+pub fn cpu_info(py: Python<'_>, for_torch: bool) -> Result<BTreeMap<String, String>> {
+    let place = Place::beside(py, for_torch.then(|| Torch::load(py)).transpose()?)?;
+    let details = &place.plans.runtime().device().info().details;
+    Ok(details.iter().map(|(name, value)| (name.to_string(), value.clone())).collect())
+}
 
-    /// Where the call's arrays must be.
-    pub fn location(&self) -> Location {
-        match self {
-            Self::Cpu(_) => Location::Host,
-            Self::Gpu(gpu, _) => Location::Gpu(gpu.get().index),
-        }
-    }
+/// Makes a later call fail with `message` if any int64 on a GPU is below `low` or above `high`.
+#[pyfunction]
+pub fn flag_outside(values: &Bound<'_, PyAny>, low: i64, high: i64, message: &str) -> Result<()> {
+    let (py, values) = (values.py(), Array::read("values", values, Wanted::AsItIs)?);
+    let stream = Stream::current(py, values.device)?;
+    py.detach(|| stream.enter()?.flag_outside(&values, low..=high, message))
 }

@@ -1,45 +1,64 @@
 //! A step, as Python holds it. It is planned for a spec when arrays first show what that is.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    hash::{BuildHasher, RandomState},
+    sync::Arc,
+};
 
-use heedful::{Inputs, Outputs, Spec};
+use heedful::{KeyRanges, RangePattern};
 use pyo3::{prelude::*, types::PyByteArray};
 
 use crate::{
-    array::{ArrayMemory, Input, Location::Host, Results},
-    call::{Arguments, Call},
-    case_file,
+    array::{Array, HOST, Wanted},
     error::Result,
-    place::{Device, Place},
-    step::{Layout, Rules, Step, key_ranges::Bounds},
+    gpu::{self, Stream},
+    indices,
+    step::{
+        Layout, Rules, Step,
+        key_ranges::{Packed, packed, pairs},
+    },
 };
 
 #[pyclass(frozen, module = "heedful._native")]
-pub struct Plan(Arc<Step>);
+pub struct Plan(pub Arc<Step>);
 
 #[pymethods]
 impl Plan {
-    #[staticmethod]
-    fn packed(rules: Rules, layout: Layout<'_>) -> Result<Self> {
-        Ok(Self(Step::packed(rules, &layout)?.into()))
-    }
-
-    #[staticmethod]
-    fn in_rows(
-        shape: [usize; 3],
-        causal_offset: Option<i64>,
-        key_ranges: Option<&[u8]>,
+    #[new]
+    fn new(
+        rules: Rules,
+        layout: Layout<'_>,
+        pattern: Option<&str>,
+        may_refill: bool,
     ) -> Result<Self> {
-        Ok(Self(Step::in_rows(shape, causal_offset, key_ranges)?.into()))
+        let step = Step::packed(rules, &layout, range_pattern(pattern))?;
+        Ok(Self::owned_by(if may_refill { new_owner() } else { 0 }, step))
+    }
+
+    /// The next step of the same `Plan`. It takes this one's place in every CUDA graph.
+    fn refilled(&self, py: Python<'_>, layout: Layout<'_>, pattern: Option<&str>) -> Result<Self> {
+        let step = Step::packed(self.0.rules, &layout, range_pattern(pattern))?;
+        let next = Self::owned_by(self.0.owner, step);
+        for device in gpu::with_graphs_of(&self.0) {
+            let stream = Stream::current(py, device)?;
+            py.detach(|| stream.enter()?.refill(&self.0, &next.0))?;
+        }
+        Ok(next)
     }
 
     #[staticmethod]
-    fn decode(bytes: &[u8]) -> Result<Self> {
-        Ok(Self(Step::decode(bytes)?.into()))
+    fn unpickled(bytes: &[u8]) -> Result<Self> {
+        Ok(Self::owned_by(new_owner(), Step::decode(bytes)?))
     }
 
-    fn encode<'py>(&self, py: Python<'py>, spare: usize) -> PyResult<Bound<'py, PyByteArray>> {
-        self.0.encode(py, spare)
+    #[staticmethod]
+    fn from_tensor(tensor: &Bound<'_, PyAny>) -> Result<Self> {
+        let array = Array::read("plan", tensor, Wanted::AsItIs)?.on(HOST)?;
+        Ok(Self(Step::decode_with_length(array.rows().next().unwrap_or_default())?.into()))
+    }
+
+    fn encode<'py>(&self, py: Python<'py>, for_tensor: bool) -> Result<Bound<'py, PyByteArray>> {
+        self.0.encode(py, for_tensor)
     }
 
     #[getter]
@@ -56,73 +75,67 @@ impl Plan {
     /// The keys of all sequences.
     #[getter]
     fn keys(&self) -> usize {
-        self.0.sequences.iter().map(|sequence| sequence.seq_len).sum()
+        self.0.seq_lens().sum()
     }
 
-    fn run(
+    /// The pairs of a new token and a key of its own sequence.
+    #[getter]
+    fn scores(&self) -> usize {
+        self.0.sequences.iter().map(|sequence| sequence.query_len * sequence.seq_len).sum()
+    }
+
+    fn ranges_from_spans<'py>(
         &self,
-        py: Python<'_>,
-        place: Place<'_>,
-        call: Arguments<'_>,
-        out: &Bound<'_, PyAny>,
-        lse: Option<&Bound<'_, PyAny>>,
-    ) -> Result<()> {
-        let (step, device, on) = (&self.0, place.device(), place.location());
-        let (call, mut results) = (Call::borrow(&call, on)?, Results::borrow(out, lse, on)?);
-        py.detach(|| match device {
-            Device::Cpu(runtime) => {
-                let (spec, inputs, outputs) = tensors(step, &call, &mut results)?;
-                runtime.with_plan(step, spec, |plan| plan.run(inputs, outputs))
-            }
-            Device::Gpu(stream) => {
-                let (spec, inputs, outputs) = tensors(step, &call, &mut results)?;
-                stream.enter()?.attend(step, spec, call.room(), |plan| plan.run(inputs, outputs))
-            }
-        })
+        py: Python<'py>,
+        spans: Vec<Bound<'_, PyAny>>,
+    ) -> Result<Packed<'py>> {
+        let read = |(seq, spans)| pairs(format_args!("spans[{seq}]"), spans);
+        let spans: Vec<_> = spans.iter().enumerate().map(read).collect::<Result<_>>()?;
+        packed(py, &KeyRanges::from_spans(&self.0.batch(None)?, &spans)?)
     }
 
-    /// Gives what this step has on a GPU to the `next`, at the addresses that graphs know.
-    fn hand_over(&self, py: Python<'_>, place: Place<'_>, next: &Self) -> Result<()> {
-        let Device::Gpu(stream) = place.device() else { return Ok(()) };
-        py.detach(|| stream.enter()?.refill(&self.0, &next.0))
+    fn ranges_causal_for<'py>(&self, py: Python<'py>, causal: Vec<bool>) -> Result<Packed<'py>> {
+        packed(py, &KeyRanges::causal_for(&self.0.batch(None)?, &causal)?)
     }
 
-    /// The call must be one that [`run`](Self::run) accepts, with no padding.
-    fn save_case(
+    fn ranges_first_keys_and_window<'py>(
         &self,
-        py: Python<'_>,
-        path: PathBuf,
-        call: Arguments<'_>,
-        expected_out: Option<&Bound<'_, PyAny>>,
-    ) -> Result<()> {
-        let call = Call::borrow(&call, Host)?;
-        let expected = expected_out.map(|x| Input::borrow("expected_out", x, Host)).transpose()?;
-        py.detach(|| case_file::write(&path, &self.0, &call, expected.as_ref()))
+        py: Python<'py>,
+        first: usize,
+        window: usize,
+    ) -> Result<Packed<'py>> {
+        packed(py, &KeyRanges::first_keys_and_window(&self.0.batch(None)?, first, window)?)
     }
 
-    fn ranges_from_spans(&self, spans: Vec<Bound<'_, PyAny>>) -> Result<Bounds> {
-        self.0.ranges_from_spans(&spans)
-    }
-
-    fn ranges_causal_for(&self, causal: Vec<bool>) -> Result<Bounds> {
-        self.0.ranges_causal_for(&causal)
-    }
-
-    fn ranges_first_keys_and_window(&self, first: usize, window: usize) -> Result<Bounds> {
-        self.0.ranges_first_keys_and_window(first, window)
-    }
-
-    fn ranges_from_parents(&self, parents: &Bound<'_, PyAny>) -> Result<Bounds> {
-        self.0.ranges_from_parents(parents)
+    fn ranges_from_parents<'py>(&self, parents: &Bound<'py, PyAny>) -> Result<Packed<'py>> {
+        let indices = indices::vector("parents", parents, self.tokens(), "query_start_loc")?;
+        packed(parents.py(), &KeyRanges::from_parents(&self.0.batch(None)?, &indices)?)
     }
 }
 
-fn tensors<'a, M: ArrayMemory + ?Sized>(
-    step: &Step,
-    call: &'a Call,
-    results: &'a mut Results,
-) -> Result<(Spec, Inputs<'a, M>, Outputs<'a, M>)> {
-    let (spec, inputs) = call.inputs(step.block_table.is_some())?;
-    // SAFETY: the call's arrays are the only others in use.
-    Ok((spec, inputs, unsafe { results.outputs(call.arrays(), call.heads_first) }?))
+impl Plan {
+    fn owned_by(owner: u64, mut step: Step) -> Self {
+        step.owner = owner;
+        Self(step.into())
+    }
+}
+
+/// Random, since exported programs carry their plans' owners to other processes.
+fn new_owner() -> u64 {
+    RandomState::new().hash_one(()).max(1)
+}
+
+fn range_pattern(name: Option<&str>) -> RangePattern {
+    match name {
+        Some("spans") => RangePattern::Spans,
+        Some("tree") => RangePattern::Tree,
+        _ => RangePattern::Plain,
+    }
+}
+
+#[pyfunction]
+pub fn ranges_from_mask<'py>(mask: &Bound<'py, PyAny>, most: usize) -> Result<Option<Packed<'py>>> {
+    let array = Array::read("mask", mask, Wanted::AsItIs)?.on(HOST)?;
+    let ranges = KeyRanges::from_mask(array.host_tensor()?, most)?;
+    ranges.map(|ranges| packed(mask.py(), &ranges)).transpose()
 }

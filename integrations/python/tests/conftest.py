@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from heedful import _native
+
 
 def pytest_addoption(parser):
     parser.addoption("--models", action="store_true", help="also test models from the hub")
@@ -36,3 +38,11 @@ def no_dense_mask(monkeypatch):
         return sdpa_mask(**arguments)
 
     monkeypatch.setattr(masking_utils, "sdpa_mask", guarded)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The records that reach the native module."""
+    calls, attend = [], _native.attend
+    monkeypatch.setattr(_native, "attend", lambda *x: calls.append(x[-1]) or attend(*x))
+    return calls

@@ -123,20 +123,48 @@ def a_layer_appends_and_attends_in_place_and_never_waits(gpu):
 
 
 @check
-def slots_on_the_gpu_never_reach_past_the_cache(gpu):
-    k, v = random(2, 5, KV_HEADS, DIM)
-    beyond = PAGES * PAGE_SIZE
-    for slots in (
-        torch.tensor([3, 17, beyond - 1, beyond, 2**40]),
-        torch.tensor([3, 0, 17, 0, beyond - 1, 0, 2, 0, -5]).int()[::2],
-    ):
-        ours = caches()
-        theirs = gpu.put(*ours)
-        heedful.append(*gpu.put(k, v), *theirs, *gpu.put(slots), padding_page=0)
-        heedful.append(k, v, *ours, [-1, 17, beyond - 1, -1, -1])
-        close(host(theirs), list(ours), rtol=0, atol=0)
+def slots_on_the_gpu_skip_padding(gpu):
+    (k, v), ours, last = random(2, 5, KV_HEADS, DIM), caches(), PAGES * PAGE_SIZE - 1
+    theirs, slots = gpu.put(*ours), torch.tensor([3, 0, 17, 0, last, 0, 3, 0, -5]).int()[::2]
+    heedful.append(*gpu.put(k, v), *theirs, *gpu.put(slots), padding_page=0)
+    heedful.append(k, v, *ours, [-1, 17, last, -1, -1])
+    close(host(theirs), list(ours), rtol=0, atol=0)
     with raises(ValueError, "slot_mapping[0] and slot_mapping[1] are both 3"):
         heedful.append(*gpu.put(k, v), *theirs, [3, 3, 4, 5, 6])
+
+
+@check
+def bad_slots_and_lengths_on_the_gpu_make_a_later_call_an_error(gpu):
+    q, k, v, *cache = gpu.put(random(2, HEADS, DIM), *random(2, 2, KV_HEADS, DIM), *caches())
+    before, beyond = host(cache), PAGES * PAGE_SIZE
+
+    def on_gpu(*numbers):
+        return gpu.put(torch.tensor(numbers))[0]
+
+    def append(*slots):
+        heedful.append(k, v, *cache, on_gpu(*slots))
+
+    def with_cache(length, page):
+        options = {"cache_seqlens": on_gpu(length), "block_table": on_gpu([page])}
+        flash_attn.flash_attn_with_kvcache(q[None], *cache, k[None], v[None], **options)
+
+    def varlen(most_keys):
+        flash_attn.flash_attn_varlen_func(q, k, v, on_gpu(0, 2), on_gpu(0, 2), 2, most_keys)
+
+    def check_fails(call, message):
+        with raises(ValueError, message):
+            call()
+            host(q)
+            append(-1, -1)
+
+    check_fails(lambda: append(-1, beyond), f"has {beyond}, but the cache has {beyond} slots")
+    check_fails(lambda: append(2**40, -1), "or beyond")
+    check_fails(lambda: with_cache(PAGE_SIZE - 1, 0), f"has room for 0 to {PAGE_SIZE} keys")
+    check_fails(lambda: with_cache(0, PAGES), "but the cache")
+    check_fails(lambda: varlen(1), "has 2 keys, but max_seqlen_k is 1")
+    close(host(cache), before, rtol=0, atol=0)
+    check_fails(lambda: append(7, 7), "slot_mapping has 7 twice")
+    varlen(2)
 
 
 @check

@@ -11,13 +11,9 @@ from ctypes import byref, c_void_p
 import torch
 from cuda_checks import Gpu
 
-from heedful import _places
-
 DL_CUDA = 2
 # In a DLManagedTensorVersioned, the version, owner, deleter, flags and address come first.
 DEVICE_TYPE_OFFSET = 40
-# Kept from other tests, in which a refill would ask the real PyTorch for these GPUs' streams.
-OPEN_GPUS = {}
 
 capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -44,9 +40,6 @@ class OnEmulator(torch.Tensor):
     detach = keeping_the_class(torch.Tensor.detach)
     new_empty = keeping_the_class(torch.Tensor.new_empty)
     new_full = keeping_the_class(torch.Tensor.new_full)
-
-    def get_device(self):
-        return 0
 
     def cpu(self):
         self.gpu.reads += 1
@@ -82,7 +75,6 @@ class EmulatedGpu(Gpu):
         # While capturing, the tensors that the graph uses, which PyTorch would keep in a pool.
         self.pool = None
         monkeypatch.setattr(OnEmulator, "gpu", self)
-        monkeypatch.setattr(_places, "_gpus", OPEN_GPUS)
         current = torch._C, "_cuda_getCurrentRawStream", lambda index: self.stream.value or 0
         monkeypatch.setattr(*current, raising=False)
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", self._is_capturing)
@@ -124,12 +116,13 @@ class EmulatedGpu(Gpu):
 
     @contextlib.contextmanager
     def _new_stream(self):
-        """Like PyTorch's, it is never destroyed."""
+        """It is destroyed afterwards, as an `ExternalStream` may be."""
         before, self.stream = self.stream, c_void_p()
         self._call("cuStreamCreate", byref(self.stream), 1)
         try:
             yield
         finally:
+            self._call("cuStreamDestroy_v2", self.stream)
             self.stream = before
 
     def _call(self, name, *arguments):

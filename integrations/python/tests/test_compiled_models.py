@@ -6,27 +6,17 @@ from tiny_models import assert_close, decoder, padded
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import masking_utils
 
-from heedful import _direct
-
 
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """What reaches the kernels."""
-    calls, attend = [], _direct.attend_rows
-    monkeypatch.setattr(_direct, "attend_rows", lambda *x: calls.append(x[1]) or attend(*x))
-    return calls
-
-
 def check_are_ranges(calls):
     assert calls
     for call in calls:
-        assert call.key_ranges is not None and call.bias is None
-        assert call.attn_mask is None or call.attn_mask.shape[1:3] == (1, 1)
+        assert "key_ranges" in call and "bias" not in call
+        assert "attn_mask" not in call or call["attn_mask"].shape[1:3] == (1, 1)
 
 
 def eager_logits(model, inputs):
@@ -96,3 +86,20 @@ def test_an_exported_model_is_right_on_other_padding(strict, calls):
         assert_close(program(**inputs).logits[real], eager_logits(model, inputs)[real])
     if not strict:
         check_are_ranges(calls)
+
+
+def test_a_model_is_exported_under_inference_mode(calls):
+    model, inputs = decoder("llama", num_hidden_layers=1), padded() | {"use_cache": False}
+    real = inputs["attention_mask"].bool()
+    with torch.inference_mode():
+        logits = torch.export.export(model, (), inputs).module()(**inputs).logits
+    assert_close(logits[real], eager_logits(model, inputs)[real])
+    check_are_ranges(calls)
+
+
+def test_packed_documents_stay_apart_under_a_compiler():
+    model, ids = decoder("mistral", num_hidden_layers=1), torch.randint(3, 99, (1, 12))
+    bounds = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 3, 12]))
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    logits = compiled(ids, **bounds, use_cache=False).logits
+    assert_close(logits[:, 3:], eager_logits(model, {"input_ids": ids[:, 3:]}))

@@ -1,4 +1,4 @@
-"""The Python examples in docs/python.md run."""
+"""The Python examples of the manual run, and so do those of the manuals that were released."""
 
 import re
 import runpy
@@ -6,15 +6,21 @@ from pathlib import Path
 
 import pytest
 
-PAGE = (Path(__file__).parents[3] / "docs" / "python.md").read_text()
-EXAMPLES = re.findall(r"^```python\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+TESTS = Path(__file__).parent
+PAGES = [*sorted((TESTS.parents[2] / "docs").glob("*.md")), *(TESTS / "released").glob("*.txt")]
+# An example that has not changed runs once.
+EXAMPLES = {
+    code: f"{page.stem}-{index}"
+    for page in PAGES
+    for index, code in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
+}
 
 
 @pytest.mark.parametrize(
     "code",
     [
-        pytest.param(code, id=str(index), marks=[pytest.mark.models] * ("from_pretrained" in code))
-        for index, code in enumerate(EXAMPLES)
+        pytest.param(code, id=name, marks=[pytest.mark.models] * ("from_pretrained" in code))
+        for code, name in EXAMPLES.items()
     ],
 )
 def test_example_runs(code, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""flash-attn's three functions, against their documented meaning written out in float64."""
+"""flash-attn's functions, against their documented meaning written out in float64."""
 
 import math
 
@@ -14,6 +14,11 @@ OPTIONS = [
     {"window_size": (3, 1), "softcap": 1.5},
     {"window_size": (-1, 2), "alibi_slopes": torch.tensor([0.5, 0.25, 0.1, 0.0])},
     {"causal": True, "window_size": (4, -1), "alibi_slopes": torch.arange(12.0).view(3, 4) / 20},
+    {
+        "causal": True,
+        "window_size": (None, None),
+        "alibi_slopes": torch.arange(12.0).view(3, 4) / 20,
+    },
 ]
 
 
@@ -21,7 +26,7 @@ OPTIONS = [
 def any_route(request, monkeypatch):
     """Lengths that stay on a GPU become key lists or padded rows. Those work on the CPU too."""
     if request.param != "planned":
-        monkeypatch.setattr(flash_attn, "_stay_on_gpu", lambda *_: True)
+        monkeypatch.setattr(flash_attn._device_lengths, "stay_on_gpu", lambda *_: True)
     if request.param == "padded":
         monkeypatch.setattr(flash_attn._device_lengths, "_MOST_LISTED_TOKENS", 0)
         monkeypatch.setattr(flash_attn._device_lengths, "_MOST_MASK_BYTES", 120)
@@ -43,9 +48,11 @@ def reference(
     scores = torch.einsum("thd,jhd->htj", q.double(), k) * softmax_scale
     scores = softcap * (scores / softcap).tanh() if softcap else scores
     ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
+    left, right = (math.inf if side is None or side < 0 else side for side in window_size)
     if alibi_slopes is not None:
-        scores -= alibi_slopes.expand(3, 4)[seq, :, None, None] * ahead.abs()
-    left, right = (math.inf if side < 0 else side for side in window_size)
+        # FlashAttention 2's causal kernel adds a multiple of the key's index, which shows in lse.
+        cost = -torch.arange(len(k)) if causal and left == math.inf else ahead.abs()
+        scores -= alibi_slopes.expand(3, 4)[seq, :, None, None] * cost
     scores = scores.masked_fill((ahead < -left) | (ahead > (0 if causal else right)), -math.inf)
     out = torch.einsum("htj,jhd->thd", scores.softmax(-1).nan_to_num(), v)
     return out.float(), scores.logsumexp(-1).float().nan_to_num(neginf=math.inf)
@@ -163,13 +170,82 @@ def test_the_functions_compile_whole():
         ({"alibi_slopes": torch.ones(2, 4)}, r"alibi_slopes has shape \[2, 4\]"),
         ({"rotary_cos": torch.ones(9, 4)}, "rotary_sin"),
         ({"q": torch.ones(3, 4, 16)}, "q has shape"),
+        ({"softcap": -1.0}, "softcap is -1"),
+        ({"softmax_scale": math.nan}, "scale is NaN"),
+        ({"q": torch.ones(3, 1, 3, 16)}, "q_heads is 3"),
+        ({"q": torch.ones(3, 1, 4, 16).double()}, "q is float64"),
+        ({"q": torch.ones(3, 1, 4, 8)}, "head_dim = 8"),
+        ({"rotary_cos": torch.ones(2, 4), "rotary_sin": torch.ones(2, 4)}, "rotary_cos ends at 1"),
+        ({"cache_leftpad": torch.tensor([0, -1, 0])}, "cache_leftpad has -1"),
     ],
 )
-def test_bad_arguments_are_named_and_nothing_is_written(change, message):
+def test_bad_arguments_are_named_and_nothing_is_written(change, message, any_route):
     caches, new = torch.zeros(2, 3, 9, 2, 16), torch.ones(3, 1, 2, 16)
     arguments = {"q": torch.ones(3, 1, 4, 16), "k": new, "v": new, "cache_seqlens": 2} | change
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((TypeError, ValueError), match=message):
         flash_attn_with_kvcache(k_cache=caches[0], v_cache=caches[1], **arguments)
     assert not caches.any()
     with pytest.raises(ValueError, match="dropout_p is 0.1"):
         flash_attn_func(new, new, new, 0.1)
+
+
+def test_no_check_is_skipped_under_a_compiler():
+    def compiled(function):
+        return torch.compile(function, fullgraph=True, backend="aot_eager")
+
+    caches, new = torch.zeros(2, 1, 9, 2, 16), torch.ones(1, 1, 2, 16)
+    for change, message in [
+        (-1, "room for 0 to 9 keys"),
+        (9, "room for 0 to 9 keys"),
+        (2, "softcap"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            compiled(flash_attn_with_kvcache)(
+                new, *caches, new, new, cache_seqlens=torch.tensor([change]), softcap=-1.0
+            )
+    assert not caches.any()
+    bounds = torch.tensor([[0, 1], [4, 9]])
+    for function in (flash_attn_varlen_func, compiled(flash_attn_varlen_func)):
+        with pytest.raises(ValueError, match=r"cu_seqlens_k\[0\] is 4"):
+            function(new[0], *caches[:, 0], *bounds, 1, 5)
+
+
+def test_padding_rows_may_share_a_page(any_route):
+    q, (k, v), caches = (
+        torch.randn(3, 1, 4, 16),
+        torch.randn(2, 3, 1, 2, 16),
+        torch.randn(2, 3, 4, 2, 16),
+    )
+    step = {"cache_seqlens": torch.tensor([0, 2, 0]), "block_table": torch.tensor([[0], [2], [0]])}
+    out = flash_attn_with_kvcache(q, *caches, k, v, **step)
+    assert torch.equal(caches[0, 2, 2], k[1, 0])
+    torch.testing.assert_close(out[1], reference(1, q[1], *caches[:, 2, :3])[0])
+
+
+@pytest.mark.parametrize("paged", [False, True])
+def test_seqused_k_hides_the_rest_of_a_sequences_keys(paged, any_route):
+    q, rows, used = torch.randn(3, 4, 16), torch.randn(2, 3, 15, 2, 16), torch.tensor([7, 0, 15])
+    (k, table), (v, _) = map(as_pages, rows) if paged else [(x.flatten(0, 1), None) for x in rows]
+    bounds = torch.arange(4), None if paged else torch.arange(4) * 15
+    out = flash_attn_varlen_func(q, k, v, *bounds, 1, 15, block_table=table, seqused_k=used)
+    expected = [reference(0, q[[seq]], *rows[:, seq, :n])[0] for seq, n in enumerate(used)]
+    torch.testing.assert_close(out, torch.cat(expected))
+    if not paged:
+        with pytest.raises(ValueError, match="cu_seqlens_k gives"):
+            flash_attn_varlen_func(q, k, v, *bounds, 1, 99, seqused_k=used + 1)
+
+
+def test_the_packed_functions_equal_the_others():
+    qkv, bounds = torch.randn(2, 5, 3, 4, 16), torch.tensor([0, 5, 10])
+    expected, packed = flash_attn_func(*qkv.unbind(2), 0.0, 0.3, True), qkv.flatten(0, 1)
+    for out in (
+        flash_attn.flash_attn_qkvpacked_func(qkv, 0.0, 0.3, True),
+        flash_attn.flash_attn_kvpacked_func(qkv[:, :, 0], qkv[:, :, 1:], 0.0, 0.3, causal=True),
+        flash_attn.flash_attn_varlen_qkvpacked_func(packed, bounds, 5, 0.0, 0.3, True),
+        flash_attn.flash_attn_varlen_kvpacked_func(
+            packed[:, 0], packed[:, 1:], bounds, bounds, 5, 5, softmax_scale=0.3, causal=True
+        ),
+    ):
+        assert torch.equal(out.view_as(expected), expected)
+    with pytest.raises(ValueError, match="kv has shape"):
+        flash_attn.flash_attn_kvpacked_func(qkv[:, :, 0], qkv)

@@ -11,8 +11,10 @@ from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.bias import causal_lower_right
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import heedful
+from heedful import flash_attn
 from heedful import scaled_dot_product_attention as sdpa
 
 
@@ -76,15 +78,14 @@ class Recorded(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("name", ["append", "attend", "attend_rows", "merge_states", "plan"])
+@pytest.mark.parametrize(
+    "name", ["append", "attend", "attend_rows_with_lse", "merge_states", "plan"]
+)
 def test_operators_pass_opcheck(name):
     arguments = [x.nan_to_num() for x in inputs()]
     with Recorded() as recorded:
         Everything()(*arguments)
-    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
-    # The unused end of an encoded plan is left as it was allocated, so two cannot be compared.
-    checks += ["test_aot_dispatch_dynamic"] * (name != "plan")
-    torch.library.opcheck(*recorded.calls[name], test_utils=checks)
+    torch.library.opcheck(*recorded.calls[name])
 
 
 def test_each_steps_plan_reuses_one_compiled_layer():
@@ -107,8 +108,7 @@ def test_lists_and_causal_biases_compile_whole():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("output", [0, 1])
-def test_only_backward_raises(compiled, output):
+def test_only_a_plans_backward_pass_raises(compiled):
     module, (q, *others) = Everything(), inputs()
     expected = module(q, *others)
     module = torch.compile(module, fullgraph=True, backend="aot_eager") if compiled else module
@@ -116,7 +116,7 @@ def test_only_backward_raises(compiled, output):
         results = module(q.requires_grad_(), *others)
         torch.testing.assert_close(results, expected)
         with pytest.raises(RuntimeError, match="no backward pass"):
-            results[output].sum().backward()
+            results[0].sum().backward()
 
 
 def test_tangents_are_not_dropped():
@@ -128,7 +128,9 @@ def test_tangents_are_not_dropped():
 def test_calls_show_in_the_profiler():
     with torch.profiler.profile() as profile:
         Everything()(*inputs())
-    names = {f"heedful::{name}" for name in ("append", "attend", "attend_rows", "merge_states")}
+    names = {
+        f"heedful::{name}" for name in ("append", "attend", "attend_rows_with_lse", "merge_states")
+    }
     assert names <= {event.name for event in profile.events()}
 
 
@@ -149,3 +151,51 @@ def test_the_order_of_imports_does_not_matter():
         assert torch.equal(out, sdpa(q, q, q))
     """
     subprocess.run([sys.executable, "-I", "-c", code], check=True)
+
+
+def test_meta_tensors_give_shapes():
+    arguments = inputs()
+    results = Everything()(*(x.to("meta") for x in arguments))
+    assert [(x.shape, x.is_meta) for x in results] == [
+        (x.shape, True) for x in Everything()(*arguments)
+    ]
+    with pytest.raises(ValueError, match="on meta"):
+        heedful.Plan(*(x.to("meta") for x in arguments[5:7])).run(*arguments[:3])
+
+
+def test_flops_are_counted_as_pytorch_counts_them():
+    def flops(function, *arguments, **options):
+        with FlopCounterMode(display=False) as counter:
+            function(*arguments, **options)
+        return counter.get_total_flops()
+
+    q, (k, v) = torch.randn(2, 4, 5, 16), torch.randn(2, 2, 4, 9, 16)
+    expected = flops(torch.nn.functional.scaled_dot_product_attention, q, k, v)
+    assert flops(sdpa, q, k, v) == expected > 0
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    assert flops(flash_attn.flash_attn_with_kvcache, q, k, v) == expected
+    plan = heedful.Plan([0, 5, 10], [9, 9])
+    assert flops(plan.run, *(x.flatten(0, 1) for x in (q, k, v))) == expected
+
+
+def test_a_scale_may_be_a_tensor_under_a_compiler():
+    def layer(q, k, v, k_cache, v_cache, slots, scale):
+        heedful.append(k, v, k_cache, v_cache, slots, k_scale=scale)
+        return plan.run(q, k_cache, v_cache, scale=scale, k_scale=scale), sdpa(q, q, q, scale=scale)
+
+    plan, counter = heedful.Plan(STARTS, SEQ_LENS, TABLE), CompileCounter()
+    compiled, arguments = (
+        torch.compile(layer, fullgraph=True, backend=counter),
+        (*packed(), *caches(), torch.tensor(SLOTS)),
+    )
+    for scale in (0.5, 0.125):
+        torch.testing.assert_close(
+            compiled(*arguments, torch.tensor(scale)), layer(*arguments, scale)
+        )
+    assert counter.frame_count == 1
+
+
+def test_the_operator_that_0_2_0_exported_is_still_there():
+    q, k, v = torch.randn(3, 1, 2, 5, 8)
+    out = torch.ops.heedful.attend_rows(q, k, v, False, 0, None, *[None] * 6, 1)
+    assert torch.equal(out, sdpa(q, k, v, is_causal=True))

@@ -86,10 +86,13 @@ def test_8_bit_floats_may_be_bytes_with_a_scale_for_each_head(qkv, name, dtype):
     "dtype, options, error, message",
     [
         (torch.uint8, {}, TypeError, "v_format must say what it holds"),
-        (torch.uint8, {"v_format": "q5_1"}, ValueError, "v_format is 'q5_1'"),
+        (torch.uint8, {"v_format": "q3_k"}, ValueError, "v_format is 'q3_k'"),
         (torch.uint8, {"v_format": "q8_0"}, ValueError, "34"),
-        (torch.half, {"v_format": "fp8_e4m3"}, TypeError, "v_format is f8e4m3"),
+        (torch.half, {"v_format": "fp8_e4m3"}, TypeError, "v_format is fp8_e4m3"),
         (torch.half, {"v_scales": torch.ones(1, 1, 2, 1)}, ValueError, "with v_scales must be i8"),
+        (torch.int8, {}, ValueError, "v_scale"),
+        (torch.int8, {"v_scale": 0.0}, ValueError, "v_scale is 0"),
+        (torch.int8, {"v_scales": torch.zeros(1, 1, 2, 1)}, ValueError, "v_scales"),
         (torch.int8, {"v_scales": torch.ones(12, 4, 2, 5)}, ValueError, "v_scales has 5 groups"),
         (torch.int8, {"v_scales": torch.ones(12, 4, 2)}, ValueError, "v_scales has shape"),
         (torch.int8, {"v_scales": torch.ones(12, 3, 2, 1)}, ValueError, "v_scales has shape"),
@@ -102,3 +105,38 @@ def test_bad_formats_are_named_and_nothing_is_written(qkv, dtype, options, error
     assert not caches[0].any()
     with pytest.raises(error, match=message):
         heedful.Plan(STARTS, SEQ_LENS, TABLE).run(q, *caches, **options)
+
+
+@pytest.mark.parametrize(
+    "dtype, width, options",
+    [
+        (torch.uint8, 34, {"v_format": "q8_0"}),
+        (torch.uint8, 18, {"v_format": "q4_0"}),
+        (torch.int8, 32, {"v_scales": torch.zeros(1, 2, 1, 1)}),
+    ],
+)
+def test_nan_stays_nan_and_what_is_too_large_saturates(dtype, width, options):
+    k, v, caches = torch.zeros(2, 1, 32), torch.ones(2, 1, 32), [torch.zeros(1, 2, 1, 32)]
+    v[0, 0, 3], v[1] = math.nan, 6e5
+    caches.append(torch.zeros(1, 2, 1, width, dtype=dtype))
+    heedful.append(k, v, *caches, [0, 1], **options)
+    plan = heedful.Plan([0, 2], [2], [[0]], key_ranges=[[[0, 1]], [[1, 2]]])
+    out = plan.run(k, *caches, **options)
+    assert out[0, 0, 3].isnan() and ((5e5 < out[1]) & (out[1] < 6.1e5)).all()
+
+
+def test_scales_may_lie_among_their_caches_bytes_but_nothing_may_overlap():
+    (k, v), whole = torch.randn(2, 3, 2, 16), torch.zeros(2, 4, 2, 40, dtype=torch.int8)
+    k_cache, k_scales, v_cache, v_scales = whole.split([16, 4, 16, 4], 3)
+    scales = {"k_scales": k_scales.view(torch.float32), "v_scales": v_scales.view(torch.float32)}
+    for caches, change, message in [
+        ((k_cache, k_cache), {}, "v_cache must not share memory with k_cache"),
+        ((k_cache, v_cache), {"v_scales": scales["k_scales"]}, "v_scales must not share memory"),
+        ((k_cache, whole[..., 17:33]), {}, "v_cache must not share memory with k_scales"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            heedful.append(k, v, *caches, range(3), **scales | change)
+    assert not whole.any()
+    heedful.append(k, v, k_cache, v_cache, range(3), **scales)
+    stored = (k_cache * scales["k_scales"])[0, :3], (v_cache * scales["v_scales"])[0, :3]
+    torch.testing.assert_close(stored, (k, v), rtol=0, atol=0.02)

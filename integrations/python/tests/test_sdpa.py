@@ -186,7 +186,7 @@ class Doubled(torch.Tensor):
     [
         ({"dropout_p": 0.1}, ValueError, "dropout_p is 0.1"),
         ({"query": [[1.0]]}, TypeError, "query is a list"),
-        ({"query": torch.zeros(2, 4, 5, 16, device="meta")}, ValueError, "must be on the CPU"),
+        ({"key": torch.zeros(2, 4, 9, 16, device="meta")}, ValueError, "must be on the CPU"),
         ({"query": torch.zeros(2, 4, 5, 16).half()}, TypeError, "must have one type"),
         ({"query": torch.zeros(16)}, ValueError, r"must end in \[tokens, dim\]"),
         ({"query": torch.zeros(2, 4, 5, 8)}, ValueError, "same last axis"),
@@ -194,9 +194,9 @@ class Doubled(torch.Tensor):
         ({"query": torch.zeros(2, 8, 5, 16)}, ValueError, "enable_gqa"),
         ({"query": torch.zeros(2, 6, 5, 16), "enable_gqa": True}, ValueError, "must divide"),
         ({"value": torch.zeros(2, 4, 8, 16)}, ValueError, "same number of tokens"),
-        ({"value": torch.zeros(2, 4, 9, 600)}, ValueError, "v_head_dim is 600"),
+        ({"value": torch.zeros(2, 4, 9, 1100)}, ValueError, "v_head_dim is 1100"),
         ({"attn_mask": torch.zeros(5, 10)}, ValueError, r"must broadcast to \[2, 4, 5, 9\]"),
-        ({"attn_mask": torch.zeros(5, 9).long()}, TypeError, "attn_mask is torch.int64"),
+        ({"attn_mask": torch.zeros(5, 9).long()}, TypeError, "int64, but must be bool or a float"),
         ({"attn_mask": causal_lower_right(5, 10)}, ValueError, "5 queries and 10 keys"),
         ({"attn_mask": causal_upper_left(5, 9), "is_causal": True}, ValueError, "only one may"),
         ({"attn_mask": torch.zeros(5, 9).to_sparse()}, TypeError, "attn_mask is a torch.sparse"),
@@ -215,3 +215,50 @@ def test_bad_arguments_are_named(change, error, message):
 def test_float64_is_refused_rather_than_rounded():
     with pytest.raises(TypeError, match="float64"):
         sdpa(*qkv(dtype=torch.float64))
+
+
+@pytest.mark.parametrize("dim", [640, 1024])
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_vaes_wide_head_is_served(dim, tokens):
+    check(*(torch.randn(1, 1, n, dim) for n in (tokens, 40, 40)))
+
+
+def gradients(function, *tensors, **options):
+    leaves = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
+    with torch.enable_grad():
+        out = function(*leaves, **options)
+        weights = torch.arange(out.numel()).view(out.shape).sin().to(out.dtype)
+        return torch.autograd.grad(out, [x for x in leaves if x.requires_grad], weights)
+
+
+BLIND_ROW = torch.rand(5, 9) < torch.tensor([0.7, 0.0, 0.7, 0.7, 0.7])[:, None]
+GRADIENT_CASES = {
+    "causal": ([(2, 4), (2, 4), (2, 4)], 16, [], {"is_causal": True, "scale": 0.4}),
+    "grouped and masked": ([(2, 4), (2, 2), (2, 2)], 16, [BLIND_ROW], {"enable_gqa": True}),
+    "broadcast": ([(3, 2, 4), (1, 4), (2, 1)], 16, [], {}),
+    "a bias that is learnt": (
+        [(2, 4), (2, 2), (2, 2)],
+        16,
+        [torch.randn(4, 1, 9)],
+        {"enable_gqa": True},
+    ),
+    "a V of its own size": ([(4,), (4,), (4,)], 6, [BLIND_ROW], {}),
+}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("case", GRADIENT_CASES)
+def test_gradients_are_pytorchs(case, compiled):
+    (q, k, v), v_dim, mask, options = GRADIENT_CASES[case]
+    tensors = torch.randn(*q, 5, 16), torch.randn(*k, 9, 16), torch.randn(*v, 9, v_dim), *mask
+    torch.compiler.reset()
+    ours = torch.compile(sdpa, fullgraph=True, backend="aot_eager") if compiled else sdpa
+    torch.testing.assert_close(
+        gradients(ours, *tensors, **options), gradients(torch_sdpa, *tensors, **options)
+    )
+
+
+def test_gradients_follow_a_causal_bias():
+    tensors, visible = qkv(), torch.ones(5, 9, dtype=torch.bool).tril(4)
+    ours = gradients(sdpa, *tensors, attn_mask=causal_lower_right(5, 9))
+    torch.testing.assert_close(ours, gradients(torch_sdpa, *tensors, attn_mask=visible))

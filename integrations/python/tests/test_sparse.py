@@ -1,5 +1,7 @@
 """Key ranges, key lists and `invariant`, against dense masks in float64."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -92,3 +94,57 @@ def test_bad_ranges_are_named(ranges, error, message):
 def test_bad_lists_are_named(options, error, message):
     with pytest.raises(error, match=message):
         heedful.Plan(STARTS, SEQ_LENS).run(*packed(), **options)
+
+
+@pytest.mark.parametrize("tokens", [2, 64])
+@pytest.mark.parametrize("hidden_by", ["causal", "key_ranges", "mask", "bias", "key_indices"])
+@pytest.mark.parametrize("poison", [math.inf, math.nan])
+def test_a_key_that_a_row_does_not_see_never_touches_it(tokens, hidden_by, poison):
+    q, (k, v) = torch.randn(tokens, 2, 16), torch.randn(2, 64, 2, 16)
+    visible = torch.ones(tokens, 64, dtype=torch.bool).tril(64 - tokens)
+    expected = visible_reference(q, k, v, visible)
+    rules = {"causal": True, "key_ranges": key_ranges.from_mask(visible)}
+    options = {
+        "mask": visible[:, None].long(),
+        "bias": visible[:, None].float().log(),
+        "key_indices": torch.arange(64).where(visible, -1)[:, None],
+    }
+    rules, options = ({hidden_by: x[hidden_by]} if hidden_by in x else {} for x in (rules, options))
+    k[-1] = v[-1] = poison
+    out = heedful.Plan([0, tokens], [64], **rules).run(q, k, v, **options)
+    torch.testing.assert_close(out[:-1], expected[:-1])
+    assert not out[-1].isfinite().any()
+
+
+@pytest.mark.parametrize("index_block", [1, 4])
+def test_a_key_list_is_a_set(index_block):
+    q, (k, v), plan = torch.randn(1, 2, 16), torch.randn(2, 24, 2, 16), heedful.Plan([0, 1], [24])
+    repeated, once = (
+        plan.run(q, k, v, key_indices=torch.tensor([[entries]]), index_block=index_block)
+        for entries in ([2, 0, 0, 2, 0], [2, 0])
+    )
+    torch.testing.assert_close(repeated, once)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("rules, window", [({"causal": True}, 9), ({"sliding_window": 3}, 3)])
+def test_spans_see_both_ways_beside_a_causal_rule(rules, window, compiled):
+    q, k, v = torch.randn(3, 9, 2, 16)
+    ranges = key_ranges.from_spans([0, 9], [9], [[(2, 5)]])
+    visible = torch.ones(9, 9, dtype=torch.bool).tril()
+    visible[2:5, 2:5] = True
+
+    def attend():
+        return heedful.Plan([0, 9], [9], key_ranges=ranges, **rules).run(q, k, v)
+
+    out = (torch.compile(attend, fullgraph=True, backend="eager") if compiled else attend)()
+    torch.testing.assert_close(out, visible_reference(q, k, v, visible.triu(1 - window)))
+
+
+def test_a_mask_over_all_packed_keys_is_refused():
+    q, k, v = torch.randn(3, 14, 2, 16)
+    mask = torch.block_diag(torch.ones(8, 8), torch.ones(6, 6))[:, None]
+    with pytest.raises(ValueError, match="mask"):
+        heedful.Plan([0, 8, 14], [8, 6]).run(q, k, v, mask=mask.bool())
+    with pytest.raises(TypeError, match="floats are a bias"):
+        heedful.Plan([0, 14], [14]).run(q, k, v, mask=mask)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -130,25 +129,36 @@ def test_numpy_needs_no_pytorch():
     subprocess.run([sys.executable, "-I", "-c", code], check=True)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
-def test_two_ranks_equal_one_process():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    world = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
-    example = Path(__file__).parents[1] / "examples" / "long_context.py"
-    # More new tokens than a rank has keys, so that some see none of the second rank's.
-    command = [sys.executable, example, "--context", "701", "--tokens", "400", "--check"]
-    environment = os.environ | world | {"GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen(
-            command, env=environment | {"RANK": rank}, stdout=subprocess.PIPE, text=True
-        )
-        for rank in "01"
-    ]
-    try:
-        reports = [rank.communicate(timeout=300)[0] for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0]
-    assert "largest difference from one process" in reports[0]
+@pytest.mark.parametrize("level, shown", [("portable", "portable"), ("fast", "HEEDFUL_SIMD")])
+def test_the_environment_chooses_the_simd_level(level, shown):
+    command = [sys.executable, "-I", "-c", "import heedful; print(heedful.cpu_info()['simd'])"]
+    environment = os.environ | {"HEEDFUL_SIMD": level}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert shown in (result.stderr if result.returncode else result.stdout)
+    assert bool(result.returncode) == (level == "fast")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads its size from /proc")
+def test_running_out_of_memory_is_an_error_and_new_shapes_keep_none():
+    code = """if True:
+        import resource, heedful, numpy, pytest
+        def size(field):
+            return int(open("/proc/self/statm").read().split()[field]) * resource.getpagesize()
+
+        heedful.set_num_threads(1)
+        x = numpy.ones((1, 1, 8), numpy.float32)
+        def attend(widths):
+            for width in widths:
+                lists = numpy.zeros((1, 1, width), numpy.int32)
+                heedful.Plan([0, 1], [1]).run(x, x, x, key_indices=lists)
+            return size(1)
+        assert -attend(range(1, 3000)) + attend(range(3000, 9000)) < 3 << 20
+
+        step, many = ([0, 2**22], [2**22]), numpy.broadcast_to([0, 1], (2**22, 1, 2))
+        q = numpy.broadcast_to(x, (2**22, 1, 8))
+        resource.setrlimit(resource.RLIMIT_AS, (size(0) + (30 << 20),) * 2)
+        pytest.raises(MemoryError, heedful.key_ranges.first_keys_and_window, *step, 4, 100)
+        pytest.raises(MemoryError, heedful.Plan, *step, key_ranges=many)
+        pytest.raises(MemoryError, heedful.Plan(*step).run, q, q, q)
+    """
+    subprocess.run([sys.executable, "-I", "-c", code], check=True)

@@ -6,7 +6,7 @@ import transformers
 from tiny_models import DECODERS, EXPERTS, TINY, assert_close, both, decoder, padded
 from transformers import AutoConfig, AutoModel, AutoTokenizer, masking_utils
 
-from heedful import _direct
+from heedful import _native
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -146,14 +146,12 @@ SPARSE = {
 
 @pytest.mark.parametrize("name", SPARSE)
 @pytest.mark.parametrize("cache", [None, "static"])
-def test_chosen_keys_are_lists_and_padding_stays_hidden(name, cache, monkeypatch):
-    model, inputs, calls = decoder(name, **SPARSE[name]), padded((22, 7, 17)), []
-    attend = _direct.attend_rows
-    monkeypatch.setattr(_direct, "attend_rows", lambda *x: calls.append(x[1]) or attend(*x))
+def test_chosen_keys_are_lists_and_padding_stays_hidden(name, cache, calls):
+    model, inputs = decoder(name, **SPARSE[name]), padded((22, 7, 17))
     options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
     options |= {"do_sample": False, "cache_implementation": cache}
     assert_close(*both(model, lambda: model.generate(**inputs, **options).logits))
-    assert calls and all(call.key_indices is not None for call in calls)
+    assert calls and all("key_indices" in call for call in calls)
 
 
 def test_a_wrong_is_causal_in_a_model_for_eager_only_is_not_believed():
@@ -170,17 +168,69 @@ def test_a_wrong_is_causal_in_a_model_for_eager_only_is_not_believed():
 def test_an_unknown_keyword_is_refused_by_name():
     model, inputs = decoder("mistral"), padded()
     model(**inputs, token_type_ids=inputs["input_ids"], output_hidden_states=True, unused=None)
+    model(**inputs, offset_mapping=torch.zeros(3, 13, 2), length=torch.tensor([13, 4, 10]))
     with pytest.raises(NotImplementedError, match="MistralAttention passes temperature"):
         model(**inputs, temperature=2.0)
 
 
-def test_training_is_refused():
-    model, inputs = decoder("mistral"), padded()
-    with torch.enable_grad():
-        logits = model(**inputs).logits
-        with pytest.raises(RuntimeError, match="no backward pass"):
-            logits.sum().backward()
-    assert torch.equal(logits, model(**inputs).logits)
+@pytest.mark.parametrize("name", ["llama", "modernbert"])
+@pytest.mark.parametrize("keyword", ["return_flash_attn_kwargs", "return_seq_idx"])
+def test_documents_that_a_collator_packs_stay_apart(name, keyword):
+    special = (
+        {"cls_token_id": 1, "sep_token_id": 2, "local_attention": 4} if name != "llama" else {}
+    )
+    config = AutoConfig.for_model(name, **TINY, **special)
+    model = AutoModel.from_config(config, attn_implementation="heedful").eval()
+    documents = [torch.randint(3, 99, (length,)) for length in (7, 1, 9)]
+    collator = transformers.DataCollatorWithFlattening(**{keyword: True})
+    packed = model(**collator([{"input_ids": ids} for ids in documents])).last_hidden_state
+    model.set_attn_implementation("eager")
+    assert_close(packed, torch.cat([model(ids[None]).last_hidden_state for ids in documents], 1))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_generate_batch_reads_its_pages_in_place(name, monkeypatch):
+    model, shapes, attend = decoder(name), set(), _native.attend
+    monkeypatch.setattr(_native, "attend", lambda *x: shapes.add(x[2].shape[1:]) or attend(*x))
+    prompts = [torch.randint(3, 99, (length,)).tolist() for length in (21, 2, 9)]
+    greedy = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+    # The longest prompt takes two steps.
+    room = transformers.ContinuousBatchingConfig(page_size=8, num_blocks=64, max_batch_tokens=16)
+    results = model.generate_batch(
+        prompts, greedy, continuous_batching_config=room, progress_bar=False
+    )
+    assert (8, 2, 16) in shapes
+    model.set_attn_implementation("eager")
+    for prompt, result in zip(prompts, results.values(), strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=6, do_sample=False)
+        assert result.generated_tokens == expected[0, len(prompt) :].tolist()
+
+
+def test_a_model_that_never_calls_a_back_end_is_refused_unless_it_is_a_part():
+    bloom = AutoConfig.for_model("bloom", vocab_size=9, hidden_size=8, n_layer=1, n_head=2)
+    with pytest.raises(ValueError, match="BloomModel never calls an attention back end"):
+        AutoModel.from_config(bloom, attn_implementation="heedful")
+    tower = AutoConfig.for_model("convnext", hidden_sizes=[4], depths=[1], num_stages=1)
+    tower.hidden_size = 4
+    config = transformers.LlavaConfig(
+        vision_config=tower, text_config=transformers.LlamaConfig(**TINY)
+    )
+    model = AutoModel.from_config(config, attn_implementation="heedful")
+    assert model.language_model.config._attn_implementation == "heedful"
+
+
+def test_gradients_match_eager_or_are_refused():
+    model, inputs = decoder("mistral"), padded(side="right")
+
+    def gradients(model):
+        with torch.enable_grad():
+            loss = model(**inputs).logits[inputs["attention_mask"].bool()].square().mean()
+            return torch.autograd.grad(loss, list(model.parameters()))
+
+    assert_close(*both(model, lambda: gradients(model)))
+    with pytest.raises(RuntimeError, match="no backward pass .* softcap"):
+        gradients(decoder("gemma2"))
+    model.set_attn_implementation("heedful")
     model.model.layers[0].self_attn.attention_dropout = 0.1
     with pytest.raises(ValueError, match="dropout is 0.1"):
         model.train()(**inputs)

@@ -1,29 +1,35 @@
-"""FlashAttention 2's three main functions, for inference.
+"""FlashAttention 2's functions, for inference.
 
 The conventions are flash-attn's. Causal masks, windows and ALiBi align the last query with the last
-key. A negative side of `window_size` has no limit, and a `softcap` of 0 is none. A query that sees
-no key gives zeros, and a `softmax_lse` of +inf. float32 and any page size are taken too.
+key. A side of `window_size` that is negative or `None` has no limit, and a `softcap` of 0 is none. A
+query that sees no key gives zeros, and a `softmax_lse` of +inf. float32 and any page size are taken.
 
 `deterministic` and `num_splits` change nothing: results never depend on threads or on the batch.
 
-With CUDA tensors, lengths and tables that are on the GPU stay there: nothing waits, nothing checks
-their values, and `max_seqlen_q` and `max_seqlen_k` must cover them. Those on the CPU are planned
-exactly, which is less work.
+With CUDA tensors, lengths and tables that are on the GPU stay there, and nothing waits. The GPU
+checks them, so a bad one makes a later call the error. Those on the CPU are planned exactly, which
+is less work.
 """
 
-import math
 from typing import Any
 
 import torch
 
-from .._append import append
-from .._arrays import check_array, is_on_gpu
+from .._arrays import check_array
 from .._checks import check_no_dropout, check_shape
-from . import _device_lengths, _host_lengths
-from ._rotary import rotated
-from ._scores import Scores, State
+from .._dispatch import attend_rows, needs_operator
+from . import _device_lengths, _host_lengths, _with_cache
+from ._scores import Window, scores_of
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
 
 
 def flash_attn_func(
@@ -33,7 +39,7 @@ def flash_attn_func(
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: torch.Tensor | None = None,
     deterministic: bool = False,
@@ -46,13 +52,38 @@ def flash_attn_func(
     """
     check_no_dropout("dropout_p", dropout_p)
     _check_padded(q=q, k=k, v=v)
-    batch = q.shape[0]
+    (batch, tokens, heads, _), keys = q.shape, k.shape[1]
     if k.shape[0] != batch:
         raise ValueError(f"k has a batch of {k.shape[0]}, but q has {batch}")
-    scores = Scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    scores.check(batch, q.shape[2])
-    out, lse = _in_rows(q, _host_lengths.attend_whole_rows(q, k, v, scores))
-    return (out, _marked(lse), None) if return_attn_probs else out
+    scores = scores_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    scores.check(batch, heads)
+    rules = {"window_left": scores.left, "window_right": scores.right, "token_major": True}
+    rules["causal_offset"] = keys - tokens if causal else None
+    states = []
+    for rows, own in scores.groups(batch):
+        qkv = [x[rows].transpose(1, 2) for x in (q, k, v)]
+        states.append(attend_rows(qkv[0], qkv[1], qkv[2], own.options() | rules, return_attn_probs))
+    out = states[0][0] if len(states) == 1 else torch.cat([out for out, _ in states])
+    if not return_attn_probs:
+        return out
+    seqs = torch.arange(batch, device=q.device)[:, None]
+    positions = torch.arange(keys - tokens, keys, device=q.device)
+    lse = scores.softmax_lse(torch.cat([lse for _, lse in states]), seqs, positions, keys)
+    return out, lse.mT.contiguous(), None
+
+
+def flash_attn_qkvpacked_func(qkv: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+    """`flash_attn_func` on `[batch, tokens, 3, heads, dim]`, in place."""
+    q, k, v = _unpacked("qkv", qkv, "batch", "tokens", parts=3)
+    return flash_attn_func(q, k, v, *arguments, **options)
+
+
+def flash_attn_kvpacked_func(
+    q: torch.Tensor, kv: torch.Tensor, *arguments: Any, **options: Any
+) -> Any:
+    """`flash_attn_func` with keys and values in `[batch, keys, 2, kv_heads, dim]`, in place."""
+    k, v = _unpacked("kv", kv, "batch", "keys", parts=2)
+    return flash_attn_func(q, k, v, *arguments, **options)
 
 
 def flash_attn_varlen_func(
@@ -60,45 +91,77 @@ def flash_attn_varlen_func(
     k: torch.Tensor,
     v: torch.Tensor,
     cu_seqlens_q: torch.Tensor,
-    cu_seqlens_k: torch.Tensor,
+    cu_seqlens_k: torch.Tensor | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     alibi_slopes: torch.Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: torch.Tensor | None = None,
+    seqused_k: torch.Tensor | None = None,
 ) -> Any:
     """Attention on sequences that are packed end to end, `[tokens, heads, dim]`.
 
-    With a `block_table`, `k` and `v` are `[pages, page_size, kv_heads, dim]`. `softmax_lse` is
-    `[heads, tokens]`.
+    With a `block_table`, `k` and `v` are `[pages, page_size, kv_heads, dim]`. With `seqused_k`, a
+    sequence has only the first so many of its keys. `softmax_lse` is `[heads, tokens]`.
     """
     check_no_dropout("dropout_p", dropout_p)
     check_array("cu_seqlens_q", cu_seqlens_q, "batch + 1")
-    check_array("cu_seqlens_k", cu_seqlens_k, "batch + 1")
-    check_shape("cu_seqlens_k", cu_seqlens_k, tuple(cu_seqlens_q.shape))
+    batch = cu_seqlens_q.shape[0] - 1
+    for name, given, size in (
+        ("cu_seqlens_k", cu_seqlens_k, batch + 1),
+        ("seqused_k", seqused_k, batch),
+    ):
+        if given is not None:
+            check_array(name, given)
+            check_shape(name, given, (size,))
     check_array("q", q, "tokens", "heads", "dim")
     kv_axes = ("keys",) if block_table is None else ("pages", "page_size")
     check_array("k", k, *kv_axes, "kv_heads", "dim")
     check_array("v", v, *kv_axes, "kv_heads", "dim")
-    _check_table(block_table, cu_seqlens_q.shape[0] - 1)
-    scores = Scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    scores.check(cu_seqlens_q.shape[0] - 1, q.shape[1])
-    if _stay_on_gpu(q, cu_seqlens_q, cu_seqlens_k, block_table):
-        starts, key_starts = _beside(q, cu_seqlens_q), _beside(q, cu_seqlens_k)
-        places = key_starts[:-1] if block_table is None else _beside(q, block_table)
-        keys, most = key_starts.diff(), (int(max_seqlen_q), int(max_seqlen_k))
-        batch = _device_lengths.Batch(starts, torch.zeros_like(keys), keys, places, *most)
-        out, lse = _device_lengths.attend(q, k, v, batch, scores)
+    _check_table(block_table, batch)
+    places = cu_seqlens_k if block_table is None else block_table
+    seq_lens = cu_seqlens_k.diff() if seqused_k is None and cu_seqlens_k is not None else seqused_k
+    if places is None or seq_lens is None:
+        raise ValueError("cu_seqlens_k is None, which needs both block_table and seqused_k")
+    scores = scores_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    scores.check(batch, q.shape[1])
+
+    if _device_lengths.stay_on_gpu(q, cu_seqlens_q, seq_lens, places):
+        lengths = [cu_seqlens_q, seq_lens, places]
+        keys = _device_lengths.packed_batch(q, k, lengths, int(max_seqlen_q), int(max_seqlen_k))
+        out, lse = _device_lengths.attend(q, k, v, keys, scores)
     else:
-        bounds = cu_seqlens_q, cu_seqlens_k
-        out, lse = _host_lengths.attend_packed(q, k, v, *bounds, block_table, scores)
-    return (out, _marked(lse.T), None) if return_attn_probs else out
+        out, lse = _host_lengths.attend_packed(q, k, v, cu_seqlens_q, seq_lens, places, scores)
+    if not return_attn_probs:
+        return out
+    if batch > 0:
+        seqs, before_end = _device_lengths.owners(cu_seqlens_q.to(q.device), q)
+        lse = scores.softmax_lse(lse, seqs, seq_lens.to(q.device)[seqs] - before_end, max_seqlen_k)
+    return out, (lse if batch > 0 else -lse).T.contiguous(), None
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: torch.Tensor, cu_seqlens: torch.Tensor, max_seqlen: int, *arguments: Any, **options: Any
+) -> Any:
+    """`flash_attn_varlen_func` on `[tokens, 3, heads, dim]`, in place."""
+    q, k, v = _unpacked("qkv", qkv, "tokens", parts=3)
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, *arguments, **options
+    )
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: torch.Tensor, kv: torch.Tensor, *arguments: Any, **options: Any
+) -> Any:
+    """`flash_attn_varlen_func` with keys and values in `[keys, 2, kv_heads, dim]`, in place."""
+    k, v = _unpacked("kv", kv, "keys", parts=2)
+    return flash_attn_varlen_func(q, k, v, *arguments, **options)
 
 
 def flash_attn_with_kvcache(
@@ -115,7 +178,7 @@ def flash_attn_with_kvcache(
     block_table: torch.Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
-    window_size: tuple[int, int] = (-1, -1),
+    window_size: Window = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
     alibi_slopes: torch.Tensor | None = None,
@@ -126,10 +189,11 @@ def flash_attn_with_kvcache(
 
     Caches are `[rows, keys, kv_heads, dim]`, of which sequence `b` has row `cache_batch_idx[b]`
     from key `cache_leftpad[b]`; or with a `block_table`, `[pages, page_size, kv_heads, dim]`.
-    `rotary_cos` and `rotary_sin`, `[positions, rotary_dim / 2]`, rotate `q` and the new keys.
+    `rotary_cos` and `rotary_sin`, `[positions, rotary_dim / 2]`, rotate `q` and the new keys. A call
+    that is refused has written nothing.
     """
     _check_padded(q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v)
-    batch, tokens, heads, _ = q.shape
+    batch, _, heads, _ = q.shape
     for name, value in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad)):
         if value is not None:
             check_shape(name, value, (batch,))
@@ -142,42 +206,33 @@ def flash_attn_with_kvcache(
         raise ValueError("new keys need all of k, v and cache_seqlens")
     if (rotary_cos is None) != (rotary_sin is None) or (rotary_cos is not None and k is None):
         raise ValueError("rotation needs all of rotary_cos, rotary_sin and new keys in k")
-    scores = Scores(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    if k is not None and k.shape[0] != batch:
+        raise ValueError(f"k has a batch of {k.shape[0]}, but q has {batch}")
+    scores = scores_of(softmax_scale, causal, window_size, softcap, alibi_slopes)
     scores.check(batch, heads)
 
-    room = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
-    new_keys = 0 if k is None else k.shape[1]
-    held = room if cache_seqlens is None else cache_seqlens
-    _check_lengths(held, batch, new_keys, room)
-    if k is not None and v is not None:
-        first_new = _lengths(q, held, batch)[:, None]
-        positions = first_new + torch.arange(new_keys, device=q.device)
-        if rotary_cos is not None:
-            k = rotated(k, positions, rotary_cos, rotary_sin, rotary_interleaved)
-            # Queries that all see every key all stand at the first new position.
-            step = 1 if causal or max(window_size) >= 0 else 0
-            at = first_new + step * torch.arange(tokens, device=q.device)
-            q = rotated(q, at, rotary_cos, rotary_sin, rotary_interleaved)
-        page_size = k_cache.shape[1]
-        pages = _table(q, block_table, batch).gather(1, positions // page_size)
-        append(k, v, k_cache, v_cache, (pages * page_size + positions % page_size).flatten())
+    held = cache_seqlens
+    if held is None:
+        held = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+    if not isinstance(held, torch.Tensor):
+        held = torch.full((batch,), held, device="cpu")
+    held = held if held.ndim else held.expand(batch)
+    check_shape("cache_seqlens", held, (batch,))
+    rest = rotary_cos, rotary_sin, cache_leftpad, block_table, bool(rotary_interleaved)
+    step = _with_cache.Step(q, k_cache, v_cache, held, k, v, *rest)
+    # As in flash-attn, this function has no gradient.
+    with torch.no_grad():
+        if needs_operator(*step):
+            out, lse = _with_cache.attend_traced(step, scores)
+        else:
+            out, lse = _with_cache.attend(step, scores, return_softmax_lse)
+    return (out, lse) if return_softmax_lse else out
 
-    if _stay_on_gpu(q, held, block_table, cache_leftpad):
-        starts = torch.arange(batch + 1, device=q.device) * tokens
-        first_keys = _lengths(q, 0 if cache_leftpad is None else cache_leftpad, batch)
-        keys = first_keys, _lengths(q, held, batch) + new_keys, _table(q, block_table, batch)
-        step_keys = _device_lengths.Batch(starts, *keys, tokens, room)
-        state = _device_lengths.attend(q.flatten(0, 1), k_cache, v_cache, step_keys, scores)
-    else:
-        host = torch.empty(0, device="cpu")
-        keys = (
-            _lengths(host, held, batch) + new_keys,
-            _table(host, block_table, batch),
-            cache_leftpad,
-        )
-        state = _host_lengths.attend_rows(q, k_cache, v_cache, *keys, scores)
-    out, lse = _in_rows(q, state)
-    return (out, _marked(lse)) if return_softmax_lse else out
+
+def _unpacked(name: str, packed: torch.Tensor, *outer: str, parts: int) -> tuple[torch.Tensor, ...]:
+    check_array(name, packed, *outer, str(parts), "heads", "dim")
+    check_shape(name, packed, (*packed.shape[:-3], parts, *packed.shape[-2:]))
+    return tuple(packed.unbind(-3))
 
 
 def _check_padded(**tensors: torch.Tensor | None) -> None:
@@ -189,45 +244,3 @@ def _check_table(block_table: torch.Tensor | None, batch: int) -> None:
     check_array("block_table", block_table, "batch", "pages")
     if block_table is not None:
         check_shape("block_table", block_table, (batch, block_table.shape[1]))
-
-
-def _check_lengths(held: int | torch.Tensor, batch: int, new_keys: int, room: int) -> None:
-    if isinstance(held, torch.Tensor) and held.ndim:
-        check_shape("cache_seqlens", held, (batch,))
-    if not torch.compiler.is_compiling() and not is_on_gpu(held):
-        lengths = torch.as_tensor(held, device="cpu").long().expand(batch) + new_keys
-        if ((lengths < new_keys) | (lengths > room)).any():
-            raise ValueError(
-                f"cache_seqlens and the new keys make {lengths.tolist()}, but a sequence has room "
-                f"for 0 to {room} keys"
-            )
-
-
-def _stay_on_gpu(q: torch.Tensor, *lengths_and_tables: object) -> bool:
-    return is_on_gpu(q) and any(is_on_gpu(x) for x in lengths_and_tables)
-
-
-def _beside(other: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    return indices.to(other.device, torch.int64, non_blocking=other.is_cuda)
-
-
-def _lengths(beside: torch.Tensor, given: int | torch.Tensor, batch: int) -> torch.Tensor:
-    if isinstance(given, torch.Tensor):
-        return _beside(beside, given).expand(batch)
-    return beside.new_full((batch,), given, dtype=torch.int64)
-
-
-def _table(beside: torch.Tensor, given: torch.Tensor | None, batch: int) -> torch.Tensor:
-    """Without one, each sequence has its own row of the cache as its one page."""
-    if given is None:
-        return torch.arange(batch, device=beside.device)[:, None]
-    return _beside(beside, given)
-
-
-def _in_rows(q: torch.Tensor, state: State) -> State:
-    out, lse = (x.unflatten(0, q.shape[:2]) for x in state)
-    return out, lse.transpose(1, 2)
-
-
-def _marked(lse: torch.Tensor) -> torch.Tensor:
-    return lse.masked_fill(lse == -math.inf, math.inf).contiguous()

@@ -4,6 +4,7 @@ import torch
 
 from .._arrays import check_array
 from .._checks import check_shape
+from ._limits import within
 
 
 def rotated(
@@ -19,6 +20,8 @@ def rotated(
     width = 2 * rotary_cos.shape[1]
     if width > x.shape[3]:
         raise ValueError(f"rotary_cos rotates {width} elements, but a head has {x.shape[3]}")
+    beyond = "a token is at position {value}, but rotary_cos ends at {limit}"
+    positions = within(positions, 0, len(rotary_cos) - 1, beyond).to(x.device)
     cos, sin = (table[positions][:, :, None].float() for table in (rotary_cos, rotary_sin))
     axis, split = (-1, (-1, 2)) if interleaved else (-2, (2, -1))
     a, b = x[..., :width].float().unflatten(-1, split).unbind(axis)

@@ -8,31 +8,33 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 
+from .._arrays import Number, SupportsDLPack
+from .._call import OPTIONS, Rules
+
 Arguments = dict[str, Any]
 
 _PER_TOKEN = ("q", "mask", "bias", "key_ranges", "key_indices")
 _PER_KEY = ("k", "v", "k_scales", "v_scales")
 _PER_SEQUENCE = ("seq_lens", "block_table", "q_offsets", "k_offsets")
-_TENSORS = (*_PER_TOKEN, *_PER_KEY, *_PER_SEQUENCE, "query_start_loc", "sinks", "alibi_slopes")
+_ARRAYS = [name for name, kind in OPTIONS.items() if kind == SupportsDLPack | None]
+_TENSORS = {*_PER_TOKEN, *_PER_KEY, *_PER_SEQUENCE, "query_start_loc", *_ARRAYS}
 
 # What each argument is when a case does not set it.
-DEFAULTS: Arguments = dict.fromkeys(_TENSORS) | {
-    **dict.fromkeys(("window_left", "window_right", "chunk", "scale", "softcap")),
-    **dict.fromkeys(("k_format", "v_format")),
-    "causal": False,
-    "invariant": False,
-    "kv_layout": "NHD",
-    "index_block": 1,
-    "k_scale": 1.0,
-    "v_scale": 1.0,
-}
+DEFAULTS: Arguments = dict.fromkeys((*_TENSORS, *OPTIONS)) | Rules()._asdict()
+DEFAULTS |= {"kv_layout": "NHD", "index_block": 1, "k_scale": 1.0, "v_scale": 1.0}
 
-_PARSERS: dict[str, Any] = {
-    **dict.fromkeys(("causal", "invariant"), lambda text: {"true": True, "false": False}[text]),
+_BY_TYPE: dict[Any, Any] = {
+    bool: lambda text: {"true": True, "false": False}[text],
+    int | None: int,
+    str | None: str,
+    Number | None: float,
+}
+_PARSERS = {
+    name: _BY_TYPE[kind]
+    for name, kind in (Rules.__annotations__ | OPTIONS).items()
+    if kind in _BY_TYPE
+} | {
     **dict.fromkeys(("window_left", "window_right"), lambda x: None if x == "-1" else int(x)),
-    **dict.fromkeys(("chunk", "index_block"), int),
-    **dict.fromkeys(("scale", "k_scale", "v_scale"), float),
-    **dict.fromkeys(("k_format", "v_format"), str),
     "softcap": lambda text: float(text) or None,
     "kv_layout": str.upper,
 }
@@ -65,9 +67,12 @@ def read(path: Path) -> Case:
             options[name] = _PARSERS[name](metadata[name].lower())
         except (KeyError, ValueError):
             raise ValueError(f"{name} cannot be {metadata[name]!r}") from None
-    return Case(
-        tensors | {name: x for name, x in options.items() if x != DEFAULTS[name]}, *expected
-    )
+    options = {name: x for name, x in options.items() if x != DEFAULTS[name]}
+    for side in "kv":
+        # A file may leave out a scale of 1, but a call on int8 must state it.
+        if tensors[side].dtype == torch.int8 and f"{side}_scales" not in tensors:
+            options.setdefault(f"{side}_scale", 1.0)
+    return Case(tensors | options, *expected)
 
 
 def unpaged(arguments: Arguments) -> Arguments:

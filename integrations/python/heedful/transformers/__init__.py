@@ -10,8 +10,12 @@ def register() -> None:
     from ._attention import attention
     from ._mask import step_mask
     from ._minimax import pass_padding_on
+    from ._paged import serve_continuous_batching
+    from ._unused import refuse_models_that_never_call
 
     AttentionInterface.register("heedful", attention)
     # Without a mask function, transformers would pass no mask at all.
     AttentionMaskInterface.register("heedful", step_mask)
     pass_padding_on()
+    serve_continuous_batching()
+    refuse_models_that_never_call()

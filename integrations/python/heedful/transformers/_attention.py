@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from .. import _direct
+from .. import _native
 from .._arrays import check_array
 from .._broadcast import as_rows
-from .._call import RowsCall
+from .._call import Call, with_one_bias
 from .._checks import check_no_dropout
-from .._tracing import needs_operator, operators
-from . import _minimax
+from .._dispatch import attend_rows, is_left_alone
+from . import _documents, _minimax, _paged
 from ._keywords import refuse_unknown
 from ._mask import StepMask, exported_parts
 
@@ -36,42 +36,77 @@ def attention(
 ) -> tuple[torch.Tensor, None]:
     """Takes `[batch, heads, tokens, dim]`; gives `[batch, tokens, heads, dim]` and no weights."""
     check_no_dropout("dropout", dropout)
-    check_array("s_aux", s_aux)
-    refuse_unknown(type(module).__name__, others, has_mask=attention_mask is not None)
     if others.get("output_attentions") and not torch.compiler.is_compiling():
         warnings.warn('output_attentions needs attn_implementation="eager"', stacklevel=2)
-    rows = as_rows(query, key, value, enable_gqa=True)
-    (batch, _, tokens, _), keys = rows.q.shape, rows.k.shape[2]
+    layer, has_mask = type(module).__name__, attention_mask is not None
+    call: Call = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    if "heedful_pages" in others:
+        out = _paged.attend_step(layer, query, key, value, others, call)
+        unserved = {
+            "position_bias": position_bias,
+            "indices": indices,
+            "block_indices": block_indices,
+        }
+        refuse_unknown(layer, others | unserved | {"attention_mask": attention_mask}, has_mask)
+        return out, None
 
-    attn_mask = key_ranges = causal_offset = None
+    shape = batch, tokens, keys = max(len(query), len(key)), query.shape[2], key.shape[2]
+    is_causal = not has_mask and key_counts is None and tokens > 1 and _is_causal(module, is_causal)
+    documents = _packed_documents(others, shape, is_causal)
+    refuse_unknown(layer, others, has_mask)
+    attn_mask, key_ranges = attention_mask, None
     if attention_mask is not None:
         fits = attention_mask.shape == (batch, 1, tokens, keys)
-        if isinstance(attention_mask, StepMask):
-            attn_mask = attention_mask if fits else rows.like_scores("mask", attention_mask + 0)
+        if isinstance(attention_mask, StepMask) and not fits:
+            attn_mask = attention_mask + 0
+        elif isinstance(attention_mask, StepMask) and not torch.compiler.is_compiling():
+            attn_mask, key_ranges = attention_mask.parts()
         elif fits and (parts := exported_parts(attention_mask)) is not None:
             attn_mask, key_ranges = parts
-        else:
-            attn_mask = rows.like_scores("attention_mask", attention_mask)
     elif key_counts is not None:
         key_ranges, attn_mask = _minimax.causal_keys(key_counts, tokens, keys)
     elif block_indices is not None:
         raise NotImplementedError(
-            f"{type(module).__name__} passes block_indices but no mask, so its padding is unknown: "
+            f"{layer} passes block_indices but no mask, so its padding is unknown: "
             'use attn_implementation="eager"'
         )
-    elif tokens > 1 and _is_causal(module, is_causal):
-        causal_offset = 0
+    elif is_causal and documents is None:
+        call["causal_offset"] = 0
 
-    bias = rows.like_scores("position_bias", position_bias)
-    lists = _key_lists(module, indices, block_indices)
-    options = attn_mask, bias, key_ranges, softcap, s_aux, *lists
-    call = RowsCall(rows.q, rows.k, rows.v, True, causal_offset, scaling, *options)
-    if not torch.compiler.is_compiling() and isinstance(attn_mask, StepMask):
-        attn_mask, key_ranges = attn_mask.parts()
-        call = call._replace(attn_mask=attn_mask, key_ranges=key_ranges)
-    if needs_operator(torch, call):
-        return operators(torch).attend_rows(*call), None
-    return _direct.attend_rows(torch, call), None
+    call["attn_mask"], call["bias"], call["token_major"] = attn_mask, position_bias, True
+    call["key_ranges"] = _documents.inside(key_ranges, documents)
+    if indices is not None or block_indices is not None:
+        call["key_indices"], call["index_block"] = _key_lists(module, indices, block_indices)
+    if is_left_alone(query, key, value, attn_mask, position_bias, s_aux):
+        state = _native.attend(None, query, key, value, with_one_bias(call) | {"may_decline": True})
+        if state is not None:
+            return state[0], None
+
+    rows = as_rows(query, key, value, enable_gqa=True)
+    if not (attn_mask is None or isinstance(attn_mask, StepMask)) and attn_mask.shape != (
+        batch,
+        1,
+        1,
+        keys,
+    ):
+        call["attn_mask"] = rows.like_scores("attention_mask", attn_mask)
+    call["bias"] = rows.like_scores("position_bias", position_bias)
+    return attend_rows(rows.q, rows.k, rows.v, call)[0], None
+
+
+def _packed_documents(
+    keywords: Call, shape: tuple[int, int, int], causal: bool
+) -> torch.Tensor | None:
+    """The keys of each token's own document, if there are any. It takes the keywords it uses."""
+    starts, key_starts = keywords.pop("cu_seq_lens_q", None), keywords.pop("cu_seq_lens_k", None)
+    ids = keywords.pop("seq_idx", None)
+    if starts is not None:
+        return _documents.from_bounds(
+            starts, starts if key_starts is None else key_starts, shape, causal
+        )
+    if key_starts is not None or (ids is not None and shape[1] != shape[2]):
+        raise NotImplementedError("seq_idx with a cache, and cu_seq_lens_k, need cu_seq_lens_q too")
+    return None if ids is None else _documents.from_ids(ids, causal)
 
 
 def _key_lists(

@@ -5,16 +5,12 @@ A model hands every keyword that it does not use itself to each of its layers.
 
 from typing import Any
 
-# The mask already says what these say.
-_IN_THE_MASK = ("sliding_window", "cu_seq_lens_q", "cu_seq_lens_k")
-
 _UNRELATED = (
     # Positions and lengths, which the mask and the rotated keys already reflect.
     "cache_position",
     "max_length_k",
     "max_length_q",
     "position_ids",
-    "seq_idx",
     # Requests to other parts of the model.
     "deterministic",
     "interpolate_pos_encoding",
@@ -29,7 +25,12 @@ _UNRELATED = (
     "grid_thw",
     "input_features",
     "input_ids",
+    "length",
     "mm_token_type_ids",
+    "num_truncated_tokens",
+    "offset_mapping",
+    "overflow_to_sample_mapping",
+    "overflowing_tokens",
     "special_tokens_mask",
     "token_type_ids",
 )
@@ -40,8 +41,9 @@ def refuse_unknown(layer: str, keywords: dict[str, Any], has_mask: bool) -> None
     for name, value in keywords.items():
         if value is None or name in _UNRELATED or name.startswith(_UNRELATED_PREFIXES):
             continue
-        if name not in _IN_THE_MASK or not has_mask:
-            alone = " without a mask" if name in _IN_THE_MASK else ""
+        # A mask already holds the window.
+        if name != "sliding_window" or not has_mask:
+            alone = " without a mask" if name == "sliding_window" else ""
             raise NotImplementedError(
                 f"{layer} passes {name}{alone}, which Heedful cannot honour: "
                 'use attn_implementation="eager"'

@@ -6,8 +6,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from .._call import RowsCall
-from .._tracing import operators
+from .._dispatch import for_operator
+from ..ops import named
+from ._documents import inside
 from ._pattern import Grid, as_key_ranges, visible_keys
 
 
@@ -38,7 +39,8 @@ def step_mask(**arguments: Any) -> torch.Tensor:
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         # These tracers cannot record a subclass. Export drops the values if nothing reads them.
         mask = _eager_values(attn_mask, key_ranges, shape, dtype)
-        if not torch.compiler.is_dynamo_compiling():
+        # Under inference_mode nothing would tell whether the model has changed it.
+        if not torch.compiler.is_dynamo_compiling() and not mask.is_inference():
             mask.heedful_parts = attn_mask, key_ranges, mask._version
         return mask
     return StepMask(attn_mask, key_ranges, shape, dtype)
@@ -79,11 +81,12 @@ class StepMask(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is operators(torch).attend_rows.default:
-            call = RowsCall(*args)
-            if isinstance(call.attn_mask, cls):
-                attn_mask, key_ranges = call.attn_mask.parts()
-                return func(*call._replace(attn_mask=attn_mask, key_ranges=key_ranges))
+        if func is torch.ops.heedful.attend_rows_with_lse.default:
+            call = named("attend_rows_with_lse", args)
+            if isinstance(call.get("attn_mask"), cls):
+                call["attn_mask"], key_ranges = call["attn_mask"].parts()
+                call["key_ranges"] = inside(key_ranges, call.get("key_ranges"))
+                return func(**for_operator(call))
         if func is torch.ops.aten.detach.default:
             attn_mask, key_ranges = args[0].parts()
             return cls(attn_mask, key_ranges, args[0].shape, args[0].dtype)
@@ -114,6 +117,6 @@ def _eager_values(attn_mask: Any, key_ranges: Any, shape: Any, dtype: torch.dtyp
     visible = attn_mask
     if key_ranges is not None:
         keys = torch.arange(shape[3], device=key_ranges.device)
-        inside = (key_ranges[..., :1] <= keys) & (keys < key_ranges[..., 1:])
-        visible = inside.any(2)[:, None] if visible is None else inside.any(2)[:, None] & visible
+        in_range = ((key_ranges[..., :1] <= keys) & (keys < key_ranges[..., 1:])).any(2)[:, None]
+        visible = in_range if visible is None else in_range & visible
     return visible.new_zeros(shape, dtype=dtype).masked_fill(~visible, torch.finfo(dtype).min)

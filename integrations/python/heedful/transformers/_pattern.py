@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._tracing import is_traced
+from .._dispatch import is_traced
 
 MaskFunction = Callable[..., Any]
 # Each query's first key and the one past its last, as [batch, tokens]. None is no limit.

@@ -4,6 +4,9 @@ import os
 
 __all__ = ["register"]
 
+# A later vLLM may give a layer or a step a new meaning, which Heedful would drop in silence.
+CHECKED_VERSIONS = ("0.35", "0.36")
+
 
 def register() -> None:
     """vLLM calls this in each of its processes whenever the package is installed."""
@@ -12,6 +15,15 @@ def register() -> None:
         return
     if switch != "1":
         raise ValueError(f"HEEDFUL_VLLM is {switch!r}, but must be 0 or 1")
+
+    import vllm
+
+    version = getattr(vllm, "__version__", "unknown")
+    if ".".join(version.split(".")[:2]) not in CHECKED_VERSIONS:
+        raise NotImplementedError(
+            f"vLLM's version is {version}, but Heedful was checked only with "
+            f"{' and '.join(CHECKED_VERSIONS)}: unset HEEDFUL_VLLM"
+        )
 
     from vllm.logger import init_logger
     from vllm.platforms import current_platform

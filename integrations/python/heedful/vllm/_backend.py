@@ -7,8 +7,9 @@ import torch
 from vllm.v1.attention.backend import AttentionBackend, AttentionType
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
+from .._native import MAX_HEAD_DIM
 from ._cache import CACHE_FORMATS, SCALE_BYTES
-from ._layer import MAX_HEAD_SIZE, HeedfulImpl
+from ._layer import HeedfulImpl
 from ._step import StepBuilder
 
 
@@ -43,11 +44,11 @@ class HeedfulBackend(AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size <= MAX_HEAD_SIZE
+        return head_size <= MAX_HEAD_DIM
 
     @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
-        return head_size_v <= MAX_HEAD_SIZE
+        return head_size_v <= MAX_HEAD_DIM
 
     @classmethod
     def supports_attn_type(cls, attn_type: str) -> bool:

@@ -56,18 +56,5 @@ class Storage:
     def write(
         self, layer: Any, k: torch.Tensor, v: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
     ) -> None:
-        if not self._has_token_scales:
-            k_cache, v_cache, options = self.views(layer, cache)
-            return append(k, v, k_cache, v_cache, slots, kv_layout="HND", **options)
-
-        # `append` writes no scales that lie among their cache's bytes. So the new tokens are
-        # quantized in pages of one token each, and then moved.
-        tokens, heads, _ = k.shape
-        new_k, new_v = (cache.new_empty(tokens, heads, 1, x.shape[2]) for x in (k, v))
-        k_scales, v_scales = torch.empty(2, tokens, heads, 1, 1, dtype=torch.float32)
-        options = self._formats | {"k_scales": k_scales, "v_scales": v_scales}
-        append(k, v, new_k, new_v, torch.arange(tokens), kv_layout="HND", **options)
-        parts = [part.view(cache.dtype) for part in (new_k, k_scales, new_v, v_scales)]
-        kept, block_size = slots >= 0, cache.shape[2]
-        slots = slots[kept]
-        cache[slots // block_size, :, slots % block_size] = torch.cat(parts, 3)[kept, :, 0]
+        k_cache, v_cache, options = self.views(layer, cache)
+        append(k, v, k_cache, v_cache, slots, kv_layout="HND", **options)

@@ -6,10 +6,9 @@ import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
+from .._native import MAX_HEAD_DIM
 from ._cache import CACHE_FORMATS, Storage
 from ._step import Sight, Step
-
-MAX_HEAD_SIZE = 576
 
 
 class HeedfulImpl(AttentionImpl[Step]):
@@ -33,8 +32,8 @@ class HeedfulImpl(AttentionImpl[Step]):
         unserved += _unserved_settings(get_current_vllm_config_or_none())
         if kv_cache_dtype not in CACHE_FORMATS:
             unserved.append(f"--kv-cache-dtype {kv_cache_dtype}")
-        if head_size > MAX_HEAD_SIZE:
-            unserved.append(f"a head size of {head_size}, whose limit is {MAX_HEAD_SIZE}")
+        if head_size > MAX_HEAD_DIM:
+            unserved.append(f"a head size of {head_size}, whose limit is {MAX_HEAD_DIM}")
         if attn_type not in tuple(AttentionType):
             unserved.append(f"the attention type {attn_type}")
         if unserved:
@@ -86,6 +85,10 @@ class HeedfulImpl(AttentionImpl[Step]):
     ) -> torch.Tensor:
         if output_scale is not None or output_block_scale is not None:
             raise NotImplementedError("Heedful does not serve output_scale or output_block_scale")
+        if getattr(layer, "doc_range_segments", False):
+            raise NotImplementedError(
+                "Heedful does not serve doc_range_segments: unset HEEDFUL_VLLM"
+            )
         # vLLM's profiling run has no step.
         if attn_metadata is None:
             return output.zero_()
@@ -93,7 +96,9 @@ class HeedfulImpl(AttentionImpl[Step]):
         if not self._is_encoder:
             key, value, options = self._storage.views(layer, kv_cache)
         cuts_spans = getattr(layer, "mm_prefix_clamp_sliding_window", False)
-        return attn_metadata.plan(Sight(self.sliding_window, self._is_encoder, cuts_spans)).run(
+        has_spans = getattr(layer, "use_mm_prefix", True)
+        sight = Sight(self.sliding_window, self._is_encoder, has_spans, cuts_spans)
+        return attn_metadata.plan(sight).run(
             query,
             key,
             value,

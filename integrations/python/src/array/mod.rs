@@ -1,226 +1,229 @@
-//! Python's arrays as Heedful's tensors.
+//! Memory that Python or PyTorch owns, as Heedful's tensors.
 
-mod foreign;
-mod format;
-mod gather;
-mod viewed;
+mod borrow;
 
+use std::{any::Any, ptr::NonNull, slice};
+
+pub use borrow::Wanted;
 use dlpark::ffi::{DLDataType, DLDataTypeCode};
-pub use foreign::{ArrayMemory, Foreign, Location};
-pub use format::Format;
 use heedful::{
-    DType, Strided, Tensor, TensorMut,
-    hal::{View, ViewMut, cpu::HostBuffer},
+    DType, Footprint, Tensor, TensorMut,
+    dynamic::{AnyMemory, DeviceName, Family, Wraps},
+    hal::{View, ViewMut, cuda::CudaMemory},
 };
-use pyo3::{
-    exceptions::{PyTypeError, PyValueError},
-    prelude::*,
-    types::PyBytes,
+use pyo3::prelude::*;
+use smallvec::SmallVec;
+
+use crate::{
+    error::{Exception, Result, require},
+    library::Torch,
 };
-pub use viewed::Viewed;
 
-use crate::error::{Result, require};
+pub type Axes<T> = SmallVec<[T; 4]>;
 
-/// An array that is read: in place, unless kernels cannot follow its strides.
-pub struct Input {
-    array: Foreign,
-    dtype: DType,
-    strides: Vec<usize>,
-    copy: Option<HostBuffer>,
+/// The CPU.
+pub const HOST: DeviceName = DeviceName::new(Family::Cpu, 0);
+
+/// An array that kernels can use as it lies: aligned, forwards, and with a contiguous last axis.
+pub struct Array {
+    /// What errors call it.
+    pub name: &'static str,
+    pub element: Element,
+    pub device: DeviceName,
+    pub shape: Axes<usize>,
+    /// In elements.
+    pub strides: Axes<usize>,
+    /// Set if it is a tensor.
+    pub torch: Option<&'static Torch>,
+    origin: *mut u8,
+    memory: AnyMemory,
+    /// The Python array that is viewed, which may be a copy of the caller's.
+    object: Option<Py<PyAny>>,
+    /// Whatever else keeps the memory alive.
+    owner: Option<Box<dyn Any>>,
 }
 
-impl Input {
-    pub fn borrow(name: &'static str, object: &Bound<'_, PyAny>, on: Location) -> Result<Self> {
-        let array = Foreign::borrow(name, object, on)?;
-        let dtype = dtype(&array)?;
-        if let Some(strides) = array.kernel_strides() {
-            return Ok(Self { array, dtype, strides, copy: None });
-        }
-        if on != Location::Host {
-            return Err(unusable_strides(&array).into());
-        }
-        // Outer axes that are broadcast stay so, or the copy could be far larger than the array.
-        let (mut stored, mut strides, mut stride) = (array.shape.clone(), vec![], 1usize);
-        for (axis, size) in stored.iter_mut().enumerate().rev() {
-            let is_broadcast = array.strides[axis] == 0 && !strides.is_empty();
-            *size = if is_broadcast { 1 } else { *size };
-            strides.insert(0, if is_broadcast { 0 } else { stride });
-            stride = stride.saturating_mul(*size);
-        }
-        let copy = Some(object.py().detach(|| array.gather(&stored))?);
-        Ok(Self { array, dtype, strides, copy })
-    }
+// SAFETY: the memory is not tied to a thread, and a shared `Array` only reads it. An array is
+// dropped by the thread that made it.
+unsafe impl Send for Array {}
+// SAFETY: as above.
+unsafe impl Sync for Array {}
 
-    pub fn tensor<M: ArrayMemory + ?Sized>(&self) -> Result<Tensor<'_, M>> {
-        let memory = M::of(&self.array, self.copy.as_deref());
-        let memory = memory.ok_or_else(|| elsewhere(self.array.name))?;
-        Ok(Tensor::strided(View::new(memory), self.dtype, &self.array.shape, &self.strides)?)
-    }
-
-    pub fn foreign(&self) -> &Foreign {
-        &self.array
-    }
-
-    pub fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    /// Reads K or V as `format` says.
-    pub fn stored_as(self, format: Format) -> Result<Self> {
-        Ok(Self { dtype: format.dtype(self.array.name, self.dtype)?, ..self })
-    }
+/// The type of an array's elements, which may be one that only indices have, or none of Heedful's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Element {
+    Known(DType),
+    Other(DLDataTypeCode, u8),
 }
 
-/// An array that is written in place.
-pub struct Output {
-    array: Foreign,
-    dtype: DType,
-    strides: Vec<usize>,
-}
-
-impl Output {
-    pub fn borrow(name: &'static str, object: &Bound<'_, PyAny>, on: Location) -> Result<Self> {
-        let array = Foreign::borrow(name, object, on)?;
-        require!(!array.is_read_only(), "{name} is read-only, but must be writable");
-        let strides = array.kernel_strides().ok_or_else(|| unusable_strides(&array))?;
-        Ok(Self { dtype: dtype(&array)?, array, strides })
+impl Array {
+    /// `None` if kernels cannot follow its strides.
+    ///
+    /// # Safety
+    ///
+    /// All elements must lie in one allocation on `device` that outlives the result. As with any
+    /// array library, no other thread may write to them meanwhile.
+    pub unsafe fn new(
+        name: &'static str,
+        (element, device): (Element, DeviceName),
+        origin: *mut u8,
+        shape: &[i64],
+        strides: &[i64],
+    ) -> Option<Self> {
+        let (is_empty, size) = (shape.contains(&0), element.size());
+        let (mut sizes, mut steps, mut elements) = (Axes::new(), Axes::new(), 1usize);
+        for (&len, &stride) in shape.iter().zip(strides) {
+            let len = usize::try_from(len).ok()?;
+            let step = if is_empty || len == 1 { 1 } else { usize::try_from(stride).ok()? };
+            elements = elements.checked_add(len.saturating_sub(1).checked_mul(step)?)?;
+            sizes.push(len);
+            steps.push(step);
+        }
+        let (origin, bytes) = match is_empty {
+            true => (NonNull::<u64>::dangling().cast(), 0),
+            false => (NonNull::new(origin)?, elements.checked_mul(size)?),
+        };
+        let is_aligned = origin.addr().get().is_multiple_of(size);
+        (is_aligned && steps.last().is_none_or(|&step| step == 1)).then_some(())?;
+        // SAFETY: the caller's promise. On a GPU, work is queued on the stream that the array's
+        // library is using, which frees and reuses memory in that order.
+        let memory = unsafe {
+            match device {
+                HOST => AnyMemory::from_host(NonNull::slice_from_raw_parts(origin, bytes)),
+                _ => {
+                    AnyMemory::new(Box::new(CudaMemory::from_raw(origin.addr().get() as _, bytes)))
+                }
+            }
+        };
+        let (shape, strides, origin) = (sizes, steps, origin.as_ptr());
+        let (torch, object, owner) = (None, None, None);
+        Some(Self { name, element, device, shape, strides, torch, origin, memory, object, owner })
     }
 
-    /// Writes K or V as `format` says.
-    pub fn stored_as(self, format: Format) -> Result<Self> {
-        Ok(Self { dtype: format.dtype(self.array.name, self.dtype)?, ..self })
+    pub fn dtype(&self) -> Result<DType> {
+        match self.element {
+            Element::Known(dtype) => Ok(dtype),
+            Element::Other(..) => Err(self.wrong_type("float32, float16 or bfloat16")),
+        }
     }
 
-    /// Refuses to share memory with any of the arrays that are in use beside it.
-    pub fn check_apart<'a>(&self, others: impl IntoIterator<Item = &'a Foreign>) -> Result<()> {
+    pub fn wrong_type(&self, wanted: &str) -> Exception {
+        Exception::Type(format!("{} is {}, but must be {wanted}", self.name, self.element.name()))
+    }
+
+    /// Refuses any other number of axes than these.
+    pub fn check_axes(&self, axes: &[&str]) -> Result<()> {
+        let Self { name, shape, .. } = self;
+        require!(
+            shape.len() == axes.len(),
+            "{name} has shape {shape:?}, but must be [{}]",
+            axes.join(", ")
+        );
+        Ok(())
+    }
+
+    /// Adds leading axes of size 1, as broadcasting does.
+    pub fn pad_to_four_axes(&mut self) {
+        for _ in self.shape.len()..4 {
+            self.shape.insert(0, 1);
+            self.strides.insert(0, 1);
+        }
+    }
+
+    pub fn memory(&self) -> &AnyMemory {
+        &self.memory
+    }
+
+    /// `heads_first` says that four axes are `[batch or pages, heads, tokens, dim]`.
+    pub fn tensor(&self, heads_first: bool) -> Result<Tensor<'_, AnyMemory>> {
+        let view = View::new(&self.memory);
+        let tensor = Tensor::strided(view, self.dtype()?, &self.shape, &self.strides)?;
+        Ok(if heads_first && self.shape.len() == 4 { tensor.transpose(1, 2)? } else { tensor })
+    }
+
+    pub fn host_tensor(&self) -> Result<Tensor<'_>> {
+        let view = AnyMemory::inner_view(View::new(&self.memory))?;
+        Ok(Tensor::strided(view, self.dtype()?, &self.shape, &self.strides)?)
+    }
+
+    /// Like [`tensor`](Self::tensor), for writing.
+    ///
+    /// # Safety
+    ///
+    /// It must be writable, and [apart](Self::check_apart) from every other array in use.
+    pub unsafe fn tensor_mut(&mut self, heads_first: bool) -> Result<TensorMut<'_, AnyMemory>> {
+        let (dtype, view) = (self.dtype()?, ViewMut::new(&mut self.memory));
+        let tensor = TensorMut::strided(view, dtype, &self.shape, &self.strides)?;
+        Ok(if heads_first && self.shape.len() == 4 { tensor.transpose(1, 2)? } else { tensor })
+    }
+
+    /// Refuses to share an element with any of the `others`. Arrays may interleave.
+    pub fn check_apart<'a>(&self, others: impl IntoIterator<Item = &'a Self>) -> Result<()> {
         for other in others {
-            let (name, other_name) = (self.array.name, other.name);
-            require!(!self.array.overlaps(other), "{name} must not share memory with {other_name}");
+            let overlaps = self.footprint().overlaps(&other.footprint());
+            require!(!overlaps, "{} must not share memory with {}", self.name, other.name);
         }
         Ok(())
     }
 
-    /// # Safety
-    ///
-    /// It must have passed [`check_apart`](Self::check_apart) with every array whose tensor is in
-    /// use at the same time.
-    pub unsafe fn tensor<M: ArrayMemory + ?Sized>(&mut self) -> Result<TensorMut<'_, M>> {
-        let (name, shape) = (self.array.name, self.array.shape.clone());
-        // SAFETY: the caller has ruled out overlap.
-        let view =
-            ViewMut::new(unsafe { M::of_mut(&mut self.array) }.ok_or_else(|| elsewhere(name))?);
-        Ok(TensorMut::strided(view, self.dtype, &shape, &self.strides)?)
+    fn footprint(&self) -> Footprint<'_> {
+        Footprint::new(self.origin.addr() as u64, self.element.size(), &self.shape, &self.strides)
     }
 
-    pub fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    pub fn foreign(&self) -> &Foreign {
-        &self.array
-    }
-}
-
-/// `out` and perhaps `lse`, known to share no memory with each other or with a call's inputs.
-pub struct Results {
-    out: Output,
-    lse: Option<Output>,
-}
-
-impl Results {
-    pub fn borrow(
-        out: &Bound<'_, PyAny>,
-        lse: Option<&Bound<'_, PyAny>>,
-        on: Location,
-    ) -> Result<Self> {
-        let lse = lse.map(|lse| Output::borrow("lse", lse, on)).transpose()?;
-        Ok(Self { out: Output::borrow("out", out, on)?, lse })
-    }
-
-    /// # Safety
-    ///
-    /// `inputs` must be all the other arrays whose tensors are in use at the same time.
-    pub unsafe fn outputs<'a, M: ArrayMemory + ?Sized>(
-        &mut self,
-        inputs: impl Iterator<Item = &'a Input> + Clone,
-        heads_first: bool,
-    ) -> Result<heedful::Outputs<'_, M>> {
-        let inputs = inputs.map(Input::foreign);
-        self.out.check_apart(inputs.clone())?;
-        if let Some(lse) = &self.lse {
-            lse.check_apart(inputs)?;
-            lse.check_apart([self.out.foreign()])?;
-        }
-        // SAFETY: both have just been checked against each other and against the inputs.
-        let (out, lse) = unsafe { (self.out.tensor()?, self.lse.as_mut().map(|lse| lse.tensor())) };
-        let outputs = heedful::Outputs::new(tokens_first(out, heads_first)?);
-        Ok(match lse {
-            Some(lse) => outputs.lse(lse?),
-            None => outputs,
+    /// The bytes of each run along the last axis, in row-major order. It is for host arrays.
+    pub fn rows(&self) -> impl ExactSizeIterator<Item = &[u8]> {
+        assert_eq!(self.device, HOST);
+        let (&width, outer) = self.shape.split_last().unwrap_or((&1, &[]));
+        let size = self.element.size();
+        (0..outer.iter().fold(1, |rows, &len| len.saturating_mul(rows))).map(move |mut row| {
+            let mut offset = 0;
+            for (len, stride) in outer.iter().zip(&self.strides).rev() {
+                offset += row % len * stride;
+                row /= len;
+            }
+            let offset = if width == 0 { 0 } else { offset };
+            // SAFETY: these are elements of the array, which `new`'s caller has vouched for.
+            unsafe { slice::from_raw_parts(self.origin.add(offset * size), width * size) }
         })
     }
 }
 
-/// Views `[batch or pages, heads, tokens, dim]` in Heedful's order, if `heads_first` says that
-/// four axes mean that.
-pub fn tokens_first<V>(tensor: Strided<V>, heads_first: bool) -> Result<Strided<V>> {
-    Ok(if heads_first && tensor.shape().len() == 4 { tensor.transpose(1, 2)? } else { tensor })
+impl Element {
+    pub fn size(self) -> usize {
+        match self {
+            Self::Known(dtype) => dtype.size(),
+            Self::Other(_, bits) => usize::from(bits).div_ceil(8),
+        }
+    }
+
+    /// As the array libraries spell it.
+    fn name(self) -> String {
+        match self {
+            Self::Known(DType::F32) => "float32".into(),
+            Self::Known(DType::F16) => "float16".into(),
+            Self::Known(DType::BF16) => "bfloat16".into(),
+            Self::Known(dtype) => dtype.to_string(),
+            Self::Other(DLDataTypeCode::INT, bits) => format!("int{bits}"),
+            Self::Other(DLDataTypeCode::UINT, bits) => format!("uint{bits}"),
+            Self::Other(DLDataTypeCode::COMPLEX, bits) => format!("complex{bits}"),
+            Self::Other(_, bits) => format!("float{bits}"),
+        }
+    }
 }
 
-/// The sizes of the last three axes, which are tokens, heads and the size of a head.
-pub fn last_axes(name: &str, shape: &[usize]) -> Result<[usize; 3]> {
-    require!(shape.len() >= 3, "{name} has shape {shape:?}, but must end in tokens, heads and dim");
-    Ok(shape.last_chunk().copied().unwrap_or_default())
-}
-
-/// The bytes of a contiguous array, or the first `most` of them, for Python to look a plan up by.
-#[pyfunction]
-#[pyo3(signature = (array, most = usize::MAX))]
-pub fn contents<'py>(array: &Bound<'py, PyAny>, most: usize) -> Result<Bound<'py, PyBytes>> {
-    let borrowed = Foreign::borrow("the plan", array, Location::Host)?;
-    let bytes = borrowed.bytes();
-    Ok(PyBytes::new(array.py(), &bytes[..most.min(bytes.len())]))
-}
-
-fn dtype(array: &Foreign) -> Result<DType> {
-    Ok(known_dtype(array.dtype).ok_or_else(|| wrong_type(array, "float32, float16 or bfloat16"))?)
-}
-
-fn known_dtype(DLDataType { code, bits, lanes }: DLDataType) -> Option<DType> {
-    Some(match (code, bits, lanes) {
-        (DLDataTypeCode::FLOAT, 32, 1) => DType::F32,
-        (DLDataTypeCode::FLOAT, 16, 1) => DType::F16,
-        (DLDataTypeCode::BFLOAT, 16, 1) => DType::BF16,
-        (DLDataTypeCode::FLOAT8_E4M3FN, 8, 1) => DType::F8E4M3,
-        (DLDataTypeCode::FLOAT8_E5M2, 8, 1) => DType::F8E5M2,
-        (DLDataTypeCode::BOOL, 8, 1) => DType::Bool,
-        (DLDataTypeCode::INT, 8, 1) => DType::I8,
-        (DLDataTypeCode::UINT, 8, 1) => DType::U8,
-        (DLDataTypeCode::INT, 32, 1) => DType::I32,
-        _ => return None,
-    })
-}
-
-fn unusable_strides(Foreign { name, strides, .. }: &Foreign) -> PyErr {
-    PyValueError::new_err(format!(
-        "{name} has strides {strides:?}, but must be aligned, with no negative stride and a last of 1"
-    ))
-}
-
-fn elsewhere(name: &str) -> PyErr {
-    PyValueError::new_err(format!("{name} is not on the device that runs the call"))
-}
-
-pub fn wrong_type(array: &Foreign, wanted: &str) -> PyErr {
-    let kind = match array.dtype.code {
-        DLDataTypeCode::INT => "int",
-        DLDataTypeCode::UINT => "uint",
-        DLDataTypeCode::FLOAT => "float",
-        DLDataTypeCode::BFLOAT => "bfloat",
-        DLDataTypeCode::COMPLEX => "complex",
-        DLDataTypeCode::BOOL => "bool",
-        _ => "a kind of float",
-    };
-    let (name, bits) = (array.name, array.dtype.bits);
-    PyTypeError::new_err(format!("{name} is {kind}{bits}, but must be {wanted}"))
+impl From<DLDataType> for Element {
+    fn from(DLDataType { code, bits, lanes }: DLDataType) -> Self {
+        Self::Known(match (code, bits, lanes) {
+            (DLDataTypeCode::FLOAT, 32, 1) => DType::F32,
+            (DLDataTypeCode::FLOAT, 16, 1) => DType::F16,
+            (DLDataTypeCode::BFLOAT, 16, 1) => DType::BF16,
+            (DLDataTypeCode::FLOAT8_E4M3FN, 8, 1) => DType::F8E4M3,
+            (DLDataTypeCode::FLOAT8_E5M2, 8, 1) => DType::F8E5M2,
+            (DLDataTypeCode::BOOL, 8, 1) => DType::Bool,
+            (DLDataTypeCode::INT, 8, 1) => DType::I8,
+            (DLDataTypeCode::UINT, 8, 1) => DType::U8,
+            (DLDataTypeCode::INT, 32, 1) => DType::I32,
+            _ => return Self::Other(code, bits),
+        })
+    }
 }

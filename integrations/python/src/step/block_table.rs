@@ -6,18 +6,18 @@
 
 use std::ops::Range;
 
+use heedful::hal::reserve;
 use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::Lengths;
 use crate::{
     error::Result,
-    indices::{self, Integers, Kind},
+    indices::{self, Kind},
 };
 
 const NAME: &str = "block_table";
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BlockTable {
     rows: Vec<Row>,
     /// Entries stay as the caller had them, so that copying is all that they cost.
@@ -26,7 +26,7 @@ pub struct BlockTable {
     bytes: Vec<u8>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Eq, Serialize, Deserialize)]
 struct Row {
     /// Where its entries are in `bytes`. The last of them repeats until there are `len`.
     stored: Range<usize>,
@@ -35,31 +35,34 @@ struct Row {
 
 impl BlockTable {
     /// From an array, or from a list of rows that may be ragged.
-    pub fn read(object: &Bound<'_, PyAny>, sequences: &[Lengths]) -> Result<Self> {
-        indices::check_len(NAME, object, sequences.len(), "seq_lens")?;
-        let (mut table, seq_lens) = (Self::default(), sequences.iter().map(|seq| seq.seq_len));
+    pub fn read(
+        object: &Bound<'_, PyAny>,
+        seq_lens: impl ExactSizeIterator<Item = usize> + Clone,
+    ) -> Result<Self> {
+        indices::check_len(NAME, object, seq_lens.len(), "seq_lens")?;
+        let mut table = Self::default();
         if indices::is_array(object)? {
-            let array = Integers::borrow(NAME, object, 2, seq_lens.clone().max().unwrap_or(0))?;
-            let (size, lens) = (array.kind.size(), seq_lens.map(|len| len.min(array.shape[1])));
-            let used = |(seq, len)| (without_repeats(&array.row(seq)[..len * size], size), len);
-            let rows = Vec::from_iter(lens.enumerate().map(used));
-            table.kind = array.kind;
-            table.bytes.try_reserve(rows.iter().map(|(bytes, _)| bytes.len()).sum())?;
-            rows.into_iter().try_for_each(|(bytes, len)| table.push(bytes, len))?;
+            let (array, kind) =
+                indices::array(NAME, object, 2, seq_lens.clone().max().unwrap_or(0))?;
+            table.kind = kind;
+            for (row, seq_len) in array.rows().zip(seq_lens) {
+                let len = seq_len.min(array.shape[1]);
+                table.push(without_repeats(&row[..len * kind.size()], kind.size()), len)?;
+            }
             return Ok(table);
         }
         for (seq, seq_len) in seq_lens.enumerate() {
             let mut pages = Vec::new();
             indices::extend(&mut pages, NAME, &object.get_item(seq)?, seq_len)?;
-            let bytes = Vec::from_iter(pages.iter().flat_map(|page| page.to_ne_bytes()));
-            table.push(&bytes, pages.len())?;
+            table.push(bytemuck::cast_slice(&pages), pages.len())?;
         }
         Ok(table)
     }
 
     fn push(&mut self, bytes: &[u8], len: usize) -> Result<()> {
         let start = self.bytes.len();
-        self.bytes.try_reserve(bytes.len())?;
+        reserve(&mut self.bytes, bytes.len())?;
+        reserve(&mut self.rows, 1)?;
         self.bytes.extend_from_slice(bytes);
         self.rows.push(Row { stored: start..self.bytes.len(), len });
         Ok(())
@@ -73,6 +76,8 @@ impl BlockTable {
         let count = row.map_or(0, |row| row.len.min(count));
         self.kind.extend(&mut pages, &stored[..stored.len().min(count * self.kind.size())])?;
         if let Some(&last) = pages.last() {
+            let filler = count.saturating_sub(pages.len());
+            reserve(&mut pages, filler)?;
             pages.resize(count, last);
         }
         Ok(pages)

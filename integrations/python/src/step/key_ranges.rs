@@ -1,69 +1,98 @@
-//! Key ranges from Python and back, and the constructors of `heedful.key_ranges`.
+//! Key ranges from Python and back.
 
-use std::ops::Range;
+use std::{fmt, ops::Range, sync::Arc};
 
-use heedful::{KeyRanges, limits::MAX_KEY_RANGES};
-use pyo3::{exceptions::PyTypeError, prelude::*};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use heedful::{
+    KeyRanges, RangePattern,
+    hal::{DeviceError, reserve},
+    limits::MAX_KEY_RANGES,
+};
+use pyo3::{prelude::*, types::PyBytes};
+use serde::{
+    Deserialize, Deserializer, Serialize, Serializer,
+    de::{SeqAccess, Visitor},
+};
 
-use super::Step;
 use crate::{
-    array::{Input, Location},
-    error::{Result, require},
-    indices::{self, Integers},
+    error::{Exception, Result, require},
+    indices,
 };
 
 const NAME: &str = "key_ranges";
 
-/// `[tokens][ranges][2]`, where a query with fewer ranges than the most ends in empty ones.
-pub type Bounds = Vec<Vec<[u32; 2]>>;
-
-pub struct Ranges(pub KeyRanges);
+#[derive(PartialEq, Eq)]
+pub struct Ranges(pub Arc<KeyRanges>);
 
 impl Ranges {
     /// From `[tokens, ranges, 2]`, or from lists in which each token has its own number of ranges.
     pub fn read(object: &Bound<'_, PyAny>, tokens: usize) -> Result<Self> {
         indices::check_len(NAME, object, tokens, "query_start_loc")?;
         if indices::is_array(object)? {
-            let (array, mut bounds) = (Integers::borrow(NAME, object, 3, usize::MAX)?, Vec::new());
-            let shape = &array.shape;
-            require!(
-                shape[2] == 2 && shape[1] <= MAX_KEY_RANGES,
-                "{NAME} has shape {shape:?}, but must be [tokens, ranges <= {MAX_KEY_RANGES}, 2]"
-            );
-            (0..tokens * shape[1])
-                .try_for_each(|row| array.kind.extend(&mut bounds, array.row(row)))?;
-            return Ok(Self(KeyRanges::from_array(&bounds, tokens, shape[1])?));
+            return Self::from_array(object, 3, tokens);
         }
         let mut ranges = KeyRanges::new();
         for token in 0..tokens {
-            ranges.push(pairs(&format!("{NAME}[{token}]"), &object.get_item(token)?)?);
+            ranges.push(pairs(format_args!("{NAME}[{token}]"), &object.get_item(token)?)?);
         }
-        Ok(Self(ranges))
+        if ranges.queries() < tokens {
+            return Err(DeviceError::OutOfMemory { bytes: tokens * size_of::<Range<u32>>() }.into());
+        }
+        Ok(Self(ranges.into()))
     }
 
-    pub fn bounds(&self) -> Bounds {
-        let padded = |ranges: &[Range<u32>]| {
-            let mut bounds = Vec::from_iter(ranges.iter().map(|keys| [keys.start, keys.end]));
-            bounds.resize(self.0.most_per_query().max(1), [0, 0]);
-            bounds
-        };
-        self.0.iter().map(padded).collect()
+    /// From an array that ends in `[ranges, 2]`, and whose other axes hold `tokens` in all.
+    pub fn from_array(object: &Bound<'_, PyAny>, rank: usize, tokens: usize) -> Result<Self> {
+        let (array, kind) = indices::array(NAME, object, rank, MAX_KEY_RANGES)?;
+        let (shape, mut bounds) = (&array.shape, Vec::new());
+        require!(
+            shape[rank - 1] == 2 && shape[rank - 2] <= MAX_KEY_RANGES,
+            "{NAME} has shape {shape:?}, but must be [tokens, ranges <= {MAX_KEY_RANGES}, 2]"
+        );
+        reserve(&mut bounds, array.rows().len().saturating_mul(2))?;
+        array.rows().try_for_each(|row| kind.extend(&mut bounds, row))?;
+        Ok(Self(KeyRanges::from_array(&bounds, tokens, shape[rank - 2])?.into()))
+    }
+
+    pub fn with_pattern(self, pattern: RangePattern) -> Self {
+        Self(Arc::unwrap_or_clone(self.0).with_pattern(pattern).into())
     }
 }
 
-fn pairs(name: &str, object: &Bound<'_, PyAny>) -> Result<Vec<Range<usize>>> {
-    let pairs: Vec<[i64; 2]> = object.extract().map_err(|error| {
-        PyTypeError::new_err(format!("{name} must be a list of pairs, start and end ({error})"))
-    })?;
-    let range = |(index, [start, end]): (usize, [i64; 2])| {
+/// `[tokens, ranges, 2]`, where a query with fewer ranges than the most ends in empty ones.
+pub fn bounds(ranges: &KeyRanges) -> ([usize; 3], impl Iterator<Item = u32>) {
+    let width = ranges.most_per_query().max(1);
+    let padded = ranges.iter().flat_map(move |own| (0..width).map(|index| own.get(index)));
+    let bounds = padded.flat_map(|keys| keys.map_or([0, 0], |keys| [keys.start, keys.end]));
+    ([ranges.queries(), width, 2], bounds)
+}
+
+/// The shape and the bytes of [`bounds`]. Python makes the lists, and so notices a lack of memory.
+pub type Packed<'py> = ([usize; 3], Bound<'py, PyBytes>);
+
+pub fn packed<'py>(py: Python<'py>, ranges: &KeyRanges) -> Result<Packed<'py>> {
+    let (shape, bounds) = bounds(ranges);
+    let bytes = PyBytes::new_with(py, shape.iter().product::<usize>() * 4, |bytes| {
+        let words = bytes.as_chunks_mut().0.iter_mut();
+        words.zip(bounds).for_each(|(word, bound)| *word = bound.to_ne_bytes());
+        Ok(())
+    });
+    Ok((shape, bytes?))
+}
+
+pub fn pairs(name: impl fmt::Display, object: &Bound<'_, PyAny>) -> Result<Vec<Range<usize>>> {
+    let not_pairs =
+        |error| Exception::Type(format!("{name} must be a list of pairs, start and end ({error})"));
+    let mut ranges = Vec::new();
+    for (index, pair) in object.try_iter().map_err(not_pairs)?.enumerate() {
+        let [start, end]: [i64; 2] = pair.and_then(|pair| pair.extract()).map_err(not_pairs)?;
         require!(
             start.min(end) >= 0,
             "{name}[{index}] is [{start}, {end}], but must not be negative"
         );
-        Ok(start as usize..end as usize)
-    };
-    pairs.into_iter().enumerate().map(range).collect()
+        reserve(&mut ranges, 1)?;
+        ranges.push(start as usize..end as usize);
+    }
+    Ok(ranges)
 }
 
 impl Serialize for Ranges {
@@ -74,40 +103,24 @@ impl Serialize for Ranges {
 
 impl<'de> Deserialize<'de> for Ranges {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Self, D::Error> {
+        deserializer.deserialize_seq(QueryByQuery)
+    }
+}
+
+struct QueryByQuery;
+
+impl<'de> Visitor<'de> for QueryByQuery {
+    type Value = Ranges;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("each query's ranges")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut all: A) -> std::result::Result<Ranges, A::Error> {
         let mut ranges = KeyRanges::new();
-        for query in Vec::<Vec<Range<u32>>>::deserialize(deserializer)? {
-            ranges.push(query.into_iter().map(|keys| keys.start as usize..keys.end as usize));
+        while let Some(query) = all.next_element::<Vec<Range<usize>>>()? {
+            ranges.push(query);
         }
-        Ok(Self(ranges))
+        Ok(Ranges(ranges.into()))
     }
-}
-
-impl Step {
-    pub fn ranges_from_spans(&self, spans: &[Bound<'_, PyAny>]) -> Result<Bounds> {
-        let read = |(seq, spans)| pairs(&format!("spans[{seq}]"), spans);
-        let spans: Vec<_> = spans.iter().enumerate().map(read).collect::<Result<_>>()?;
-        Ok(Ranges(KeyRanges::from_spans(&self.batch(None)?, &spans)?).bounds())
-    }
-
-    pub fn ranges_causal_for(&self, causal: &[bool]) -> Result<Bounds> {
-        Ok(Ranges(KeyRanges::causal_for(&self.batch(None)?, causal)?).bounds())
-    }
-
-    pub fn ranges_first_keys_and_window(&self, first: usize, window: usize) -> Result<Bounds> {
-        Ok(Ranges(KeyRanges::first_keys_and_window(&self.batch(None)?, first, window)?).bounds())
-    }
-
-    pub fn ranges_from_parents(&self, parents: &Bound<'_, PyAny>) -> Result<Bounds> {
-        let parents = indices::vector("parents", parents, self.tokens(), "query_start_loc")?;
-        Ok(Ranges(KeyRanges::from_parents(&self.batch(None)?, &parents)?).bounds())
-    }
-}
-
-#[pyfunction]
-pub fn ranges_from_mask(mask: &Bound<'_, PyAny>, most_per_query: usize) -> Result<Option<Bounds>> {
-    let ranges = KeyRanges::from_mask(
-        Input::borrow("mask", mask, Location::Host)?.tensor()?,
-        most_per_query,
-    )?;
-    Ok(ranges.map(|ranges| Ranges(ranges).bounds()))
 }

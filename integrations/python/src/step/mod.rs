@@ -1,16 +1,20 @@
 //! A step's sequences and the keys that they see, before any layer has shown its heads and pages.
 
 mod block_table;
+mod encoding;
 pub mod key_ranges;
+
+use std::sync::Arc;
 
 use block_table::BlockTable;
 use heedful::{
-    Attention, Backend, Batch, KeyRanges, Mask, Runtime, Sequence, Spec,
+    Batch, Mask, PlanCache, RangePattern, Sequence, Spec,
+    dynamic::AnyDevice,
+    hal::reserve,
     limits::{MAX_KEYS, MAX_SEQS, MAX_TOKENS},
 };
 use key_ranges::Ranges;
-use postcard::ser_flavors::Size;
-use pyo3::{exceptions::PyValueError, prelude::*, types::PyByteArray};
+use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -18,18 +22,31 @@ use crate::{
     indices,
 };
 
-/// Starts an encoded step. Pickles and exported programs hold such bytes, so a change to the
-/// fields below needs a new number, and a reader for the old one.
-const ENCODING: u8 = 1;
+/// A device's runtime, and its latest plans. Equal steps share one, so layers plan nothing.
+pub type Plans = PlanCache<AnyDevice, Arc<Step>>;
 
 /// Python's `heedful._call.Rules`.
-#[derive(Default, FromPyObject, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, FromPyObject, Serialize, Deserialize)]
 pub struct Rules {
-    pub causal: bool,
-    pub window_left: Option<usize>,
-    pub window_right: Option<usize>,
-    pub chunk: Option<usize>,
-    pub invariant: bool,
+    causal: bool,
+    window_left: Option<usize>,
+    window_right: Option<usize>,
+    chunk: Option<usize>,
+    invariant: bool,
+}
+
+impl Rules {
+    /// Those that are set, as a case file has them.
+    pub fn metadata(self) -> impl Iterator<Item = (&'static str, String)> {
+        let Self { causal, window_left, window_right, chunk, invariant } = self;
+        let flags =
+            [("causal", causal), ("invariant", invariant)].into_iter().filter(|flag| flag.1);
+        let counts =
+            [("window_left", window_left), ("window_right", window_right), ("chunk", chunk)];
+        let counts =
+            counts.into_iter().filter_map(|(name, count)| Some((name, count?.to_string())));
+        flags.map(|(name, flag)| (name, flag.to_string())).chain(counts)
+    }
 }
 
 /// Python's `heedful._call.Layout`.
@@ -41,9 +58,21 @@ pub struct Layout<'py> {
     q_offsets: Option<Bound<'py, PyAny>>,
     k_offsets: Option<Bound<'py, PyAny>>,
     key_ranges: Option<Bound<'py, PyAny>>,
+    cu_seqlens_k: Option<Bound<'py, PyAny>>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+/// Which keys the queries see, in a batch that has one sequence in each row.
+#[derive(Default)]
+pub struct Rows<'py> {
+    /// If causal, the last key that the first query sees. Otherwise the last query is the last key.
+    pub causal_offset: Option<i64>,
+    pub window_left: Option<usize>,
+    pub window_right: Option<usize>,
+    /// `[batch, tokens, ranges, 2]`
+    pub key_ranges: Option<Bound<'py, PyAny>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lengths {
     pub query_len: usize,
     pub seq_len: usize,
@@ -51,14 +80,21 @@ pub struct Lengths {
     pub k_offset: i64,
 }
 
-#[derive(Serialize, Deserialize)]
+/// Stored plans hold the serialized fields in this order: see [`encoding`].
+#[derive(PartialEq, Eq, Serialize, Deserialize)]
 pub struct Step {
+    /// Which `Plan` may refill it, or 0 for none. Two that are equal but for this share no graph.
+    #[serde(skip)]
+    pub owner: u64,
     pub rules: Rules,
     pub sequences: Vec<Lengths>,
     /// Each sequence has a row of its own in Q, K and V, rather than following the one before.
     in_rows: bool,
     pub block_table: Option<BlockTable>,
     pub key_ranges: Option<Ranges>,
+    /// Where each sequence's packed keys start. If it is empty, they follow each other.
+    #[serde(skip)]
+    key_starts: Vec<i64>,
 }
 
 /// How much of a step a layer's arrays can hold.
@@ -83,72 +119,65 @@ impl Room {
 }
 
 impl Step {
-    pub fn packed(rules: Rules, layout: &Layout<'_>) -> Result<Self> {
-        let mut sequences = sequences(&layout.query_start_loc, &layout.seq_lens)?;
-        let count = sequences.len();
-        let offsets = |name, object: &Option<Bound<'_, PyAny>>| match object {
+    pub fn packed(rules: Rules, layout: &Layout<'_>, pattern: RangePattern) -> Result<Self> {
+        let mut step = Self::new(rules, sequences(&layout.query_start_loc, &layout.seq_lens)?);
+        let (count, tokens) = (step.sequences.len(), step.tokens());
+        let vector = |name, object: &Option<Bound<'_, PyAny>>, count| match object {
             Some(object) => indices::vector(name, object, count, "seq_lens"),
             None => Ok(Vec::new()),
         };
-        for (sequence, offset) in sequences.iter_mut().zip(offsets("q_offsets", &layout.q_offsets)?)
+        for (own, at) in
+            step.sequences.iter_mut().zip(vector("q_offsets", &layout.q_offsets, count)?)
         {
-            sequence.q_offset = Some(offset);
+            own.q_offset = Some(at);
         }
-        for (sequence, offset) in sequences.iter_mut().zip(offsets("k_offsets", &layout.k_offsets)?)
+        for (own, at) in
+            step.sequences.iter_mut().zip(vector("k_offsets", &layout.k_offsets, count)?)
         {
-            sequence.k_offset = offset;
+            own.k_offset = at;
         }
-        let table = layout.block_table.as_ref().map(|table| BlockTable::read(table, &sequences));
-        let block_table = table.transpose()?;
-        let mut step = Self { rules, sequences, in_rows: false, block_table, key_ranges: None };
-        let ranges = layout.key_ranges.as_ref().map(|ranges| Ranges::read(ranges, step.tokens()));
-        step.key_ranges = ranges.transpose()?;
+        step.key_starts = vector("cu_seqlens_k", &layout.cu_seqlens_k, count + 1)?;
+        step.check_key_starts()?;
+        if let Some(table) = &layout.block_table {
+            step.block_table = Some(BlockTable::read(table, step.seq_lens())?);
+        }
+        if let Some(ranges) = &layout.key_ranges {
+            step.key_ranges = Some(Ranges::read(ranges, tokens)?.with_pattern(pattern));
+        }
         step.mask().check()?;
         Ok(step)
     }
 
-    /// `rows` sequences that fill their rows. `bounds` is `[rows, tokens, ranges, 2]` in i64.
-    pub fn in_rows(
-        [rows, query_len, seq_len]: [usize; 3],
-        causal_offset: Option<i64>,
-        bounds: Option<&[u8]>,
-    ) -> Result<Self> {
-        check_limit("the number of sequences", rows, MAX_SEQS)?;
-        let tokens = rows.saturating_mul(query_len);
-        let ranges = bounds.map(|bytes| {
-            let bounds =
-                Vec::from_iter(bytes.as_chunks().0.iter().copied().map(i64::from_ne_bytes));
-            KeyRanges::from_array(&bounds, tokens, bounds.len() / 2 / tokens.max(1)).map(Ranges)
-        });
-        let q_offset = Some(causal_offset.unwrap_or(0));
-        Ok(Self {
-            rules: Rules { causal: causal_offset.is_some(), ..Rules::default() },
-            sequences: vec![Lengths { query_len, seq_len, q_offset, k_offset: 0 }; rows],
-            in_rows: true,
-            block_table: None,
-            key_ranges: ranges.transpose()?,
-        })
+    /// A batch of sequences that fill their rows.
+    pub fn in_rows([batch, query_len, seq_len]: [usize; 3], rows: &Rows<'_>) -> Result<Self> {
+        check_limit("the number of sequences", batch, MAX_SEQS)?;
+        let Rows { causal_offset: q_offset, window_left, window_right, ref key_ranges } = *rows;
+        let rules =
+            Rules { causal: q_offset.is_some(), window_left, window_right, ..Rules::default() };
+        let mut sequences = Vec::new();
+        reserve(&mut sequences, batch)?;
+        sequences.resize(batch, Lengths { query_len, seq_len, q_offset, k_offset: 0 });
+        let read = |ranges| Ranges::from_array(ranges, 4, batch.saturating_mul(query_len));
+        let key_ranges = key_ranges.as_ref().map(read).transpose()?;
+        Ok(Self { in_rows: true, key_ranges, ..Self::new(rules, sequences) })
     }
 
-    /// The encoded step, after `spare` bytes that the caller fills.
-    pub fn encode<'py>(&self, py: Python<'py>, spare: usize) -> PyResult<Bound<'py, PyByteArray>> {
-        let size = postcard::serialize_with_flavor(self, Size::default()).map_err(not_a_plan)?;
-        PyByteArray::new_with(py, spare + 1 + size, |bytes| {
-            bytes[spare] = ENCODING;
-            postcard::to_slice(self, &mut bytes[spare + 1..]).map(drop).map_err(not_a_plan)
-        })
+    fn new(rules: Rules, sequences: Vec<Lengths>) -> Self {
+        let (owner, in_rows, block_table, key_ranges, key_starts) = Default::default();
+        Self { owner, rules, sequences, in_rows, block_table, key_ranges, key_starts }
     }
 
-    pub fn decode(bytes: &[u8]) -> Result<Self> {
-        let [ENCODING, fields @ ..] = bytes else {
-            return Err(not_a_plan("another version of Heedful may have made it").into());
-        };
-        let step: Self = postcard::from_bytes(fields).map_err(not_a_plan)?;
-        for sequence in &step.sequences {
-            check_limit("a sequence's length", sequence.seq_len, MAX_KEYS)?;
-            check_limit("a sequence's new tokens", sequence.query_len, MAX_TOKENS)?;
+    fn check_key_starts(&self) -> Result<()> {
+        let first = self.key_starts.first().copied().unwrap_or(0);
+        require!(first == 0, "cu_seqlens_k[0] is {first}, but must be 0");
+        for (seq, (bounds, keys)) in self.key_starts.windows(2).zip(self.seq_lens()).enumerate() {
+            let room = bounds[1].saturating_sub(bounds[0]);
+            require!(
+                keys as i64 <= room,
+                "sequence {seq} has {keys} keys, but cu_seqlens_k gives it {room}"
+            );
         }
-        Ok(step)
+        Ok(())
     }
 
     /// The new tokens of all sequences.
@@ -156,21 +185,15 @@ impl Step {
         self.sequences.iter().fold(0, |sum, sequence| sum.saturating_add(sequence.query_len))
     }
 
-    /// Checks the step for a layer whose arrays imply `spec`, and prepares it to run.
-    pub fn plan<D: Backend>(
-        &self,
-        runtime: &Runtime<D>,
-        mut spec: Spec,
-    ) -> Result<heedful::Plan<D>> {
-        let batch = self.batch(spec.page_size)?;
-        if let Some(Ranges(ranges)) = &self.key_ranges {
-            // Rounded up, so that steps share programs.
-            spec = spec.with_key_ranges(ranges.most_per_query().next_power_of_two());
-        }
-        if self.rules.invariant {
-            spec = spec.with_invariant();
-        }
-        Ok(Attention::new(runtime, spec)?.plan(&batch, self.mask())?)
+    pub fn seq_lens(&self) -> impl ExactSizeIterator<Item = usize> + Clone {
+        self.sequences.iter().map(|sequence| sequence.seq_len)
+    }
+
+    /// Adds what belongs to the step to the spec that a layer's arrays imply.
+    pub fn spec(&self, spec: Spec) -> Spec {
+        // Rounded up, so that steps share programs.
+        let ranges = self.key_ranges.as_ref().map(|x| x.0.most_per_query().next_power_of_two());
+        Spec { key_ranges: ranges, invariant: self.rules.invariant, ..spec }
     }
 
     /// Refuses to reach past the arrays that a graph has recorded, since a replay checks nothing.
@@ -179,7 +202,7 @@ impl Step {
             require!(needed <= held, "the step needs {needed} {what}, but the graph's has {held}");
             Ok(())
         };
-        let seq_lens = self.sequences.iter().map(|sequence| sequence.seq_len);
+        let seq_lens = self.seq_lens();
         check("tokens of q", self.tokens(), room.tokens)?;
         check("keys of a mask or bias", seq_lens.clone().max().unwrap_or(0), room.seq_len)?;
         let Some((table, page_size)) = self.block_table.as_ref().zip(page_size) else {
@@ -192,11 +215,9 @@ impl Step {
         })
     }
 
-    fn mask(&self) -> Mask {
+    pub fn mask(&self) -> Mask {
         let Rules { causal, window_left, window_right, chunk, .. } = self.rules;
-        let mut mask = if causal { Mask::causal() } else { Mask::full() };
-        (mask.window_left, mask.window_right, mask.chunk) = (window_left, window_right, chunk);
-        mask
+        Mask { causal, window_left, window_right, chunk }
     }
 
     pub fn batch(&self, page_size: Option<usize>) -> Result<Batch> {
@@ -209,6 +230,9 @@ impl Step {
             }
             if self.in_rows {
                 sequence = sequence.queries_at(seq, 0).keys_at(seq, 0);
+            }
+            if let Some(&start) = self.key_starts.get(seq) {
+                sequence = sequence.keys_at(0, start as usize);
             }
             match self.block_table.as_ref().zip(page_size) {
                 Some((table, size)) => {
@@ -231,7 +255,8 @@ fn sequences(starts: &Bound<'_, PyAny>, seq_lens: &Bound<'_, PyAny>) -> Result<V
     let seq_lens = indices::vector("seq_lens", seq_lens, count, "its length")?;
     let starts = indices::vector("query_start_loc", starts, count + 1, "seq_lens")?;
     require!(starts[0] == 0, "query_start_loc[0] is {}, but must be 0", starts[0]);
-    let mut sequences = Vec::with_capacity(count);
+    let mut sequences = Vec::new();
+    reserve(&mut sequences, count)?;
     for (seq, seq_len) in seq_lens.into_iter().enumerate() {
         let (start, end, next) = (starts[seq], starts[seq + 1], seq + 1);
         require!(end >= start, "query_start_loc[{next}] is {end}, but must be at least {start}");
@@ -247,8 +272,4 @@ fn sequences(starts: &Bound<'_, PyAny>, seq_lens: &Bound<'_, PyAny>) -> Result<V
 fn check_limit(what: impl std::fmt::Display, value: usize, limit: usize) -> Result<()> {
     require!(value <= limit, "{what} is {value}, but the limit is {limit}");
     Ok(())
-}
-
-fn not_a_plan(why: impl std::fmt::Display) -> PyErr {
-    PyValueError::new_err(format!("plan does not hold an encoded heedful.Plan: {why}"))
 }

@@ -1,13 +1,25 @@
-"""The back end's classes, driven as vLLM drives them, against dense attention in float64."""
+"""The back end's classes, driven as vLLM drives them, against dense attention in float64.
 
+Where vLLM is not installed, stubs stand in for its base classes.
+"""
+
+import dataclasses
+import importlib.util
 import math
 from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm.v1.attention.backend import CommonAttentionMetadata
+import vllm_stubs
 
-from heedful.vllm._backend import HeedfulBackend
+import heedful.vllm
+
+if importlib.util.find_spec("vllm") is None:
+    vllm_stubs.install()
+CommonAttentionMetadata = importlib.import_module(
+    "vllm.v1.attention.backend"
+).CommonAttentionMetadata
+HeedfulBackend = importlib.import_module("heedful.vllm._backend").HeedfulBackend
 
 HEADS, KV_HEADS, DIM, BLOCK = 4, 2, 32, 4
 QUERY_LENS, SEQ_LENS, TABLE = [9, 1, 5], [9, 14, 12], [[1, 5, 9, 0], [2, 7, 3, 10], [8, 4, 6, 0]]
@@ -90,6 +102,31 @@ def test_image_spans_see_each_other(qkv, window_cuts_spans):
     layer = SimpleNamespace(mm_prefix_clamp_sliding_window=window_cuts_spans)
     out = through_the_cache(layer_impl(sliding_window=3), step(mm_req_doc_ranges=SPANS), qkv, layer)
     torch.testing.assert_close(out, reference(*qkv, sees))
+
+
+def test_a_layer_that_wants_no_spans_is_causal(qkv):
+    metadata = step(mm_req_doc_ranges=SPANS)
+    for use_mm_prefix in (True, False):
+        layer = SimpleNamespace(use_mm_prefix=use_mm_prefix)
+        out = through_the_cache(layer_impl(), metadata, qkv, layer)
+    torch.testing.assert_close(out, reference(*qkv, causal))
+    with pytest.raises(NotImplementedError, match="doc_range_segments"):
+        through_the_cache(layer_impl(), metadata, qkv, SimpleNamespace(doc_range_segments=True))
+
+
+def test_a_step_can_be_copied_as_fast_prefill_copies_it(qkv):
+    metadata = step()
+    copy = object.__new__(type("FastPrefill", (type(metadata),), {}))
+    for field in dataclasses.fields(metadata):
+        setattr(copy, field.name, getattr(metadata, field.name))
+    torch.testing.assert_close(through_the_cache(layer_impl(), copy, qkv), reference(*qkv, causal))
+
+
+def test_a_vllm_that_was_not_checked_is_refused(monkeypatch):
+    monkeypatch.setenv("HEEDFUL_VLLM", "1")
+    monkeypatch.setattr("vllm.__version__", "0.37.0")
+    with pytest.raises(NotImplementedError, match="version is 0.37.0"):
+        heedful.vllm.register()
 
 
 def test_each_request_may_have_its_own_causality(qkv):

@@ -1,0 +1,70 @@
+//! The plans that captured graphs use. Nothing tells when a graph is gone, so they are kept for ever.
+
+use std::sync::Arc;
+
+use heedful::{Plan, Spec, dynamic::AnyDevice};
+
+use super::Queue;
+use crate::{
+    call::Call,
+    error::Result,
+    step::{Room, Step},
+};
+
+pub struct Captured {
+    step: Arc<Step>,
+    spec: Spec,
+    plan: Plan<AnyDevice>,
+    /// What the arrays of every graph that uses the plan can hold.
+    room: Room,
+}
+
+impl Captured {
+    /// Whether it is a step of the same `Plan`.
+    pub fn belongs_with(&self, step: &Step) -> bool {
+        step.owner != 0 && self.step.owner == step.owner
+    }
+
+    fn refill(&mut self, step: &Arc<Step>) -> Result<()> {
+        step.check_fits(self.room, self.spec.page_size)?;
+        self.plan.refill(&step.batch(self.spec.page_size)?)?;
+        self.step = Arc::clone(step);
+        Ok(())
+    }
+}
+
+impl Queue {
+    pub fn captured_plan(
+        &mut self,
+        step: &Arc<Step>,
+        spec: Spec,
+        call: &Call,
+    ) -> Option<&mut Plan<AnyDevice>> {
+        let kept = self.state.graphs.iter_mut().rfind(|x| x.spec == spec && x.step == *step)?;
+        if self.is_captured {
+            kept.room = kept.room.and(call.room());
+        }
+        Some(&mut kept.plan)
+    }
+
+    pub fn keep_for_graph(
+        &mut self,
+        step: &Arc<Step>,
+        spec: Spec,
+        call: &Call,
+        plan: Plan<AnyDevice>,
+    ) {
+        self.state.graphs.push(Captured { step: Arc::clone(step), spec, plan, room: call.room() });
+    }
+
+    /// Puts `next` in the graphs of `step`. If one of them cannot hold it, nothing changes.
+    pub fn refill(&mut self, step: &Arc<Step>, next: &Arc<Step>) -> Result<()> {
+        self.check_uncaptured("a plan is refilled: do that before each replay")?;
+        let mut fill = |with| {
+            let all = self.state.graphs.iter_mut();
+            let mut own = all.filter(|kept| kept.belongs_with(step));
+            own.try_for_each(|kept| kept.refill(with))
+        };
+        fill(next).or_else(|refusal| fill(step).and(Err(refusal)))
+    }
+}

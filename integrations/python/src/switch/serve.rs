@@ -1,0 +1,125 @@
+//! One call of PyTorch's operator: what it means to Heedful, and when PyTorch should keep it.
+
+use std::{borrow::Cow, slice, sync::Arc};
+
+use heedful::{DType, Error, Outputs, f16, hal::reserve};
+
+use super::shim::{self, Arguments, Tensor};
+use crate::{
+    array::{Array, Axes, Element, HOST},
+    call::Call,
+    error::Exception,
+    place::Place,
+    step::{Rows, Step},
+};
+
+/// Why a call goes back to PyTorch.
+pub struct Reason(pub Cow<'static, str>);
+
+/// Gives the output and the `logsumexp`, laid out as PyTorch's kernel lays them out.
+pub fn serve(arguments: &Arguments) -> Result<[Tensor; 2], Reason> {
+    let Arguments { qkv: [q, k, v], dropout_p, is_causal, attn_mask, scale } = arguments;
+    if *dropout_p != 0.0 {
+        return Err("dropout".into());
+    }
+    let view = |tensor: &Tensor, name| {
+        // SAFETY: every tensor here outlives its view.
+        let array = unsafe { tensor.array(name) }?;
+        array.ok_or_else(|| Reason(format!("the last axis of {name} is not contiguous").into()))
+    };
+    let mut call = Call::new(view(q, "query")?, view(k, "key")?, view(v, "value")?);
+    let mut widened = Vec::new();
+    if let Some(mask) = attn_mask {
+        // SAFETY: `widened` is left alone while the call is in use.
+        call.set_array(unsafe { as_float32(view(mask, "attn_mask")?, &mut widened) }?);
+    }
+    if let Some(scale) = scale {
+        call.set_number("scale", *scale as f32);
+    }
+    let is_usual = call.q.shape.len() == 4
+        && call.has_one_type()
+        && call.v.shape.last() == call.q.shape.last();
+    let shape =
+        call.as_rows(true).filter(|_| is_usual).ok_or("the tensors do not fit each other")?;
+    if call.arrays().any(|array| array.shape.contains(&0)) {
+        return Err("a tensor is empty".into());
+    }
+    let rows = Rows { causal_offset: is_causal.then_some(0), ..Rows::default() };
+    let step = Arc::new(Step::in_rows(shape, &rows)?);
+    let (spec, inputs) = call.inputs(&step)?;
+    let place = Place::cpu(Some((shim::threads()?, shim::shim().openmp)))?;
+
+    let ([batch, tokens, _], heads) = (shape, spec.q_heads);
+    // Inductor asserts these strides.
+    let (lse_tensor, lse) = Tensor::empty_f32([batch, heads, tokens], [tokens * heads, 1, heads])?;
+    let out_tensor = q.empty_like()?;
+    let mut out = view(&out_tensor, "the output")?;
+    // SAFETY: both tensors are new, and `lse` is dense in this order.
+    let lse = unsafe {
+        let mut array = float32_array("lse", lse, &[batch, tokens, heads]);
+        let outputs = Outputs::new(out.tensor_mut(true)?).lse(array.tensor_mut(false)?);
+        place.with_plan(&step, spec, &call, |plan| plan.run(inputs, outputs))?;
+        slice::from_raw_parts_mut(lse, batch * tokens * heads)
+    };
+    // For a row that sees no key, -inf would make PyTorch's backward pass give NaN.
+    lse.iter_mut().filter(|lse| **lse == f32::NEG_INFINITY).for_each(|lse| *lse = 0.0);
+    Ok([out_tensor, lse_tensor])
+}
+
+/// A mask of 16-bit floats is widened into `buffer`, but for the axes that it only repeats along.
+///
+/// # Safety
+///
+/// The result must not outlive the buffer's memory.
+unsafe fn as_float32(mut mask: Array, buffer: &mut Vec<f32>) -> Result<Array, Reason> {
+    let dtype = mask.dtype()?;
+    if dtype == DType::F32 {
+        return Ok(mask);
+    }
+    for (len, _) in mask.shape.iter_mut().zip(&mask.strides).filter(|(_, stride)| **stride == 0) {
+        *len = 1;
+    }
+    reserve(buffer, mask.shape.iter().product()).map_err(Error::from)?;
+    for row in mask.rows() {
+        let bits = bytemuck::cast_slice::<u8, u16>(row).iter();
+        match dtype {
+            DType::BF16 => buffer.extend(bits.map(|&bits| f32::from_bits(u32::from(bits) << 16))),
+            _ => buffer.extend(bits.map(|&bits| f16::from_bits(bits).to_f32())),
+        }
+    }
+    // SAFETY: the buffer has just been filled with these elements.
+    Ok(unsafe { float32_array(mask.name, buffer.as_mut_ptr(), &mask.shape) })
+}
+
+/// # Safety
+///
+/// `data` must hold a contiguous array of this shape for as long as the result is used.
+unsafe fn float32_array(name: &'static str, data: *mut f32, shape: &[usize]) -> Array {
+    let sizes: Axes<_> = shape.iter().map(|&len| len as i64).collect();
+    let strides: Axes<_> = (1..=sizes.len()).map(|inner| sizes[inner..].iter().product()).collect();
+    let kind = (Element::Known(DType::F32), HOST);
+    // SAFETY: the caller's promise.
+    unsafe { Array::new(name, kind, data.cast(), &sizes, &strides) }.expect("it is contiguous")
+}
+
+impl From<&'static str> for Reason {
+    fn from(text: &'static str) -> Self {
+        Self(text.into())
+    }
+}
+
+impl From<Error> for Reason {
+    fn from(error: Error) -> Self {
+        Self(error.to_string().into())
+    }
+}
+
+impl From<Exception> for Reason {
+    fn from(exception: Exception) -> Self {
+        match exception {
+            Exception::Heedful(error) => error.into(),
+            Exception::Type(message) => Self(message.into()),
+            Exception::Python(_) => "a Python exception".into(),
+        }
+    }
+}
