@@ -182,16 +182,25 @@ impl<D: Backend> Noise<'_, D> {
         stored: Stored,
     ) -> Result<(DeviceTensor<D>, Option<DeviceTensor<D>>)> {
         let shape = |dim| [KEYS, spec.kv_heads, dim];
-        let values = shape(stored.head_dim);
+        let is_plain = stored.format == KvFormat::Elements;
+        let change = if is_plain || spec.page_size.is_none() { |x| x } else { far_from_ties };
+        let mut values = self.values(&shape(stored.head_dim), change);
+        if is_plain && stored.names.tensor == "v" {
+            // Only the prompt's last row sees this key, and the NaN must reach no other.
+            values[(SHORT - 1) * spec.kv_heads * stored.head_dim] = f32::NAN;
+        }
         if spec.page_size.is_some() {
-            let change = if stored.format == KvFormat::Elements { |x| x } else { far_from_ties };
-            return Ok((self.tensor(spec.dtype, &values, change)?, None));
+            let new =
+                DeviceTensor::from_f32(self.device, spec.dtype, &shape(stored.head_dim), &values);
+            return Ok((new?, None));
         }
         if let Some(groups) = stored.groups() {
             let scales = self.tensor(DType::F32, &shape(groups), |x| (2.0 + x) / 200.0)?;
-            return Ok((self.tensor(stored.dtype, &values, |x| 100.0 * x)?, Some(scales)));
+            return Ok((
+                self.tensor(stored.dtype, &shape(stored.head_dim), |x| 100.0 * x)?,
+                Some(scales),
+            ));
         }
-        let values = self.values(&values, |x| x);
         let bytes = stored.format.encode_blocks(&values);
         let bytes = bytes.unwrap_or_else(|| stored.dtype.encode_all(&values));
         let shape = shape(stored.stored_len());

@@ -97,7 +97,8 @@ impl Case {
         HostTensor::from_i32(&[self.q.shape()[0], count, 2], &bounds)
     }
 
-    /// `[tokens, heads, entries]`: distinct entries in no order, among others that must be skipped.
+    /// `[tokens, heads, entries]`: entries in no order, some of them repeated, among others that must
+    /// be skipped. Some lists are padded with their last entry, as vLLM pads them.
     pub(crate) fn draw_key_lists(
         &self,
         KeyLists { entries, index_block, .. }: KeyLists,
@@ -110,10 +111,13 @@ impl Case {
             let wild = wild_entries(blocks.len(), index_block);
             for _ in 0..sequence.query_len * heads {
                 let wild_in_eight = [0, 0, 0, 1, 1, 2, 4, 8][rng.usize(..8)];
+                let repeats_in_eight = [0, 0, 1, 4][rng.usize(..4)];
                 let (first, mut unused) = (lists.len(), &mut blocks[..]);
                 for _ in 0..entries {
                     if unused.is_empty() || rng.u8(..8) < wild_in_eight {
                         lists.push(wild[rng.usize(..wild.len())]);
+                    } else if lists.len() > first && rng.u8(..8) < repeats_in_eight {
+                        lists.push(lists[rng.usize(first..lists.len())]);
                     } else {
                         unused.swap(0, rng.usize(..unused.len()));
                         lists.push(unused[0]);
@@ -121,6 +125,11 @@ impl Case {
                     }
                 }
                 rng.shuffle(&mut lists[first..]);
+                if entries > 0 && rng.u8(..6) == 0 {
+                    let last = rng.usize(first..lists.len());
+                    let entry = lists[last];
+                    lists[last..].fill(entry);
+                }
             }
         }
         HostTensor::from_i32(&[self.q.shape()[0], heads, entries], &lists)

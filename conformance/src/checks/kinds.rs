@@ -29,6 +29,8 @@ pub enum Check {
     /// With `invariant`, the bits are the same in pieces of any length, down to one token, and
     /// with old keys dropped.
     Cuts,
+    /// NaN or an infinity in a key reaches no row that does not see it.
+    HiddenKeys,
 }
 
 impl Check {

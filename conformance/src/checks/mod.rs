@@ -2,6 +2,7 @@
 
 mod append;
 mod cuts;
+mod hidden_keys;
 mod kinds;
 mod layers;
 mod merge;
@@ -65,6 +66,7 @@ impl Case {
             Check::Append => append::check(self, runtime),
             Check::Merge => merge::check(self, runtime),
             Check::Layers => layers::check(self, runtime),
+            Check::HiddenKeys => hidden_keys::check(self, runtime, results),
             Check::Cuts => cuts::check(self, runtime, results),
         };
         outcome.map_err(|error| match error {

@@ -187,11 +187,13 @@ pub fn recipes(spec: Spec) -> impl Strategy<Value = Recipe> {
 /// Any check that applies, and more often those that only a spec like this one can have.
 fn checks(spec: Spec) -> impl Strategy<Value = Option<Check>> {
     let quantized = usize::from([spec.k_format, spec.v_format] != [KvFormat::Elements; 2]);
+    let hides_by_tensor = spec.mask || spec.bias || spec.key_lists.is_some();
     let weight = |check: Check| match check {
         Check::Exact => 0,
         _ if !check.suits(&spec) => 0,
         Check::Append => 1 + 2 * quantized,
         Check::Cuts => 6,
+        Check::HiddenKeys => 2 + 2 * usize::from(hides_by_tensor || spec.key_ranges.is_some()),
         _ => 1,
     };
     let checks =

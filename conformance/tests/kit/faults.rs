@@ -179,6 +179,23 @@ fn a_wild_entry_that_is_clamped_rather_than_skipped_is_caught() {
 }
 
 #[test]
+fn a_list_that_is_not_taken_as_a_set_is_caught() {
+    caught_among(Fault::RepeatedEntriesCancel, "key lists");
+}
+
+#[test]
+fn a_weight_of_zero_on_a_hidden_infinity_is_caught() {
+    let message = caught_among(Fault::HiddenValuesAreWeighed, "check: hidden-keys").message;
+    assert!(message.contains("a key that this row does not see"), "{message}");
+}
+
+#[test]
+fn an_append_that_turns_nan_into_a_number_is_caught() {
+    assert!(caught_among(Fault::AppendLosesANan, "q4_0").message.contains("holds a NaN"));
+    assert!(caught_among(Fault::AppendLosesANan, "i8").message.contains("should be NaN"));
+}
+
+#[test]
 fn one_key_list_for_all_heads_is_caught() {
     caught_among(Fault::OneListForAllHeads, "key lists by block");
 }

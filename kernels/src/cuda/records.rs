@@ -94,7 +94,7 @@ impl Recorder {
     }
 
     pub fn record(&mut self, batch: &CheckedBatch) {
-        self.work.refill(batch, &self.policy);
+        self.work.refill(batch, &self.policy)?;
         let Self { tables, spec, tiles, work, unsplit, .. } = self;
         tables.start(spec, batch, work);
         let mut words = 0;

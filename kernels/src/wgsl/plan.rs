@@ -40,7 +40,7 @@ impl<D: WgslDevice> Plan<D> {
         let kernels = [Role::Prefill, Role::Decode]
             .map(|role| programs.iter().position(|program| program.key.role == role));
         let policy = policy(spec, kernels.map(|index| Some(&programs[index?].key)), limits);
-        work.refill(batch, &policy);
+        work.refill(batch, &policy)?;
 
         let (token_bytes, wave_bytes) = spilled_bytes(spec);
         waves.clear();

@@ -26,8 +26,8 @@ const EDGES: [f32; 17] = [
     128.0,
 ];
 
-/// `[tokens, kv_heads, dim]`, to be divided by the side's scale. Only a plain cache gets values
-/// that are not finite, since they would leave a block or a group no scale.
+/// `[tokens, kv_heads, dim]`, to be divided by the side's scale. Some blocks and groups have a
+/// NaN, and some blocks a value that no scale in f16 reaches.
 pub(super) fn draw(
     dtype: DType,
     shape: [usize; 3],
@@ -42,7 +42,17 @@ pub(super) fn draw(
         _ => KvFormat::BLOCK_LEN,
     };
     let groups = shape.iter().product::<usize>() / group_len;
-    let values: Vec<_> = (0..groups).flat_map(|_| group(group_len, rng)).collect();
+    let huge = side.format.block_bytes().map(|_| 1e7).filter(|_| dtype != DType::F16);
+    let mut values = Vec::new();
+    for _ in 0..groups {
+        values.extend(group(group_len, rng));
+        let at = values.len() - 1 - rng.usize(..group_len);
+        match (rng.u8(..24), huge) {
+            (0, _) => values[at] = f32::NAN,
+            (1, Some(huge)) => values[at] = sign(rng) * huge,
+            _ => {}
+        }
+    }
     HostTensor::from_fn(dtype, &shape, |index| values[index] * side.scale)
 }
 

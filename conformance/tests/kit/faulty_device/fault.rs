@@ -1,7 +1,7 @@
 //! What each fault does. None makes an access reach further than the right call's would.
 
 use heedful::{
-    KvFormat, Spec,
+    DType, KvFormat, Spec,
     backend::{AppendArgs, AttendArgs, CheckedBatch, CheckedSequence, MergeArgs, Operand},
     hal::{View, cpu::HostBuffer},
 };
@@ -42,6 +42,9 @@ pub enum Fault {
 
     LaterRangesLoseAKey,
     WildEntriesAreClamped,
+    RepeatedEntriesCancel,
+    HiddenValuesAreWeighed,
+    AppendLosesANan,
     OneListForAllHeads,
     SkipsATileThatShowsOneKey,
     SharedPrefixChangesBits,
@@ -144,10 +147,22 @@ impl Call<'_> {
                 }
                 args.key_indices = Some(view(lists));
             }
+            // As in a set of bits that each entry flips.
+            Fault::RepeatedEntriesCancel => {
+                let Some(lists) = &args.key_indices else { return };
+                let lists = copies.key_indices.insert(copy(lists));
+                edit_rows(lists, DType::I32, |row| {
+                    let (entries, _) = row.as_chunks_mut::<4>();
+                    let all = entries.to_vec();
+                    let cancels = |entry: &&mut _| all.iter().filter(|x| x == entry).count() == 2;
+                    entries.iter_mut().filter(cancels).for_each(|entry| *entry = [0xFF; 4]);
+                });
+                args.key_indices = Some(view(lists));
+            }
             Fault::SkipsATileThatShowsOneKey => {
                 let Some(mask) = &args.mask else { return };
                 let mask = copies.mask.insert(copy(mask));
-                edit_rows(mask, |row| {
+                edit_rows(mask, DType::Bool, |row| {
                     let tiles = row.as_chunks_mut::<32>().0.iter_mut();
                     let shown = |tile: &[u8]| tile.iter().filter(|&&shows| shows != 0).count();
                     tiles.filter(|tile| shown(*tile) == 1).for_each(|tile| tile.fill(0));
@@ -156,7 +171,7 @@ impl Call<'_> {
             }
             Fault::Q4NibblesSwapped if spec.v_format == KvFormat::Q4_0 => {
                 let v = copies.v.insert(copy(&args.v));
-                edit_rows(v, |row| {
+                edit_rows(v, DType::U8, |row| {
                     let quants = row.chunks_mut(18).flat_map(|block| &mut block[2..]);
                     quants.for_each(|pair| *pair = pair.rotate_left(4));
                 });
@@ -199,17 +214,17 @@ impl Call<'_> {
         let [row_stride, token_stride, head_stride] = args.out.strides;
         let last_row =
             (queries.row * row_stride + (queries.start + last_query) * token_stride) * size;
+        let first_row = last_row - last_query * token_stride * size;
         let (out, row_bytes) = (args.out.view.bytes_mut(), self.spec.v_head_dim * size);
         // A weight of zero on the page's last slot, where that slot should have been skipped.
         let leaks = match (self.fault, &args.v_scales) {
             (Fault::NanFromTheLastPage, _) => self.last_slot_is_nan(&args.v, self.spec.v_dtype),
-            (Fault::NanFromAnUnusedScale, Some(of)) => {
-                self.last_slot_is_nan(of, heedful::DType::F32)
-            }
+            (Fault::NanFromAnUnusedScale, Some(of)) => self.last_slot_is_nan(of, DType::F32),
+            (Fault::HiddenValuesAreWeighed, _) => self.has_an_infinite_value(&args.v),
             _ => false,
         };
         if leaks {
-            out[last_row..][..size].fill(0xFF);
+            out[first_row..][..size].fill(0xFF);
         }
         if self.fault == Fault::NanBecomesZero {
             let elements = out.as_chunks_mut().0.iter_mut();
@@ -220,7 +235,21 @@ impl Call<'_> {
         }
     }
 
-    fn last_slot_is_nan(&self, cache: &Operand<View<'_>>, dtype: heedful::DType) -> bool {
+    /// Whether the first element of V is infinite at a key that some query sees by position.
+    fn has_an_infinite_value(&self, v: &Operand<View<'_>>) -> bool {
+        let (CheckedSequence { keys, visible, pages, .. }, dtype) =
+            (self.sequence, self.spec.v_dtype);
+        visible.clone().any(|key| {
+            let [row, token] = self.spec.page_size.map_or([keys.row, keys.start + key], |size| {
+                let column = pages.start + key / size - visible.start / size;
+                [self.batch.pages[column] as usize, key % size]
+            });
+            let at = (row * v.strides[0] + token * v.strides[1]) * dtype.size();
+            dtype.decode_all(&v.view.bytes()[at..][..dtype.size()])[0].is_infinite()
+        })
+    }
+
+    fn last_slot_is_nan(&self, cache: &Operand<View<'_>>, dtype: DType) -> bool {
         let Some(&page) = self.batch.pages[self.sequence.pages.clone()].last() else {
             return false;
         };
@@ -233,15 +262,22 @@ impl Fault {
     pub fn refusal(self, spec: &Spec) -> Option<&'static str> {
         match self {
             Self::RefusesSoftcap if spec.softcap => Some("there is no tanh"),
-            Self::RefusesAllButF16 if spec.dtype != heedful::DType::F16 => {
-                Some("only f16 is built")
-            }
+            Self::RefusesAllButF16 if spec.dtype != DType::F16 => Some("only f16 is built"),
             _ => None,
         }
     }
 
-    pub fn spoil_append(self, spec: &Spec, args: &mut AppendArgs<'_, [u8]>) {
+    pub fn spoil_append(
+        self,
+        spec: &Spec,
+        args: &mut AppendArgs<'_, [u8]>,
+        new: &mut Option<Operand<HostBuffer>>,
+    ) {
         match self {
+            Self::AppendLosesANan if spec.k_format != KvFormat::Elements => {
+                let elements = new.insert(copy(&args.new)).view.chunks_exact_mut(spec.dtype.size());
+                elements.filter(|x| spec.dtype.decode_all(x)[0].is_nan()).for_each(|x| x.fill(0));
+            }
             Self::AppendIgnoresTheScale => args.scale = 1.0,
             Self::Q8AppendMissesTies if spec.k_format == KvFormat::Q8_0 => args.scale *= LAST_BIT,
             _ => {}
@@ -281,12 +317,12 @@ pub fn view(Operand { view, shape, strides }: &Operand<HostBuffer>) -> Operand<V
     Operand { view: View::new(view), shape: *shape, strides: *strides }
 }
 
-/// Calls `edit` on each row of a tensor of bytes, once even if the row is broadcast.
-fn edit_rows(tensor: &mut Operand<HostBuffer>, edit: impl Fn(&mut [u8])) {
+/// Calls `edit` on each row of a tensor, once even if the row is broadcast.
+fn edit_rows(tensor: &mut Operand<HostBuffer>, dtype: DType, edit: impl Fn(&mut [u8])) {
     let Operand { view, shape, strides } = tensor;
     let [a, b, c] = [0, 1, 2].map(|i| if strides[i] == 0 { shape[i].min(1) } else { shape[i] });
     for row in (0..a * b * c).filter(|_| shape[3] > 0) {
         let start = row / c / b * strides[0] + row / c % b * strides[1] + row % c * strides[2];
-        edit(&mut view[start..][..shape[3]]);
+        edit(&mut view[start * dtype.size()..][..shape[3] * dtype.size()]);
     }
 }

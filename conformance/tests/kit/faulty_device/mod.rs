@@ -165,9 +165,12 @@ impl Kernels<Faulty> for FaultySource {
     unsafe fn append(
         device: &Faulty,
         programs: &[Compiled<Faulty>],
-        mut args: AppendArgs<'_, [u8]>,
+        args: AppendArgs<'_, [u8]>,
     ) -> Result {
-        device.fault.spoil_append(&programs[0].key.spec, &mut args);
+        let mut new = None;
+        let mut args = AppendArgs { ..args };
+        device.fault.spoil_append(&programs[0].key.spec, &mut args, &mut new);
+        args.new = new.as_ref().map_or(args.new, fault::view);
         // SAFETY: the contract is the caller's, and the scale is still positive.
         unsafe { CpuSource::append(&device.cpu, &on_cpu(programs), args) }
     }
