@@ -38,7 +38,7 @@ fn for_all<S: Strategy>(seed: u64, strategy: S, holds: impl Fn(S::Value) -> Resu
 }
 
 fn recipes(page_size: Option<usize>) -> impl Strategy<Value = Recipe> {
-    strategies::specs().prop_flat_map(move |mut spec| {
+    strategies::specs_with(&[]).prop_flat_map(move |mut spec| {
         spec.page_size = page_size;
         strategies::recipes(spec)
     })
@@ -109,7 +109,7 @@ fn bits_do_not_depend_on_page_order(level: SimdLevel) -> Result<()> {
 /// In f32 the two agree on `lse` to f32's tolerance, whatever the inputs' type.
 fn decode_equals_the_last_row_of_prefill(level: SimdLevel) -> Result<()> {
     let runtime = Runtime::new(Cpu::builder().simd(level).products(Products::F32).build()?);
-    let inputs = (strategies::specs(), strategies::masks(), 13..70usize, any::<u64>());
+    let inputs = (strategies::specs_with(&[]), strategies::masks(), 13..70usize, any::<u64>());
     for_all(3, inputs, |(mut spec, mask, len, seed)| {
         (spec.mask, spec.bias, spec.v_head_dim) = (false, false, spec.v_head_dim.max(8));
         let prefill = Case::random(spec, mask, &[(len, len)], seed)?;

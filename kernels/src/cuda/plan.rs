@@ -102,7 +102,7 @@ impl<D: Device<Memory = CudaMemory>> CudaPlan<D> {
     }
 
     pub fn lower(&mut self, device: &D, batch: &CheckedBatch) -> Result<(), DeviceError> {
-        self.recorder.record(batch);
+        self.recorder.record(batch)?;
         let Tables { items: [prefill, decode], split_queries, queries, members, ranges, segments } =
             &self.recorder.tables;
         self.staging.clear();

@@ -93,7 +93,7 @@ impl Recorder {
         Self { tables, spec: *spec, tiles, policy, work: Work::new(*spec), unsplit }
     }
 
-    pub fn record(&mut self, batch: &CheckedBatch) {
+    pub fn record(&mut self, batch: &CheckedBatch) -> Result<(), DeviceError> {
         self.work.refill(batch, &self.policy)?;
         let Self { tables, spec, tiles, work, unsplit, .. } = self;
         tables.start(spec, batch, work);
@@ -115,6 +115,7 @@ impl Recorder {
                 }
             }
         }
+        Ok(())
     }
 }
 
