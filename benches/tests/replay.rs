@@ -73,8 +73,7 @@ fn a_device_that_loses_launches_fails_the_spot_checks() {
     let model = replay::builtin_model().unwrap().with_layer_count(1).unwrap();
     let serve = |period| {
         let device = Forgetful { cpu: Cpu::new().unwrap(), period, launches: AtomicUsize::new(0) };
-        let mut options = Options::default();
-        options.self_check = false;
+        let options = Options { self_check: false, ..Options::default() };
         replay::run(&Runtime::new(device), &model, &requests, &options, |_| ())
     };
     assert!(serve(usize::MAX).unwrap().spot_checks > 0);
@@ -90,13 +89,17 @@ fn cached_prefixes_stay_right_and_within_the_cache_whatever_is_evicted() {
     for (block_tokens, page_size) in [(8, 4), (6, 4), (3, 8), (8, 1)] {
         let requests =
             Vec::from_iter((0..40).map(|_| Request::new(rng.usize(..40), rng.usize(..4))));
-        let mut options = Options::default();
         let ids = |request: &Request| {
             (0..request.prompt_tokens / block_tokens).map(|_| rng.u64(..2)).collect()
         };
-        options.block_ids = requests.iter().map(ids).collect();
-        (options.block_tokens, options.page_size) = (block_tokens, page_size);
-        (options.max_batch_tokens, options.self_check) = (19, false);
+        let mut options = Options {
+            block_ids: requests.iter().map(ids).collect(),
+            block_tokens,
+            page_size,
+            max_batch_tokens: 19,
+            self_check: false,
+            ..Options::default()
+        };
 
         let cached = [48, 96, 4000].map(|keys| {
             options.pages = Some(keys / page_size);

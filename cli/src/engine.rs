@@ -111,24 +111,31 @@ impl Args {
             _ => {}
         }
 
-        let mut settings = replay::Options::default();
-        settings.max_batch_tokens = self.max_batch_tokens.unwrap_or(settings.max_batch_tokens);
-        settings.max_seqs = self.max_seqs.unwrap_or(settings.max_seqs);
-        settings.max_input_tokens = self.max_input_tokens;
-        settings.max_total_tokens = self.max_total_tokens;
-        settings.page_size = self.page_size.unwrap_or(settings.page_size);
-        settings.pages = self.pages;
-        (settings.dense, settings.prices) = (self.dense, self.prices);
-        settings.rate = self.rate.unwrap_or(settings.rate);
-        settings.tokens_per_s = self.tokens_per_s.unwrap_or(settings.tokens_per_s);
-        settings.block_tokens = self.hash_block.unwrap_or(settings.block_tokens);
-        match check_block_ids(&requests, &block_ids, settings.block_tokens) {
-            _ if self.no_prefix_cache => {}
+        let usual = replay::Options::default();
+        let block_tokens = self.hash_block.unwrap_or(usual.block_tokens);
+        let block_ids = match check_block_ids(&requests, &block_ids, block_tokens) {
+            _ if self.no_prefix_cache => Vec::new(),
             Err(why) if self.hash_block.is_none() => {
                 output::note(format!("warning: prefix caching is off: {why}. Give --hash-block"));
+                Vec::new()
             }
-            _ => settings.block_ids = block_ids,
-        }
+            _ => block_ids,
+        };
+        let settings = replay::Options {
+            max_batch_tokens: self.max_batch_tokens.unwrap_or(usual.max_batch_tokens),
+            max_seqs: self.max_seqs.unwrap_or(usual.max_seqs),
+            max_input_tokens: self.max_input_tokens,
+            max_total_tokens: self.max_total_tokens,
+            page_size: self.page_size.unwrap_or(usual.page_size),
+            pages: self.pages,
+            block_ids,
+            block_tokens,
+            dense: self.dense,
+            prices: self.prices,
+            tokens_per_s: self.tokens_per_s.unwrap_or(usual.tokens_per_s),
+            rate: self.rate.unwrap_or(usual.rate),
+            ..usual
+        };
         Ok(Engine { model, requests, settings })
     }
 

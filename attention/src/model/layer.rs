@@ -4,7 +4,6 @@ use crate::{Mask, Result, Spec, bf16, error::ensure, inputs::check_divisor, stor
 
 /// What layers must have in common to share a [`Plan`](crate::Plan).
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
 pub struct Kind {
     /// The heads, types and features.
     pub spec: Spec,
@@ -14,7 +13,6 @@ pub struct Kind {
 
 /// One layer's attention, apart from its weights.
 #[derive(Debug, Clone, Copy, PartialEq)]
-#[non_exhaustive]
 #[must_use]
 pub struct Layer {
     /// The heads, types and features.
@@ -48,7 +46,6 @@ pub struct Layer {
 /// A query at position `p` sees the first `(p + 1) / rate` entries. Attend to them with a plan of
 /// their own, with key ranges and no sinks, and [merge](crate::MergePlan) the two results.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Compressed {
     /// Tokens to an entry.
     pub rate: usize,

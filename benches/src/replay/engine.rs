@@ -16,7 +16,7 @@ use super::{
     layers::{Allotment, Layers, Target},
     pass::{self, Pass},
     prefixes::{Link, Prefixes},
-    schedule::{Step, shape},
+    schedule::{Scheduled, shape},
 };
 
 /// About this many steps, evenly spread, are spot-checked. So is the first use of each bucket.
@@ -86,7 +86,7 @@ impl<'a, D: Backend> Engine<'a, D> {
         })
     }
 
-    pub fn serve(&mut self, step: &Step, report: &mut Report) -> Result<()> {
+    pub fn serve(&mut self, step: &Scheduled, report: &mut Report) -> Result<()> {
         let start = Instant::now();
         self.cache.iter_mut().try_for_each(|cache| resume_prefixes(cache, step))?;
         let untimed = self.needs_a_plan(step).then(|| self.run(step, report)).transpose()?;
@@ -104,7 +104,7 @@ impl<'a, D: Backend> Engine<'a, D> {
         Ok(())
     }
 
-    fn needs_a_plan(&mut self, step: &Step) -> bool {
+    fn needs_a_plan(&mut self, step: &Scheduled) -> bool {
         let decodes =
             (self.kinds.is_empty() && step.prompts.is_empty()).then(|| shape(&step.decodes));
         let is_alike = |(new, old): (Bucket, Bucket)| {
@@ -118,7 +118,7 @@ impl<'a, D: Backend> Engine<'a, D> {
     }
 
     /// Runs the step's passes, and gives the time that went on making and checking tensors.
-    fn run(&mut self, step: &Step, report: &mut Report) -> Result<Duration> {
+    fn run(&mut self, step: &Scheduled, report: &mut Report) -> Result<Duration> {
         let is_checked = self.steps_served.is_multiple_of(report.steps.div_ceil(CHECKED_STEPS));
         let mut untimed = Duration::ZERO;
         for pass in pass::split(step, &report.bucket_set, self.prefill)? {
@@ -183,13 +183,13 @@ fn with_own_cache(mut layer: Layer) -> Layer {
     layer
 }
 
-fn resume_prefixes<D: Backend>(cache: &mut ModelCache<D>, step: &Step) -> Result<()> {
+fn resume_prefixes<D: Backend>(cache: &mut ModelCache<D>, step: &Scheduled) -> Result<()> {
     step.prefixes.evicted.iter().for_each(|&block| cache.free(sequence_of_block(block)));
     let resume = |link: &Link| cache.fork(sequence_of_block(link.block), link.request as u64);
     step.prefixes.resumed.iter().try_for_each(resume)
 }
 
-fn keep_prefixes_and_free<D: Backend>(cache: &mut ModelCache<D>, step: &Step) -> Result<()> {
+fn keep_prefixes_and_free<D: Backend>(cache: &mut ModelCache<D>, step: &Scheduled) -> Result<()> {
     for &Link { block, request, keys } in &step.prefixes.stored {
         cache.fork(request as u64, sequence_of_block(block))?;
         cache.truncate(sequence_of_block(block), keys)?;

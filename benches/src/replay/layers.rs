@@ -262,7 +262,7 @@ mod tests {
     use super::*;
     use crate::replay::{
         pass,
-        schedule::{Chunk, Step},
+        schedule::{Chunk, Scheduled},
     };
 
     #[test]
@@ -270,7 +270,7 @@ mod tests {
         let (runtime, spec) =
             (Runtime::cpu().unwrap(), Spec::new(2, 1, 8, DType::F32).with_sinks());
         let (device, attention) = (runtime.device(), Attention::new(&runtime, spec).unwrap());
-        let mut step = Step::default();
+        let mut step = Scheduled::default();
         step.prompts.push(Chunk { request: 0, context: 0, tokens: 5, is_last: true });
         let buckets = BucketSet::builder(Bucket::new(1, 5, 5, 5)).build().unwrap();
         let pass = pass::split(&step, &buckets, None).unwrap().remove(0);

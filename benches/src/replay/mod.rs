@@ -6,8 +6,7 @@
 //! use heedful::Runtime;
 //! use heedful_benches::{replay::{self, Options}, trace::Request};
 //!
-//! let mut options = Options::default();
-//! options.max_batch_tokens = 100;
+//! let options = Options { max_batch_tokens: 100, ..Options::default() };
 //! let requests = [Request::new(150, 4), Request::new(20, 9)];
 //! let model = replay::builtin_model()?;
 //! let report = replay::run(&Runtime::cpu()?, &model, &requests, &options, |_| ())?;

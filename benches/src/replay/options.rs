@@ -8,9 +8,8 @@ use heedful::{
     prefill::Layout,
 };
 
-/// The settings of a replay. Start from the default, and set fields.
+/// The settings of a replay.
 #[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
 pub struct Options {
     /// The budget of new tokens in a step: 2,048. An encoder's longer prompt has a step to itself.
     pub max_batch_tokens: usize,
@@ -50,7 +49,6 @@ pub struct Options {
 
 /// The buckets of a replay.
 #[derive(Debug, Clone, Default, PartialEq)]
-#[non_exhaustive]
 pub enum Buckets {
     /// A few dozen, up to the largest steps of the trace.
     #[default]

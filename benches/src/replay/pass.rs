@@ -6,7 +6,7 @@ use heedful::{
     prefill::{self, Group, Layout, Prompt},
 };
 
-use super::schedule::{Chunk, Step, shape};
+use super::schedule::{Chunk, Scheduled, shape};
 
 pub struct Pass<'a> {
     pub group: Group,
@@ -23,7 +23,7 @@ impl Pass<'_> {
 }
 
 pub fn split<'a>(
-    step: &'a Step,
+    step: &'a Scheduled,
     buckets: &BucketSet,
     layout: Option<Layout>,
 ) -> Result<Vec<Pass<'a>>> {

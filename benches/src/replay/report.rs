@@ -10,7 +10,7 @@ use heedful::{Bucket, Result, bucket::BucketSet, prefill::Layout};
 use super::{
     latency::{Latency, Times},
     pass::{self, Pass},
-    schedule::{Schedule, Step, shape},
+    schedule::{Schedule, Scheduled, shape},
 };
 
 /// The results of a replay.
@@ -115,7 +115,7 @@ impl Report {
         Ok(report)
     }
 
-    fn count_step(&mut self, step: &Step, passes: &[Pass<'_>]) {
+    fn count_step(&mut self, step: &Scheduled, passes: &[Pass<'_>]) {
         self.steps += 1;
         let cached: u64 = step.prefixes.resumed.iter().map(|link| link.keys as u64).sum();
         self.cached_prompt_tokens += cached;

@@ -29,8 +29,9 @@ pub struct Chunk {
     pub is_last: bool,
 }
 
+/// What one step serves.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Step {
+pub struct Scheduled {
     pub decodes: Vec<Chunk>,
     pub prompts: Vec<Chunk>,
     pub prefixes: Changes,
@@ -244,7 +245,12 @@ pub struct Steps<'a> {
 
 impl Steps<'_> {
     /// Gives a request its next tokens, and takes them from the budget.
-    fn advance(&self, (request, context): (usize, usize), step: &mut Step, budget: &mut usize) {
+    fn advance(
+        &self,
+        (request, context): (usize, usize),
+        step: &mut Scheduled,
+        budget: &mut usize,
+    ) {
         let job = self.schedule.jobs[request];
         let (chunks, tokens) = match job.prompt.saturating_sub(context) {
             0 => (&mut step.decodes, 1),
@@ -259,7 +265,7 @@ impl Steps<'_> {
     /// The next request in order, if the step has room for it, and the keys of it that are cached.
     ///
     /// Its pages are reserved in full, so no request is ever preempted.
-    fn admit(&mut self, step: &mut Step, budget: usize) -> Option<(usize, usize)> {
+    fn admit(&mut self, step: &mut Scheduled, budget: usize) -> Option<(usize, usize)> {
         let (schedule, seqs) = (self.schedule, step.decodes.len() + step.prompts.len());
         while schedule.jobs.get(self.next_request)?.tokens == 0 {
             self.next_request += 1;
@@ -303,8 +309,8 @@ impl Steps<'_> {
     }
 
     /// The next step. It takes no time until its cost is [spent](Self::spend).
-    pub fn cut(&mut self) -> Option<Step> {
-        let (mut step, mut budget) = (Step::default(), self.schedule.budget);
+    pub fn cut(&mut self) -> Option<Scheduled> {
+        let (mut step, mut budget) = (Scheduled::default(), self.schedule.budget);
         // Each of these had a token of the last budget, and only the last can be in prefill, so
         // each gets a token of this one.
         for &running in &self.running {
@@ -326,9 +332,9 @@ impl Steps<'_> {
 }
 
 impl Iterator for Steps<'_> {
-    type Item = Step;
+    type Item = Scheduled;
 
-    fn next(&mut self) -> Option<Step> {
+    fn next(&mut self) -> Option<Scheduled> {
         let step = self.cut()?;
         for chunks in [&step.decodes, &step.prompts].into_iter().filter(|it| !it.is_empty()) {
             let pairs = chunks.iter().map(|it| it.tokens as u64 * (it.context + it.tokens) as u64);

@@ -77,7 +77,7 @@ impl Ceilings {
     }
 }
 
-/// How many times the f32 ceiling `workload` could reach: 2 if the CPU multiplies it in 16 bits.
+/// How many times the f32 ceiling `workload` could reach, in the format that multiplies it.
 pub(super) fn over_f32<D: Device>(device: &D, workload: &Workload) -> f64 {
     let most_new_tokens = workload.shape().query_len;
     as_cpu(device)

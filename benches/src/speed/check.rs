@@ -3,7 +3,7 @@
 use heedful::{Backend, DType, Error, Result};
 use heedful_conformance::{Case, CaseSequence, Comparison, HostTensor, compare_out};
 
-use super::{Step, Workload, host_data::HostData, workload::Placed};
+use super::{LoadedWorkload, Workload, host_data::HostData, workload::Placed};
 use crate::noise::{KvNoise, Noise};
 
 const MAX_ROWS: usize = 96;
@@ -18,7 +18,7 @@ struct Row {
     head: usize,
 }
 
-impl<D: Backend> Step<D> {
+impl<D: Backend> LoadedWorkload<D> {
     /// Compares rows of the last [`run`](Self::run)'s output with the reference: the last row, the
     /// first, and some at random. A wrong result is an [`Error::SelfCheck`].
     pub fn verify(&mut self) -> Result<Comparison> {
@@ -119,13 +119,13 @@ mod tests {
     use super::*;
     use crate::speed::workload::tests::with;
 
-    fn step(mut fields: Value) -> Step<Cpu> {
+    fn step(mut fields: Value) -> LoadedWorkload<Cpu> {
         let seqs = json!([[20, 33], [0, 5], [1, 70], [4, 2], [2, 0]]);
         let defaults = json!({"head_dim": 32, "dtype": "f32", "layers": 2, "seqs": seqs});
         for (key, value) in defaults.as_object().unwrap() {
             fields.as_object_mut().unwrap().entry(key).or_insert(value.clone());
         }
-        Step::new(&Runtime::cpu().unwrap(), &with(fields).unwrap()).unwrap()
+        LoadedWorkload::new(&Runtime::cpu().unwrap(), &with(fields).unwrap()).unwrap()
     }
 
     fn assert_passes(fields: Value) {

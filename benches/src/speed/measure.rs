@@ -6,7 +6,7 @@ use heedful::{Backend, Result, Runtime};
 use heedful_conformance::Comparison;
 
 use super::{
-    Ceilings, Ratio, Step, Timing, Workload,
+    Ceilings, LoadedWorkload, Ratio, Timing, Workload,
     ceilings::over_f32,
     timing::{take_turns, time},
 };
@@ -58,7 +58,8 @@ impl Measurement {
         self.over_f32 > 1.0
     }
 
-    /// The device's `ceilings` as they bind it: 16-bit products have twice the rate of f32.
+    /// The device's `ceilings` as they bind it: 16-bit products have twice the rate of f32, and AMX
+    /// 16 times, over the number of bf16 products that one of its own takes.
     pub fn own_ceilings(&self, ceilings: &Ceilings) -> Ceilings {
         Ceilings { gflops: ceilings.gflops * self.over_f32, ..*ceilings }
     }
@@ -75,7 +76,7 @@ pub fn measure_in_turns<D: Backend>(
 ) -> Vec<Result<Measurement>> {
     let (mut steps, mut warm_ups) = (Vec::new(), Vec::new());
     let prepare = |workload: &&Workload| -> Result<_> {
-        let mut step = Step::new(runtime, workload)?;
+        let mut step = LoadedWorkload::new(runtime, workload)?;
         let warm_up = time(|| step.run())?;
         let accuracy = step.verify()?;
         steps.push(step);

@@ -12,7 +12,6 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// The times of some repeats.
 #[derive(Debug, Clone, Copy, PartialEq)]
-#[non_exhaustive]
 pub struct Timing {
     /// The median, in milliseconds.
     pub median_ms: f64,
@@ -27,7 +26,6 @@ pub struct Timing {
 
 /// The speed of one piece of work over that of another, with which it took turns.
 #[derive(Debug, Clone, Copy, PartialEq)]
-#[non_exhaustive]
 pub struct Ratio {
     /// The median over the turns of the other's time over its own, so above 1 is faster.
     pub median: f64,

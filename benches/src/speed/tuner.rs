@@ -9,7 +9,7 @@ use heedful::{
     tuning::Tuning,
 };
 
-use super::{Step, Workload, timing::time};
+use super::{LoadedWorkload, Workload, timing::time};
 
 /// Candidates take turns, so that a change in the machine's load falls on all alike.
 const ROUNDS: usize = 9;
@@ -91,7 +91,7 @@ fn tune_role<D: Backend>(runtime: &Runtime<D>, spec: Spec, role: Role) -> Result
 }
 
 /// The smallest step in this role that is long enough to time.
-fn probe<D: Backend>(runtime: &Runtime<D>, spec: Spec, role: Role) -> Result<Step<D>> {
+fn probe<D: Backend>(runtime: &Runtime<D>, spec: Spec, role: Role) -> Result<LoadedWorkload<D>> {
     let workload = |n: usize| match role {
         Role::Decode => {
             let seqs = [[1, n / 4], [1, n], [1, n + n / 3], [1, 4 * n]];
@@ -100,7 +100,7 @@ fn probe<D: Backend>(runtime: &Runtime<D>, spec: Spec, role: Role) -> Result<Ste
         _ => Workload::new("prefill", spec, Mask::causal(), 1, &[[n, n], [n / 3, 2 * n]]),
     };
     let warm = |workload: &Workload| {
-        let mut step = Step::new(runtime, workload)?;
+        let mut step = LoadedWorkload::new(runtime, workload)?;
         step.run().map(|()| step)
     };
     let mut step = warm(&workload(PROBE_LENGTHS[0])?)?;
@@ -118,7 +118,7 @@ fn probe<D: Backend>(runtime: &Runtime<D>, spec: Spec, role: Role) -> Result<Ste
 
 /// Compiles the tile's programs, and checks what they compute.
 fn try_tile<D: Backend>(
-    step: &mut Step<D>,
+    step: &mut LoadedWorkload<D>,
     runtime: &Runtime<D>,
     role: Role,
     tile: Tile,

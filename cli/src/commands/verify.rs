@@ -8,7 +8,7 @@ use std::{
 
 use comfy_table::Cell;
 use heedful::{Backend, DType, Error, KvTypes, Runtime, hal::DeviceInfo, model::Model};
-use heedful_benches::speed::{Step, Sweep};
+use heedful_benches::speed::{LoadedWorkload, Sweep};
 use heedful_conformance::{Report, Row, Suite, Verdict};
 use serde_json::json;
 
@@ -91,8 +91,8 @@ fn check_layers<D: Backend>(runtime: &Runtime<D>, model: &Model) -> Outcome<usiz
             ..Sweep::default()
         };
         for point in sweep.points(&Model::new([*layer])?)? {
-            let check = |mut step: Step<D>| step.run().and_then(|()| step.verify());
-            Step::new(runtime, &point.workload).and_then(check).map_err(|error| {
+            let check = |mut step: LoadedWorkload<D>| step.run().and_then(|()| step.verify());
+            LoadedWorkload::new(runtime, &point.workload).and_then(check).map_err(|error| {
                 let (Failure { status, message }, name) = (error.into(), point.workload.name());
                 Failure::new(
                     status,

@@ -12,8 +12,8 @@ use std::{
 
 use heedful::{Device, Error, Runtime, backend::Tiles, dynamic::AnyDevice};
 use heedful_benches::speed::{
-    Baseline, Ceilings, Measurement, Step, Verdict, Workload, disable_huge_pages, measure_in_turns,
-    roofline_svg, sweep_svg,
+    Baseline, Ceilings, LoadedWorkload, Measurement, Verdict, Workload, disable_huge_pages,
+    measure_in_turns, roofline_svg, sweep_svg,
 };
 
 use self::{report::Report, sweep::Swept};
@@ -162,7 +162,7 @@ impl Bench<'_> {
         for Run { threads, groups } in runs {
             let runtime = device::open_on(*threads, options)?;
             for workload in groups.iter().flatten() {
-                if let Err(error @ Error::Invalid(_)) = Step::admit(&runtime, workload) {
+                if let Err(error @ Error::Invalid(_)) = LoadedWorkload::admit(&runtime, workload) {
                     return Err(self.blame(workload, error));
                 }
             }

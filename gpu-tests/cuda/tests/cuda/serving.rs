@@ -20,9 +20,12 @@ pub fn a_replay_compiles_for_buckets_and_never_after_warm_up() -> Outcome {
         let runtime = Runtime::new(
             Cuda::builder().cache_dir(dir.path()).static_shapes(static_shapes).build()?,
         );
-        let mut options = replay::Options::default();
-        options.buckets = replay::Buckets::Listed(buckets);
-        (options.max_batch_tokens, options.self_check) = (48, false);
+        let options = replay::Options {
+            buckets: replay::Buckets::Listed(buckets),
+            max_batch_tokens: 48,
+            self_check: false,
+            ..replay::Options::default()
+        };
         let model = Model::new(vec![Layer::new(spec(), Mask::sliding_window(40)); layers])?;
         let requests =
             [(70, 4), (5, 6), (20, 2)].map(|(prompt, output)| Request::new(prompt, output));

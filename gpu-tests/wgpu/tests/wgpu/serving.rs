@@ -21,9 +21,9 @@ fn spec() -> Spec {
 pub fn programs_never_follow_layers_and_follow_buckets_only_if_static() -> Outcome {
     let programs = |is_static, layers: usize, buckets: &[Bucket]| -> Outcome<u64> {
         let model = Model::new(vec![Layer::new(spec(), Mask::causal()); layers])?;
-        let mut options = Options::default();
-        (options.max_batch_tokens, options.self_check) = (37, false);
-        options.buckets = Buckets::Listed(buckets.into());
+        let buckets = Buckets::Listed(buckets.into());
+        let options =
+            Options { buckets, max_batch_tokens: 37, self_check: false, ..Options::default() };
         let requests = [Request::new(50, 3), Request::new(9, 4)];
         let runtime =
             devices::runtime(Wgpu::builder().with_env()?.static_shapes(is_static).build()?);

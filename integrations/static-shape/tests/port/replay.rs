@@ -24,11 +24,8 @@ fn requests() -> Vec<Request> {
 }
 
 fn options(max_batch_tokens: usize) -> Options {
-    let mut options = Options::default();
-    (options.max_batch_tokens, options.dense) = (max_batch_tokens, true);
     // The self-check compiles programs of its own, which are no part of serving.
-    options.self_check = false;
-    options
+    Options { max_batch_tokens, dense: true, self_check: false, ..Options::default() }
 }
 
 fn with_ladder(step: usize) -> Options {

@@ -16,25 +16,25 @@ type KvTensor<D> = (DeviceTensor<D>, Option<DeviceTensor<D>>);
 
 /// A workload with random inputs in a device's memory. Each layer has tensors of its own, as in a
 /// model, so that a layer does not find its keys in the processor's cache.
-pub struct Step<D: Backend> {
+pub struct LoadedWorkload<D: Backend> {
     pub(super) workload: Workload,
     pub(super) data: HostData,
     pub(super) attention: Attention<D>,
     batch: Batch,
     by_hand: Option<PrefixByHand<D>>,
-    layers: Vec<Layer<D>>,
+    layers: Vec<LayerTensors<D>>,
     /// As [`HostData::shared`] gives them.
     shared: [Option<DeviceTensor<D>>; 5],
 }
 
-/// What [`Step::plan`] makes, and [`Step::run_layers`] takes.
+/// What [`LoadedWorkload::plan`] makes, and [`LoadedWorkload::run_layers`] takes.
 pub struct StepPlans<D: Backend> {
     own: Plan<D>,
     /// The plan of a shared prefix that is served by hand, and of the merge.
     by_hand: Option<(Plan<D>, MergePlan<D>)>,
 }
 
-struct Layer<D: Backend> {
+struct LayerTensors<D: Backend> {
     q: DeviceTensor<D>,
     k: KvTensor<D>,
     /// `None` if V is a part of K.
@@ -49,7 +49,7 @@ struct PrefixByHand<D: Backend> {
     lses: DeviceTensor<D>,
 }
 
-impl<D: Backend> Step<D> {
+impl<D: Backend> LoadedWorkload<D> {
     /// Refuses a workload that the device cannot serve or hold, without allocating for it.
     pub fn admit(runtime: &Runtime<D>, workload: &Workload) -> Result<()> {
         Attention::new(runtime, workload.spec())?;
@@ -72,7 +72,8 @@ impl<D: Backend> Step<D> {
         let attention = Attention::new(runtime, workload.spec())?;
         let batch = data.batch(workload, if workload.by_hand { workload.shared_prefix } else { 0 });
         attention.plan(&batch, workload.plan_mask())?;
-        let layers = (0..workload.layers).map(|layer| Layer::new(device, workload, &data, layer));
+        let layers =
+            (0..workload.layers).map(|layer| LayerTensors::new(device, workload, &data, layer));
         let mut shared = [const { None }; 5];
         for (tensor, host) in shared.iter_mut().zip(data.shared(workload)?) {
             *tensor = host.map(|host| host.upload(device)).transpose()?;
@@ -114,7 +115,7 @@ impl<D: Backend> Step<D> {
     /// Queues every layer with this step's own `plans`. It neither allocates nor waits, so a CUDA
     /// graph can capture it.
     pub fn run_layers(&mut self, plans: &mut StepPlans<D>) -> Result<()> {
-        for Layer { q, k, v, out } in &mut self.layers {
+        for LayerTensors { q, k, v, out } in &mut self.layers {
             let inputs = inputs(&self.workload, q, k, v.as_ref(), &self.shared)?;
             let by_hand = self.by_hand.as_mut().zip(plans.by_hand.as_mut());
             let Some((PrefixByHand { outs, lses, .. }, (prefix, merge))) = by_hand else {
@@ -133,7 +134,7 @@ impl<D: Backend> Step<D> {
     /// Zeroes the outputs, so that a check cannot pass on what an earlier run left.
     pub(super) fn clear_outputs(&mut self) -> Result<()> {
         let device = self.attention.runtime().device();
-        for Layer { out, .. } in &mut self.layers {
+        for LayerTensors { out, .. } in &mut self.layers {
             *out = DeviceTensor::zeros(device, out.view().dtype(), out.view().shape())?;
         }
         Ok(())
@@ -177,7 +178,7 @@ fn inputs<'a, D: Backend>(
     Ok(given(lists).fold(inputs, Inputs::key_indices))
 }
 
-impl<D: Backend> Layer<D> {
+impl<D: Backend> LayerTensors<D> {
     fn new(device: &D, workload: &Workload, data: &HostData, layer: usize) -> Result<Self> {
         let (spec, tokens) = (workload.spec(), workload.tokens());
         let ([rows, keys], heads) = (workload.kv_rows(), spec.kv_heads);
