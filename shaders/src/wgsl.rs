@@ -21,7 +21,7 @@ macro_rules! attention {
 pub const PREFILL: &[&str] = attention!("prefill");
 
 /// The same, on cooperative matrices.
-pub const MATRIX_PREFILL: &[&str] = attention!("matrix");
+pub const MATRIX_PREFILL: &[&str] = attention!("matrix", "halves");
 
 /// Split-key attention for one token, on a device with subgroups.
 pub const DECODE_WITH_SUBGROUPS: &[&str] = attention!("decode", "subgroups");

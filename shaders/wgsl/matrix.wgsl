@@ -7,7 +7,9 @@
 // smaller ones, those past the last band have no matrices.
 //
 // Rescaling the values takes that way too, and is dear. So a row's top is set well above its
-// highest score, and moves only when a score passes it.
+// highest score, and moves only when a score passes it. Where `halves.wgsl` scales V, a value's
+// unit goes into its weight. The values then follow a peak instead, which stands in the same way
+// above every such weight so far.
 //
 // Every barrier is under conditions that the whole workgroup shares.
 
@@ -31,6 +33,10 @@ const SCORE_PITCH = KEYS + 4u;
 const MARGIN = 5.5;
 const AT_TOP = 32768.0;
 
+// In bits below a top: the weight of a hidden key, and the peak of a row that has seen none.
+const NO_WEIGHT = -1000.0;
+const NO_PEAK = -500.0;
+
 // These come first in a program, where drivers are sure to align them.
 var<workgroup> queries: array<array<f16, SIDE * K_PITCH>, BANDS>;
 // In turn: a tile of K, and a tile of V with a row for each column.
@@ -38,80 +44,25 @@ var<workgroup> kv_tile: array<f16, max(KEYS * K_PITCH, V_STEPS * SIDE * KEY_PITC
 // In turn: a tile's dot products, and KEYS columns of the weighted values.
 var<workgroup> products: array<f32, ROWS * SCORE_PITCH>;
 var<workgroup> weights: array<array<f16, SIDE * KEY_PITCH>, BANDS>;
-// The first key of the last tile that moved the top of a row which had one.
+// The first key of the last tile that moved a peak, or the top of a row which had one.
 var<workgroup> moved_in: atomic<u32>;
+// The peaks that this tile calls for, and in the end what each row's values are worth.
+var<workgroup> new_peaks: array<atomic<i32>, select(1u, ROWS, SCALES_V)>;
+var<workgroup> peak_units: array<f32, select(1u, ROWS, SCALES_V)>;
 
 var<private> values: array<SumMatrix, V_STEPS>;
-
-// A thread stages neighbouring octs of one key, so it finds just one address for a tile.
-const SHARERS = THREADS / KEYS;
-const K_SHARE = (K_STEPS * SIDE / 8u + SHARERS - 1u) / SHARERS;
-const V_SHARE = (V_STEPS * SIDE / 8u + SHARERS - 1u) / SHARERS;
-
-fn put_oct(at: u32, pitch: u32, oct: mat2x4f) {
-    for (var i = 0u; i < 4u; i++) {
-        kv_tile[at + i * pitch] = f16(oct[0][i]);
-        kv_tile[at + (i + 4u) * pitch] = f16(oct[1][i]);
-    }
-}
-
-fn stage_queries(task: Task, thread: u32) {
-    for (var i = thread; i < ROWS * K_STEPS * SIDE / 8u; i += THREADS) {
-        var loaded: mat2x4f;
-        if i / ROWS < K_OCTS {
-            loaded = load_query(task, i % ROWS, i / ROWS);
-        }
-        for (var j = 0u; j < 4u; j++) {
-            let at = i % SIDE * K_PITCH + i / ROWS * 8u + j;
-            queries[i % ROWS / SIDE][at] = f16(loaded[0][j]);
-            queries[i % ROWS / SIDE][at + 4u] = f16(loaded[1][j]);
-        }
-    }
-}
-
-fn stage_as(task: Task, tensor: u32, thread: u32, first_key: u32, aligned: bool) {
-    let share = select(K_SHARE, V_SHARE, tensor == V);
-    let octs = select(K_OCTS, V_OCTS, tensor == V);
-    let padded = select(K_STEPS, V_STEPS, tensor == V) * SIDE / 8u;
-    let key = thread % KEYS;
-    let head = head_at(task, tensor, first_key + key);
-    var loaded: array<mat2x4f, max(K_SHARE, V_SHARE)>;
-    for (var i = 0u; i < share; i++) {
-        let oct = thread / KEYS * share + i;
-        let exists = head.is_seen && (octs == share * SHARERS || oct < octs);
-        loaded[i] = load_as(tensor, KeyHead(head.addresses, exists), min(oct, octs - 1u), aligned);
-    }
-    if tensor == V && is_second_pass {
-        for (var i = 0u; i < share; i++) {
-            loaded[i] = for_this_pass(loaded[i]);
-        }
-    }
-    for (var i = 0u; i < share; i++) {
-        let oct = thread / KEYS * share + i;
-        if padded == share * SHARERS || oct < padded {
-            if tensor == V {
-                put_oct(8u * oct * KEY_PITCH + key, KEY_PITCH, loaded[i]);
-            } else {
-                put_oct(key * K_PITCH + 8u * oct, 1u, loaded[i]);
-            }
-        }
-    }
-}
-
-fn stage(task: Task, tensor: u32, thread: u32, first_key: u32) {
-    if is_aligned(tensor) {
-        stage_as(task, tensor, thread, first_key, true);
-    } else {
-        stage_as(task, tensor, thread, first_key, false);
-    }
-}
 
 fn product_at(band: u32, step: u32) -> u32 {
     return band * SIDE * SCORE_PITCH + step * SIDE;
 }
 
-fn multiply_keys(band: u32) {
+fn multiply_keys(band: u32, adds: bool) {
     var dots: array<SumMatrix, KEY_STEPS>;
+    if adds {
+        for (var keys = 0u; keys < KEY_STEPS; keys++) {
+            dots[keys] = coopLoadT<SumMatrix>(&products[product_at(band, keys)], SCORE_PITCH);
+        }
+    }
     for (var step = 0u; step < K_STEPS; step++) {
         let query = coopLoadT<LeftMatrix>(&queries[band][step * SIDE], K_PITCH);
         for (var keys = 0u; keys < KEY_STEPS; keys++) {
@@ -121,6 +72,24 @@ fn multiply_keys(band: u32) {
     }
     for (var keys = 0u; keys < KEY_STEPS; keys++) {
         coopStoreT(dots[keys], &products[product_at(band, keys)], SCORE_PITCH);
+    }
+}
+
+// Leaves the dot products of a tile, in the units of its queries and keys.
+fn dot_tile(task: Task, thread: u32, band: u32, first_key: u32) {
+    let rest = stage(task, K, thread, first_key);
+    workgroupBarrier(); // The queries and the keys are whole.
+    if band < BANDS {
+        multiply_keys(band, false);
+    }
+    workgroupBarrier(); // The products are whole, and the keys have been read.
+    if SPLITS_K {
+        put_share(K, thread, rest);
+        workgroupBarrier(); // The rest of the keys is whole.
+        if band < BANDS {
+            multiply_keys(band, true);
+        }
+        workgroupBarrier(); // The products are whole, and the keys have been read.
     }
 }
 
@@ -152,9 +121,13 @@ fn take_values(band: u32, first: u32) {
     }
 }
 
+fn own_key(thread: u32, j: u32) -> u32 {
+    return j * LANES + thread % LANES;
+}
+
 // Where a thread's `j`th key lies in its four rows of an array with this pitch.
 fn own_places(thread: u32, j: u32, pitch: u32) -> vec4u {
-    return (thread / LANES * 4u + LANES_OF_QUAD) * pitch + j * LANES + thread % LANES;
+    return (thread / LANES * 4u + LANES_OF_QUAD) * pitch + own_key(thread, j);
 }
 
 fn products_at(at: vec4u) -> vec4f {
@@ -197,11 +170,40 @@ fn lift_tops(quad: u32, highest: vec4u, top: vec4u, first_key: u32) {
     }
 }
 
-// AT_TOP times `weight_of`, in fewer steps: that of a poisoned row may be anything.
-fn f16_weight_of(rank: vec4u, top: vec4u) -> vec4f {
-    let half_gap = max(0.5 * unranked(rank) - 0.5 * unranked(top), vec4(-43.0));
-    let weight = exp2(fma(half_gap, vec4(2.0 / log(2.0)), vec4(log2(AT_TOP))));
-    return select(weight, vec4(0.0), rank == vec4(HIDDEN));
+// The log2 of `weight_of`, in fewer steps: that of a poisoned row may be anything.
+fn bits_below(rank: vec4u, top: vec4u) -> vec4f {
+    let half_gap = max(0.5 * unranked(rank) - 0.5 * unranked(top), vec4(-200.0));
+    return select(half_gap * (2.0 / log(2.0)), vec4(NO_WEIGHT), rank == vec4(HIDDEN));
+}
+
+// A barrier must follow, before any is raised.
+fn clear_peaks(thread: u32) {
+    for (var row = thread; row < ROWS && SCALES_V; row += THREADS) {
+        atomicStore(&new_peaks[row], i32(NO_PEAK));
+    }
+}
+
+// Lifts the peaks that any of `highest` passes, and rescales their values. All threads call this
+// together.
+fn lift_peaks(thread: u32, band: u32, highest: vec4f, peak: vec4f, first_key: u32) -> vec4f {
+    let row = thread / LANES * 4u;
+    if any(highest > peak) {
+        let lifted = select(vec4(i32(NO_PEAK)), vec4i(highest) + 8, highest > peak);
+        for (var i = 0u; i < 4u; i++) {
+            atomicMax(&new_peaks[row + i], lifted[i]);
+        }
+        atomicStore(&moved_in, first_key);
+    }
+    var new_peak = peak;
+    // A barrier: the new peaks include this tile.
+    if workgroupUniformLoad(&moved_in) == first_key {
+        for (var i = 0u; i < 4u; i++) {
+            new_peak[i] = max(peak[i], f32(atomicLoad(&new_peaks[row + i])));
+        }
+        rescale_values(thread, band, select(exp2(peak - new_peak), vec4(1.0), peak == new_peak));
+        clear_peaks(thread);
+    }
+    return new_peak;
 }
 
 fn store_columns(task: Task, thread: u32, first: u32) {
@@ -211,12 +213,19 @@ fn store_columns(task: Task, thread: u32, first: u32) {
         let state = state_of(task, row);
         if state != NO_STATE && quad < V_QUADS {
             let at = row * SCORE_PITCH + i % (KEYS / 4u) * 4u + LANES_OF_QUAD;
-            store_values(row, state + quad, products_at(at) * (1.0 / AT_TOP));
+            var four = products_at(at) * (1.0 / AT_TOP);
+            if SCALES_V {
+                four *= peak_units[row];
+            }
+            store_values(row, state + quad, four);
         }
     }
 }
 
-fn store_states(task: Task, thread: u32, band: u32, sums: vec4f) {
+fn store_states(task: Task, thread: u32, band: u32, sums: vec4f, peak: vec4f) {
+    for (var i = 0u; i < 4u && SCALES_V && thread % LANES == 0u; i++) {
+        peak_units[thread / LANES * 4u + i] = exp2(peak[i]);
+    }
     for (var first = 0u; first < V_STEPS; first += KEY_STEPS) {
         if band < BANDS {
             put_values(band, first);
@@ -244,36 +253,34 @@ fn sum_keys(task: Task, thread: u32, band: u32) {
     let rows = row_quad_of(task, quad);
     clear_rows(thread);
     clear_marks(thread);
+    clear_peaks(thread);
     atomicStore(&moved_in, NO_KEY);
-    workgroupBarrier(); // The rows and marks are clear.
-    stage_queries(task, thread);
+    workgroupBarrier(); // The rows, marks and peaks are clear.
+    let query_units = stage_queries(task, thread);
 
     for (var step = 0u; step < V_STEPS; step++) {
         values[step] = SumMatrix();
     }
     var top = vec4(HIDDEN);
+    var peak = vec4(NO_PEAK);
     var sums = vec4(0.0);
     for (var first_key = first_tile(task); has_tile(task, first_key); first_key += KEYS) {
         var sights: array<Sight, OWN_KEYS>;
         for (var j = 0u; j < OWN_KEYS; j++) {
-            sights[j] = look_at(task, rows, first_key, j * LANES + thread % LANES);
+            sights[j] = look_at(task, rows, first_key, own_key(thread, j));
         }
         if !is_tile_seen(first_key) {
             first_key = last_hidden_tile(task, first_key);
             continue;
         }
-        stage(task, K, thread, first_key);
-        workgroupBarrier(); // The queries and the keys are whole.
-        if band < BANDS {
-            multiply_keys(band);
-        }
-        workgroupBarrier(); // The products are whole, and the keys have been read.
-
-        stage(task, V, thread, first_key);
+        dot_tile(task, thread, band, first_key);
+        _ = stage(task, V, thread, first_key);
         var ranks: array<vec4u, OWN_KEYS>;
         var highest = vec4(HIDDEN);
         for (var j = 0u; j < OWN_KEYS; j++) {
-            ranks[j] = rank_key(rows, sights[j], products_at(own_places(thread, j, SCORE_PITCH)));
+            let units = query_units * unit_of(key_exponent(K, own_key(thread, j)));
+            let dots = products_at(own_places(thread, j, SCORE_PITCH)) * units;
+            ranks[j] = rank_key(rows, sights[j], dots);
             highest = max(highest, ranks[j]);
         }
         lift_tops(quad, highest, top, first_key);
@@ -284,16 +291,32 @@ fn sum_keys(task: Task, thread: u32, band: u32) {
         if has_moved {
             let decay = weight_of(top, new_top);
             sums *= decay;
-            rescale_values(thread, band, decay);
+            if SCALES_V {
+                peak = max(peak + bits_below(top, new_top), vec4(NO_PEAK));
+            } else {
+                rescale_values(thread, band, decay);
+            }
         }
         top = new_top;
+        var bits: array<vec4f, OWN_KEYS>;
+        var most_bits = vec4(NO_WEIGHT);
         for (var j = 0u; j < OWN_KEYS; j++) {
-            let weight = f16_weight_of(ranks[j], top);
+            bits[j] = bits_below(ranks[j], top);
+            sums += exp2(bits[j] + log2(AT_TOP));
+            if SCALES_V {
+                bits[j] += f32(key_exponent(V, own_key(thread, j)));
+                most_bits = max(most_bits, bits[j]);
+            }
+        }
+        if SCALES_V {
+            peak = lift_peaks(thread, band, most_bits, peak, first_key);
+        }
+        for (var j = 0u; j < OWN_KEYS; j++) {
+            let weight = exp2(select(bits[j], bits[j] - peak, SCALES_V) + log2(AT_TOP));
             let at = own_places(thread % (SIDE / 4u * LANES), j, KEY_PITCH);
             for (var i = 0u; i < 4u; i++) {
                 weights[4u * quad / SIDE][at[i]] = f16(weight[i]);
             }
-            sums += weight;
         }
         workgroupBarrier(); // The weights and the values are whole.
         if band < BANDS {
@@ -301,7 +324,7 @@ fn sum_keys(task: Task, thread: u32, band: u32) {
         }
         workgroupBarrier(); // The weights, values, tops and marks have been read.
     }
-    store_states(task, thread, band, sums);
+    store_states(task, thread, band, sums, peak);
 }
 
 @compute @workgroup_size(THREADS)

@@ -50,7 +50,8 @@ pub fn generate(key: &KernelKey, limits: &WgpuLimits) -> Result<WgslSource, Devi
         _ => prelude.count("THREADS", WORD_THREADS),
     }
     let mut source = WgslSource::new(name, prelude.0 + &files.join("\n"), inputs, 1);
-    if (is_matrix || key.role == Role::Decode) && limits.subgroups {
+    // Only wgpu compiles the matrix kernel, so its text has no use for the standard's directive.
+    if key.role == Role::Decode && limits.subgroups {
         source = source.with_subgroups();
     }
     // SAFETY: every loop halves a range, or counts up to a length that is far below `i32::MAX`.

@@ -127,7 +127,7 @@ impl Slices {
 
 /// The tile of `matrix.wgsl`, if that can serve `spec`. No other kernel is given this tile.
 ///
-/// Its operands are f16, so it takes only the types that f16 holds exactly.
+/// Its weights are f16, which is too coarse for the tolerance of f32 queries.
 pub fn matrix_tile(spec: &Spec, limits: &WgpuLimits) -> Option<Tile> {
     let Matrices { side, subgroup_threads } = limits.matrices?;
     let [k_dim, v_dim] = [spec.head_dim, spec.v_head_dim].map(|dim| dim.next_multiple_of(side));
@@ -135,12 +135,14 @@ pub fn matrix_tile(spec: &Spec, limits: &WgpuLimits) -> Option<Tile> {
         let (threads, k_pitch, key_pitch) = (rows / side * subgroup_threads, k_dim + 8, keys + 8);
         let halves = rows * (k_pitch + key_pitch) + (keys * k_pitch).max(v_dim * key_pitch);
         let flags = rows * ROW_BYTES + mark_bytes(spec, keys) + QUAD_BYTES;
-        let bytes = 2 * halves + rows * (keys + 4) * size_of::<f32>() + flags;
+        // The products, and at most these sizes, exponents and peaks.
+        let words = rows * (keys + 4) + threads + 2 * keys + 3 * rows;
+        let bytes = 2 * halves + words * size_of::<f32>() + flags;
         // Each key needs a thread to stage it, and each thread a key to score.
         (keys..=limits.workgroup_threads.min(rows / 4 * keys)).contains(&threads)
             && bytes <= limits.workgroup_bytes.min(MAX_MATRIX_BYTES)
     };
-    let serves = held_as_f16(spec, limits) == [true; 2] && v_dim <= MAX_MATRIX_COLUMNS;
+    let serves = spec.dtype != DType::F32 && v_dim <= MAX_MATRIX_COLUMNS;
     MATRIX_BANDS
         .into_iter()
         .map(|bands| Tile::new(bands * side, MATRIX_KEYS))
