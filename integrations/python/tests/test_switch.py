@@ -72,7 +72,6 @@ def test_what_cannot_be_served_goes_back_with_its_reason():
 
 
 def test_pytorchs_own_samples_pass_forward_and_backward():
-    pytest.importorskip("expecttest")
     from torch.testing._internal.common_methods_invocations import op_db
 
     (info,) = (x for x in op_db if x.name == "nn.functional.scaled_dot_product_attention")
