@@ -64,13 +64,13 @@ pub trait Wraps<M: Memory + ?Sized>: Memory {
     }
 }
 
-fn input<W: Wraps<M> + ?Sized, M: Memory + ?Sized>(
+pub fn input<W: Wraps<M> + ?Sized, M: Memory + ?Sized>(
     Operand { view, shape, strides }: Operand<View<'_, W>>,
 ) -> Result<Operand<View<'_, M>>> {
     Ok(Operand { view: W::inner_view(view)?, shape, strides })
 }
 
-fn output<W: Wraps<M> + ?Sized, M: Memory + ?Sized>(
+pub fn output<W: Wraps<M> + ?Sized, M: Memory + ?Sized>(
     Operand { view, shape, strides }: Operand<ViewMut<'_, W>>,
 ) -> Result<Operand<ViewMut<'_, M>>> {
     Ok(Operand { view: W::inner_view_mut(view)?, shape, strides })

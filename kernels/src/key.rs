@@ -59,11 +59,11 @@ pub struct Tiles {
 /// identity. A back end leaves at zero what it does not compile in, and so shares more programs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 #[must_use]
-pub struct KernelKey {
+pub struct KernelKey<S = Spec> {
     /// The program's job.
     pub role: Role,
-    /// The kind of layer.
-    pub spec: Spec,
+    /// The kind of layer, in the spec of its operator.
+    pub spec: S,
     /// The blocking.
     pub tile: Tile,
     /// The axes of the bucket that the device needs static. The others are zero.
@@ -72,10 +72,16 @@ pub struct KernelKey {
     pub variant: u32,
 }
 
-impl KernelKey {
+impl<S> KernelKey<S> {
     /// A key with no tile, no static axes and variant 0.
-    pub fn new(role: Role, spec: Spec) -> Self {
+    pub fn new(role: Role, spec: S) -> Self {
         Self { role, spec, tile: Tile::default(), bucket: Bucket::default(), variant: 0 }
+    }
+
+    /// The same key with another spec, which may be of another type.
+    pub fn with_spec<T>(self, spec: T) -> KernelKey<T> {
+        let Self { role, spec: _, tile, bucket, variant } = self;
+        KernelKey { role, spec, tile, bucket, variant }
     }
 
     /// Compiles in a tile.

@@ -19,8 +19,10 @@ mod feature;
 mod format;
 mod key;
 mod kv_type;
+mod linear;
 mod link;
 mod mask;
+mod operator;
 mod spec;
 #[cfg(feature = "wgpu")]
 mod wgsl;
@@ -37,6 +39,11 @@ pub use feature::Feature;
 pub use format::KvFormat;
 pub use key::{KernelKey, Role, Tile, Tiles};
 pub use kv_type::{KvType, KvTypes};
+pub use linear::{
+    CheckedStateBatch, CheckedStateSequence, ConvArgs, ConvSpec, DeltaArgs, DeltaSpec, Gate,
+    HeadMap, Save, StateOrder,
+};
 pub use link::{Backend, Compiled, Kernels, Operation, Phase};
 pub use mask::Mask;
+pub use operator::{AnySpec, Operator, OperatorKernels, OperatorPlan, Operators};
 pub use spec::{KeyLists, Spec};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use heedful_hal::{Device, DeviceError};
 
 use crate::{
-    AppendArgs, AttendArgs, Bucket, CheckedBatch, Feature, KernelKey, Mask, MergeArgs, Role, Spec,
+    AppendArgs, AttendArgs, Bucket, CheckedBatch, Feature, KernelKey, Mask, MergeArgs, Operators, Role, Spec,
     Tile, Tiles,
 };
 
@@ -39,9 +39,9 @@ pub enum Phase {
 }
 
 /// A program from the cache, with the key that it was compiled for.
-pub struct Compiled<D: Device> {
+pub struct Compiled<D: Device, S = Spec> {
     /// What was compiled in.
-    pub key: KernelKey,
+    pub key: KernelKey<S>,
     /// The program.
     pub program: Arc<D::Program>,
 }
@@ -63,6 +63,12 @@ pub trait Kernels<D: Device<Source = Self>>: Sized + 'static {
     /// spec whose features are all listed.
     fn features(_device: &D) -> Vec<Feature> {
         Feature::BASELINE.to_vec()
+    }
+
+    /// The operators that the device has besides attention. The default is none, and the others
+    /// are refused by name.
+    fn operators(_device: &D) -> Operators<D> {
+        Operators::new()
     }
 
     /// The programs that `operation` needs in `bucket`, or why it is
