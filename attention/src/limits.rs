@@ -6,8 +6,8 @@ use crate::{Bucket, DType, Error, Result, Spec, error::ensure, stored::Stored};
 
 /// Query heads in a layer.
 pub const MAX_HEADS: usize = 1024;
-/// The size of a head of Q, K or V.
-pub const MAX_HEAD_DIM: usize = 576;
+/// The size of a head of Q, K or V. The GPUs have a lower limit of their own.
+pub const MAX_HEAD_DIM: usize = 1024;
 /// Sequences in a batch.
 pub const MAX_SEQS: usize = 1 << 20;
 /// Keys in a sequence, and in a page.

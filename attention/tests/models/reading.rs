@@ -183,7 +183,7 @@ fn an_absurd_or_mistyped_value_is_refused_by_name() {
         ("llama", "num_hidden_layers", "2.5"),
         ("llama", "num_attention_heads", "1e+300"),
         ("llama", "num_key_value_heads", "[8]"),
-        ("llama", "head_dim", "577"),
+        ("llama", "head_dim", "1025"),
         ("llama", "text_config", "\"x\""),
         ("mistral", "sliding_window", "0"),
         ("qwen2", "use_sliding_window", "\"false\""),

@@ -246,7 +246,7 @@ fn a_bad_tensor_is_named() {
         (plain().zeros("q", "F33", &[3, 4, 2]), "q: unknown variant `F33`"),
         (plain().zeros("q", "F32", &[3, 8]), "q has shape [3, 8]"),
         (plain().zeros("q", "F32", &[3, 3, 2]), "q has 3 heads and k has 2"),
-        (plain().zeros("q", "F32", &[3, 4, 577]), "head_dim is 577, but must be from 1 to 576"),
+        (plain().zeros("q", "F32", &[3, 4, 1025]), "is 1025, but must be from 1 to 1024"),
         (plain().zeros("k", "F32", &[7, 2, 3]), "k has shape [7, 2, 3]"),
         (plain().zeros("v", "F32", &[6, 2, 2]), "v has shape [6, 2, 2]"),
         (plain().zeros("v", "F32", &[]), "v has shape []"),
