@@ -3,8 +3,8 @@
 use std::{env, fs, path::Path};
 
 use heedful::{
-    Attention, Backend, Batch, Bucket, DType, DeviceTensor, Inputs, KvCache, KvFormat, KvLayout,
-    Mask, Runtime, Sequence, Spec,
+    AppendTensors, Attention, Backend, Batch, Bucket, DType, DeviceTensor, Inputs, KvCache,
+    KvFormat, KvLayout, Mask, Runtime, Sequence, Spec,
     backend::{Kernels, Role, Tiles},
     hal::cuda::{Cuda, CudaSource},
     tuning::Tuning,
@@ -83,7 +83,10 @@ pub fn neither_layout_nor_bucket_nor_batch_mates_change_a_bit() -> Outcome {
 }
 
 pub fn static_shapes_change_no_bit() -> Outcome {
-    let (shared, fixed) = (runtime()?, Runtime::new(Cuda::builder().static_shapes(true).build()?).with_self_check(false));
+    let (shared, fixed) = (
+        runtime()?,
+        Runtime::new(Cuda::builder().static_shapes(true).build()?).with_self_check(false),
+    );
     let spec = Spec::new(4, 2, 32, DType::F16).paged(16).with_mask();
     for check in [Check::Append, Check::Merge] {
         let sequences = MIXED.map(|(tokens, keys)| CaseSequence::new(tokens, keys)).into();
@@ -194,11 +197,8 @@ pub fn pages_past_4_gib_are_reached() -> Outcome {
     let attention = Attention::new(&runtime, spec)?;
     let mut cache = DeviceTensor::zeros(device, spec.k_dtype, &[last_page + 1, 16, 1, 64])?;
     let token = DeviceTensor::from_f32(device, spec.dtype, &[1, 1, 64], &[1.5; 64])?;
-    attention.plan_append(&[16 * last_page as i64])?.write_keys(
-        token.view(),
-        cache.view_mut(),
-        1.0,
-    )?;
+    let append = attention.plan_append(&[16 * last_page as i64])?;
+    append.write(AppendTensors::new(token.view(), cache.view_mut()), None)?;
 
     // An offset of 32 bits would wrap to page 0.
     for (page, wanted) in [(last_page as i64, 1.5), (0, 0.0)] {

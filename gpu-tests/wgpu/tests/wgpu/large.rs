@@ -3,8 +3,8 @@
 use std::iter;
 
 use heedful::{
-    Attention, Batch, DType, Device, DeviceTensor, Inputs, KvFormat, Mask, Runtime, Sequence, Spec,
-    Tensor, TensorMut,
+    AppendTensors, Attention, Batch, DType, Device, DeviceTensor, Inputs, KvFormat, Mask, Runtime,
+    Sequence, Spec, Tensor, TensorMut,
     hal::{
         View, ViewMut,
         wgpu::{Wgpu, WgpuMemory, v31},
@@ -79,7 +79,7 @@ fn serve_from(runtime: &Runtime<Wgpu>, cache: &mut WgpuMemory, pages: [usize; 3]
     let slots = pages.iter().flat_map(|page| page * PAGE_SIZE..(page + 1) * PAGE_SIZE);
     let append = attention.plan_append(&Vec::from_iter(slots.map(|slot| slot as i64)))?;
     let target = TensorMut::new(ViewMut::new(&mut *cache), DType::F32, &shape)?;
-    append.write_keys(case.k.upload(device)?.view(), target, 1.0)?;
+    append.write(AppendTensors::new(case.k.upload(device)?.view(), target), None)?;
     for (page, expected) in pages.into_iter().zip(case.k.bytes().chunks(PAGE_BYTES)) {
         let mut found = [0; PAGE_BYTES];
         device.read(
