@@ -120,21 +120,12 @@ impl<D: Backend> Attention<D> {
     }
 
     fn vouched(&self) -> Result<Runtime<D>> {
-        vouched(&self.runtime, Subject::Attention(self.spec))
+        vouched(&self.runtime, Subject::Layer(self.spec.into()))
     }
 
     /// The bucket that [`plan`](Self::plan) uses for a batch of this [`shape`](Batch::shape).
     pub fn bucket_for(&self, shape: &Bucket) -> Result<Bucket> {
-        if let Some(buckets) = &self.buckets {
-            return buckets.select(shape);
-        }
-        check_bucket(shape)?;
-        let [seqs, tokens, keys] =
-            [shape.seqs, shape.tokens, shape.keys].map(usize::next_power_of_two);
-        Ok(match shape.query_len {
-            0 | 1 => Bucket::new(seqs, seqs, 1, keys),
-            _ => Bucket::new(seqs, tokens, tokens, keys),
-        })
+        bucket_for(self.buckets.as_ref(), shape)
     }
 
     fn token_capacity(&self, tokens: usize) -> Result<usize> {
@@ -144,6 +135,19 @@ impl<D: Backend> Attention<D> {
         check_range("the number of tokens", tokens, 0..=MAX_TOKENS)?;
         Ok(tokens.next_power_of_two())
     }
+}
+
+/// The bucket of a set, or without one, sizes that are powers of two.
+pub(crate) fn bucket_for(buckets: Option<&BucketSet>, shape: &Bucket) -> Result<Bucket> {
+    if let Some(buckets) = buckets {
+        return buckets.select(shape);
+    }
+    check_bucket(shape)?;
+    let [seqs, tokens, keys] = [shape.seqs, shape.tokens, shape.keys].map(usize::next_power_of_two);
+    Ok(match shape.query_len {
+        0 | 1 => Bucket::new(seqs, seqs, 1, keys),
+        _ => Bucket::new(seqs, tokens, tokens, keys),
+    })
 }
 
 impl<D: Backend> Clone for Attention<D> {

@@ -1,6 +1,8 @@
 //! A program that is needed after warm-up: what then happens, and why it is new.
 
-use heedful_kernels::KernelKey;
+use std::mem::discriminant;
+
+use heedful_kernels::{AnySpec, KernelKey};
 use serde_json::{Value, json};
 
 /// What happens when a plan needs a new program after [`Runtime::warm_up`](crate::Runtime::warm_up).
@@ -15,7 +17,17 @@ pub enum LateCompile {
 }
 
 /// Says how `key` differs from the most similar of the keys that have been compiled.
-pub(crate) fn explain_new_key(key: &KernelKey, mut compiled: Vec<KernelKey>) -> String {
+pub(crate) fn explain_new_key(
+    key: &KernelKey<AnySpec>,
+    mut compiled: Vec<KernelKey<AnySpec>>,
+) -> String {
+    compiled.retain(|other| discriminant(&other.spec) == discriminant(&key.spec));
+    if compiled.is_empty() {
+        let operator = key.spec.operator();
+        return format!(
+            "a program of {operator} was needed after warm-up, which had no such layer"
+        );
+    }
     compiled.retain(|other| other.role == key.role);
     // Largest first, so that of buckets that differ alike, the one nearest an overflow is shown.
     compiled.sort_unstable_by(|a, b| b.cmp(a));
@@ -27,7 +39,7 @@ pub(crate) fn explain_new_key(key: &KernelKey, mut compiled: Vec<KernelKey>) -> 
     format!("a {:?} program was needed after warm-up. New in its key: {new}", key.role)
 }
 
-fn differences(new: &KernelKey, old: &KernelKey) -> Vec<String> {
+fn differences(new: &KernelKey<AnySpec>, old: &KernelKey<AnySpec>) -> Vec<String> {
     let mut parts = Vec::new();
     compare("", &json!(new), &json!(old), &mut parts);
     parts
@@ -54,7 +66,7 @@ mod tests {
     fn a_new_bucket_is_blamed_on_just_the_axes_that_differ_from_the_nearest() {
         let key = |seqs, keys| {
             let key = KernelKey::new(Role::Decode, Spec::new(4, 4, 64, DType::F16));
-            key.with_bucket(Bucket::new(seqs, seqs, 1, keys))
+            key.with_bucket(Bucket::new(seqs, seqs, 1, keys)).erased()
         };
         assert_eq!(
             explain_new_key(&key(8, 4096), vec![key(8, 512), key(8, 1024), key(16, 4096)]),

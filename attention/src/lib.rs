@@ -42,6 +42,7 @@
 //! | Attend to fewer keys | [`KeyRanges`], [`Inputs::key_indices`] |
 //! | Get the same bits in prefill and decode | [`Spec::with_invariant`] |
 //! | Join results over separate keys | [`MergePlan`] |
+//! | Run linear attention: the gated delta rule | [`linear`] |
 //! | Read a model's `config.json` | [`model`] |
 //! | Compile everything before serving | [`bucket`], [`Runtime::warm_up`] |
 //! | Choose the device at run time | [`dynamic`] |
@@ -66,9 +67,11 @@ mod kv_cache;
 mod late_compile;
 mod ledger;
 pub mod limits;
+pub mod linear;
 mod merge;
 pub mod model;
 mod one_call;
+mod operator;
 mod page_allocator;
 mod page_copy;
 mod plan;
@@ -98,7 +101,7 @@ pub use heedful_hal::{
     cpu::{Cpu, Products, SimdLevel},
 };
 pub use heedful_kernels::{
-    Backend, Bucket, DType, Feature, KeyLists, KvFormat, KvType, KvTypes, Mask, Spec,
+    AnySpec, Backend, Bucket, DType, Feature, KeyLists, KvFormat, KvType, KvTypes, Mask, Spec,
 };
 pub use inputs::{Inputs, Outputs};
 #[doc(hidden)]
@@ -126,6 +129,11 @@ pub mod backend {
     pub use heedful_kernels::{
         AppendArgs, AppendScales, AttendArgs, CheckedBatch, CheckedSequence, Compiled, KernelKey,
         Kernels, MergeArgs, Operand, Operation, Phase, Role, Slot, Span, Tile, Tiles,
+    };
+    // For the operators besides attention, which a port may leave out.
+    pub use heedful_kernels::{
+        CheckedStateBatch, CheckedStateSequence, ConvArgs, DeltaArgs, Operator, OperatorKernels,
+        OperatorPlan, Operators, Save,
     };
 }
 

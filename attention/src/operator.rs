@@ -2,10 +2,13 @@
 
 use heedful_kernels::{KernelKey, Operator};
 
-use crate::{AnySpec, Backend, Bucket, DType, Result, Runtime};
+use crate::{AnySpec, Backend, Bucket, Cpu, DType, Result, Runtime};
+
+/// Each result of a case, after its name.
+pub type Known = Vec<(&'static str, Vec<f32>)>;
 
 /// The part of an operator that lies above the devices.
-pub trait Served: Operator {
+pub trait Served: Operator + Into<AnySpec> {
     /// Refuses a spec that no device could serve.
     fn check(&self) -> Result<()>;
 
@@ -13,33 +16,33 @@ pub trait Served: Operator {
     fn dtype(&self) -> DType;
 
     /// The named results of a small case, which the self-check compares with the CPU's.
-    fn known_case<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Vec<(&'static str, Vec<f32>)>>;
+    fn known_case<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Known>;
 }
 
-/// The same, and the way to its programs, for a spec whose type is not known.
+/// The same, and the names of its programs, for a spec whose type is not known.
 pub(crate) trait AnyServed<D: Backend> {
     /// Checks the spec too.
     fn keys(&self, runtime: &Runtime<D>, bucket: &Bucket) -> Result<Vec<KernelKey<AnySpec>>>;
 
-    /// `key` holds this spec.
-    fn source(&self, runtime: &Runtime<D>, key: &KernelKey<AnySpec>) -> Result<D::Source>;
+    fn dtype(&self) -> DType;
 
-    fn self_check(&self, runtime: &Runtime<D>) -> Result<()>;
+    /// The known case's results on the device, and then on the CPU.
+    fn known_cases(&self, runtime: &Runtime<D>, cpu: &Runtime<Cpu>) -> Result<[Known; 2]>;
 }
 
 impl<D: Backend, O: Served> AnyServed<D> for O {
     fn keys(&self, runtime: &Runtime<D>, bucket: &Bucket) -> Result<Vec<KernelKey<AnySpec>>> {
         self.check()?;
         let keys = runtime.kernels()?.keys(runtime.device(), self, bucket)?;
-        Ok(keys.into_iter().map(|key| key.with_spec(key.spec.into())).collect())
+        Ok(keys.into_iter().map(KernelKey::erased).collect())
     }
 
-    fn source(&self, runtime: &Runtime<D>, key: &KernelKey<AnySpec>) -> Result<D::Source> {
-        Ok(runtime.kernels()?.source(runtime.device(), &key.with_spec(*self))?)
+    fn dtype(&self) -> DType {
+        Served::dtype(self)
     }
 
-    fn self_check(&self, runtime: &Runtime<D>) -> Result<()> {
-        crate::self_check::check_operator(runtime, self)
+    fn known_cases(&self, runtime: &Runtime<D>, cpu: &Runtime<Cpu>) -> Result<[Known; 2]> {
+        Ok([self.known_case(runtime)?, self.known_case(cpu)?])
     }
 }
 

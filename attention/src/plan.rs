@@ -142,7 +142,7 @@ impl<D: Backend> Plan<D> {
     }
 }
 
-fn unfilled() -> Error {
+pub(crate) fn unfilled() -> Error {
     Error::Invalid("the plan's last refill failed on the device: refill it again".into())
 }
 
@@ -160,7 +160,7 @@ fn check<D: Backend>(
     Ok(needs)
 }
 
-fn check_fits(shape: &Bucket, bucket: &Bucket) -> Result<()> {
+pub(crate) fn check_fits(shape: &Bucket, bucket: &Bucket) -> Result<()> {
     ensure!(bucket.covers(shape), "the batch's shape is {shape}, but the bucket is {bucket}");
     Ok(())
 }

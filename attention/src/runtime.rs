@@ -7,13 +7,18 @@ use std::{
 };
 
 use heedful_hal::{CacheStats, ProgramCache};
-use heedful_kernels::{Compiled, KernelKey, Kernels, Operation, Role};
+use heedful_kernels::{
+    Compiled, KernelKey, Kernels, Operation, Operator, OperatorKernels, Operators, Role,
+};
 
 use crate::{
-    Backend, Bucket, Cpu, Error, Feature, Result, Spec,
+    AnySpec, Backend, Bucket, Cpu, Error, Feature, Result, Spec,
     late_compile::{LateCompile, explain_new_key},
     tuning::Tuning,
 };
+
+/// The name of any operator's program.
+type AnyKey = KernelKey<AnySpec>;
 
 /// A device and its program cache, shared by every layer of a model. Clones share both.
 ///
@@ -37,19 +42,20 @@ pub struct Runtime<D: Backend> {
 struct Shared<D: Backend> {
     device: Arc<D>,
     features: Vec<Feature>,
+    operators: Operators<D>,
     tuning: Tuning,
-    cache: ProgramCache<KernelKey, D::Program>,
+    cache: ProgramCache<AnyKey, D::Program>,
     verdicts: ProgramCache<Subject, Verdict>,
     /// What the last self-check compiled. A plan takes its programs from here if it can.
-    checked_programs: Mutex<HashMap<KernelKey, D::Program>>,
+    checked_programs: Mutex<HashMap<AnyKey, D::Program>>,
     after_warm_up: Mutex<AfterWarmUp<D>>,
 }
 
 /// What one self-check vouches for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Subject {
-    /// Appending and attending.
-    Attention(Spec),
+    /// All that a layer does: for attention, appending and attending.
+    Layer(AnySpec),
     Merge(Spec),
 }
 
@@ -61,7 +67,7 @@ struct AfterWarmUp<D: Backend> {
     policy: Option<LateCompile>,
     compiles: u64,
     /// Held, so that the caches never drop them.
-    programs: HashMap<KernelKey, Arc<D::Program>>,
+    programs: HashMap<AnyKey, Arc<D::Program>>,
     verdicts: HashMap<Subject, Arc<Verdict>>,
 }
 
@@ -99,6 +105,7 @@ impl<D: Backend> Runtime<D> {
         let after_warm_up = AfterWarmUp { policy: None, compiles: 0, programs, verdicts: held };
         let shared = Shared {
             features: D::Source::features(&*device),
+            operators: D::Source::operators(&*device),
             device,
             tuning,
             cache,
@@ -117,6 +124,12 @@ impl<D: Backend> Runtime<D> {
     /// The features that the device understands. A spec with any other is refused.
     pub fn features(&self) -> &[Feature] {
         &self.shared.features
+    }
+
+    /// Whether the device has the operator whose spec is an `O`, such as a
+    /// [`DeltaSpec`](crate::linear::DeltaSpec).
+    pub fn has_operator<O: Operator>(&self) -> bool {
+        self.shared.operators.get::<O>().is_some()
     }
 
     /// The tuned tiles in use.
@@ -167,16 +180,29 @@ impl<D: Backend> Runtime<D> {
         spec: &Spec,
         bucket: &Bucket,
     ) -> Result<Vec<Compiled<D>>> {
-        let program = |key| {
+        self.compiled(self.keys(operation, spec, bucket)?)
+    }
+
+    /// The device's kernels for an operator besides attention.
+    pub(crate) fn kernels<O: Operator>(&self) -> Result<&dyn OperatorKernels<D, O>> {
+        Ok(self.shared.operators.require(self.device())?)
+    }
+
+    pub(crate) fn compiled<S: Copy + Into<AnySpec>>(
+        &self,
+        keys: Vec<KernelKey<S>>,
+    ) -> Result<Vec<Compiled<D, S>>> {
+        let program = |key: KernelKey<S>| {
+            let name = key.erased();
             let program =
-                self.shared.cache.get_or_compile(&key, || self.compile_on_demand(&key))?;
+                self.shared.cache.get_or_compile(&name, || self.compile_on_demand(&name))?;
             Ok(Compiled { key, program })
         };
-        self.keys(operation, spec, bucket)?.into_iter().map(program).collect()
+        keys.into_iter().map(program).collect()
     }
 
     /// Compiles as part of a warm-up, which is allowed even after an earlier one.
-    pub(crate) fn compile_ahead(&self, key: &KernelKey) -> Result<()> {
+    pub(crate) fn compile_ahead(&self, key: &AnyKey) -> Result<()> {
         let program = self.shared.cache.get_or_compile(key, || self.compile(key))?;
         self.after_warm_up().programs.insert(*key, program);
         Ok(())
@@ -204,7 +230,7 @@ impl<D: Backend> Runtime<D> {
         *lock(&self.shared.checked_programs) = checked.shared.cache.take_idle();
     }
 
-    fn compile_on_demand(&self, key: &KernelKey) -> Result<D::Program> {
+    fn compile_on_demand(&self, key: &AnyKey) -> Result<D::Program> {
         let Some(policy) = self.after_warm_up().policy else { return self.compile(key) };
         let message = explain_new_key(key, self.shared.cache.keys());
         match policy {
@@ -214,12 +240,13 @@ impl<D: Backend> Runtime<D> {
         self.compile(key).inspect(|_| self.after_warm_up().compiles += 1)
     }
 
-    fn compile(&self, key: &KernelKey) -> Result<D::Program> {
+    fn compile(&self, key: &AnyKey) -> Result<D::Program> {
         let _span = tracing::info_span!("compile", ?key).entered();
         if let Some(program) = lock(&self.shared.checked_programs).remove(key) {
             return Ok(program);
         }
-        Ok(self.device().compile(&D::Source::source(self.device(), key)?)?)
+        let source = key.source(self.device(), &self.shared.operators)?;
+        Ok(self.device().compile(&source)?)
     }
 }
 

@@ -2,11 +2,15 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use heedful_kernels::Operation;
+use heedful_kernels::{KernelKey, Operation};
 
 use crate::{
-    Backend, Bucket, LateCompile, Result, Runtime, Spec, bucket::BucketSet, limits::check_spec,
-    runtime::Subject, self_check::vouched,
+    AnySpec, Backend, Bucket, LateCompile, Result, Runtime, Spec,
+    bucket::BucketSet,
+    limits::check_spec,
+    operator::{Kind, kind_of},
+    runtime::Subject,
+    self_check::vouched,
 };
 
 /// The options of [`Runtime::warm_up`].
@@ -80,35 +84,50 @@ impl<D: Backend> Runtime<D> {
     /// Compiles every program that layers of these specs need in these buckets.
     ///
     /// Layers with equal specs share programs, so give all of a model's or just the distinct ones.
+    /// To mix operators, give each spec as an [`AnySpec`].
     /// Plan through [`Attention::with_buckets`](crate::Attention::with_buckets), and nothing
     /// compiles again. A warm-up that fails may be tried again, and a later one may add more.
     pub fn warm_up(
         &self,
-        specs: impl IntoIterator<Item = Spec>,
+        specs: impl IntoIterator<Item = impl Into<AnySpec>>,
         buckets: &BucketSet,
         mut options: WarmUp<'_>,
     ) -> Result<()> {
-        let specs = BTreeSet::from_iter(specs);
-        let mut requests = Vec::new();
+        let specs = BTreeSet::from_iter(specs.into_iter().map(Into::into));
+        let (mut requests, mut others, mut keys) = (Vec::new(), Vec::new(), BTreeSet::new());
         // What is unsupported is refused before the slow part.
-        for spec in &specs {
-            check_spec(spec)?;
-            for (operation, bucket) in options.requests(spec, buckets) {
-                self.keys(operation, spec, &bucket)?;
-                requests.push((operation, spec, bucket));
+        for any_spec in &specs {
+            match kind_of(any_spec) {
+                Kind::Attention(spec) => {
+                    check_spec(spec)?;
+                    for (operation, bucket) in options.requests(spec, buckets) {
+                        self.keys(operation, spec, &bucket)?;
+                        requests.push((operation, spec, bucket));
+                    }
+                }
+                Kind::Other(operator) => {
+                    for bucket in buckets.buckets() {
+                        keys.extend(operator.keys(self, bucket)?);
+                    }
+                    others.push(Subject::Layer(*any_spec));
+                }
             }
         }
-        let mut keys = BTreeSet::new();
-        for (operation, spec, bucket) in requests {
-            let subject = match operation {
-                Operation::Merge => Subject::Merge(*spec),
-                _ => Subject::Attention(*spec),
-            };
+        let vouched_for_good = |subject| {
             if !options.self_check {
                 self.settle(subject)?;
             }
-            keys.extend(vouched(self, subject)?.keys(operation, spec, &bucket)?);
-            self.settle(subject)?;
+            let runtime = vouched(self, subject)?;
+            self.settle(subject).map(|()| runtime)
+        };
+        others.into_iter().try_for_each(|subject| vouched_for_good(subject).map(drop))?;
+        for (operation, spec, bucket) in requests {
+            let subject = match operation {
+                Operation::Merge => Subject::Merge(*spec),
+                _ => Subject::Layer((*spec).into()),
+            };
+            let needed = vouched_for_good(subject)?.keys(operation, spec, &bucket)?;
+            keys.extend(needed.into_iter().map(KernelKey::erased));
         }
         (options.on_progress)(0, keys.len());
         for (key, done) in keys.iter().zip(1..) {

@@ -1,5 +1,8 @@
 //! Everything that is compiled into a program.
 
+use std::sync::Arc;
+
+use heedful_hal::Device;
 use serde::{Deserialize, Serialize};
 
 use crate::{Bucket, Spec};
@@ -98,4 +101,12 @@ impl<S> KernelKey<S> {
     pub fn with_variant(self, variant: u32) -> Self {
         Self { variant, ..self }
     }
+}
+
+/// A program from the cache, with the key that it was compiled for.
+pub struct Compiled<D: Device, S = Spec> {
+    /// What was compiled in.
+    pub key: KernelKey<S>,
+    /// The program.
+    pub program: Arc<D::Program>,
 }

@@ -6,6 +6,7 @@
 #[cfg(target_endian = "big")]
 compile_error!("Heedful's tensors are little-endian");
 
+mod any_spec;
 mod args;
 mod batch;
 mod blocks;
@@ -28,6 +29,7 @@ mod spec;
 mod wgsl;
 mod work;
 
+pub use any_spec::AnySpec;
 pub use args::{AppendArgs, AppendScales, AttendArgs, MergeArgs, Operand, Slot};
 pub use batch::{CheckedBatch, CheckedSequence, Span};
 pub use bucket::Bucket;
@@ -37,13 +39,13 @@ pub use cpu::ceilings as cpu_ceilings;
 pub use dtype::DType;
 pub use feature::Feature;
 pub use format::KvFormat;
-pub use key::{KernelKey, Role, Tile, Tiles};
+pub use key::{Compiled, KernelKey, Role, Tile, Tiles};
 pub use kv_type::{KvType, KvTypes};
 pub use linear::{
     CheckedStateBatch, CheckedStateSequence, ConvArgs, ConvSpec, DeltaArgs, DeltaSpec, Gate,
     HeadMap, Save, StateOrder,
 };
-pub use link::{Backend, Compiled, Kernels, Operation, Phase};
+pub use link::{Backend, Kernels, Operation, Phase};
 pub use mask::Mask;
-pub use operator::{AnySpec, Operator, OperatorKernels, OperatorPlan, Operators};
+pub use operator::{Operator, OperatorKernels, OperatorPlan, Operators};
 pub use spec::{KeyLists, Spec};

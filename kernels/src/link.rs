@@ -1,12 +1,10 @@
 //! The trait that joins attention to a device.
 
-use std::sync::Arc;
-
 use heedful_hal::{Device, DeviceError};
 
 use crate::{
-    AppendArgs, AttendArgs, Bucket, CheckedBatch, Feature, KernelKey, Mask, MergeArgs, Operators, Role, Spec,
-    Tile, Tiles,
+    AppendArgs, AttendArgs, Bucket, CheckedBatch, Compiled, Feature, KernelKey, Mask, MergeArgs,
+    Operators, Role, Spec, Tile, Tiles,
 };
 
 /// A device that can run attention. It is implemented for each device whose source type has
@@ -36,14 +34,6 @@ pub enum Phase {
     Prefill,
     /// A sequence with one new token.
     Decode,
-}
-
-/// A program from the cache, with the key that it was compiled for.
-pub struct Compiled<D: Device, S = Spec> {
-    /// What was compiled in.
-    pub key: KernelKey<S>,
-    /// The program.
-    pub program: Arc<D::Program>,
 }
 
 /// Attention kernels in one source language, implemented on [`Device::Source`].

@@ -12,53 +12,11 @@ use std::{
 };
 
 use heedful_hal::{Device, DeviceError, Memory};
-use serde::Serialize;
 
-use crate::{Bucket, Compiled, KernelKey, Spec, Wraps};
-
-/// The one list of operators. It calls the macro that it is given with a variant and a spec for each.
-#[doc(hidden)]
-#[macro_export]
-macro_rules! operators {
-    ($then:ident) => {
-        $then! {
-            DeltaRule($crate::DeltaSpec),
-            CausalConv($crate::ConvSpec)
-        }
-    };
-}
-
-macro_rules! any_spec {
-    ($($variant:ident($spec:ty)),+) => {
-        /// The spec of a layer of any operator.
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
-        #[serde(untagged)]
-        pub enum AnySpec {
-            /// Softmax attention.
-            Attention(Spec),
-            $(
-                #[doc = concat!("A layer of `", stringify!($variant), "`.")]
-                $variant($spec),
-            )+
-        }
-
-        $(impl From<$spec> for AnySpec {
-            fn from(spec: $spec) -> Self {
-                Self::$variant(spec)
-            }
-        })+
-    };
-}
-operators!(any_spec);
-
-impl From<Spec> for AnySpec {
-    fn from(spec: Spec) -> Self {
-        Self::Attention(spec)
-    }
-}
+use crate::{Bucket, Compiled, KernelKey, Wraps};
 
 /// An operator, which is known by the type of its spec.
-pub trait Operator: Copy + Debug + Into<AnySpec> + Send + Sync + 'static {
+pub trait Operator: Copy + Debug + Send + Sync + 'static {
     /// The name in messages and case files.
     const NAME: &'static str;
 
@@ -117,7 +75,7 @@ pub trait OperatorPlan<D: Device, O: Operator>: Send {
 #[must_use]
 pub struct Operators<D> {
     /// An `Arc<dyn OperatorKernels<D, O>>` under the id of each `O`.
-    kernels: HashMap<TypeId, Box<dyn Any + Send + Sync>>,
+    kernels: HashMap<TypeId, Arc<dyn Any + Send + Sync>>,
     device: PhantomData<fn(&D)>,
 }
 
@@ -130,13 +88,32 @@ impl<D: Device> Operators<D> {
     /// Adds an operator, or replaces its kernels.
     pub fn with<O: Operator>(mut self, kernels: impl OperatorKernels<D, O>) -> Self {
         let kernels: Arc<dyn OperatorKernels<D, O>> = Arc::new(kernels);
-        self.kernels.insert(TypeId::of::<O>(), Box::new(kernels));
+        self.kernels.insert(TypeId::of::<O>(), Arc::new(kernels));
         self
     }
 
     /// An operator's kernels, if the device has it.
     pub fn get<O: Operator>(&self) -> Option<&Arc<dyn OperatorKernels<D, O>>> {
         self.kernels.get(&TypeId::of::<O>())?.downcast_ref()
+    }
+
+    /// An operator's kernels, or a refusal that names it and `device`, whose operators these are.
+    pub fn require<O: Operator>(
+        &self,
+        device: &D,
+    ) -> Result<&dyn OperatorKernels<D, O>, DeviceError> {
+        self.get().map(Arc::as_ref).ok_or_else(|| {
+            let (operator, device) = (O::NAME, &device.info().name);
+            DeviceError::Unsupported(format!(
+                "the operator is {operator}, which {device} does not support"
+            ))
+        })
+    }
+}
+
+impl<D> Clone for Operators<D> {
+    fn clone(&self) -> Self {
+        Self { kernels: self.kernels.clone(), device: PhantomData }
     }
 }
 

@@ -8,27 +8,35 @@ use std::{any::Any, fmt};
 use heedful_hal::{Device, DeviceInfo, Launch, View, ViewMut};
 use heedful_kernels::{
     AppendArgs, AttendArgs, CheckedBatch, Compiled, KernelKey, Kernels, MergeArgs, Operation,
-    Phase, Role, Tile, Tiles,
+    Operators, Phase, Role, Tile, Tiles,
 };
 
 use super::{
     AnyMemory,
     erased::{AnyPlan, AnyProgram, AnySource, Erased, Held, Result},
+    operators::{Holder, passed_on},
 };
 use crate::{Backend, Bucket, Feature, Mask, Spec};
 
 /// Any device that can run attention, a port's included: see the [module](super).
-pub struct AnyDevice(Box<dyn Erased>);
+pub struct AnyDevice(Box<dyn Erased>, Operators<Self>);
 
 impl AnyDevice {
     /// Hides the type of `device`.
     pub fn new(device: impl Backend) -> Self {
-        Self(Box::new(Held(device)))
+        let operators = passed_on(&device);
+        Self(Box::new(Held(device)), operators)
     }
 
     /// The device inside, if it is a `D`.
     pub fn downcast_ref<D: Backend>(&self) -> Option<&D> {
         (&*self.0 as &dyn Any).downcast_ref::<Held<D>>().map(|held| &held.0)
+    }
+}
+
+impl Holder for AnyDevice {
+    fn held<D: Backend>(&self) -> Option<&D> {
+        self.downcast_ref()
     }
 }
 
@@ -91,6 +99,10 @@ impl Kernels<AnyDevice> for AnySource {
 
     fn features(device: &AnyDevice) -> Vec<Feature> {
         device.0.features()
+    }
+
+    fn operators(device: &AnyDevice) -> Operators<AnyDevice> {
+        device.1.clone()
     }
 
     fn keys(

@@ -188,14 +188,16 @@ fn inner_plan<D: Backend>(plan: &mut AnyPlan) -> Result<&mut PlanOf<D>> {
     Ok(&mut plan.ok_or_else(|| foreign("plan"))?.0)
 }
 
-fn inner_programs<D: Backend>(programs: Programs<'_, '_>) -> Result<Vec<Compiled<D>>> {
-    let inner = |(key, program): (KernelKey, &AnyProgram)| {
+pub(super) fn inner_programs<'p, D: Backend, S>(
+    programs: impl Iterator<Item = (KernelKey<S>, &'p AnyProgram)>,
+) -> Result<Vec<Compiled<D, S>>> {
+    let inner = |(key, program): (_, &AnyProgram)| {
         let program = Arc::clone(&program.0).downcast().map_err(|_| foreign("program"))?;
         Ok(Compiled { key, program })
     };
     programs.map(inner).collect()
 }
 
-fn foreign(what: &str) -> DeviceError {
+pub(super) fn foreign(what: &str) -> DeviceError {
     DeviceError::Invalid(format!("the {what} was made for another kind of device"))
 }

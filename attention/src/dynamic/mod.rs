@@ -29,6 +29,7 @@ mod device;
 mod erased;
 mod memory;
 mod name;
+mod operators;
 
 pub use device::AnyDevice;
 pub use erased::{AnyPlan, AnyProgram, AnySource};

@@ -48,7 +48,8 @@ pub(super) fn check_batch(batch: &StateBatch, checked: &mut CheckedStateBatch) -
         );
         next_place = [row, start + tokens];
         if tokens > 0 {
-            (needs.rows, needs.tokens) = (needs.rows.max(row + 1), needs.tokens.max(start + tokens));
+            (needs.rows, needs.tokens) =
+                (needs.rows.max(row + 1), needs.tokens.max(start + tokens));
         }
         let mut before = 0;
         for &(after, _) in saves {
@@ -110,7 +111,9 @@ fn check_slots_apart(batch: &CheckedStateBatch) -> Result<Option<(Use, usize)>> 
     let mut written = Vec::new();
     reserve(&mut written, batch.saves.len())?;
     for (sequence, each) in batch.sequences.iter().enumerate() {
-        written.extend(each.saves(batch).iter().map(|save| Use { slot: save.slot as usize, sequence }));
+        written.extend(
+            each.saves(batch).iter().map(|save| Use { slot: save.slot as usize, sequence }),
+        );
     }
     written.sort_unstable();
     for [first, second] in written.array_windows() {
@@ -125,7 +128,8 @@ fn check_slots_apart(batch: &CheckedStateBatch) -> Result<Option<(Use, usize)>> 
     }
     Ok(batch.sequences.iter().enumerate().find_map(|(sequence, each)| {
         let slot = each.start()?;
-        let writer = written[written.binary_search_by_key(&slot, |write| write.slot).ok()?].sequence;
+        let writer =
+            written[written.binary_search_by_key(&slot, |write| write.slot).ok()?].sequence;
         (writer != sequence).then_some((Use { slot, sequence }, writer))
     }))
 }

@@ -6,13 +6,13 @@ use heedful_kernels::{CheckedStateBatch, ConvArgs, Operand};
 use super::{
     ConvSpec, Recurrence, StatePlan, StateSpec,
     check::{Needs, check_dtype, just_when},
-    known_case,
+    known_case::{self, SLOTS, TOKENS, spread},
 };
 use crate::{
-    Backend, DType, Result, Runtime, Tensor, TensorMut,
+    Backend, DType, DeviceTensor, Result, Runtime, Tensor, TensorMut,
     error::ensure,
     limits::check_range,
-    operator::Served,
+    operator::{Known, Served},
     tensor::{
         Axis::{Any, Exactly},
         Form,
@@ -101,7 +101,8 @@ impl<'a, M: Memory + ?Sized> ConvInputs<'a, M> {
         );
 
         let axes = [Exactly("rows", 1), channels, Exactly("width", spec.width)];
-        let Operand { view, strides: [_, by_channel, by_tap], .. } = weight.operand(form("weight", axes))?;
+        let Operand { view, strides: [_, by_channel, by_tap], .. } =
+            weight.operand(form("weight", axes))?;
         let (shape, strides) = ([1, spec.width, spec.channels, 1], [0, by_tap, by_channel]);
         let weight = Operand { view, shape, strides };
         let bias = just_when(spec.bias, "bias", bias)?;
@@ -110,7 +111,10 @@ impl<'a, M: Memory + ?Sized> ConvInputs<'a, M> {
         let pool = [Any("slots"), Exactly("width - 1", spec.width - 1), channels];
         let initial = initial.map(|initial| initial.operand(form("initial", pool))).transpose()?;
         let states = states.map(|states| states.operand(form("states", pool))).transpose()?;
-        needs.check_pools(initial.map(|pool| pool.shape[0]), states.as_ref().map(|pool| pool.shape[0]))?;
+        needs.check_pools(
+            initial.map(|pool| pool.shape[0]),
+            states.as_ref().map(|pool| pool.shape[0]),
+        )?;
         Ok(ConvArgs { batch, x, weight, bias, initial, out, states })
     }
 }
@@ -150,7 +154,18 @@ impl Served for ConvSpec {
         self.dtype
     }
 
-    fn known_case<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Vec<(&'static str, Vec<f32>)>> {
-        known_case::convolution(runtime, *self)
+    fn known_case<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Known> {
+        let spec = *self;
+        let mut plan = CausalConv::new(runtime, spec)?.plan(&known_case::batch())?;
+        let (device, ConvSpec { channels, width, dtype, .. }) = (runtime.device(), spec);
+        let tensor = |shape: &[usize], seed| spread(device, (dtype, shape), seed, [-1.0, 1.0]);
+        let (x, weight) = (tensor(&[TOKENS, channels], 1)?, tensor(&[channels, width], 2)?);
+        let (bias, mut states) =
+            (tensor(&[channels], 3)?, tensor(&[SLOTS, width - 1, channels], 4)?);
+        let mut out = DeviceTensor::zeros(device, dtype, &[TOKENS, channels])?;
+        let bias = spec.bias.then(|| bias.view());
+        let inputs = ConvInputs { bias, ..ConvInputs::new(x.view(), weight.view()) };
+        plan.run(inputs, out.view_mut(), states.view_mut())?;
+        Ok(vec![("out", out.to_f32(device)?), ("states", states.to_f32(device)?)])
     }
 }

@@ -6,13 +6,13 @@ use heedful_kernels::{CheckedStateBatch, DeltaArgs};
 use super::{
     DeltaSpec, Gate, Recurrence, StateOrder, StatePlan, StateSpec,
     check::{Needs, check_dtype, just_when},
-    known_case,
+    known_case::{self, SLOTS, TOKENS, spread},
 };
 use crate::{
-    Backend, DType, Result, Runtime, Tensor, TensorMut,
+    Backend, DType, DeviceTensor, Result, Runtime, Tensor, TensorMut,
     error::ensure,
     limits::{MAX_HEADS, check_range},
-    operator::Served,
+    operator::{Known, Served},
     tensor::{
         Axis::{Any, Exactly},
         Form,
@@ -86,7 +86,8 @@ impl<'a, M: Memory + ?Sized> DeltaInputs<'a, M> {
         needs: &Needs,
     ) -> Result<DeltaArgs<'a, M>> {
         let Self { q, k, v, g, beta, scale, initial } = self;
-        let (k_heads, v_heads) = (Exactly("k_heads", spec.k_heads), Exactly("v_heads", spec.v_heads));
+        let (k_heads, v_heads) =
+            (Exactly("k_heads", spec.k_heads), Exactly("v_heads", spec.v_heads));
         let (k_dim, v_dim) = (Exactly("k_dim", spec.k_dim), Exactly("v_dim", spec.v_dim));
         let ([rows, tokens], rank) = (needs.token_axes(), q.shape().len());
         let q = q.operand(Form::rows("q", spec.dtype, [rows, tokens, k_heads], k_dim))?;
@@ -108,12 +109,19 @@ impl<'a, M: Memory + ?Sized> DeltaInputs<'a, M> {
         ensure!(scale.is_finite(), "scale is {scale}, but must be finite");
 
         let pool = |name| match spec.state_order {
-            StateOrder::KeyMajor => Form::rows(name, DType::F32, [Any("slots"), v_heads, k_dim], v_dim),
-            StateOrder::ValueMajor => Form::rows(name, DType::F32, [Any("slots"), v_heads, v_dim], k_dim),
+            StateOrder::KeyMajor => {
+                Form::rows(name, DType::F32, [Any("slots"), v_heads, k_dim], v_dim)
+            }
+            StateOrder::ValueMajor => {
+                Form::rows(name, DType::F32, [Any("slots"), v_heads, v_dim], k_dim)
+            }
         };
         let initial = initial.map(|initial| initial.operand(pool("initial"))).transpose()?;
         let states = states.map(|states| states.operand(pool("states"))).transpose()?;
-        needs.check_pools(initial.map(|pool| pool.shape[0]), states.as_ref().map(|pool| pool.shape[0]))?;
+        needs.check_pools(
+            initial.map(|pool| pool.shape[0]),
+            states.as_ref().map(|pool| pool.shape[0]),
+        )?;
         Ok(DeltaArgs { batch, q, k, v, g, beta, scale, initial, out, states })
     }
 }
@@ -161,7 +169,28 @@ impl Served for DeltaSpec {
         self.dtype
     }
 
-    fn known_case<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Vec<(&'static str, Vec<f32>)>> {
-        known_case::delta_rule(runtime, *self)
+    fn known_case<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Known> {
+        let spec = *self;
+        let mut plan = DeltaRule::new(runtime, spec)?.plan(&known_case::batch())?;
+        let (device, DeltaSpec { k_heads, v_heads, k_dim, v_dim, dtype, .. }) =
+            (runtime.device(), spec);
+        // Keys of about unit length keep the state from growing.
+        let key = (k_dim as f32).sqrt().recip();
+        let q = spread(device, (dtype, &[TOKENS, k_heads, k_dim]), 1, [-1.0, 1.0])?;
+        let k = spread(device, (dtype, &[TOKENS, k_heads, k_dim]), 2, [-key, key])?;
+        let v = spread(device, (dtype, &[TOKENS, v_heads, v_dim]), 3, [-1.0, 1.0])?;
+        let gates = if spec.gate == Gate::Channel { k_dim } else { 1 };
+        let g = spread(device, (DType::F32, &[TOKENS, v_heads, gates]), 4, [-1.0, 0.0])?;
+        let beta = spread(device, (DType::F32, &[TOKENS, v_heads]), 5, [0.0, 1.0])?;
+        let pool = [&[SLOTS][..], &spec.state_shape()].concat();
+        let mut states = spread(device, (DType::F32, &pool), 6, [-key, key])?;
+        let mut out = DeviceTensor::zeros(device, dtype, &[TOKENS, v_heads, v_dim])?;
+        let inputs = DeltaInputs {
+            g: (spec.gate != Gate::None).then(|| g.view()),
+            beta: spec.beta.then(|| beta.view()),
+            ..DeltaInputs::new(q.view(), k.view(), v.view())
+        };
+        plan.run(inputs, out.view_mut(), states.view_mut())?;
+        Ok(vec![("out", out.to_f32(device)?), ("states", states.to_f32(device)?)])
     }
 }

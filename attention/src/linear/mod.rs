@@ -36,4 +36,4 @@ pub use batch::{StateBatch, StateSequence};
 pub use conv::{CausalConv, ConvInputs, ConvPlan, MAX_CHANNELS, MAX_CONV_WIDTH};
 pub use delta::{DeltaInputs, DeltaPlan, DeltaRule, MAX_STATE_DIM};
 pub use heedful_kernels::{ConvSpec, DeltaSpec, Gate, HeadMap, StateOrder};
-pub use plan::{Recurrence, StatePlan, StateSpec};
+pub use plan::{Recurrence, StatePlan, StateSpec, check_spec};

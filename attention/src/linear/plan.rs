@@ -23,6 +23,11 @@ use crate::{
 /// [`ConvSpec`](super::ConvSpec).
 pub trait StateSpec: Served + Operator<Batch = CheckedStateBatch> {}
 
+/// Checks that `spec` is one that Heedful could serve, given a device that has its operator.
+pub fn check_spec(spec: &impl StateSpec) -> Result<()> {
+    spec.check()
+}
+
 /// A kind of layer on a device, and the maker of its plans: a [`DeltaRule`](super::DeltaRule) or a
 /// [`CausalConv`](super::CausalConv). It is cheap to make and to clone.
 pub struct Recurrence<D: Backend, S> {

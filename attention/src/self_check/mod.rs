@@ -11,7 +11,8 @@ use heedful_hal::{DeviceError, DeviceKind};
 use heedful_kernels::Operation;
 
 use crate::{
-    Backend, Cpu, DType, DeviceTensor, Error, MergePlan, Products, Result, Runtime, Spec,
+    AnySpec, Backend, Cpu, DType, DeviceTensor, Error, MergePlan, Products, Result, Runtime, Spec,
+    operator::{AnyServed, Kind, kind_of},
     runtime::{Subject, Verdict},
 };
 
@@ -43,7 +44,7 @@ fn judge<D: Backend>(runtime: &Runtime<D>, subject: Subject) -> Result<Verdict> 
         Err(fault @ Error::SelfCheck(_)) => fault,
         other => return other.map(|()| Ok(false)),
     };
-    let Subject::Attention(spec) = subject else { return Ok(Err(fault)) };
+    let Subject::Layer(AnySpec::Attention(spec)) = subject else { return Ok(Err(fault)) };
     let keys = |apart: &Runtime<D>| apart.keys(Operation::Attend, &spec, &case::bucket());
     if keys(&plain) == keys(&usual) || check(&plain).is_err() {
         return Ok(Err(fault));
@@ -56,7 +57,10 @@ fn judge<D: Backend>(runtime: &Runtime<D>, subject: Subject) -> Result<Verdict> 
 fn run<D: Backend>(runtime: &Runtime<D>, subject: Subject) -> Result<()> {
     let check = || {
         let of_subject = || match subject {
-            Subject::Attention(spec) => check_attention(runtime, spec),
+            Subject::Layer(spec) => match kind_of(&spec) {
+                Kind::Attention(&spec) => check_attention(runtime, spec),
+                Kind::Other(operator) => check_operator(runtime, spec.operator(), operator),
+            },
             Subject::Merge(spec) => check_merge(runtime, spec),
         };
         // What a device declines, it cannot get wrong.
@@ -111,22 +115,41 @@ fn check_merge<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<()> {
     compare_results("a merge", spec, &case::merge(runtime, spec)?, &case::merge(&cpu()?, spec)?)
 }
 
+fn check_operator<D: Backend>(
+    runtime: &Runtime<D>,
+    name: &str,
+    operator: &dyn AnyServed<D>,
+) -> Result<()> {
+    let [got, expected] = operator.known_cases(runtime, &cpu()?)?;
+    got.iter().zip(expected).try_for_each(|((result, got), (_, expected))| {
+        let tolerance = tolerance(operator.dtype());
+        compare(&format!("{name}'s {result}"), got, &expected, tolerance, rms(&expected))
+    })
+}
+
 fn cpu() -> Result<Runtime<Cpu>> {
     let cpu = Cpu::builder().threads(1).products(Products::F32);
     Ok(Runtime::new(cpu.build()?))
 }
 
 fn compare_results(what: &str, spec: Spec, got: &Results, expected: &Results) -> Result<()> {
-    // Twice the stated tolerance, since the CPU may use its own share.
-    let tolerance = match spec.dtype {
+    let (tolerance, rms) = (tolerance(spec.dtype), rms(&expected[0]));
+    compare(&format!("{what}'s out"), &got[0], &expected[0], tolerance, rms)?;
+    compare(&format!("{what}'s lse"), &got[1], &expected[1], tolerance, 1.0)
+}
+
+/// Twice the stated tolerance, since the CPU may use its own share.
+fn tolerance(dtype: DType) -> f32 {
+    match dtype {
         DType::F16 => 8e-3,
         DType::BF16 => 6e-2,
         _ => 1e-4,
-    };
-    let squares = expected[0].iter().filter(|x| x.is_finite()).map(|x| x * x);
-    let rms = (squares.sum::<f32>() / expected[0].len() as f32).sqrt();
-    compare(&format!("{what}'s out"), &got[0], &expected[0], tolerance, rms)?;
-    compare(&format!("{what}'s lse"), &got[1], &expected[1], tolerance, 1.0)
+    }
+}
+
+fn rms(values: &[f32]) -> f32 {
+    let squares = values.iter().filter(|x| x.is_finite()).map(|x| x * x);
+    (squares.sum::<f32>() / values.len() as f32).sqrt()
 }
 
 fn compare(what: &str, got: &[f32], expected: &[f32], tolerance: f32, floor: f32) -> Result<()> {

@@ -34,8 +34,12 @@ impl Form {
         Self { name, dtype, outer, inner: Some(inner) }
     }
 
+    pub fn numbers(name: &'static str, dtype: DType, outer: [Axis; 3]) -> Self {
+        Self { name, dtype, outer, inner: None }
+    }
+
     pub fn lse(name: &'static str, outer: [Axis; 3]) -> Self {
-        Self { name, dtype: DType::F32, outer, inner: None }
+        Self::numbers(name, DType::F32, outer)
     }
 
     fn axes(&self) -> impl Iterator<Item = Axis> {
@@ -107,6 +111,22 @@ impl<'a, M: Memory + ?Sized> Tensor<'a, M> {
     pub(crate) fn operand(&self, form: Form) -> Result<Operand<View<'a, M>>> {
         let Operand { view: bytes, shape, strides } = self.checked(&form)?;
         Ok(Operand { view: self.view.slice(bytes)?, shape, strides })
+    }
+
+    /// A tensor with one axis, of any stride, as the third of an operand.
+    pub(crate) fn vector(
+        &self,
+        name: &str,
+        wanted: DType,
+        axis: Axis,
+    ) -> Result<Operand<View<'a, M>>> {
+        let (dtype, shape, elements) = (self.dtype, self.shape(), self.layout.elements());
+        ensure!(dtype == wanted, "{name} is {dtype}, but must be {wanted}");
+        let fits = matches!(*shape, [size] if axis.admits(size));
+        ensure!(fits, "{name} has shape {shape:?}, but must be [{axis}]");
+        let view = self.view.slice(elements.start * dtype.size()..elements.end * dtype.size())?;
+        let stride = if shape[0] > 1 { self.strides()[0] } else { 0 };
+        Ok(Operand { view, shape: [1, 1, shape[0], 1], strides: [0, 0, stride] })
     }
 
     /// The view of a tensor with one f32 for each query head.

@@ -46,7 +46,12 @@ impl Kernel for ConvSpec {
     }
 
     fn extent(&self, _: &CpuLimits) -> Extent {
-        Extent { heads: 1, columns: self.channels, column_step: 4 * MAX_LANES, work: WORK_PER_ELEMENT }
+        Extent {
+            heads: 1,
+            columns: self.channels,
+            column_step: 4 * MAX_LANES,
+            work: WORK_PER_ELEMENT,
+        }
     }
 
     fn split<'a>(&self, args: Self::Args<'a, [u8]>) -> (Inputs<'a>, Shared<'a>) {

@@ -161,7 +161,9 @@ impl Place<'_> {
         let start = self.columns.start + panel * width;
         let shape = [self.spec.k_dim, width.min(self.columns.end - start)];
         match self.spec.state_order {
-            StateOrder::KeyMajor => Part { origin: [slot, self.head, 0, start], axes: [2, 3], shape },
+            StateOrder::KeyMajor => {
+                Part { origin: [slot, self.head, 0, start], axes: [2, 3], shape }
+            }
             StateOrder::ValueMajor => {
                 Part { origin: [slot, self.head, start, 0], axes: [3, 2], shape }
             }
@@ -224,7 +226,8 @@ impl<S: Simd, const W: usize> Staged<'_, S, W> {
             beta.part(place.numbers(tokens)).read(simd, self.beta, 0);
         }
         if let Some(g) = inputs.g {
-            let gates = if spec.gate == Gate::Channel { &mut *self.decay } else { &mut *self.gates };
+            let gates =
+                if spec.gate == Gate::Channel { &mut *self.decay } else { &mut *self.gates };
             g.part(place.gates(tokens)).read(simd, gates, pitch);
         }
         simd.enter(

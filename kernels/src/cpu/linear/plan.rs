@@ -138,7 +138,8 @@ impl<D: CpuDevice, K: Kernel> OperatorPlan<D, K> for Plan<D, K> {
     unsafe fn run(&mut self, device: &D, args: K::Args<'_, [u8]>) -> Result<(), DeviceError> {
         let (inputs, shared) = self.spec.split(args);
         let Shared { batch, out, out_dtype, initial, states, state_dtype } = shared;
-        let no_states = || Operand { view: ViewMut::new(&mut [][..]), shape: [0; 4], strides: [0; 3] };
+        let no_states =
+            || Operand { view: ViewMut::new(&mut [][..]), shape: [0; 4], strides: [0; 3] };
         let states = states.unwrap_or_else(no_states);
         let params = Params::<K> {
             spec: self.spec,
