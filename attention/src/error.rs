@@ -28,7 +28,6 @@ pub enum Error {
     Unsupported(String),
     /// A file could not be read, understood or written.
     #[error("{}: {message}", path.display())]
-    #[non_exhaustive]
     File {
         /// The file.
         path: PathBuf,
@@ -91,6 +90,8 @@ impl Shortage {
 }
 
 /// Returns [`Error::Invalid`] with a formatted message unless the condition holds.
+#[doc(hidden)]
+#[macro_export]
 macro_rules! ensure {
     ($condition:expr, $($message:tt)+) => {
         let holds: bool = $condition;

@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 
 /// What happens when a plan needs a new program after [`Runtime::warm_up`](crate::Runtime::warm_up).
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum LateCompile {
     /// Planning fails with [`Error::CompileAfterWarmUp`](crate::Error::CompileAfterWarmUp).
     #[default]

@@ -12,7 +12,8 @@ fn layout(format: KvFormat) -> (usize, bool) {
         KvFormat::Q4_1 => (4, true),
         KvFormat::Q5_0 => (5, false),
         KvFormat::Q5_1 => (5, true),
-        _ => (4, false),
+        KvFormat::Q4_0 | KvFormat::Iq4Nl => (4, false),
+        KvFormat::Elements | KvFormat::Scaled { .. } => unreachable!("{format} has no blocks"),
     }
 }
 

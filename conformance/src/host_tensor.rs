@@ -62,12 +62,6 @@ impl HostTensor {
         Self::from_fn(dtype, shape, |_| unit_uniform(&mut rng))
     }
 
-    /// Waits for the device, and copies a tensor from it.
-    pub fn download<D: Device>(device: &D, tensor: &DeviceTensor<D>) -> Result<Self> {
-        let view = tensor.view();
-        Self::from_bytes(view.dtype(), view.shape(), tensor.to_bytes(device)?)
-    }
-
     /// Copies the tensor to a device.
     pub fn upload<D: Device>(&self, device: &D) -> Result<DeviceTensor<D>> {
         DeviceTensor::from_bytes(device, self.dtype, &self.shape, &self.bytes)

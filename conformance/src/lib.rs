@@ -29,6 +29,7 @@ mod visibility;
 
 pub use case::{Case, CaseSequence};
 pub use checks::Check;
+use heedful::ensure;
 pub use host_tensor::HostTensor;
 pub use recipe::{Recipe, Values};
 pub use reference::Reference;
@@ -40,14 +41,3 @@ pub use tolerance::{Comparison, compare_lse, compare_out, tolerance};
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/conformance.md")]
 struct Guide;
-
-/// Returns [`heedful::Error::Invalid`] with a formatted message unless the condition holds.
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)+) => {
-        let holds: bool = $condition;
-        if !holds {
-            return Err(heedful::Error::Invalid(format!($($message)+)));
-        }
-    };
-}
-pub(crate) use ensure;

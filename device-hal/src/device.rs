@@ -118,7 +118,6 @@ pub struct Launch<'a, 'm, M: Memory + ?Sized> {
 ///
 /// A launch with an empty grid runs nothing, but its hint applies to the launches being kept.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Handover {
     /// It should start now.
     #[default]
@@ -144,7 +143,6 @@ impl<'a, 'm, M: Memory + ?Sized> Launch<'a, 'm, M> {
 
 /// The sort of hardware behind a device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum DeviceKind {
     /// The host's own cores.
     Cpu,

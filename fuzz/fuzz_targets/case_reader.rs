@@ -48,8 +48,7 @@ fn valid_file(rng: &mut fastrand::Rng) -> Option<Vec<u8>> {
         spec = spec.with_key_lists(rng.usize(..3), rng.usize(1..3));
     }
     spec = match rng.u8(..6) {
-        0 => spec.with_v_head_dim(32).with_v_format(KvFormat::Q8_0),
-        1 => spec.with_v_head_dim(32).with_v_format(KvFormat::Q4_0),
+        0 | 1 => spec.with_v_head_dim(32).with_v_format(*rng.choice(KvFormat::BLOCKS)?),
         2 => spec.with_kv_dtype(DType::I8).with_kv_format(KvFormat::Scaled { groups: 2 }),
         _ => spec,
     };
@@ -66,14 +65,12 @@ fn edit_header(file: &[u8], rng: &mut fastrand::Rng) -> Option<Vec<u8>> {
     let (header, data) = rest.split_at_checked(u64::from_le_bytes(*len).try_into().ok()?)?;
     let mut header: serde_json::Map<String, Value> = serde_json::from_slice(header).ok()?;
     let name = rng.choice(header.keys().cloned().collect::<Vec<_>>())?;
-    let size = rng.choice([0, 0, 1, 2, 3, 577, 1 << 24, 1 << 31, 1 << 40, 1 << 60, u64::MAX])?;
+    let size = rng.choice([0, 0, 1, 2, 3, 1025, 1 << 24, 1 << 31, 1 << 40, 1 << 60, u64::MAX])?;
     let entry = header[&name].as_object_mut()?;
     match (name.as_str(), rng.u8(..8)) {
         (_, 0) => drop(header.remove(&name)),
         ("__metadata__", _) => {
-            let keys = "causal window_left window_right chunk scale softcap k_scale kv_layout check \
-                        index_block invariant k_format v_format";
-            let (size, keys) = (size.to_string(), keys.split(' ').collect::<Vec<_>>());
+            let (size, keys) = (size.to_string(), Vec::from_iter(Case::OPTIONS.split(", ")));
             let value =
                 rng.choice([&size, &size, "-1", "True", "HND", "1e-50", "append", "q4_0"])?;
             entry.insert(rng.choice(keys)?.into(), value.into());

@@ -26,7 +26,6 @@ use strum::{Display, IntoStaticStr, VariantArray};
 )]
 #[strum(serialize_all = "lowercase")]
 #[serde(into = "&str", try_from = "String")]
-#[non_exhaustive]
 pub enum DType {
     /// IEEE single precision.
     F32,

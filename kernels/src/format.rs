@@ -17,7 +17,6 @@ use crate::{
 /// assert_eq!(KvFormat::Q8_0.decode_blocks(&block).unwrap(), values);
 /// ```
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[non_exhaustive]
 pub enum KvFormat {
     /// Each element is its own value.
     #[default]

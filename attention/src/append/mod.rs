@@ -169,7 +169,9 @@ impl<D: Backend> AppendPlan<D> {
         keys: impl Into<Option<AppendTensors<'a, D::Memory>>>,
         values: impl Into<Option<AppendTensors<'a, D::Memory>>>,
     ) -> Result<()> {
-        let [keys, values] = self.checked_both([keys.into(), values.into()])?;
+        let [k_stored, v_stored] = Stored::of(&self.spec);
+        let keys = keys.into().map(|keys| self.checked(k_stored, keys)).transpose()?;
+        let values = values.into().map(|values| self.checked(v_stored, values)).transpose()?;
         for (programs, args) in [(&self.keys, keys), (&self.values, values)] {
             let Some(args) = args else { continue };
             // SAFETY: `checked` has matched the tensors to the spec that the programs were compiled
@@ -177,27 +179,6 @@ impl<D: Backend> AppendPlan<D> {
             unsafe { D::Source::append(self.runtime.device(), programs, args) }?;
         }
         Ok(())
-    }
-
-    /// Refuses what [`write`](Self::write) would, and writes nothing.
-    ///
-    /// It is for K and V that interleave in one buffer, and so cannot be borrowed together: check
-    /// the values, then write the keys, then the values.
-    pub fn check<'a>(
-        &'a self,
-        keys: impl Into<Option<AppendTensors<'a, D::Memory>>>,
-        values: impl Into<Option<AppendTensors<'a, D::Memory>>>,
-    ) -> Result<()> {
-        self.checked_both([keys.into(), values.into()]).map(drop)
-    }
-
-    fn checked_both<'a>(
-        &'a self,
-        [keys, values]: [Option<AppendTensors<'a, D::Memory>>; 2],
-    ) -> Result<[Option<AppendArgs<'a, D::Memory>>; 2]> {
-        let [k_stored, v_stored] = Stored::of(&self.spec);
-        let keys = keys.map(|keys| self.checked(k_stored, keys)).transpose()?;
-        Ok([keys, values.map(|values| self.checked(v_stored, values)).transpose()?])
     }
 
     fn checked<'a>(

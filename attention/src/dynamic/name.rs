@@ -13,7 +13,6 @@ use crate::{Error, Result};
     Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Display, IntoStaticStr, VariantArray,
 )]
 #[strum(serialize_all = "lowercase")]
-#[non_exhaustive]
 pub enum Family {
     /// The host's cores.
     #[default]

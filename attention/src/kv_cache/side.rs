@@ -7,7 +7,6 @@ use crate::{
 
 /// The order of a page's elements in memory. Results do not depend on it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum KvLayout {
     /// `[pages, page_size, kv_heads, dim]`, also called NHD.
     #[default]

@@ -49,7 +49,6 @@ impl Prompt {
 
 /// How a group's tokens lie in the engine's tensors.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Layout {
     /// All the prompts end to end in one row, with the padding after the last.
     Merged,

@@ -45,18 +45,13 @@ pub struct Strided<V> {
 }
 
 /// A Rust type that host tensors can be made of.
-pub trait Element: bytemuck::Pod + sealed::Sealed {
+pub trait Element: bytemuck::Pod {
     /// The matching element type.
     const DTYPE: DType;
 }
 
-mod sealed {
-    pub trait Sealed {}
-}
-
 macro_rules! elements {
     ($($type:ty => $dtype:ident),*) => {$(
-        impl sealed::Sealed for $type {}
         impl Element for $type {
             const DTYPE: DType = DType::$dtype;
         }

@@ -1,7 +1,7 @@
 //! Checks that a case's fields agree. Errors use the names and shapes of a case file.
 
 use heedful::{
-    DType, Error, KvLayout, Result, Spec,
+    DType, Error, KeyLists, KvLayout, Result, Spec,
     limits::{MAX_HEAD_DIM, MAX_HEADS, MAX_KEYS, MAX_OFFSET, MAX_PAGES, MAX_SEQS, check_spec},
 };
 
@@ -11,13 +11,7 @@ use crate::{Case, CaseSequence, HostTensor, ensure, visibility};
 impl Case {
     /// Checks the whole case, and gives the kind of layer that it needs.
     pub fn spec(&self) -> Result<Spec> {
-        let mut spec = self.check_qkv()?;
-        (spec.softcap, spec.sinks) = (self.softcap.is_some(), self.sinks.is_some());
-        spec.alibi = self.alibi_slopes.is_some();
-        (spec.mask, spec.bias) = (self.mask_tensor.is_some(), self.bias.is_some());
-        spec.invariant = self.invariant;
-        spec.key_ranges = self.check_key_ranges()?;
-        spec = self.check_key_lists(spec)?;
+        let spec = self.describe()?;
         check_spec(&spec)?;
         self.mask.check()?;
         self.check_numbers()?;
@@ -27,7 +21,7 @@ impl Case {
         Ok(spec)
     }
 
-    fn check_qkv(&self) -> Result<Spec> {
+    fn describe(&self) -> Result<Spec> {
         let (k, v, axes) = match self.paged {
             None => ("k", "v", "keys, kv_heads"),
             Some(KvLayout::HeadMajor) => ("k_cache", "v_cache", "pages, kv_heads, page_size"),
@@ -79,11 +73,26 @@ impl Case {
             page_size.is_none() || pages <= MAX_PAGES,
             "{k} has {pages} pages, but the limit is {MAX_PAGES}"
         );
-        let mut spec = Spec::new(q_heads, kv_heads, head_dim, self.q.dtype());
-        (spec.k_dtype, spec.v_dtype) = (self.k.dtype(), self.v.dtype());
-        (spec.v_head_dim, spec.page_size) = (v_head_dim, page_size);
-        (spec.k_format, spec.v_format) = (k_format, v_format);
-        Ok(spec)
+        Ok(Spec {
+            q_heads,
+            kv_heads,
+            head_dim,
+            v_head_dim,
+            dtype: self.q.dtype(),
+            k_dtype: self.k.dtype(),
+            v_dtype: self.v.dtype(),
+            k_format,
+            v_format,
+            page_size,
+            softcap: self.softcap.is_some(),
+            sinks: self.sinks.is_some(),
+            alibi: self.alibi_slopes.is_some(),
+            mask: self.mask_tensor.is_some(),
+            bias: self.bias.is_some(),
+            key_ranges: self.check_key_ranges()?,
+            key_lists: self.check_key_lists(kv_heads)?,
+            invariant: self.invariant,
+        })
     }
 
     /// The most ranges that a query has, if the case has key ranges.
@@ -110,16 +119,16 @@ impl Case {
         Ok(Some(count))
     }
 
-    fn check_key_lists(&self, spec: Spec) -> Result<Spec> {
-        let (tokens, kv_heads, block) = (self.q.shape()[0], spec.kv_heads, self.index_block);
+    fn check_key_lists(&self, kv_heads: usize) -> Result<Option<KeyLists>> {
+        let (tokens, block) = (self.q.shape()[0], self.index_block);
         let Some(lists) = &self.key_indices else {
             ensure!(block == 1, "index_block is {block}, but key_indices is not given");
-            return Ok(spec);
+            return Ok(None);
         };
         check_dtype("key_indices", lists, DType::I32)?;
         match *lists.shape() {
             [held, heads, entries] if held == tokens && (heads == kv_heads || heads == 1) => {
-                Ok(spec.with_key_lists(entries, block))
+                Ok(Some(KeyLists { entries, index_block: block }))
             }
             _ => {
                 let axes = format!("tokens = {tokens}, kv_heads = {kv_heads} or 1, entries");

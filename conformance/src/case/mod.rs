@@ -96,12 +96,6 @@ impl CaseSequence {
         Self { query_len, seq_len, ..Self::default() }
     }
 
-    /// Gives it a row of the block table.
-    #[must_use]
-    pub fn with_pages(self, pages: impl IntoIterator<Item: Into<i64>>) -> Self {
-        Self { pages: pages.into_iter().map(Into::into).collect(), ..self }
-    }
-
     pub(crate) fn to_sequence(&self) -> Sequence {
         let sequence = Sequence::new(self.query_len, self.seq_len).k_offset(self.k_offset);
         self.q_offset.map_or(sequence, |position| sequence.q_offset(position))

@@ -9,9 +9,12 @@ use crate::Case;
 const VERSION_KEY: &str = "format_version";
 const VERSION: &str = "1";
 
-const KEYS: &str = "causal, window_left, window_right, chunk, scale, softcap, k_scale, v_scale, \
-                    k_format, v_format, kv_layout, index_block, invariant, staging, check, format \
-                    and format_version";
+impl Case {
+    /// The keys that a file's metadata may have.
+    pub const OPTIONS: &str = "causal, window_left, window_right, chunk, scale, softcap, k_scale, \
+                               v_scale, k_format, v_format, kv_layout, index_block, invariant, \
+                               staging, check, format, format_version";
+}
 
 /// Comes before all other checks, since a later version may have other keys and tensors.
 pub(super) fn check_version(metadata: &BTreeMap<String, String>) -> Result<()> {
@@ -71,7 +74,8 @@ pub(super) fn apply(case: &mut Case, key: &str, text: &str) -> Result<()> {
         "check" => case.check = Some(by_name(key, &value)?),
         "format" | VERSION_KEY => {}
         _ => {
-            let message = format!("the metadata key {key:?} is unknown: the keys are {KEYS}");
+            let keys = Case::OPTIONS;
+            let message = format!("the metadata key {key:?} is unknown: the keys are {keys}");
             return Err(Error::Invalid(message));
         }
     }

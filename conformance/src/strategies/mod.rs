@@ -23,6 +23,20 @@ use strum::VariantArray;
 
 use crate::{Check, Recipe, Staging, Values, recipe::can_be_latent};
 
+/// The field of a spec that turns an option on.
+pub(crate) type Switch = fn(&mut Spec) -> &mut bool;
+
+/// The options that are just on or off, each with its row in a report. The suite draws, counts and
+/// shrinks whatever is here.
+pub(crate) const SWITCHES: [(&str, Feature, Switch); 6] = [
+    ("softcap", Feature::Softcap, |spec| &mut spec.softcap),
+    ("sinks", Feature::Sinks, |spec| &mut spec.sinks),
+    ("ALiBi", Feature::Alibi, |spec| &mut spec.alibi),
+    ("mask tensor", Feature::Mask, |spec| &mut spec.mask),
+    ("bias", Feature::Bias, |spec| &mut spec.bias),
+    ("invariant", Feature::Invariant, |spec| &mut spec.invariant),
+];
+
 /// Numbers up to `max`: mostly on or beside a power of two, or a multiple of one of `units`.
 pub fn boundaries(max: usize, units: &[usize]) -> impl Strategy<Value = usize> + use<> {
     let powers = (3..usize::BITS).map(|bit| 1 << bit).flat_map(|p: usize| [p, p + p / 2]);
@@ -38,8 +52,8 @@ pub fn boundaries(max: usize, units: &[usize]) -> impl Strategy<Value = usize> +
     .prop_map(move |number| number.min(max))
 }
 
-/// Any types, groups, head sizes and page size, and any of [`Feature::BASELINE`] together.
-fn baseline_specs() -> impl Strategy<Value = Spec> {
+/// Any types, groups and page size, and any head size that all of Heedful's devices take.
+fn plain_specs() -> impl Strategy<Value = Spec> {
     let heads =
         (select(&[1, 1, 1, 2, 2, 2, 3, 4, 8][..]), select(&[1, 1, 2, 3, 4, 5, 7, 8, 16, 33][..]));
     let dim = || {
@@ -53,14 +67,13 @@ fn baseline_specs() -> impl Strategy<Value = Spec> {
     let stored = |probability| option::weighted(probability, select(DType::FLOATS));
     let dtypes = (select(&[DType::F32, DType::F16, DType::BF16][..]), stored(0.4), stored(0.15));
     let page_size = option::weighted(0.6, select(&[16, 16, 1, 2, 3, 7, 32, 48, 64, 128, 256][..]));
-    (heads, dims, dtypes, page_size, [weighted(0.2); 5]).prop_map(
-        |((kv_heads, group), (dim, v_dim), (dtype, kv_dtype, v_dtype), page_size, features)| {
-            let mut spec = Spec::new(kv_heads * group, kv_heads, dim, dtype)
-                .with_v_head_dim(v_dim.unwrap_or(dim))
-                .with_kv_dtype(kv_dtype.unwrap_or(dtype));
-            (spec.v_dtype, spec.page_size) = (v_dtype.unwrap_or(spec.v_dtype), page_size);
-            [spec.softcap, spec.sinks, spec.alibi, spec.mask, spec.bias] = features;
-            spec
+    (heads, dims, dtypes, page_size).prop_map(
+        |((kv_heads, group), (dim, v_dim), (dtype, k_dtype, v_dtype), page_size)| Spec {
+            v_head_dim: v_dim.unwrap_or(dim),
+            k_dtype: k_dtype.unwrap_or(dtype),
+            v_dtype: v_dtype.or(k_dtype).unwrap_or(dtype),
+            page_size,
+            ..Spec::new(kv_heads * group, kv_heads, dim, dtype)
         },
     )
 }
@@ -87,25 +100,23 @@ pub fn specs_with(features: &[Feature]) -> impl Strategy<Value = Spec> + use<> {
         2 => [option::weighted(0.7, storage()), option::weighted(0.7, storage())],
     ];
     let known = [features, Feature::BASELINE].concat();
-    let later = (ranges, lists, weighted(0.25), stored);
-    (baseline_specs(), later).prop_map(move |(spec, (ranges, lists, invariant, [k, v]))| {
-        let options: [&dyn Fn(Spec) -> Spec; 5] = [
+    let drawn = (plain_specs(), [weighted(0.2); SWITCHES.len()], ranges, lists, stored);
+    drawn.prop_map(move |(mut spec, switches, ranges, lists, [k, v])| {
+        for ((_, feature, switch), is_on) in SWITCHES.into_iter().zip(switches) {
+            *switch(&mut spec) = is_on && known.contains(&feature);
+        }
+        let options: [&dyn Fn(Spec) -> Spec; 4] = [
             &|spec| ranges.map_or(spec, |count| spec.with_key_ranges(count)),
             &|spec| lists.map_or(spec, |(entries, block)| spec.with_key_lists(entries, block)),
-            &|spec| if invariant { spec.with_invariant() } else { spec },
-            &|mut spec| {
-                if let Some((format, dtype)) = k {
-                    (spec.k_format, spec.k_dtype) = (format, dtype);
-                    spec.head_dim = in_whole_groups(spec.head_dim, format);
-                }
-                spec
+            &|spec| {
+                let Some((k_format, k_dtype)) = k else { return spec };
+                let head_dim = in_whole_groups(spec.head_dim, k_format);
+                Spec { k_format, k_dtype, head_dim, ..spec }
             },
-            &|mut spec| {
-                if let Some((format, dtype)) = v {
-                    (spec.v_format, spec.v_dtype) = (format, dtype);
-                    spec.v_head_dim = in_whole_groups(spec.v_head_dim, format);
-                }
-                spec
+            &|spec| {
+                let Some((v_format, v_dtype)) = v else { return spec };
+                let v_head_dim = in_whole_groups(spec.v_head_dim, v_format);
+                Spec { v_format, v_dtype, v_head_dim, ..spec }
             },
         ];
         let is_known = |spec: &Spec| spec.features().all(|feature| known.contains(&feature));

@@ -2,7 +2,7 @@
 
 use std::vec;
 
-use heedful::{DType, Error, KvFormat, Result, Spec};
+use heedful::{DType, Error, Feature, KvFormat, Result, Spec};
 use proptest::{
     prelude::any,
     strategy::{BoxedStrategy, Strategy, ValueTree},
@@ -126,8 +126,7 @@ fn is_claimed(scope: &Scope, spec: &Spec) -> bool {
 /// The specs that every run starts with, so that even a short one meets each feature.
 fn opening_specs() -> Vec<Spec> {
     use DType::*;
-    let mut mixed = Spec::new(3, 1, 5, F32).with_v_head_dim(3).with_kv_dtype(F8E5M2).paged(3);
-    mixed.v_dtype = BF16;
+    let mixed = Spec { v_head_dim: 3, k_dtype: F8E5M2, v_dtype: BF16, ..Spec::new(3, 1, 5, F32) };
     let scaled = |groups| KvFormat::Scaled { groups };
     // Each of the other block formats is K's once, and V's once.
     let others = &KvFormat::BLOCKS[2..];
@@ -141,18 +140,23 @@ fn opening_specs() -> Vec<Spec> {
         Spec::new(2, 1, 16, F32).with_softcap().with_alibi(),
         Spec::new(2, 2, 24, F16).with_mask().with_bias(),
         Spec::new(4, 2, 32, F16).with_kv_dtype(F8E4M3).paged(32),
-        mixed,
+        mixed.paged(3),
         Spec::new(4, 1, 576, BF16).with_v_head_dim(512).paged(16),
         Spec::new(4, 2, 32, F16).paged(16).with_key_ranges(3),
         Spec::new(4, 2, 32, BF16).paged(16).with_key_lists(6, 24),
-        Spec::new(4, 1, 32, F16).paged(16).with_invariant(),
         Spec::new(4, 2, 64, F16).paged(16).with_kv_format(KvFormat::Q8_0),
         Spec::new(2, 1, 96, F32).paged(5).with_kv_format(KvFormat::Q4_0),
         Spec::new(4, 2, 32, BF16).paged(16).with_kv_dtype(I8).with_kv_format(scaled(1)),
         Spec::new(2, 2, 64, F32).paged(8).with_kv_dtype(F8E4M3).with_kv_format(scaled(4)),
         Spec::new(8, 1, 48, F32).with_v_head_dim(32).with_key_lists(70, 1),
     ];
-    specs.into_iter().chain(of_others).collect()
+    let later = strategies::SWITCHES.into_iter().filter(|it| !Feature::BASELINE.contains(&it.1));
+    let of_later = later.map(|(.., switch)| {
+        let mut spec = Spec::new(4, 1, 32, F16).paged(16);
+        *switch(&mut spec) = true;
+        spec
+    });
+    specs.into_iter().chain(of_later).chain(of_others).collect()
 }
 
 fn draw<S: Strategy>(strategy: &S, runner: &mut TestRunner) -> Result<S::Value> {

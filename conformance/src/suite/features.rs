@@ -3,7 +3,10 @@
 use heedful::{DType, Feature, KvFormat, KvLayout, Mask, Spec};
 use strum::VariantArray;
 
-use crate::{CaseSequence, Check, Recipe, Staging, Values, strategies::feature_of};
+use crate::{
+    CaseSequence, Check, Recipe, Staging, Values,
+    strategies::{SWITCHES, feature_of},
+};
 
 pub(super) struct Trait {
     pub name: String,
@@ -93,17 +96,11 @@ fn of_claimed_features(recipe: &Recipe) -> Vec<(&'static str, Feature, bool)> {
         ("token-major pages", Paged, uses(Paged) && recipe.kv_layout == KvLayout::TokenMajor),
         ("head-major pages", Paged, uses(Paged) && recipe.kv_layout == KvLayout::HeadMajor),
         ("shared pages", Paged, shares_pages(recipe)),
-        plain("softcap", Softcap),
-        plain("sinks", Sinks),
-        plain("ALiBi", Alibi),
-        plain("mask tensor", Mask),
         ("mask that hides tiles", Mask, spec.mask && recipe.hides_tiles),
-        plain("bias", Bias),
         ("bias that hides tiles", Bias, spec.bias && recipe.hides_tiles),
         plain("key ranges", KeyRanges),
         plain("key lists", KeyLists),
         ("key lists by block", KeyLists, spec.key_lists.is_some_and(|l| l.index_block > 1)),
-        plain("invariant", Invariant),
         ("fp8 e4m3 keys or values", Fp8, stores(DType::F8E4M3)),
         ("fp8 e5m2 keys or values", Fp8, stores(DType::F8E5M2)),
         plain("i8", Int8),
@@ -113,6 +110,7 @@ fn of_claimed_features(recipe: &Recipe) -> Vec<(&'static str, Feature, bool)> {
     ]
     .into_iter()
     .chain(blocks.map(|feature| plain(feature.name(), feature)))
+    .chain(SWITCHES.map(|(name, feature, _)| plain(name, feature)))
     .collect()
 }
 

@@ -6,7 +6,7 @@
 use heedful::{DType, KvFormat, KvLayout, Spec};
 
 use super::real_sizes;
-use crate::{CaseSequence, Recipe, Staging, Values};
+use crate::{CaseSequence, Recipe, Staging, Values, strategies::SWITCHES};
 
 /// Tries that reuse the failing case's programs, and tries that may compile new ones.
 const MAX_BATCH_TRIES: usize = 300;
@@ -117,17 +117,11 @@ fn batch_edits(recipe: &Recipe) -> Edits {
 }
 
 fn spec_edits() -> Edits {
-    let edits: [fn(&mut Spec); 18] = [
-        |s| s.invariant = false,
+    let edits: [fn(&mut Spec); 12] = [
         |s| s.key_ranges = None,
         |s| s.key_lists = None,
         |s| (s.k_format, s.k_dtype) = (KvFormat::Elements, s.dtype),
         |s| (s.v_format, s.v_dtype) = (KvFormat::Elements, s.dtype),
-        |s| s.softcap = false,
-        |s| s.sinks = false,
-        |s| s.alibi = false,
-        |s| s.mask = false,
-        |s| s.bias = false,
         |s| s.page_size = None,
         |s| {
             let was = s.dtype;
@@ -141,5 +135,9 @@ fn spec_edits() -> Edits {
         |s| s.key_ranges = s.key_ranges.map(|count| count.div_ceil(2)),
         |s| s.key_lists.iter_mut().for_each(|lists| lists.entries = lists.entries.div_ceil(2)),
     ];
-    edits.map(|edit| Box::new(move |r: &mut Recipe| edit(&mut r.spec)) as _).into()
+    let switches = SWITCHES.map(|(.., switch)| {
+        Box::new(move |r: &mut Recipe| *switch(&mut r.spec) = false) as Box<dyn Fn(&mut Recipe)>
+    });
+    let edits = edits.map(|edit| Box::new(move |r: &mut Recipe| edit(&mut r.spec)) as _);
+    switches.into_iter().chain(edits).collect()
 }

@@ -24,9 +24,9 @@ fn holds(tokens: usize, keys: usize, peak: f32) -> Result<()> {
     let q = HostTensor::from_fn(DType::F32, &[tokens, 1, 1], |_| 1.0)?;
 
     // Every page but the first is the same one, so the cache stays small.
-    let pages = (0..keys / PAGE_SIZE).map(|column| column.min(1) as i32);
-    let mut sequence = CaseSequence::new(tokens, keys).with_pages(pages);
-    sequence.q_offset = Some(2 - tokens as i64);
+    let pages = (0..keys / PAGE_SIZE).map(|column| column.min(1) as i64).collect();
+    let q_offset = Some(2 - tokens as i64);
+    let sequence = CaseSequence { pages, q_offset, ..CaseSequence::new(tokens, keys) };
     let mut case = Case::new([q, k, v], vec![sequence]);
     (case.paged, case.mask) = (Some(KvLayout::TokenMajor), Mask::full().with_chunk(keys));
 

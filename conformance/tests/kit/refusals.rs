@@ -13,7 +13,7 @@ fn ones(shape: &[usize]) -> Tensor<'static> {
 }
 
 /// A valid call, of which each test spoils one part.
-struct Call {
+struct Attempt {
     spec: Spec,
     batch: Batch,
     mask: Mask,
@@ -24,7 +24,7 @@ struct Call {
     lse_shape: [usize; 2],
 }
 
-impl Call {
+impl Attempt {
     fn plain() -> Self {
         Self {
             spec: Spec::new(2, 1, 4, DType::F32),
@@ -66,7 +66,7 @@ fn assert_names<T: std::fmt::Debug>(result: Result<T>, wanted: &str) {
 }
 
 #[track_caller]
-fn assert_refused(calls: impl IntoIterator<Item = (Call, &'static str)>) {
+fn assert_refused(calls: impl IntoIterator<Item = (Attempt, &'static str)>) {
     for (call, wanted) in calls {
         let (mut out, mut lse) = ([UNTOUCHED; 32], [UNTOUCHED; 32]);
         assert_names(call.run(&mut out, &mut lse), wanted);
@@ -76,7 +76,7 @@ fn assert_refused(calls: impl IntoIterator<Item = (Call, &'static str)>) {
 
 #[test]
 fn the_unspoilt_calls_run() {
-    for call in [Call::plain(), Call::paged(&[3, 0, 1, -1])] {
+    for call in [Attempt::plain(), Attempt::paged(&[3, 0, 1, -1])] {
         let mut out = [UNTOUCHED; 24];
         call.run(&mut out, &mut [UNTOUCHED; 6]).unwrap();
         assert!(out.iter().all(|value| (value - 1.0).abs() < 1e-6));
@@ -85,9 +85,9 @@ fn the_unspoilt_calls_run() {
 
 #[test]
 fn a_bad_spec_is_named() {
-    let with = |spec| Call { spec, ..Call::plain() };
+    let with = |spec| Attempt { spec, ..Attempt::plain() };
     let new = |q_heads, kv_heads, dim| with(Spec::new(q_heads, kv_heads, dim, DType::F32));
-    let plain = Call::plain().spec;
+    let plain = Attempt::plain().spec;
     assert_refused([
         (new(0, 1, 4), "q_heads is 0"),
         (new(1025, 1, 4), "q_heads is 1025"),
@@ -103,12 +103,12 @@ fn a_bad_spec_is_named() {
 
 #[test]
 fn a_bad_batch_is_named() {
-    let of = |sequences: &[Sequence]| Call {
+    let of = |sequences: &[Sequence]| Attempt {
         batch: sequences.iter().copied().collect(),
-        ..Call::plain()
+        ..Attempt::plain()
     };
     let one = Sequence::new(1, 1);
-    let in_bucket = |bucket| Call { bucket: Some(bucket), ..Call::plain() };
+    let in_bucket = |bucket| Attempt { bucket: Some(bucket), ..Attempt::plain() };
     assert_refused([
         (of(&[Sequence::new(4, 3)]), "sequence 0 ends at token 4, but q has 3"),
         (of(&[one, Sequence::new(1, 3)]), "sequence 1 ends at token 4, but k has 3"),
@@ -119,8 +119,8 @@ fn a_bad_batch_is_named() {
         (of(&[Sequence::new(usize::MAX, 1), one]), "new tokens, but the limit is"),
         (of(&[one.q_offset(i64::MIN)]), "q_offsets[0] is"),
         (of(&[one.k_offset(i64::MAX)]), "k_offsets[0] is"),
-        (Call { mask: Mask::sliding_window(0), ..Call::plain() }, "sliding_window is 0"),
-        (Call { mask: Mask::full().with_chunk(0), ..Call::plain() }, "chunk is 0"),
+        (Attempt { mask: Mask::sliding_window(0), ..Attempt::plain() }, "sliding_window is 0"),
+        (Attempt { mask: Mask::full().with_chunk(0), ..Attempt::plain() }, "chunk is 0"),
         (in_bucket(Bucket::new(1, 3, 2, 3)), "but the bucket is (seqs 1"),
         (in_bucket(Bucket::new(usize::MAX, 3, 2, 3)), "the bucket's seqs is"),
     ]);
@@ -129,18 +129,21 @@ fn a_bad_batch_is_named() {
 #[test]
 fn a_bad_block_table_is_named() {
     assert_refused([
-        (Call::paged(&[0, 4, 1]), "block_table[0][1] is 4, but the cache has 4 pages"),
-        (Call::paged(&[0, 1, -1]), "block_table[0][2] is -1"),
-        (Call::paged(&[1 << 32, 1, 2]), "block_table[0][0] is 4294967296"),
-        (Call::paged(&[0, 1]), "block_table[0] has 2 entries"),
-        (Call { batch: Call::paged(&[0]).batch, ..Call::plain() }, "the spec has no page_size"),
+        (Attempt::paged(&[0, 4, 1]), "block_table[0][1] is 4, but the cache has 4 pages"),
+        (Attempt::paged(&[0, 1, -1]), "block_table[0][2] is -1"),
+        (Attempt::paged(&[1 << 32, 1, 2]), "block_table[0][0] is 4294967296"),
+        (Attempt::paged(&[0, 1]), "block_table[0] has 2 entries"),
+        (
+            Attempt { batch: Attempt::paged(&[0]).batch, ..Attempt::plain() },
+            "the spec has no page_size",
+        ),
     ]);
 }
 
 #[test]
 fn a_bad_tensor_is_named() {
     static HALVES: [f16; 12] = [f16::ONE; 12];
-    let with = |q, k, v| Call { inputs: Inputs::new(q, k, v), ..Call::plain() };
+    let with = |q, k, v| Attempt { inputs: Inputs::new(q, k, v), ..Attempt::plain() };
     let (q, kv) = (ones(&[3, 2, 4]), ones(&[3, 1, 4]));
     assert_refused([
         (with(ones(&[3, 4, 2]), kv, kv), "q has shape [3, 4, 2]"),
@@ -148,18 +151,21 @@ fn a_bad_tensor_is_named() {
         (with(q, ones(&[3, 2, 4]), kv), "k has shape [3, 2, 4]"),
         (with(q, kv, ones(&[2, 1, 4])), "v has shape [2, 1, 4]"),
         (with(q, Tensor::from_slice(&HALVES, &[3, 1, 4]).unwrap(), kv), "k is f16"),
-        (Call { inputs: Call::plain().inputs, ..Call::paged(&[0, 1, 2]) }, "k_cache has shape"),
-        (Call { out_shape: [2, 2, 4], ..Call::plain() }, "out has shape [2, 2, 4]"),
-        (Call { out_strides: [4, 4, 1], ..Call::plain() }, "must not overlap"),
-        (Call { out_strides: [16, 4, 1], ..Call::plain() }, "but its memory has 128"),
-        (Call { lse_shape: [2, 3], ..Call::plain() }, "lse has shape [2, 3]"),
+        (
+            Attempt { inputs: Attempt::plain().inputs, ..Attempt::paged(&[0, 1, 2]) },
+            "k_cache has shape",
+        ),
+        (Attempt { out_shape: [2, 2, 4], ..Attempt::plain() }, "out has shape [2, 2, 4]"),
+        (Attempt { out_strides: [4, 4, 1], ..Attempt::plain() }, "must not overlap"),
+        (Attempt { out_strides: [16, 4, 1], ..Attempt::plain() }, "but its memory has 128"),
+        (Attempt { lse_shape: [2, 3], ..Attempt::plain() }, "lse has shape [2, 3]"),
     ]);
 }
 
 #[test]
 fn a_bad_option_is_named_and_none_is_ignored() {
-    let Call { spec, inputs, .. } = Call::plain();
-    let with = |spec, inputs| Call { spec, inputs, ..Call::plain() };
+    let Attempt { spec, inputs, .. } = Attempt::plain();
+    let with = |spec, inputs| Attempt { spec, inputs, ..Attempt::plain() };
     assert_refused([
         (with(spec, inputs.scale(f32::NAN)), "scale is NaN"),
         (with(spec, inputs.kv_scales(1.0, f32::INFINITY)), "v_scale is inf"),
@@ -175,7 +181,7 @@ fn a_bad_option_is_named_and_none_is_ignored() {
 
 #[test]
 fn a_bad_append_is_named_and_leaves_the_cache_alone() {
-    let attention = Attention::new(&Runtime::cpu().unwrap(), Call::paged(&[]).spec).unwrap();
+    let attention = Attention::new(&Runtime::cpu().unwrap(), Attempt::paged(&[]).spec).unwrap();
     for (slots, scale, wanted) in [
         (&[0, 8][..], 1.0, "slot_mapping[1] is 8, but the cache has 8 slots"),
         (&[3, 3], 1.0, "slot_mapping[0] and slot_mapping[1] are both 3"),
@@ -194,7 +200,7 @@ fn a_bad_append_is_named_and_leaves_the_cache_alone() {
 
 #[test]
 fn a_bad_merge_is_named_and_writes_nothing() {
-    let attention = Attention::new(&Runtime::cpu().unwrap(), Call::plain().spec).unwrap();
+    let attention = Attention::new(&Runtime::cpu().unwrap(), Attempt::plain().spec).unwrap();
     for (tokens, lses, wanted) in [
         (4, [3, 3, 2], "lses has shape [3, 3, 2]"),
         (2, [2, 3, 2], "outs has 3 tokens, but the plan holds 2"),

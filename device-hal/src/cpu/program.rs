@@ -25,7 +25,6 @@ pub struct CpuProgram(pub(super) CpuSource);
 
 /// One block of a launch. Blocks are handed out in order, so put the longest first.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Block<'a> {
     /// The block's place in the grid.
     pub index: [u32; 3],

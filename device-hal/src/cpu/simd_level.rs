@@ -9,7 +9,6 @@ use crate::{DeviceError, by_name};
 /// A set of vector instructions that CPU programs can be built on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Display, IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "lowercase")]
-#[non_exhaustive]
 pub enum SimdLevel {
     /// Plain Rust, vectorised by the compiler for the build's baseline.
     Portable,

@@ -2,7 +2,6 @@
 
 /// What CUDA programs may assume.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct CudaLimits {
     /// The compute capability, as in `sm_90`.
     pub sm: u32,

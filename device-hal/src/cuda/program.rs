@@ -17,7 +17,6 @@ const MAX_THREADS: u32 = 1024;
 /// The kernel takes a pointer for each view of a [`Launch`](crate::Launch), inputs first, and then
 /// the parameter block by value. Multiplies and adds are fused only where it says `fmaf`.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct CudaSource {
     /// The translation unit.
     pub text: String,

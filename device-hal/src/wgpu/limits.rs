@@ -8,7 +8,6 @@ pub(super) const VECTOR_BYTES: usize = 16;
 
 /// The features and sizes that WGSL programs may assume.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct WgpuLimits {
     /// Whether subgroup operations exist. A subgroup's size may differ from program to program.
     pub subgroups: bool,

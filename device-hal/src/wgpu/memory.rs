@@ -32,7 +32,6 @@ pub(super) struct Part {
 /// A launch takes only views that one binding holds whole. A program may read all of a binding,
 /// but must leave the bytes outside the view as they are.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Binding {
     /// The bytes of the binding that come before the view.
     pub lead: usize,

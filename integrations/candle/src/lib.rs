@@ -17,6 +17,7 @@
 pub mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod forward;
 mod metadata;
 mod op;
 mod padded;

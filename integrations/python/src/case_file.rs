@@ -41,7 +41,7 @@ pub fn save_case(
 
     let mut entries = step_entries(step, call.inputs(step)?.0.page_size.unwrap_or(1))?;
     for array in call.arrays().chain(&expected) {
-        let (dtype, mut bytes) = (file_dtype(array.dtype()?)?, Vec::new());
+        let (dtype, mut bytes) = (file_dtype(array.dtype()?), Vec::new());
         reserve(
             &mut bytes,
             array.shape.iter().fold(array.element.size(), |n, &len| len.saturating_mul(n)),
@@ -113,8 +113,8 @@ fn metadata(step: &Step, call: &Call) -> HashMap<String, String> {
     all.map(|(name, text)| (name.to_owned(), text)).collect()
 }
 
-fn file_dtype(dtype: DType) -> Result<Dtype> {
-    Ok(match dtype {
+fn file_dtype(dtype: DType) -> Dtype {
+    match dtype {
         DType::F32 => Dtype::F32,
         DType::F16 => Dtype::F16,
         DType::BF16 => Dtype::BF16,
@@ -124,6 +124,5 @@ fn file_dtype(dtype: DType) -> Result<Dtype> {
         DType::I8 => Dtype::I8,
         DType::U8 => Dtype::U8,
         DType::I32 => Dtype::I32,
-        other => return Err(Error::Invalid(format!("a case file cannot hold {other}")).into()),
-    })
+    }
 }

@@ -10,7 +10,7 @@ use crate::{Bucket, DType, Mask, Span};
 const LEAF_KEYS: usize = 64;
 
 #[derive(Debug)]
-struct Step {
+struct Planned {
     spec: Spec,
     batch: CheckedBatch,
     policy: Policy,
@@ -60,7 +60,7 @@ fn kernel_policy(rows: usize, items_wanted: usize) -> KernelPolicy {
     }
 }
 
-fn steps() -> impl Strategy<Value = Step> {
+fn steps() -> impl Strategy<Value = Planned> {
     let kernel = || (1..40usize, 1..64usize).prop_map(|(rows, items)| kernel_policy(rows, items));
     let joins = select(&[Joins::InOrder, Joins::AsTree { leaf_keys: LEAF_KEYS }][..]);
     let policy = (kernel(), kernel(), 0..12usize, joins).prop_map(
@@ -79,12 +79,12 @@ fn steps() -> impl Strategy<Value = Step> {
         |(policy, (shapes, page_size, window), k_offset, group)| {
             let mask = window.map_or(Mask::causal(), Mask::sliding_window);
             let spec = Spec::new(2 * group, 2, 8, DType::F32).paged(page_size);
-            Step { spec, batch: batch_of(&shapes, page_size, mask, k_offset), policy }
+            Planned { spec, batch: batch_of(&shapes, page_size, mask, k_offset), policy }
         },
     )
 }
 
-impl Step {
+impl Planned {
     fn plan(&self) -> Work {
         let mut work = Work::new(self.spec);
         work.refill(&self.batch, &self.policy).unwrap();
@@ -136,7 +136,7 @@ proptest! {
         [joins_within_item, invariant] in any::<[bool; 2]>(),
         list_entries in option::weighted(0.3, 0..100usize),
     ) {
-        let Step { spec, batch, policy } = &mut step;
+        let Planned { spec, batch, policy } = &mut step;
         *spec = list_entries.map_or(*spec, |entries| spec.with_key_lists(entries, 7));
         (spec.invariant, policy.joins) = (invariant, Joins::InOrder);
         for kernel in [&mut policy.prefill, &mut policy.decode] {
@@ -221,10 +221,10 @@ proptest! {
     }
 }
 
-fn step_of(spec: Spec, shapes: &[Shape], joins: Joins) -> Step {
+fn step_of(spec: Spec, shapes: &[Shape], joins: Joins) -> Planned {
     let (prefill, decode) = (kernel_policy(128, 256), kernel_policy(16, 256));
     let policy = Policy { prefill, decode, most_decode_rows: 16, joins };
-    Step { spec: spec.paged(16), batch: batch_of(shapes, 16, Mask::causal(), 0), policy }
+    Planned { spec: spec.paged(16), batch: batch_of(shapes, 16, Mask::causal(), 0), policy }
 }
 
 #[test]

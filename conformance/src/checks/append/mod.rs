@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// One step's appends.
-struct Step<'a, D: Backend> {
+struct Appends<'a, D: Backend> {
     case: &'a Case,
     spec: Spec,
     device: &'a D,
@@ -47,20 +47,21 @@ pub(super) fn check<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Result<()>
     let mut plan = attention.plan_append(&vec![-1; tokens.max(ROOMY_TOKENS)])?;
     plan.refill(&moved.collect::<Vec<_>>())?;
 
-    let step = Step { case, spec, device: runtime.device(), plan, written: written.collect() };
+    let appends =
+        Appends { case, spec, device: runtime.device(), plan, written: written.collect() };
     // The second layer has other tokens, memory and scales.
     for factor in [1.0, 0.5] {
         for (side, format) in case.sides().into_iter().zip([spec.k_format, spec.v_format]) {
             // Bytes are compared exactly, and only a power of two divides exactly.
             let is_exact = format == KvFormat::Elements || expected::is_power_of_two(side.scale);
             let scale = factor * if is_exact { side.scale } else { 1.0 };
-            step.check_side(Side { format, scale, ..side }, &mut rng)?;
+            appends.check_side(Side { format, scale, ..side }, &mut rng)?;
         }
     }
     Ok(())
 }
 
-impl<D: Backend> Step<'_, D> {
+impl<D: Backend> Appends<'_, D> {
     fn check_side(&self, side: Side<'_>, rng: &mut Rng) -> Result<()> {
         let (Self { case, spec, device, .. }, is_k) = (self, side.name == "k");
         let dim = if is_k { spec.head_dim } else { spec.v_head_dim };

@@ -72,14 +72,14 @@ pub struct Copies {
 }
 
 /// One sequence of one layer.
-pub struct Call<'a> {
+pub struct Launched<'a> {
     pub fault: Fault,
     pub spec: &'a Spec,
     pub batch: &'a CheckedBatch,
     pub sequence: &'a CheckedSequence,
 }
 
-impl Call<'_> {
+impl Launched<'_> {
     /// The batch that has just this sequence.
     pub fn spoilt_batch(&self, args: &AttendArgs<'_, [u8]>) -> CheckedBatch {
         let (mut batch, mut sequence) = (self.batch.clone(), self.sequence.clone());

@@ -3,7 +3,7 @@
 mod fault;
 
 pub use fault::Fault;
-use fault::{Call, Copies};
+use fault::{Copies, Launched};
 use heedful::{
     Bucket, Cpu, Device, Feature, Runtime, Spec,
     backend::{
@@ -148,7 +148,7 @@ impl Kernels<Faulty> for FaultySource {
     unsafe fn attend(device: &Faulty, plan: &mut Plan, mut args: AttendArgs<'_, [u8]>) -> Result {
         let Plan { spec, batch, copies, on_cpu } = plan;
         for sequence in &batch.sequences {
-            let call = Call { fault: device.fault, spec, batch, sequence };
+            let call = Launched { fault: device.fault, spec, batch, sequence };
             let batch = &call.spoilt_batch(&args);
             CpuSource::lower(&device.cpu, on_cpu, batch)?;
             let mut spoilt = AttendArgs { batch, ..reborrow(&mut args) };
