@@ -49,7 +49,8 @@ impl AnyMemory {
     /// # Safety
     ///
     /// While a [`View`] of the result is in use, `bytes` must be fit to be a `&[u8]`, and while a
-    /// [`ViewMut`] is, a `&mut [u8]`. So read-only memory will do for an input.
+    /// [`ViewMut`] is, a `&mut [u8]`. So read-only memory will do for an input. Tensors that
+    /// interleave may each borrow their whole span, if their [footprints](crate::Footprint) are apart.
     pub unsafe fn from_host(bytes: NonNull<[u8]>) -> Self {
         Self { place: Place::Host(bytes), len: bytes.len() }
     }

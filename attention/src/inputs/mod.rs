@@ -175,6 +175,12 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
         Self { ledger: Some(ledger), ..self }
     }
 
+    /// Whether K or V has been given a scale, scales or a format.
+    pub(crate) fn describes_kv(&self) -> bool {
+        let sides = [self.k, self.v];
+        sides.iter().any(|it| it.scale.is_some() || it.scales.is_some() || it.format.is_some())
+    }
+
     pub(crate) fn has_alibi_slopes(&self) -> bool {
         self.alibi_slopes.is_some()
     }

@@ -121,6 +121,11 @@ impl<'a, D: Backend> Step<'a, D> {
         [k, v]: [Option<Tensor<'_, D::Memory>>; 2],
         mut outputs: Outputs<'_, D::Memory>,
     ) -> Result<()> {
+        ensure!(
+            !inputs.describes_kv(),
+            "layer {layer} is given a scale or a format for K or V, but its cache keeps those: see \
+             ModelCacheBuilder::each_cache"
+        );
         let ModelCache { pools, layers, .. } = &mut *self.cache;
         let (source, (append, plan)) = (layers[layer].source, pools[layers[layer].pool].plans());
         if source == layer {

@@ -115,6 +115,22 @@ fn a_refused_layer_has_stored_nothing() -> Result<()> {
 }
 
 #[test]
+fn a_checkpoints_scales_belong_to_the_cache_and_not_to_a_step() -> Result<()> {
+    let layers = [Layer::new(spec().with_kv_dtype(DType::I8), Mask::causal())];
+    assert_refused(means(&mut cache(&layers, 1).step(&[(0, 1)])?, 0, &[0.75]), "no scale");
+
+    let runtime = Runtime::cpu()?;
+    let builder = ModelCache::builder(&runtime, &layers).pages(1);
+    let mut cache = builder.each_cache(|_, cache| cache.with_scales(1.0, 0.25)).build()?;
+    let (mut step, mut out) = (cache.step(&[(0, 1)])?, [0.0]);
+    let x = Tensor::from_slice(&[0.0], &[1, 1, 1])?;
+    let out = TensorMut::from_slice(&mut out, &[1, 1, 1])?;
+    assert_refused(step.attend_with(0, x, x, x, out, |inputs| inputs.v_scale(2.0)), "each_cache");
+    assert_eq!(means(&mut step, 0, &[0.75])?, [0.75]);
+    step.finish()
+}
+
+#[test]
 fn siblings_fit_in_just_the_pages_that_they_need() -> Result<()> {
     let mut cache = cache(&[Layer::new(spec(), Mask::causal())], 2);
     means(&mut cache.step(&[(0, 2)])?, 0, &[1.0, 2.0])?;

@@ -1,6 +1,9 @@
 //! What holds of the CPU kernels for any batch.
 
-use heedful::{Cpu, DType, KvFormat, KvLayout, Mask, Products, Result, Runtime, SimdLevel, Spec};
+use heedful::{
+    Cpu, DType, KvFormat, KvLayout, KvType, KvTypes, Mask, Products, Result, Runtime, SimdLevel,
+    Spec, limits::MAX_HEAD_DIM,
+};
 use heedful_conformance::{
     Case, CaseSequence, Check, HostTensor, Recipe, Suite, compare_lse, compare_out, strategies,
 };
@@ -25,6 +28,7 @@ pub const ALL: &[(&str, Property)] = named![
     a_hidden_value_changes_no_bit,
     a_repeated_entry_counts_once,
     any_few_rows_are_right_on_a_long_context,
+    the_largest_heads_are_right_in_every_format,
 ];
 
 fn cpu(level: SimdLevel, threads: usize) -> Result<Runtime<Cpu>> {
@@ -208,6 +212,20 @@ fn any_few_rows_are_right_on_a_long_context(level: SimdLevel) -> Result<()> {
             recipe.check = Some(Check::Cuts);
             recipe.case()?.verify(&runtime)?;
         }
+    }
+    Ok(())
+}
+
+/// The suite draws only the sizes that the GPUs take too.
+fn the_largest_heads_are_right_in_every_format(level: SimdLevel) -> Result<()> {
+    let runtime = cpu(level, 2)?;
+    let in_groups = KvType { dtype: DType::I8, format: KvFormat::Scaled { groups: 32 } };
+    let dtypes = [DType::F32, DType::BF16, DType::F16].into_iter().cycle();
+    for (stored, dtype) in KvType::named().chain([in_groups]).zip(dtypes) {
+        let spec = KvTypes { k: stored, v: stored }.apply(Spec::new(2, 1, MAX_HEAD_DIM, dtype));
+        let sequences = vec![CaseSequence::new(1, 40), CaseSequence::new(24, 40)];
+        let recipe = Recipe::new(spec.paged(8), Mask::causal(), sequences);
+        Recipe { check: Some(Check::Append), ..recipe }.case()?.verify(&runtime)?;
     }
     Ok(())
 }

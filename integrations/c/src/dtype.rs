@@ -34,6 +34,14 @@ pub const HEEDFUL_FORMAT_SCALED: heedful_kv_format = 1;
 pub const HEEDFUL_FORMAT_Q8_0: heedful_kv_format = 2;
 /// ggml's blocks of 32 values in 18 bytes, likewise.
 pub const HEEDFUL_FORMAT_Q4_0: heedful_kv_format = 3;
+/// ggml's blocks of 20 bytes, likewise. Only the CPU has this and the formats that follow.
+pub const HEEDFUL_FORMAT_Q4_1: heedful_kv_format = 4;
+/// ggml's blocks of 22 bytes.
+pub const HEEDFUL_FORMAT_Q5_0: heedful_kv_format = 5;
+/// ggml's blocks of 24 bytes.
+pub const HEEDFUL_FORMAT_Q5_1: heedful_kv_format = 6;
+/// ggml's blocks of 18 bytes, with uneven levels.
+pub const HEEDFUL_FORMAT_IQ4_NL: heedful_kv_format = 7;
 
 /// The type in the field `owner->field`.
 pub(crate) fn dtype(owner: &str, field: &str, value: heedful_dtype) -> Result<DType> {
@@ -65,10 +73,25 @@ pub(crate) fn kv_format(tensor: &str, value: heedful_kv_format, groups: usize) -
         HEEDFUL_FORMAT_SCALED => KvFormat::Scaled { groups: groups.max(1) },
         HEEDFUL_FORMAT_Q8_0 => KvFormat::Q8_0,
         HEEDFUL_FORMAT_Q4_0 => KvFormat::Q4_0,
+        HEEDFUL_FORMAT_Q4_1 => KvFormat::Q4_1,
+        HEEDFUL_FORMAT_Q5_0 => KvFormat::Q5_0,
+        HEEDFUL_FORMAT_Q5_1 => KvFormat::Q5_1,
+        HEEDFUL_FORMAT_IQ4_NL => KvFormat::Iq4Nl,
         _ => {
             let message =
                 format!("spec->{tensor}_format is {value}, which is no heedful_kv_format");
             return Err(Error::Invalid(message));
         }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_block_format_has_a_number() {
+        let numbered = (HEEDFUL_FORMAT_Q8_0..).map_while(|value| kv_format("k", value, 0).ok());
+        assert_eq!(Vec::from_iter(numbered), KvFormat::BLOCKS);
+    }
 }

@@ -21,8 +21,8 @@ use crate::{
 
 /// A typed, strided view of memory. The last axis must be contiguous.
 ///
-/// From its first byte to its last, a tensor that a call writes must not overlap another tensor of
-/// that call, or lie in the same buffer. Inputs may overlap each other, and are never written.
+/// A tensor that a call writes is refused if it shares an element, or a buffer, with another tensor
+/// of that call. In your own memory they may interleave. Inputs may overlap, and are never written.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct heedful_tensor {
@@ -173,6 +173,7 @@ impl Borrowed {
             let shared = match (&self.place, &other.place) {
                 (Place::Callers { addresses: a, .. }, Place::Callers { addresses: b, .. }) => {
                     a.start.max(b.start) < a.end.min(b.end)
+                        && self.region().overlaps(&other.region())
                 }
                 (Place::Buffer { buffer: a, .. }, Place::Buffer { buffer: b, .. }) => a == b,
                 _ => false,

@@ -70,6 +70,33 @@ static void a_value_survives_append_and_copy(const heedful_runtime *runtime, str
     free(v_bytes);
 }
 
+// vLLM keeps each head's scale after its elements.
+static void scales_may_interleave_with_their_cache(const heedful_runtime *runtime) {
+    struct {
+        int8_t key[4];
+        float scale;
+    } slots[2] = {{{0}, 0}, {{0}, 0}};
+    heedful_attention *attention = attention_of(
+        runtime, MAKE(heedful_spec, .q_heads = 1, .kv_heads = 1, .head_dim = 4, .dtype = HEEDFUL_F32,
+                      .k_dtype = HEEDFUL_I8, .k_format = HEEDFUL_FORMAT_SCALED, .page_size = 2));
+    heedful_append_plan *plan;
+    OK(heedful_append_plan_create(attention, (int64_t[]){1, 0}, 2, HEEDFUL_NO_PAGE, &plan));
+    float keys[2][4] = {{254, 2, 0, 0}, {-127, 3, 0, 0}};
+    heedful_tensor *scales = MAKE(heedful_tensor, .data = slots, .dtype = HEEDFUL_F32, .rank = 4,
+                                  .shape = {1, 2, 1, 1}, .strides = {4, 2, 1, 1});
+    const heedful_append *append =
+        MAKE(heedful_append, .new_tokens = TENSOR(HEEDFUL_F32, keys, 2, 1, 4), .scales = scales,
+             .cache = MAKE(heedful_tensor, .data = slots, .dtype = HEEDFUL_I8, .rank = 4,
+                           .shape = {1, 2, 1, 4}, .strides = {16, 8, 4, 1}));
+    EXPECT(heedful_append_keys(plan, append) == HEEDFUL_INVALID && slots[0].key[0] == 0);
+    scales->offset = sizeof slots[0].key;
+    OK(heedful_append_keys(plan, append));
+    EXPECT(slots[0].key[1] == 3 && fabsf(slots[0].scale - 1) < 1e-6f);
+    EXPECT(slots[1].key[1] == 1 && fabsf(slots[1].scale - 2) < 1e-6f);
+    heedful_append_plan_destroy(plan);
+    heedful_attention_destroy(attention);
+}
+
 int main(void) {
     const struct storage kinds[] = {
         {HEEDFUL_F32, HEEDFUL_FORMAT_ELEMENTS, DIM, 4 * DIM, 1e-6},
@@ -80,12 +107,17 @@ int main(void) {
         {HEEDFUL_I8, HEEDFUL_FORMAT_SCALED, DIM, DIM, 1.0 / 127},
         {HEEDFUL_U8, HEEDFUL_FORMAT_Q8_0, 34, 34, 1.0 / 127},
         {HEEDFUL_U8, HEEDFUL_FORMAT_Q4_0, 18, 18, 1.0 / 8},
+        {HEEDFUL_U8, HEEDFUL_FORMAT_Q4_1, 20, 20, 1.0 / 14},
+        {HEEDFUL_U8, HEEDFUL_FORMAT_Q5_0, 22, 22, 1.0 / 16},
+        {HEEDFUL_U8, HEEDFUL_FORMAT_Q5_1, 24, 24, 1.0 / 30},
+        {HEEDFUL_U8, HEEDFUL_FORMAT_IQ4_NL, 18, 18, 1.0 / 7},
     };
     heedful_runtime *runtime;
     OK(heedful_runtime_create(MAKE(heedful_runtime_options, .threads = 1), &runtime));
     for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++) {
         a_value_survives_append_and_copy(runtime, kinds[i]);
     }
+    scales_may_interleave_with_their_cache(runtime);
     heedful_runtime_destroy(runtime);
     return 0;
 }

@@ -7,18 +7,19 @@ use heedful::{
 };
 use heedful_static_shape::StaticShape;
 
-fn other_specs() -> [(&'static str, Spec); 7] {
+fn other_specs() -> impl Iterator<Item = (String, Spec)> {
     let spec = Spec::new(2, 1, 32, DType::F32).paged(4);
     let scaled = spec.with_kv_dtype(DType::F8E4M3).with_v_format(KvFormat::Scaled { groups: 1 });
-    [
+    let blocks = KvFormat::BLOCKS.iter().map(move |&it| (it.to_string(), spec.with_v_format(it)));
+    let others = [
         ("key_ranges", spec.with_key_ranges(1)),
         ("key_indices", spec.with_key_lists(8, 1)),
         ("invariant", spec.with_invariant()),
         ("i8", spec.with_kv_dtype(DType::I8)),
         ("scales", scaled),
         ("q8_0", spec.with_k_format(KvFormat::Q8_0)),
-        ("q4_0", spec.with_v_format(KvFormat::Q4_0)),
-    ]
+    ];
+    others.into_iter().map(|(name, spec)| (name.into(), spec)).chain(blocks)
 }
 
 #[test]
