@@ -2,7 +2,7 @@
 //!
 //! Arguments choose the series whose names hold them. `HEEDFUL_SIMD` chooses the SIMD level.
 
-use std::{env, error::Error, time::Duration};
+use std::{env, time::Duration};
 
 use heedful::{Cpu, DType, Mask, Result, Runtime, Spec};
 use heedful_benches::speed::{Measurement, Workload, measure_in_turns};
@@ -94,16 +94,12 @@ fn dip(steps: &[Measurement], index: usize) -> Option<String> {
     (share < LEAST_RATE).then(|| format!("{share:.2} of the rate of {}", before.name))
 }
 
-fn main() -> Result<(), Box<dyn Error>> {
+fn main() -> Result<()> {
     let wanted = Vec::from_iter(env::args().skip(1).filter(|word| !word.starts_with('-')));
     let is_wanted = |series: &&Series| {
         wanted.is_empty() || wanted.iter().any(|word| series.name.contains(word))
     };
-    let mut cpu = Cpu::builder();
-    if let Ok(level) = env::var("HEEDFUL_SIMD") {
-        cpu = cpu.simd(level.parse()?);
-    }
-    let (runtime, mut dips) = (Runtime::new(cpu.build()?), 0);
+    let (runtime, mut dips) = (Runtime::cpu()?, 0);
     for series in SERIES.iter().filter(is_wanted) {
         let steps = measure(&runtime, series)?;
         println!("{:>23}  {:>8}  {:>7}", series.name, "ms", "GFLOP/s");
