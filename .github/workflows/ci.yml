@@ -16,6 +16,9 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The last release's examples are read from the history.
+          fetch-depth: 0
       - uses: actions/setup-node@v4
         with:
           node-version: 20
