@@ -6,7 +6,7 @@
 
 mod simulation;
 
-use std::{env, time::Instant};
+use std::{env, iter::once, time::Instant};
 
 use heedful::{Cpu, DType, Mask, Result, Runtime, Spec};
 use heedful_benches::speed::{LoadedWorkload, Workload};
@@ -39,18 +39,16 @@ fn record(workload: &Workload, threads: usize) -> Result<Recording> {
     let recorder = Recorder::new(threads);
     let runtime = Runtime::new(Cpu::builder().executor(recorder.clone()).build()?);
     let mut step = LoadedWorkload::new(&runtime, workload)?;
-    let mut once = || -> Result<Recording> {
+    let mut take = || -> Result<Recording> {
         let start = Instant::now();
         let mut plans = step.plan()?;
         let planning = start.elapsed() / LAYERS;
-        // Only a step's first layer finds the plan's memory untouched.
-        step.run_layers(&mut plans)?;
         let mut recording = recorder.record(|| step.run_layers(&mut plans))?;
         recording.serial += planning;
         Ok(recording)
     };
-    let first = once()?;
-    (1..RECORDINGS).try_fold(first, |least, _| Ok(least.least(once()?)))
+    let first = take()?;
+    (1..RECORDINGS).try_fold(first, |least, _| Ok(least.least(take()?)))
 }
 
 fn main() -> Result<()> {
@@ -58,8 +56,8 @@ fn main() -> Result<()> {
     let is_wanted =
         |(name, ..): &&Shape| wanted.is_empty() || wanted.iter().any(|word| name.contains(word));
     println!(
-        "{:<32} {:>7} {:>6} {:>9} {:>9} {:>9} {:>10}",
-        "step", "threads", "blocks", "work µs", "serial µs", "step µs", "efficiency"
+        "{:<32} {:>7} {:>6} {:>9} {:>10}  µs, serial and in each launch",
+        "step", "threads", "blocks", "work µs", "efficiency"
     );
     for &(name, [q_heads, kv_heads, head_dim], seqs) in STEPS.iter().filter(is_wanted) {
         let spec = Spec::new(q_heads, kv_heads, head_dim, DType::F16).paged(16);
@@ -68,15 +66,16 @@ fn main() -> Result<()> {
         println!("{name:<32} {:>7} {:>6} {:>9}", 1, "", alone.as_micros());
         for threads in THREADS {
             let recording = record(&workload, threads)?;
-            let efficiency = alone.div_duration_f64(recording.simulated()) / threads as f64;
+            let parts = Vec::from_iter(once(recording.serial).chain(recording.launch_times()));
+            let efficiency = alone.div_duration_f64(parts.iter().sum()) / threads as f64;
+            let parts = parts.iter().map(|part| format!("{:.1}", 1e6 * part.as_secs_f64()));
             println!(
-                "{:<32} {threads:>7} {:>6} {:>9} {:>9.1} {:>9.1} {:>9.0}%",
+                "{:<32} {threads:>7} {:>6} {:>9} {:>9.0}%  {}",
                 "",
                 recording.blocks(),
                 recording.work().as_micros(),
-                1e6 * recording.serial.as_secs_f64(),
-                1e6 * recording.simulated().as_secs_f64(),
                 100.0 * efficiency,
+                Vec::from_iter(parts).join(" + "),
             );
         }
     }

@@ -17,12 +17,19 @@ struct Launch {
     elapsed: Duration,
 }
 
+#[derive(Default)]
+struct Log {
+    launches: Vec<Launch>,
+    is_in_launch: bool,
+    /// Whether to skip the blocks that other threads would take.
+    is_caller_only: bool,
+}
+
 /// Claims to have `threads`, so that the step is cut for that many, but does all the work itself.
 #[derive(Clone)]
 pub struct Recorder {
     threads: usize,
-    /// The launches that have ended, and the one that is running.
-    launches: Arc<Mutex<(Vec<Launch>, Option<Launch>)>>,
+    log: Arc<Mutex<Log>>,
 }
 
 impl Executor for Recorder {
@@ -32,39 +39,50 @@ impl Executor for Recorder {
 
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
         let start = Instant::now();
-        self.launches().1 = Some(Launch { workers, blocks: Vec::new(), elapsed: Duration::ZERO });
+        self.log().launches.push(Launch { workers, blocks: Vec::new(), elapsed: Duration::ZERO });
+        self.log().is_in_launch = true;
         worker();
-        let (ended, running) = &mut *self.launches();
-        ended.extend(running.take().map(|launch| Launch { elapsed: start.elapsed(), ..launch }));
+        let log = &mut *self.log();
+        log.is_in_launch = false;
+        log.launches.last_mut().expect("it was just added").elapsed = start.elapsed();
     }
 
     fn run_block(&self, block: &mut dyn FnMut()) {
+        let Log { launches, is_in_launch, is_caller_only } = &mut *self.log();
+        let Some(launch) = launches.last_mut().filter(|_| *is_in_launch) else { return block() };
         let start = Instant::now();
-        block();
-        let time = start.elapsed();
-        if let Some(launch) = &mut self.launches().1 {
-            launch.blocks.push(time);
+        if !*is_caller_only || launch.blocks.len().is_multiple_of(launch.workers) {
+            block();
         }
+        launch.blocks.push(start.elapsed());
     }
 }
 
 impl Recorder {
     pub fn new(threads: usize) -> Self {
-        Self { threads, launches: Arc::default() }
+        Self { threads, log: Arc::default() }
     }
 
-    fn launches(&self) -> MutexGuard<'_, (Vec<Launch>, Option<Launch>)> {
-        self.launches.lock().expect("only one thread runs")
+    fn log(&self) -> MutexGuard<'_, Log> {
+        self.log.lock().expect("only one thread runs")
     }
 
-    /// Runs `step` on the device that has this executor.
-    pub fn record<E>(&self, step: impl FnOnce() -> Result<(), E>) -> Result<Recording, E> {
-        self.launches().0.clear();
-        let start = Instant::now();
-        step()?;
-        let (whole, launches) = (start.elapsed(), std::mem::take(&mut self.launches().0));
-        let shared: Duration = launches.iter().map(|launch| launch.elapsed).sum();
-        Ok(Recording { serial: whole - shared, launches })
+    /// Times `step`, which runs on the device that has this executor.
+    ///
+    /// The serial parts are timed in passes with only the caller's share of the blocks, since the
+    /// others' would not go through its caches.
+    pub fn record<E>(&self, mut step: impl FnMut() -> Result<(), E>) -> Result<Recording, E> {
+        let mut pass = |is_caller_only| {
+            *self.log() = Log { is_caller_only, ..Log::default() };
+            let start = Instant::now();
+            step()?;
+            let (whole, launches) = (start.elapsed(), std::mem::take(&mut self.log().launches));
+            let shared: Duration = launches.iter().map(|launch| launch.elapsed).sum();
+            Ok(Recording { serial: whole - shared, launches })
+        };
+        // The first pass touches the plan's memory, as only a step's first layer does.
+        let [_, whole, _, caller] = [pass(false)?, pass(false)?, pass(true)?, pass(true)?];
+        Ok(Recording { serial: caller.serial, ..whole })
     }
 }
 
@@ -94,15 +112,14 @@ impl Recording {
         self.serial + self.launches.iter().flat_map(|launch| &launch.blocks).sum()
     }
 
-    /// The step's time, if each block went to the first thread that is free.
-    pub fn simulated(&self) -> Duration {
-        let launch_time = |launch: &Launch| {
+    /// The time of each launch, if each block went to the first thread that is free.
+    pub fn launch_times(&self) -> impl Iterator<Item = Duration> {
+        self.launches.iter().map(|launch| {
             let mut free_at = BinaryHeap::from(vec![Reverse(Duration::ZERO); launch.workers]);
             for &block in &launch.blocks {
                 free_at.peek_mut().expect("a launch has workers").0 += block;
             }
             free_at.into_iter().map(|Reverse(time)| time).max().unwrap_or_default()
-        };
-        self.serial + self.launches.iter().map(launch_time).sum()
+        })
     }
 }
