@@ -1,6 +1,6 @@
 //! A model in the form that it is served in, for the commands that take `--model`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use heedful::{DType, KvTypes, model::Model};
 
@@ -10,16 +10,44 @@ use crate::{
 };
 
 /// The commonest page size in serving engines.
-const PAGE_SIZE: usize = 16;
+pub const PAGE_SIZE: usize = 16;
+
+/// The flags of a command that may keep to one model's layers.
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// Keep to this model's layers
+    #[arg(long, value_name = "CONFIG.json")]
+    pub model: Option<PathBuf>,
+    /// Read a config of an unknown model_type by the rules of this one, such as llama
+    #[arg(long, value_name = "MODEL_TYPE", requires = "model")]
+    family: Option<String>,
+    #[command(flatten)]
+    form: Form,
+}
 
 /// How a model is served, where its config does not say.
-#[derive(Default)]
+#[derive(clap::Args, Default)]
 pub struct Form {
-    pub latent: bool,
+    /// The type that the model runs in [default: the config's]
+    #[arg(long, value_name = "TYPE", requires = "model")]
     pub dtype: Option<DType>,
+    /// The type of the model's cache, such as q8_0, or K's and V's as q8_0/q4_0 [default: the same]
+    #[arg(long, value_name = "TYPE", requires = "model")]
     pub kv_dtype: Option<KvTypes>,
-    /// `Some(0)` is no cache. The default is a cache for a decoder, and none for an encoder.
+    /// Keys in a page of the model's cache; 0 for no cache [default: 16, or 0 for an encoder]
+    #[arg(long, value_name = "N", requires = "model")]
     pub page_size: Option<usize>,
+    /// Use the latent form of a model such as DeepSeek's, as engines do in decode
+    #[arg(long, requires = "model")]
+    pub latent: bool,
+}
+
+impl Args {
+    pub fn read(&self) -> Outcome<Option<Model>> {
+        let served = |path| self.form.apply(&read(path, self.family.as_deref())?);
+        self.model.as_deref().map(served).transpose()
+    }
 }
 
 /// Reads a config, and prints what was assumed in doing so.

@@ -17,11 +17,16 @@ pub struct BucketSetBuilder {
     buckets: Vec<Bucket>,
 }
 
-impl BucketSetBuilder {
-    pub(super) fn new(limits: Bucket) -> Self {
-        Self { limits, costs: CostModel::default(), buckets: Vec::new() }
+impl BucketSet {
+    /// Starts a set for steps whose [`shape`](crate::Batch::shape) is within `limits`.
+    ///
+    /// With nothing added, the set has one bucket, which is the limits themselves.
+    pub fn builder(limits: Bucket) -> BucketSetBuilder {
+        BucketSetBuilder { limits, costs: CostModel::default(), buckets: Vec::new() }
     }
+}
 
+impl BucketSetBuilder {
     /// Ranks the buckets by `costs`, rather than by the default.
     pub fn costs(self, costs: CostModel) -> Self {
         Self { costs, ..self }

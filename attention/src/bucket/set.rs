@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{BucketSetBuilder, CostModel, MAX_BUCKETS, cost::dense_pairs};
+use super::{CostModel, MAX_BUCKETS, cost::dense_pairs};
 use crate::{Bucket, Result, error::ensure, limits::check_bucket};
 
 /// The buckets that a server compiles for. Every shape within its limits has one.
@@ -29,13 +29,6 @@ pub struct BucketSet {
 }
 
 impl BucketSet {
-    /// Starts a set for steps whose [`shape`](crate::Batch::shape) is within `limits`.
-    ///
-    /// With nothing added, the set has one bucket, which is the limits themselves.
-    pub fn builder(limits: Bucket) -> BucketSetBuilder {
-        BucketSetBuilder::new(limits)
-    }
-
     pub(super) fn new(limits: Bucket, mut buckets: Vec<Bucket>, costs: CostModel) -> Result<Self> {
         check_bucket(&limits)?;
         // Costs that were deserialized have not been through this.

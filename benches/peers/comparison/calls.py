@@ -44,7 +44,7 @@ def forms(workload: Workload, dtypes: Iterable[str], folds: Iterable[bool]) -> l
 
 
 @dataclass(frozen=True)
-class Call:
+class DenseCall:
     """Q, K and V are `[1, heads, rows, dim]`, and `visible` is `[query rows, keys]`."""
 
     q: torch.Tensor
@@ -115,7 +115,7 @@ class Kernel:
         return torch.cat(pieces, dim=1).transpose(0, 1)
 
 
-def step_calls(problem: Problem, form: Form) -> Iterator[Call]:
+def step_calls(problem: Problem, form: Form) -> Iterator[DenseCall]:
     """Every layer's calls. Each has contiguous tensors of its own, in the form's type."""
 
     def copy(x: torch.Tensor) -> torch.Tensor:
@@ -123,10 +123,10 @@ def step_calls(problem: Problem, form: Form) -> Iterator[Call]:
         return torch.empty(x.shape, dtype=dtype).copy_(x)
 
     for call in list(_layer_calls(problem, form)) * problem.workload.layers:
-        yield Call(copy(call.q), copy(call.k), copy(call.v), call.visible)
+        yield DenseCall(copy(call.q), copy(call.k), copy(call.v), call.visible)
 
 
-def _layer_calls(problem: Problem, form: Form) -> Iterator[Call]:
+def _layer_calls(problem: Problem, form: Form) -> Iterator[DenseCall]:
     workload = problem.workload
     for q, k, v in problem.sequences():
         first = len(k) - len(q)
@@ -137,7 +137,7 @@ def _layer_calls(problem: Problem, form: Form) -> Iterator[Call]:
             columns = torch.arange(used.start, used.stop)
             rows = (q[positions.start - first : positions.stop - first], k[used], v[used])
             q_heads, k_heads, v_heads = (x.transpose(0, 1)[None] for x in rows)
-            call = Call(q_heads, k_heads, v_heads, (starts <= columns) & (columns < stops))
+            call = DenseCall(q_heads, k_heads, v_heads, (starts <= columns) & (columns < stops))
             yield call.folded() if form.folded else call
 
 

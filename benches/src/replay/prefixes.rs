@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use heedful::Result;
 
-use super::{Options, schedule::Chunk};
+use super::Options;
 use crate::trace::{Request, check_block_ids};
 
 /// The blocks of every prompt. Two prompts have the same block only if they agree up to its end.
@@ -53,9 +53,9 @@ impl Prefixes {
         self.pages(self.chain(request).len())
     }
 
-    /// The keys of `decodes` that are on a page which another of them has too.
-    pub fn shared_keys(&self, decodes: &[Chunk]) -> u64 {
-        let chains = decodes.iter().map(|chunk| self.chain(chunk.request));
+    /// The keys of `requests` that are on a page which another of them has too.
+    pub fn shared_keys(&self, requests: impl Iterator<Item = usize>) -> u64 {
+        let chains = requests.map(|request| self.chain(request));
         let mut chains = Vec::from_iter(chains.filter(|chain| !chain.is_empty()));
         // In this order, what a chain shares with any other it shares with a neighbour.
         chains.sort_unstable();
@@ -175,13 +175,13 @@ impl<'a> PrefixCache<'a> {
         Some(last_held.map_or(0, |link| link.keys))
     }
 
-    /// Keeps the blocks that a chunk of a prompt completes.
-    pub fn store(&mut self, chunk: &Chunk, changes: &mut Changes) {
-        for (index, (block, _)) in self.blocks_of(chunk.request).enumerate() {
+    /// Keeps the blocks that a request has completed with its first `done` keys.
+    pub fn store(&mut self, request: usize, done: usize, changes: &mut Changes) {
+        for (index, (block, _)) in self.blocks_of(request).enumerate() {
             let keys = self.prefixes.keys(index + 1);
-            if self.states[block] == State::Pending && keys <= chunk.context + chunk.tokens {
+            if self.states[block] == State::Pending && keys <= done {
                 self.states[block] = State::Busy { users: 1 };
-                changes.stored.push(Link { block, request: chunk.request, keys });
+                changes.stored.push(Link { block, request, keys });
             }
         }
     }

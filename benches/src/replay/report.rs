@@ -110,7 +110,8 @@ impl Report {
         };
         for step in schedule.steps() {
             report.count_step(&step, &pass::split(&step, &report.bucket_set, layout)?);
-            report.shared_decode_keys += schedule.prefixes().shared_keys(&step.decodes);
+            let decoding = step.decodes.iter().map(|chunk| chunk.request);
+            report.shared_decode_keys += schedule.prefixes().shared_keys(decoding);
         }
         Ok(report)
     }

@@ -320,7 +320,9 @@ impl Steps<'_> {
             self.advance(admitted, &mut step, &mut budget);
         }
         step.prefix_pages = self.cache.pages();
-        step.prompts.iter().for_each(|chunk| self.cache.store(chunk, &mut step.prefixes));
+        for chunk in &step.prompts {
+            self.cache.store(chunk.request, chunk.context + chunk.tokens, &mut step.prefixes);
+        }
         for chunk in step.decodes.iter().chain(&step.prompts).filter(|chunk| chunk.is_last) {
             self.cache.release(chunk.request);
         }

@@ -12,9 +12,6 @@ use serde_json::{Value, json};
 
 use crate::{Options, device, failure::Outcome, model, output};
 
-/// A decoder is checked with a cache in pages of this size, the commonest in serving engines.
-const PAGE_SIZE: usize = 16;
-
 #[derive(clap::Args)]
 pub struct Args {
     /// A model's config.json, or the folder that holds it
@@ -37,7 +34,7 @@ pub struct Args {
 fn check(model: &Model, limits: TokenLimits, options: &Options) -> Outcome {
     let served = match model.is_encoder() {
         true => model.clone(),
-        false => model.map_specs(|spec| spec.paged(PAGE_SIZE))?,
+        false => model.map_specs(|spec| spec.paged(model::PAGE_SIZE))?,
     };
     Ok(served.check(&device::open(options)?, limits)?)
 }

@@ -4,51 +4,30 @@ use std::{collections::BTreeSet, path::PathBuf};
 
 use comfy_table::Cell;
 use heedful::{
-    Attention, DType, Device, KvTypes, Spec,
+    Attention, Device, KvTypes, Spec,
     hal::{DeviceInfo, DeviceKind},
     tuning::Tuning,
 };
 use heedful_benches::speed::{Choice, Workload, tune};
 use serde_json::json;
 
-use crate::{
-    Options, destination, device,
-    failure::Outcome,
-    model::{self, Form},
-    output,
-};
+use crate::{Options, destination, device, failure::Outcome, model, output};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Tune for this model's layers [default: those of the built-in workloads]
-    #[arg(long, value_name = "CONFIG.json")]
-    model: Option<PathBuf>,
-    /// Read a config of an unknown model_type by the rules of this one, such as llama
-    #[arg(long, value_name = "MODEL_TYPE", requires = "model")]
-    family: Option<String>,
-    /// Tune for the layers of these workloads
+    /// Tune for the layers of these workloads [default: the built-in ones]
     #[arg(long, value_name = "WORKLOADS.json", conflicts_with = "model")]
     workloads: Option<PathBuf>,
     /// Add the result to this file, with the entries of --tuning
     #[arg(long, value_name = "FILE", default_value = "heedful-tuning.json")]
     out: PathBuf,
-    /// The type that the model runs in [default: the config's]
-    #[arg(long, value_name = "TYPE", requires = "model")]
-    dtype: Option<DType>,
-    /// The type of the model's cache, such as q8_0, or K's and V's as q8_0/q4_0 [default: the same]
-    #[arg(long, value_name = "TYPE", requires = "model")]
-    kv_dtype: Option<KvTypes>,
-    /// Keys in a page of the model's cache; 0 for no cache [default: 16, or 0 for an encoder]
-    #[arg(long, value_name = "N", requires = "model")]
-    page_size: Option<usize>,
-    /// Use the latent form of a model such as DeepSeek's, as engines do in decode
-    #[arg(long, requires = "model")]
-    latent: bool,
+    #[command(flatten)]
+    served: model::Args,
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
     let specs = specs(&args)?;
-    destination::check(Some(&args.out), &[&args.model, &args.workloads])?;
+    destination::check(Some(&args.out), &[&args.served.model, &args.workloads])?;
     Tuning::check_path(&args.out)?;
     let runtime = device::open(options)?;
     let (mut tuning, mut choices) = (runtime.tuning().clone(), Vec::new());
@@ -77,13 +56,8 @@ pub fn run(args: Args, options: &Options) -> Outcome {
 }
 
 fn specs(args: &Args) -> Outcome<BTreeSet<Spec>> {
-    let Args { latent, dtype, kv_dtype, page_size, .. } = *args;
-    Ok(match (&args.model, &args.workloads) {
-        (Some(path), _) => {
-            let model = Form { latent, dtype, kv_dtype, page_size }
-                .apply(&model::read(path, args.family.as_deref())?)?;
-            model.kinds().iter().map(|kind| kind.spec).collect()
-        }
+    Ok(match (args.served.read()?, &args.workloads) {
+        (Some(model), _) => model.kinds().iter().map(|kind| kind.spec).collect(),
         (_, Some(path)) => Workload::read_all(path)?.iter().map(Workload::spec).collect(),
         (None, None) => Workload::standard().iter().map(Workload::spec).collect(),
     })

@@ -7,7 +7,7 @@ use std::{
 };
 
 use comfy_table::Cell;
-use heedful::{Backend, DType, Error, KvTypes, Runtime, hal::DeviceInfo, model::Model};
+use heedful::{Backend, Error, Runtime, hal::DeviceInfo, model::Model};
 use heedful_benches::speed::{LoadedWorkload, Sweep};
 use heedful_conformance::{Report, Row, Suite, Verdict};
 use serde_json::json;
@@ -15,8 +15,7 @@ use serde_json::json;
 use crate::{
     Options, device,
     failure::{Failure, Outcome, Status},
-    model::{self, Form},
-    output,
+    model, output,
 };
 
 /// A window that is wider than this is not filled, since that would take too long.
@@ -51,32 +50,12 @@ pub struct Args {
     /// Run nothing: save the cases, with their expected values, in this folder
     #[arg(long, value_name = "DIR", conflicts_with_all = ["out_dir", "strict"])]
     save_cases: Option<PathBuf>,
-    /// Check only this model's layers: on drawn cases, and with their own masks and scales
-    #[arg(long, value_name = "CONFIG.json")]
-    model: Option<PathBuf>,
-    /// Read a config of an unknown model_type by the rules of this one, such as llama
-    #[arg(long, value_name = "MODEL_TYPE", requires = "model")]
-    family: Option<String>,
-    /// The type that the model runs in [default: the config's]
-    #[arg(long, value_name = "TYPE", requires = "model")]
-    dtype: Option<DType>,
-    /// The type of the model's cache, such as q8_0, or K's and V's as q8_0/q4_0 [default: the same]
-    #[arg(long, value_name = "TYPE", requires = "model")]
-    kv_dtype: Option<KvTypes>,
-    /// Keys in a page of the model's cache; 0 for no cache [default: 16, or 0 for an encoder]
-    #[arg(long, value_name = "N", requires = "model")]
-    page_size: Option<usize>,
-    /// Use the latent form of a model such as DeepSeek's, as engines do in decode
-    #[arg(long, requires = "model")]
-    latent: bool,
+    #[command(flatten)]
+    served: model::Args,
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
-    let Args { latent, dtype, kv_dtype, page_size, .. } = args;
-    let form = Form { latent, dtype, kv_dtype, page_size };
-    let model =
-        args.model.as_deref().map(|path| form.apply(&model::read(path, args.family.as_deref())?));
-    let model = model.transpose()?;
+    let model = args.served.read()?;
     args.run(&device::open(options)?, model.as_ref(), options)
 }
 

@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from ..calls import Call, Form, Kernel, forms, step_calls
+from ..calls import DenseCall, Form, Kernel, forms, step_calls
 from ..install import CANDLE_LIBRARY, HERE
 from ..problem import DTYPES, Problem
 from ..workload import Workload
@@ -66,7 +66,7 @@ def _arrays(tensors: list[torch.Tensor]) -> ctypes.Array[_Array]:
     return (_Array * len(described))(*described)
 
 
-def _one(call: Call) -> c_void_p:
+def _one(call: DenseCall) -> c_void_p:
     qkv = [x[0].transpose(0, 1).contiguous() for x in (call.q, call.k, call.v)]
     bias = [] if call.is_full or call.is_causal else [call.bias(call.q.dtype)[None]]
     handle = _LIBRARY.prepare_one(

@@ -63,7 +63,7 @@ def _arguments(
     given["seq_lens"], given["scale"] = torch.tensor(keys), workload.head_dim**-0.5
     given |= {rule: getattr(workload, rule) for rule in _RULES}
     # Features that the function has, and that no workload here uses, are off.
-    unused = {"kv_layout": "NHD", "invariant": False, "index_block": 1, "k_scale": 1, "v_scale": 1}
+    unused = {"kv_layout": "NHD", "index_block": 1, "k_scale": 1, "v_scale": 1}
     needed = (x.name for x in _parameters() if x.default is x.empty and x.kind != x.VAR_KEYWORD)
     off = {name: unused.get(name) for name in needed}
     return off | {name: value for name, value in given.items() if _takes(name)}

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from ..calls import Call, Form, Kernel, forms, step_calls
+from ..calls import DenseCall, Form, Kernel, forms, step_calls
 from ..install import LIBRARY_SUFFIX
 from ..problem import DTYPES, Problem
 from ..workload import GGML_BLOCKS, Workload
@@ -80,7 +80,7 @@ def _context(size: int) -> c_void_p:
     return _pointer(_BASE, "ggml_init", _InitParams(size + _OVERHEAD_BYTES, None, False))
 
 
-def _node(context: c_void_p, call: Call, blocks: str | None) -> c_void_p:
+def _node(context: c_void_p, call: DenseCall, blocks: str | None) -> c_void_p:
     def copy(x: torch.Tensor) -> c_void_p:
         if blocks and x.dtype == torch.uint8:
             kind, sizes = GGML_BLOCKS[blocks], (*x.shape[:-1], call.q.shape[-1])

@@ -13,7 +13,7 @@ import onnxruntime
 import torch
 from onnx import ValueInfoProto, helper
 
-from ..calls import Call, Form, Kernel, forms, step_calls
+from ..calls import DenseCall, Form, Kernel, forms, step_calls
 from ..problem import Problem
 from ..workload import Workload
 
@@ -57,7 +57,7 @@ class _Graph:
         self.outputs: dict[str, onnxruntime.OrtValue] = {}
         self._nodes: list[object] = []
 
-    def add(self, call: Call, form: Form) -> torch.Tensor:
+    def add(self, call: DenseCall, form: Form) -> torch.Tensor:
         """Adds a node, and gives a view of where its result will be."""
         _, heads, rows, dim = call.q.shape
         _, kv_heads, keys, _ = call.k.shape

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..calls import Call, Form, Kernel, forms, step_calls
+from ..calls import DenseCall, Form, Kernel, forms, step_calls
 from ..problem import DTYPES, Problem
 from ..workload import Workload
 
@@ -25,7 +25,7 @@ def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
     return Kernel.of_calls(bound, lambda index: bound[index]())
 
 
-def _bind(call: Call) -> Callable[[], torch.Tensor]:
+def _bind(call: DenseCall) -> Callable[[], torch.Tensor]:
     attend = partial(scaled_dot_product_attention, call.q, call.k, call.v, enable_gqa=True)
     if call.is_full:
         return attend

@@ -1,58 +1,24 @@
 //! `heedful buckets` and `heedful replay`, run as a user would run them.
 
-use std::{
-    fs,
-    process::{Command, Output},
-};
-
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-/// A folder of small inputs, in which commands run.
-struct Folder(TempDir);
+use crate::folder::{Folder, Ran};
 
-impl Folder {
-    fn new() -> Self {
-        let folder = Self(tempfile::tempdir().unwrap());
-        folder.write_trace(&[(300, 6), (20, 9), (0, 3), (45, 0), (0, 0), (130, 2), (7, 12)]);
-        folder
-    }
+fn small_trace() -> Folder {
+    let requests = [(300, 6), (20, 9), (0, 3), (45, 0), (0, 0), (130, 2), (7, 12)];
+    Folder::with("trace.csv", trace(&requests))
+}
 
-    fn write(&self, name: &str, contents: impl ToString) {
-        fs::write(self.0.path().join(name), contents.to_string()).unwrap();
-    }
+fn trace(requests: &[(usize, usize)]) -> String {
+    let rows = requests.iter().map(|(prompt, output)| format!("{prompt},{output}\n"));
+    "ContextTokens,GeneratedTokens\n".to_owned() + &String::from_iter(rows)
+}
 
-    fn write_trace(&self, requests: &[(usize, usize)]) {
-        let rows = requests.iter().map(|(prompt, output)| format!("{prompt},{output}\n"));
-        self.write(
-            "trace.csv",
-            "ContextTokens,GeneratedTokens\n".to_owned() + &String::from_iter(rows),
-        );
-    }
-
-    /// A config with 4 heads of 16, and these fields besides.
-    fn write_config(&self, mut config: Value) {
-        let sizes = json!({"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 4});
-        config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
-        self.write("config.json", config);
-    }
-
-    fn run(&self, line: &str) -> Output {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_heedful"));
-        command.current_dir(self.0.path()).args(line.split(' ')).output().unwrap()
-    }
-
-    #[track_caller]
-    fn text(&self, line: &str) -> String {
-        let Output { status, stdout, stderr } = self.run(line);
-        assert!(status.success(), "{line}: {}", String::from_utf8_lossy(&stderr));
-        String::from_utf8(stdout).unwrap()
-    }
-
-    #[track_caller]
-    fn json(&self, line: &str) -> Value {
-        serde_json::from_str(&self.text(&format!("{line} --json"))).unwrap()
-    }
+/// A config with 4 heads of 16, and these fields besides.
+fn small_model(mut config: Value) -> Value {
+    let sizes = json!({"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 4});
+    config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
+    config
 }
 
 fn number(value: &Value) -> f64 {
@@ -61,26 +27,26 @@ fn number(value: &Value) -> f64 {
 
 #[test]
 fn a_ladder_is_printed_fitted_measured_and_drawn() {
-    let folder = Folder::new();
+    let folder = small_trace();
     assert_eq!(folder.json("buckets --ladder linear:2,8,20"), json!({"values": [2, 4, 8, 16]}));
 
     // Three prompts take 64 tokens each and two take 320, for 502 real ones.
     let expected = json!({"values": [64, 320], "padding": (832.0 - 502.0) / 502.0});
     assert_eq!(folder.json("buckets --fit trace.csv --count 2 --step 64 --plot a.svg"), expected);
     assert_eq!(folder.json("buckets --ladder exponential:64,64,320,2 --trace trace.csv"), expected);
-    let plot = fs::read_to_string(folder.0.path().join("a.svg")).unwrap();
+    let plot = folder.read("a.svg");
     assert!(plot.starts_with("<svg") && plot.contains("2 buckets pad 7 prompts by 65.7%"));
 }
 
 #[test]
 fn with_no_arguments_a_built_in_trace_is_served_and_checked() {
-    let table = Folder::new().text("replay");
+    let table = small_trace().run("replay").stdout;
     assert!(table.contains("32 in ") && table.contains("passed, within"), "{table}");
 }
 
 #[test]
 fn every_token_is_served_once_and_nothing_compiles_late_whatever_the_budget() {
-    let folder = Folder::new();
+    let folder = small_trace();
     for budget in [1, 7, 129, 2048] {
         let report =
             folder.json(&format!("replay trace.csv --layers 1 --max-batch-tokens {budget}"));
@@ -93,7 +59,7 @@ fn every_token_is_served_once_and_nothing_compiles_late_whatever_the_budget() {
 
 #[test]
 fn one_layer_compiles_as_many_programs_as_32_and_a_dry_run_plans_the_same_steps() {
-    let folder = Folder::new();
+    let folder = small_trace();
     let [one, many, dry] = ["--layers 1", "--layers 32", "--dry-run"]
         .map(|flags| folder.json(&format!("replay trace.csv --max-batch-tokens 100 {flags}")));
     assert!(number(&one["programs_compiled"]) > 0.0);
@@ -105,7 +71,7 @@ fn one_layer_compiles_as_many_programs_as_32_and_a_dry_run_plans_the_same_steps(
 
 #[test]
 fn the_three_prefill_modes_see_the_same_steps_and_auto_costs_least() {
-    let folder = Folder::new();
+    let folder = small_trace();
     for pricing in ["", " --dense"] {
         let [auto, merged, padded] = ["auto", "merged", "padded"].map(|mode| {
             folder.json(&format!("replay trace.csv --layers 1 --prefill {mode}{pricing}"))
@@ -120,8 +86,8 @@ fn the_three_prefill_modes_see_the_same_steps_and_auto_costs_least() {
 
 #[test]
 fn requests_wait_for_pages_and_layers_share_caches_to_fit_the_memory() {
-    let folder = Folder::new();
-    folder.write_trace(&[(60, 5); 3]);
+    let folder = small_trace();
+    folder.write("trace.csv", trace(&[(60, 5); 3]));
     // Each request has 64 keys in 4 pages, and takes one step of prefill and four of decode.
     let report = folder.json("replay trace.csv --pages 7");
     assert_eq!([&report["steps"], &report["peak_pages"][0]], [15, 4]);
@@ -131,14 +97,14 @@ fn requests_wait_for_pages_and_layers_share_caches_to_fit_the_memory() {
 
 #[test]
 fn layers_with_a_window_or_a_chunk_hold_fewer_pages_than_the_full_ones_beside_them() {
-    let folder = Folder::new();
+    let folder = small_trace();
     for mut config in [
         json!({"model_type": "gemma2", "sliding_window": 24, "torch_dtype": "bfloat16"}),
         json!({"model_type": "gpt_oss", "sliding_window": 24}),
         json!({"model_type": "llama4_text", "attention_chunk_size": 24}),
     ] {
         (config["head_dim"], config["num_key_value_heads"]) = (json!(16), json!(2));
-        folder.write_config(config);
+        folder.write("config.json", small_model(config));
         let report = folder.json("replay trace.csv --model config.json --max-batch-tokens 50");
         assert!(number(&report["peak_pages"][0]) < number(&report["peak_pages"][1]), "{report}");
     }
@@ -146,13 +112,13 @@ fn layers_with_a_window_or_a_chunk_hold_fewer_pages_than_the_full_ones_beside_th
 
 #[test]
 fn an_encoder_has_no_cache_no_decode_and_no_prompt_cut_in_two() {
-    let folder = Folder::new();
+    let folder = small_trace();
     let configs = [
         json!({"model_type": "modernbert", "local_attention": 16}),
         json!({"model_type": "mpnet"}),
     ];
     for (config, mode) in configs.iter().flat_map(|it| [(it, "merged"), (it, "padded")]) {
-        folder.write_config(config.clone());
+        folder.write("config.json", small_model(config.clone()));
         let flags = format!("--max-batch-tokens 200 --prefill {mode}");
         let report = folder.json(&format!("replay trace.csv --model config.json {flags}"));
         let counts = ["steps", "prompt_tokens", "decode_tokens", "caches"];
@@ -162,9 +128,9 @@ fn an_encoder_has_no_cache_no_decode_and_no_prompt_cut_in_two() {
 
 #[test]
 fn buckets_may_come_from_a_gaudi_file_and_be_saved_for_the_next_run() {
-    let folder = Folder::new();
+    let folder = small_trace();
     folder.write("gaudi.txt", "([2, 8], 1, 8)\n(8, [128, 384], 0)\n");
-    assert_eq!(folder.text("buckets --file gaudi.txt --json").lines().count(), 4);
+    assert_eq!(folder.rows("buckets --file gaudi.txt").len(), 4);
     let first = folder.json("replay trace.csv --buckets gaudi.txt --save-buckets set.json");
     let second = folder.json("replay trace.csv --buckets set.json --dry-run");
     assert_eq!([&first["buckets"], &first["cost"]], [&second["buckets"], &second["cost"]]);
@@ -172,7 +138,7 @@ fn buckets_may_come_from_a_gaudi_file_and_be_saved_for_the_next_run() {
 
 #[test]
 fn bad_input_exits_with_2_and_says_what_is_wrong() {
-    let folder = Folder::new();
+    let folder = small_trace();
     folder.write("absurd.txt", "(1, 1, range(1000000000))");
     folder.write("huge.csv", "ContextTokens,GeneratedTokens\n16000000,1\n");
     for (line, cause) in [
@@ -194,34 +160,29 @@ fn bad_input_exits_with_2_and_says_what_is_wrong() {
         ("replay trace.csv --max-input-tokens 299", "request 1 of the trace needs 300"),
         ("replay huge.csv", "max_memory is 4096 MiB"),
     ] {
-        let output = folder.run(line);
-        let message = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.code() == Some(2) && message.contains(cause), "{line}: {message}");
+        folder.assert_refused(line, cause);
     }
 }
 
 #[test]
 fn an_output_never_replaces_an_input() {
-    let folder = Folder::new();
-    folder.write_config(json!({"model_type": "llama"}));
-    let contents =
-        || ["trace.csv", "config.json"].map(|name| fs::read(folder.0.path().join(name)).unwrap());
+    let folder = small_trace();
+    folder.write("config.json", small_model(json!({"model_type": "llama"})));
+    let contents = || ["trace.csv", "config.json"].map(|name| folder.read(name));
     let before = contents();
     for line in [
         "buckets --fit trace.csv --count 2 --plot ./trace.csv",
         "replay trace.csv --model . --save-buckets config.json",
         "tune --model config.json --out config.json",
     ] {
-        let Output { status, stderr, .. } = folder.run(line);
-        assert_eq!(status.code(), Some(2), "{line}");
-        assert!(String::from_utf8_lossy(&stderr).contains("it is also an input"), "{line}");
+        folder.assert_refused(line, "it is also an input");
     }
     assert_eq!(contents(), before);
 }
 
 #[test]
 fn a_fitted_set_pads_as_it_says_and_covers_the_stated_limits() {
-    let folder = Folder::new();
+    let folder = small_trace();
     let limits = "--max-batch-tokens 200 --max-seqs 16 --max-total-tokens 1000";
     let fit = folder.json(&format!(
         "buckets --fit trace.csv --count 3 --step 8 {limits} --out set.json --plot a.svg"
@@ -236,13 +197,13 @@ fn a_fitted_set_pads_as_it_says_and_covers_the_stated_limits() {
     let replay = format!("replay trace.csv --buckets set.json --dry-run {limits}");
     let report = folder.json(&replay);
     assert_eq!([&report["padding"], &report["buckets"]], [&fit["padding"], &fit["buckets"]]);
-    folder.write_trace(&[(900, 100); 40]);
+    folder.write("trace.csv", trace(&[(900, 100); 40]));
     assert_eq!(folder.json(&replay)["compiles_after_warmup"], 0);
 }
 
 #[test]
 fn prompts_that_begin_alike_are_computed_once_and_their_keys_read_once() {
-    let folder = Folder::new();
+    let folder = small_trace();
     let line = |ids: [u8; 3]| json!({"input_length": 80, "output_length": 4, "hash_ids": ids});
     let requests = [[1, 2, 3], [1, 2, 4], [1, 5, 6], [7, 2, 3]].map(|ids| line(ids).to_string());
     folder.write("trace.jsonl", requests.join("\n"));
@@ -258,17 +219,17 @@ fn prompts_that_begin_alike_are_computed_once_and_their_keys_read_once() {
         [number(&report["cached_prompt_tokens"]), number(&report["keys_read_once"])],
         [0.0; 2]
     );
-    let Output { status, stderr, .. } = folder.run("replay trace.jsonl");
-    assert!(status.success() && String::from_utf8_lossy(&stderr).contains("prefix caching is off"));
+    let Ran { code, stderr, .. } = folder.run("replay trace.jsonl");
+    assert!(code == 0 && stderr.contains("prefix caching is off"));
 }
 
 #[test]
 fn quantized_latent_and_sparse_models_are_served_and_checked() {
-    let folder = Folder::new();
-    folder.write_config(json!({
+    let folder = small_trace();
+    folder.write("config.json", small_model(json!({
         "model_type": "deepseek_v32", "kv_lora_rank": 32, "qk_rope_head_dim": 32, "index_topk": 24,
         "qk_nope_head_dim": 32, "v_head_dim": 32, "num_key_value_heads": 4,
-    }));
+    })));
     for flags in [
         "--kv-dtype q8_0/q4_0",
         "--kv-dtype i8 --dtype bf16",
@@ -290,7 +251,7 @@ fn timed_trace(requests: std::ops::Range<usize>) -> String {
 
 #[test]
 fn a_dense_set_of_few_buckets_beats_the_default_on_requests_that_it_has_not_seen() {
-    let folder = Folder::new();
+    let folder = small_trace();
     folder.write("trace.csv", timed_trace(0..60));
     folder.write("later.csv", timed_trace(60..120));
     let engine = "--dense --max-batch-tokens 512 --max-seqs 16 --max-total-tokens 2000";
@@ -303,13 +264,13 @@ fn a_dense_set_of_few_buckets_beats_the_default_on_requests_that_it_has_not_seen
     assert_eq!(replay("trace.csv --buckets set.json")["cost"], fit["cost"]);
     let [fitted, usual] = ["later.csv --buckets set.json", "later.csv"].map(replay);
     assert!(number(&usual["buckets"]) > 48.0 && number(&fitted["cost"]) < number(&usual["cost"]));
-    assert_eq!(folder.text("buckets --file gaudi.txt --json").lines().count(), 23);
+    assert_eq!(folder.rows("buckets --file gaudi.txt").len(), 23);
 }
 
 #[test]
 fn a_saved_set_is_priced_by_the_flags_and_its_padding_of_decodes_and_keys_is_shown() {
-    let folder = Folder::new();
-    folder.write_trace(&[(100, 2)]);
+    let folder = small_trace();
+    folder.write("trace.csv", trace(&[(100, 2)]));
     let limits = "--max-batch-tokens 128 --max-seqs 8 --max-total-tokens 1000";
     folder.json(&format!(
         "buckets --fit trace.csv --count 1 --decode-count 1 {limits} --out set.json"
@@ -323,12 +284,12 @@ fn a_saved_set_is_priced_by_the_flags_and_its_padding_of_decodes_and_keys_is_sho
         [&dense["decode_padding"], &dense["key_padding"]],
         [7.0, (16_000.0 - 201.0) / 201.0]
     );
-    assert!(String::from_utf8(folder.run(replay).stderr).unwrap().contains("priced anew"));
+    assert!(folder.run(replay).stderr.contains("priced anew"));
 }
 
 #[test]
 fn arrival_times_decide_the_steps_and_prices_the_waits() {
-    let folder = Folder::new();
+    let folder = small_trace();
     folder.write("trace.csv", "arrival_time,isl,osl\n0,100,3\n10,100,3\n");
     folder.write("buckets.txt", "(1, 128, 0)\n(2, 128, 0)\n(2, 1, 2)");
     let replay =

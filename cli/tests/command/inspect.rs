@@ -1,25 +1,18 @@
 //! `heedful inspect`, run as a user would run it.
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 
-/// The exit code, stdout and stderr for a config with this text.
-fn inspect(config: &str, flags: &[&str]) -> (i32, String, String) {
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("model.json"), config).unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_heedful"));
-    let ran = command.current_dir(&folder).args(["inspect", "model.json"]).args(flags).output();
-    let ran = ran.unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    (ran.status.code().unwrap(), text(ran.stdout), text(ran.stderr))
+use crate::folder::{Folder, Ran};
+
+fn inspect(config: &str, flags: &str) -> Ran {
+    Folder::with("model.json", config).run(&format!("inspect model.json {flags}"))
 }
 
 const GEMMA2: &str = r#"{"model_type": "gemma2", "num_hidden_layers": 4}"#;
 
 #[test]
 fn json_is_one_object_that_lists_every_layer() {
-    let (code, stdout, _) = inspect(GEMMA2, &["--json"]);
+    let Ran { code, stdout, .. } = inspect(GEMMA2, "--json");
     assert_eq!((code, stdout.lines().count()), (0, 1));
     let report: Value = serde_json::from_str(&stdout).unwrap();
     let layer = |(index, window_left): (usize, Option<usize>)| {
@@ -42,7 +35,8 @@ fn json_is_one_object_that_lists_every_layer() {
 
 #[test]
 fn people_get_one_row_for_layers_that_are_alike() {
-    let (code, stdout, _) = inspect(r#"{"model_type": "gemma3", "num_hidden_layers": 7}"#, &[]);
+    let Ran { code, stdout, .. } =
+        inspect(r#"{"model_type": "gemma3", "num_hidden_layers": 7}"#, "");
     assert_eq!(code, 0);
     let has_row = |start, mask| stdout.lines().any(|l| l.starts_with(start) && l.contains(mask));
     assert!(has_row("0-4, 6 ", "causal, last 4096 keys") && has_row("5 ", "causal"), "{stdout}");
@@ -52,7 +46,7 @@ fn people_get_one_row_for_layers_that_are_alike() {
 #[test]
 fn a_hybrid_shows_its_attention_layers_by_their_own_indices() {
     let config = r#"{"model_type": "nemotron_h", "hybrid_override_pattern": "M*M-*", "x": NaN}"#;
-    let (code, stdout, stderr) = inspect(config, &[]);
+    let Ran { code, stdout, stderr } = inspect(config, "");
     assert!(code == 0 && stderr.contains("3 of 5 layers are Mamba"), "{stderr}");
     assert!(stdout.lines().any(|line| line.starts_with("1, 4 ")), "{stdout}");
     assert!(stdout.contains("The cache takes 16384 bytes a token."), "{stdout}");
@@ -62,9 +56,9 @@ fn a_hybrid_shows_its_attention_layers_by_their_own_indices() {
 fn the_latent_form_is_offered_and_the_expanded_one_is_the_default() {
     let report = |flags| {
         let config = r#"{"model_type": "deepseek_v32", "num_hidden_layers": 1}"#;
-        serde_json::from_str::<Value>(&inspect(config, flags).1).unwrap()
+        inspect(config, flags).rows().remove(0)
     };
-    let (expanded, latent) = (report(&["--json"]), report(&["--json", "--latent"]));
+    let (expanded, latent) = (report("--json"), report("--json --latent"));
     let lists = json!({"count": 2048, "index_block": 1, "lists_per_token": 1});
     for (report, kv_heads, head_dim) in [(&expanded, 128, 192), (&latent, 1, 576)] {
         let layer = &report["layers"][0];
@@ -78,30 +72,30 @@ fn the_latent_form_is_offered_and_the_expanded_one_is_the_default() {
 fn an_unknown_model_is_refused_unless_its_family_is_named() {
     let sizes = r#""num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 2"#;
     let windowed = format!(r#"{{"model_type": "novel", {sizes}, "sliding_window": 8}}"#);
-    for (flags, cause) in [(&[][..], "--family"), (&["--family", "llama"], "sliding_window")] {
-        let (code, _, stderr) = inspect(&windowed, flags);
+    for (flags, cause) in [("", "--family"), ("--family llama", "sliding_window")] {
+        let Ran { code, stderr, .. } = inspect(&windowed, flags);
         assert!(code == 3 && stderr.contains("model.json") && stderr.contains(cause), "{stderr}");
     }
-    let (code, stdout, _) = inspect(&windowed, &["--family", "mistral"]);
+    let Ran { code, stdout, .. } = inspect(&windowed, "--family mistral");
     assert!(code == 0 && stdout.contains("last 8 keys"), "{stdout}");
 }
 
 #[test]
 fn bad_input_exits_with_2_and_names_its_cause() {
     for (config, flags, cause) in [
-        ("{\n,", &[][..], "model.json: this is not JSON: key must be a string at line 2"),
-        (r#"{"model_type": "gpt2", "n_head": 0}"#, &[], "model.json: n_head is 0"),
-        (GEMMA2, &["--max-input-tokens", "9", "--max-total-tokens", "8"], "max_input_tokens is 9"),
-        (GEMMA2, &["--max-total-tokens", "0"], "max_total_tokens is 0"),
+        ("{\n,", "", "model.json: this is not JSON: key must be a string at line 2"),
+        (r#"{"model_type": "gpt2", "n_head": 0}"#, "", "model.json: n_head is 0"),
+        (GEMMA2, "--max-input-tokens 9 --max-total-tokens 8", "max_input_tokens is 9"),
+        (GEMMA2, "--max-total-tokens 0", "max_total_tokens is 0"),
     ] {
-        let (code, stdout, stderr) = inspect(config, flags);
-        assert!(code == 2 && stdout.is_empty() && stderr.contains(cause), "{stderr}");
+        Folder::with("model.json", config)
+            .assert_refused(&format!("inspect model.json {flags}"), cause);
     }
 }
 
 #[test]
 fn a_missing_device_exits_with_3_and_still_shows_the_layers() {
-    let (code, stdout, _) = inspect(GEMMA2, &["--json", "--device", "cpu:7"]);
+    let Ran { code, stdout, .. } = inspect(GEMMA2, "--json --device cpu:7");
     let report: Value = serde_json::from_str(&stdout).unwrap();
     assert_eq!((code, &report["servable"]), (3, &json!(false)));
     assert_eq!(report["layers"].as_array().unwrap().len(), 4);

@@ -1,68 +1,29 @@
 //! `heedful bench`, `heedful tune` and `--tuning`, as a user calls them.
 
-use std::{collections::HashMap, fs, process::Command};
+use std::collections::HashMap;
 
 use serde_json::{Value, json};
-use tempfile::TempDir;
+
+use crate::folder::{Folder, Ran};
 
 /// Stated ceilings keep the tests quick, and their fractions known.
 const QUICK: &str = "bench w.json --seconds 0 --ceilings 100,10";
 
-struct Folder(TempDir);
-
-struct Finished {
-    code: Option<i32>,
-    stdout: String,
-    stderr: String,
-}
-
-impl Folder {
-    /// A folder with two small workloads in `w.json`.
-    fn new() -> Self {
-        let folder = Self(TempDir::new().unwrap());
-        let workloads = json!([
-            {"name": "prompt", "q_heads": 4, "kv_heads": 2, "head_dim": 16, "dtype": "f32",
-             "causal": true, "seqs": [[40, 40]]},
-            {"name": "a <step>", "q_heads": 4, "kv_heads": 1, "head_dim": 32, "dtype": "f16",
-             "kv_dtype": "f8e4m3", "causal": true, "page_size": 16, "layers": 2,
-             "seqs": [[1, 100], [1, 7]]},
-        ]);
-        folder.write("w.json", workloads);
-        folder
-    }
-
-    fn write(&self, name: &str, contents: impl ToString) {
-        fs::write(self.0.path().join(name), contents.to_string()).unwrap();
-    }
-
-    fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.0.path().join(name)).unwrap()
-    }
-
-    fn heedful(&self, arguments: &str) -> Finished {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_heedful"));
-        let output = command.current_dir(&self.0).args(arguments.split(' ')).output().unwrap();
-        let [stdout, stderr] =
-            [output.stdout, output.stderr].map(|s| String::from_utf8(s).unwrap());
-        Finished { code: output.status.code(), stdout, stderr }
-    }
-
-    fn json(&self, arguments: &str) -> Vec<Value> {
-        let finished = self.heedful(&format!("{arguments} --json"));
-        assert_eq!(finished.code, Some(0), "{}", finished.stderr);
-        finished.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
-    }
-
-    fn assert_refused(&self, arguments: &str, reason: &str) {
-        let Finished { code, stdout, stderr } = self.heedful(arguments);
-        assert_eq!((code, stdout.as_str()), (Some(2), ""), "{arguments}: {stderr}");
-        assert!(stderr.contains(reason), "{arguments}: {stderr}");
-    }
+/// A folder with two small workloads in `w.json`.
+fn two_workloads() -> Folder {
+    let workloads = json!([
+        {"name": "prompt", "q_heads": 4, "kv_heads": 2, "head_dim": 16, "dtype": "f32",
+         "causal": true, "seqs": [[40, 40]]},
+        {"name": "a <step>", "q_heads": 4, "kv_heads": 1, "head_dim": 32, "dtype": "f16",
+         "kv_dtype": "f8e4m3", "causal": true, "page_size": 16, "layers": 2,
+         "seqs": [[1, 100], [1, 7]]},
+    ]);
+    Folder::with("w.json", workloads)
 }
 
 #[test]
 fn rates_follow_from_the_time_and_the_visible_work() {
-    let lines = Folder::new().json(QUICK);
+    let lines = two_workloads().rows(QUICK);
     let work = [
         (820.0 * 4.0 * 4.0 * 16.0, 40.0 * 12.0 * 16.0 * 4.0),
         (107.0 * 512.0, 1024.0 + 107.0 * 64.0),
@@ -80,7 +41,7 @@ fn rates_follow_from_the_time_and_the_visible_work() {
 
 #[test]
 fn a_built_in_workload_is_set_against_measured_ceilings() {
-    let lines = Folder::new().json("bench --only decode-short --seconds 0 --threads 1");
+    let lines = two_workloads().rows("bench --only decode-short --seconds 0 --threads 1");
     let [line] = lines.as_slice() else { panic!("{lines:?}") };
     assert_eq!((&line["name"], &line["emulated"]), (&json!("decode-short"), &json!(false)));
     for field in ["fraction_of_limit", "limit_gflops", "limit_gbytes_per_s"] {
@@ -90,8 +51,8 @@ fn a_built_in_workload_is_set_against_measured_ceilings() {
 
 #[test]
 fn the_table_and_the_picture_show_every_workload() {
-    let folder = Folder::new();
-    let table = folder.heedful(&format!("{QUICK} --plot roof.svg")).stdout;
+    let folder = two_workloads();
+    let table = folder.run(&format!("{QUICK} --plot roof.svg")).stdout;
     for text in ["100 GFLOP/s, 10.0 GB/s", "of ceiling", "max error", "prompt", "a <step>"] {
         assert!(table.contains(text), "{table}");
     }
@@ -103,20 +64,20 @@ fn the_table_and_the_picture_show_every_workload() {
 
 #[test]
 fn a_saved_run_serves_as_a_baseline() {
-    let folder = Folder::new();
-    let mut saved = folder.json(&format!("{QUICK} --only prompt")).remove(0);
+    let folder = two_workloads();
+    let mut saved = folder.rows(&format!("{QUICK} --only prompt")).remove(0);
     (saved["median_ms"], saved["machine"]) = (json!(1e9), json!("an abacus"));
     folder.write("before.json", saved);
 
     let command = format!("{QUICK} --baseline before.json");
-    let lines = folder.json(&command);
+    let lines = folder.rows(&command);
     assert_eq!([&lines[0]["verdict"], &lines[1]["verdict"]], ["faster", "new"]);
-    assert!(folder.heedful(&command).stderr.contains("the baseline was measured on an abacus"));
+    assert!(folder.run(&command).stderr.contains("the baseline was measured on an abacus"));
 }
 
 #[test]
 fn bad_input_is_refused_by_name_before_anything_is_timed() {
-    let folder = Folder::new();
+    let folder = two_workloads();
     folder.write("huge.json", folder.read("w.json").replace("[1,100]", "[1,99999999999]"));
     folder.write("twice.json", folder.read("w.json").replace("a <step>", "prompt"));
     folder.write("cut.json", "[\n{");
@@ -152,36 +113,42 @@ fn bad_input_is_refused_by_name_before_anything_is_timed() {
 
 #[test]
 fn a_tuning_is_used_on_its_own_device_and_set_aside_on_another() {
-    let folder = Folder::new();
+    let folder = two_workloads();
     let config = json!({"model_type": "llama", "hidden_size": 256, "num_attention_heads": 8});
     folder.write("config.json", config);
-    let choices = folder.json("tune --model config.json --out tuning.json --simd portable");
+    let choices = folder.rows("tune --model config.json --out tuning.json --simd portable");
     assert_eq!([&choices[0]["role"], &choices[1]["role"]], ["prefill", "decode"]);
     let mut file: Value = serde_json::from_str(&folder.read("tuning.json")).unwrap();
     assert_eq!(file["entries"][0]["prefill"], choices[0]["chosen"]);
     assert_eq!(file["entries"][0]["spec"]["head_dim"], 32);
 
     let command = format!("{QUICK} --simd portable --tuning tuning.json");
-    let matching = folder.heedful(&command);
-    assert_eq!((matching.code, matching.stderr.as_str()), (Some(0), ""));
+    let matching = folder.run(&command);
+    assert_eq!((matching.code, matching.stderr.as_str()), (0, ""));
 
     file["device"] = json!("an abacus");
     folder.write("tuning.json", file);
-    let Finished { code, stderr, .. } = folder.heedful(&command);
-    assert_eq!(code, Some(0));
+    let Ran { code, stderr, .. } = folder.run(&command);
+    assert_eq!(code, 0);
     assert!(stderr.contains("set aside") && stderr.contains("an abacus"), "{stderr}");
 }
 
 #[test]
 fn released_baselines_still_match_their_workloads() {
-    let folder = Folder::new();
+    let folder = two_workloads();
     for (workloads, baseline) in [
-        (include_str!("released/workloads-0.1.json"), include_str!("released/baseline-0.1.jsonl")),
-        (include_str!("released/workloads-0.2.json"), include_str!("released/baseline-0.2.jsonl")),
+        (
+            include_str!("../released/workloads-0.1.json"),
+            include_str!("../released/baseline-0.1.jsonl"),
+        ),
+        (
+            include_str!("../released/workloads-0.2.json"),
+            include_str!("../released/baseline-0.2.jsonl"),
+        ),
     ] {
         folder.write("w.json", workloads);
         folder.write("before.json", baseline);
-        let lines = folder.json(&format!("{QUICK} --baseline before.json"));
+        let lines = folder.rows(&format!("{QUICK} --baseline before.json"));
         assert_eq!(lines.len(), baseline.lines().count());
         for saved in baseline.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()) {
             let line = lines.iter().find(|line| line["name"] == saved["name"]).unwrap();
@@ -193,56 +160,53 @@ fn released_baselines_still_match_their_workloads() {
 
 #[test]
 fn a_regression_fails_the_command_only_if_asked_and_only_for_the_same_workload() {
-    let folder = Folder::new();
-    let mut saved = folder.json(&format!("{QUICK} --only prompt")).remove(0);
+    let folder = two_workloads();
+    let mut saved = folder.rows(&format!("{QUICK} --only prompt")).remove(0);
     (saved["median_ms"], saved["spread"]) = (json!(1e-9), json!(0));
     folder.write("before.json", &saved);
     let command = format!("{QUICK} --only prompt --baseline before.json");
-    assert_eq!(folder.json(&command)[0]["verdict"], "slower");
+    assert_eq!(folder.rows(&command)[0]["verdict"], "slower");
     let gate = format!("{command} --fail-if-slower");
-    let Finished { code, stdout, stderr } = folder.heedful(&gate);
-    assert!(
-        code == Some(1) && stdout.contains("slower") && stderr.contains("\"prompt\" is slower")
-    );
+    let Ran { code, stdout, stderr } = folder.run(&gate);
+    assert!(code == 1 && stdout.contains("slower") && stderr.contains("\"prompt\" is slower"));
 
     saved["spread"] = json!(1e30);
     folder.write("before.json", &saved);
-    assert_eq!(folder.heedful(&gate).code, Some(1));
+    assert_eq!(folder.run(&gate).code, 1);
 
     saved["median_ms"] = json!(1e9);
     folder.write("before.json", &saved);
-    assert_eq!(folder.heedful(&gate).code, Some(0));
+    assert_eq!(folder.run(&gate).code, 0);
     folder
         .write("w.json", folder.read("w.json").replace("\"causal\"", "\"softcap\":30,\"causal\""));
-    let Finished { code, stderr, .. } = folder.heedful(&gate);
-    assert!(code == Some(1) && stderr.contains("the baseline has no run of this"), "{stderr}");
+    let Ran { code, stderr, .. } = folder.run(&gate);
+    assert!(code == 1 && stderr.contains("the baseline has no run of this"), "{stderr}");
 }
 
 #[test]
 fn a_compute_share_over_100_percent_is_doubted() {
-    let Finished { stderr, .. } =
-        Folder::new().heedful("bench w.json --seconds 0 --ceilings 0.001,1e9");
+    let Ran { stderr, .. } = two_workloads().run("bench w.json --seconds 0 --ceilings 0.001,1e9");
     assert!(stderr.contains("% of the compute ceiling"), "{stderr}");
 }
 
 #[test]
 fn a_workload_is_timed_with_the_one_that_it_is_beside() {
-    let folder = Folder::new();
+    let folder = two_workloads();
     let paired = "\"beside\":\"prompt\",\"at_least\":1e9,\"layers\"";
     folder.write(
         "w.json",
         folder.read("w.json").replace("\"layers\"", paired).replace("a <step>", "step"),
     );
-    let lines = folder.json(&format!("{QUICK} --only step"));
+    let lines = folder.rows(&format!("{QUICK} --only step"));
     let [first, second] = lines.as_slice() else { panic!("{lines:?}") };
     assert_eq!([&first["ratio"], &second["beside"]], [&Value::Null, &json!("prompt")]);
     assert!(second["ratio"].as_f64().unwrap() > 0.0 && first["samples"] == second["samples"]);
-    assert!(folder.heedful(QUICK).stdout.contains("x, missed"));
+    assert!(folder.run(QUICK).stdout.contains("x, missed"));
 }
 
 #[test]
 fn a_sweep_times_every_kind_of_layer_at_every_point() {
-    let folder = Folder::new();
+    let folder = two_workloads();
     let config = json!({
         "model_type": "gemma2", "num_hidden_layers": 4, "sliding_window": 32, "head_dim": 16,
         "num_attention_heads": 2, "num_key_value_heads": 1,
@@ -250,7 +214,7 @@ fn a_sweep_times_every_kind_of_layer_at_every_point() {
     folder.write("config.json", config);
     let sweep =
         "bench --model config.json --new-tokens 1,16 --keys 8,64,128 --seconds 0 --no-ceilings";
-    let table = folder.heedful(&format!("{sweep} --csv --plot sweep.svg")).stdout;
+    let table = folder.run(&format!("{sweep} --csv --plot sweep.svg")).stdout;
     let columns = ["kind", "new_tokens", "keys", "head_dim", "softcap", "layers", "median_ms"];
     let mut rows = Vec::new();
     for row in csv::Reader::from_reader(table.as_bytes()).deserialize::<HashMap<String, String>>() {
@@ -269,12 +233,12 @@ fn a_sweep_times_every_kind_of_layer_at_every_point() {
 
 #[test]
 fn a_name_in_a_csv_stays_text_in_a_spreadsheet() {
-    let folder = Folder::new();
+    let folder = two_workloads();
     folder.write(
         "w.json",
         folder.read("w.json").replace("prompt", "=1+1;=2").replace("a <step>", "1-2"),
     );
-    let table = folder.heedful(&format!("{QUICK} --csv")).stdout;
+    let table = folder.run(&format!("{QUICK} --csv")).stdout;
     let names = Vec::from_iter(table.lines().map(|line| line.split(',').next().unwrap()));
     assert_eq!(names, ["name", "\"'=1+1;=2\"", "'1-2"]);
 }
@@ -282,17 +246,17 @@ fn a_name_in_a_csv_stays_text_in_a_spreadsheet() {
 #[cfg(target_os = "linux")]
 #[test]
 fn huge_pages_can_be_turned_off() {
-    let lines = Folder::new().json(&format!("{QUICK} --no-huge-pages"));
+    let lines = two_workloads().rows(&format!("{QUICK} --no-huge-pages"));
     assert_eq!(lines[0]["huge_pages"], false);
 }
 
 #[test]
 fn threads_and_page_sizes_are_swept_and_each_row_says_how_it_was_made() {
-    let folder = Folder::new();
+    let folder = two_workloads();
     let config = json!({"model_type": "llama", "hidden_size": 32, "num_attention_heads": 2});
     folder.write("tiny.json", config);
     let sweep = "bench --model tiny.json --keys 40 --threads 1,2 --page-size 0,8 --plot a.svg";
-    let lines = folder.json(&format!("{sweep} --seconds 0 --no-ceilings"));
+    let lines = folder.rows(&format!("{sweep} --seconds 0 --no-ceilings"));
     let points = lines.iter().map(|line| json!([line["threads"], line["page_size"]]));
     assert_eq!(Value::from_iter(points), json!([[1, null], [1, 8], [2, null], [2, 8]]));
     let made = json!([lines[0]["version"], lines[0]["products"], lines[0]["tuned"]]);
@@ -301,39 +265,36 @@ fn threads_and_page_sizes_are_swept_and_each_row_says_how_it_was_made() {
     let svg = folder.read("a.svg");
     assert!(svg.contains("tiny (llama) in f32") && svg.contains("10th to 90th percentile"));
 
-    let lines = folder.json(&format!("{QUICK} --only prompt --threads 2,1"));
+    let lines = folder.rows(&format!("{QUICK} --only prompt --threads 2,1"));
     assert_eq!([&lines[0]["name"], &lines[1]["name"]], ["prompt, threads 1", "prompt, threads 2"]);
 }
 
 #[cfg(target_os = "linux")]
 #[test]
 fn a_step_beyond_a_limit_on_memory_is_an_error_and_no_abort() {
-    let folder = Folder::new();
+    let folder = two_workloads();
     let sizes = r#""name": "w", "q_heads": 1, "kv_heads": 1, "head_dim": 1, "dtype": "f16""#;
     for fields in [
         r#""page_size": 1, "window_left": 3, "seqs": [[1, 16000000], [1, 16000000], [1, 16000000]]"#,
         r#""bias": {"block": 4}, "seqs": [[12000, 12000]]"#,
     ] {
         folder.write("w.json", format!("[{{{sizes}, {fields}}}]"));
-        let script = format!("ulimit -v 600000; exec \"$0\" {QUICK} --threads 1");
-        let mut shell = Command::new("sh");
-        let ran = shell.current_dir(&folder.0).args(["-c", &script, env!("CARGO_BIN_EXE_heedful")]);
-        let ran = ran.output().unwrap();
-        assert_eq!(ran.status.code(), Some(2), "{}", String::from_utf8_lossy(&ran.stderr));
+        let ran = folder.shell(&format!("ulimit -v 600000; exec \"$0\" {QUICK} --threads 1"));
+        assert_eq!(ran.code, 2, "{}", ran.stderr);
     }
 }
 
 #[test]
 fn workloads_are_described_in_full_and_saved_as_cases_that_run() {
-    let folder = Folder::new();
-    let described = folder.json("bench w.json --dry-run --device cuda:9");
+    let folder = two_workloads();
+    let described = folder.rows("bench w.json --dry-run --device cuda:9");
     assert_eq!(
         [&described[0]["kv_dtype"], &described[1]["seqs"]],
         [&json!("f32"), &json!([[1, 100], [1, 7]])]
     );
     assert_eq!(
-        folder.json("bench w.json --save-cases cases")[1]["case"],
+        folder.rows("bench w.json --save-cases cases")[1]["case"],
         "cases/a--step-.safetensors"
     );
-    assert_eq!(folder.json("run cases").len(), 2);
+    assert_eq!(folder.rows("run cases").len(), 2);
 }

@@ -1,0 +1,13 @@
+//! The `heedful` command, run as a user would run it.
+
+mod bench;
+mod cases;
+mod folder;
+mod inspect;
+#[cfg(unix)]
+mod manual;
+#[cfg(target_os = "linux")]
+mod output;
+mod serving;
+#[cfg(feature = "cuda")]
+mod sources;
