@@ -128,6 +128,7 @@ impl Target {
         }
     }
 
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
     pub fn index(self) -> usize {
         let (Self::Own(DeviceName { index, .. }) | Self::Port { index, .. }) = self;
         index
