@@ -12,11 +12,13 @@
 
 #![forbid(unsafe_code)]
 
+mod any_case;
 mod blocks;
 mod case;
 mod checks;
 mod file;
 mod host_tensor;
+pub mod linear;
 mod recipe;
 mod reference;
 mod results;
@@ -27,6 +29,7 @@ mod suite;
 mod tolerance;
 mod visibility;
 
+pub use any_case::{AnyCase, Judged};
 pub use case::{Case, CaseSequence};
 pub use checks::Check;
 use heedful::ensure;

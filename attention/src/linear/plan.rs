@@ -69,7 +69,12 @@ impl<D: Backend, S: StateSpec> Recurrence<D, S> {
     /// If a slot is written twice, a save or a place is invalid, the batch fits no bucket, memory
     /// runs out, or the device fails its [self-check](Runtime).
     pub fn plan(&self, batch: &StateBatch) -> Result<StatePlan<D, S>> {
-        self.plan_by(batch, |shape| bucket_for(self.buckets.as_ref(), shape))
+        self.plan_by(batch, |shape| self.bucket_for(shape))
+    }
+
+    /// The bucket that [`plan`](Self::plan) uses for a batch of this [`shape`](StateBatch::shape).
+    pub fn bucket_for(&self, shape: &Bucket) -> Result<Bucket> {
+        bucket_for(self.buckets.as_ref(), shape)
     }
 
     /// Like [`plan`](Self::plan), in a bucket of the caller's choice.

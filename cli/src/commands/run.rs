@@ -8,7 +8,7 @@ use std::{
 
 use comfy_table::Cell;
 use heedful::{Backend, Error, Runtime, hal::DeviceInfo};
-use heedful_conformance::{Case, Comparison, Results};
+use heedful_conformance::{AnyCase, Comparison, Judged};
 use serde_json::json;
 
 use crate::{
@@ -22,7 +22,7 @@ pub struct Args {
     /// Case files, or folders to search for *.safetensors
     #[arg(required = true, value_name = "CASE")]
     cases: Vec<PathBuf>,
-    /// Write each case's `out` and `lse` to this folder, under the case's file name
+    /// Write each case's `out`, and its `lse` or `state`, to this folder, under the case's file name
     #[arg(long, value_name = "DIR")]
     out_dir: Option<PathBuf>,
 }
@@ -30,8 +30,8 @@ pub struct Args {
 /// How one case went.
 struct Row {
     path: PathBuf,
-    /// For `out` and for `lse`, where the case has expected values.
-    comparisons: [Option<Comparison>; 2],
+    /// For each result that the case has expected values of, by its name.
+    comparisons: HashMap<&'static str, Comparison>,
     outcome: Outcome,
     /// Why its results were not saved, which says nothing about the case or the device.
     unsaved: Option<String>,
@@ -63,7 +63,7 @@ impl Args {
         let (bar, mut rows) = (output::progress("run", found.len() as u64), Vec::new());
         for (path, outcome) in found {
             bar.set_message(path.display().to_string());
-            let mut row = Row { path, comparisons: [None; 2], outcome, unsaved: None };
+            let mut row = Row { path, comparisons: HashMap::new(), outcome, unsaved: None };
             if row.outcome.is_ok() {
                 row.outcome = row.run(runtime, out_dir.as_mut());
             }
@@ -74,7 +74,7 @@ impl Args {
         drop(bar);
         if !options.json {
             output::line(device::describe(runtime.device().info()) + "\n");
-            let header = ["case", "result", "max error", "out/tolerance", "lse/tolerance"];
+            let header = ["case", "result", "max error", "out/tolerance", "lse or state/tolerance"];
             output::table(&header, 2, rows.iter().map(Row::cells));
         }
         summary(&rows)
@@ -115,7 +115,7 @@ fn find(path: &Path, skipped: Option<&Path>) -> Vec<(PathBuf, Outcome)> {
 }
 
 impl OutDir<'_> {
-    fn save(&mut self, case: &Path, results: &Results, target: PathBuf) -> heedful::Result<()> {
+    fn save(&mut self, case: &Path, results: &Judged, target: PathBuf) -> heedful::Result<()> {
         fs::create_dir_all(self.path).map_err(|error| Error::file(self.path, error))?;
         results.write(&target)?;
         self.written.insert(target, case.to_owned());
@@ -139,23 +139,24 @@ impl OutDir<'_> {
 
 impl Row {
     fn run<D: Backend>(&mut self, runtime: &Runtime<D>, out_dir: Option<&mut OutDir>) -> Outcome {
-        let case = Case::read(&self.path)?;
+        let case = AnyCase::read(&self.path)?;
         let target = out_dir.as_ref().map(|dir| dir.target_for(&self.path)).transpose()?;
         let about_case = |error: Error| {
             let Failure { status, message } = error.into();
             Failure::new(status, Error::file(&self.path, message))
         };
-        let results = case.run(runtime).map_err(about_case)?;
-        self.comparisons = results.compare(&case);
+        let judged = case.run(runtime).map_err(about_case)?;
+        let named = judged.results.iter().zip(judged.comparisons);
+        self.comparisons.extend(named.filter_map(|((name, _), it)| Some((*name, it?))));
         if let Some((dir, target)) = out_dir.zip(target) {
-            self.unsaved = dir.save(&self.path, &results, target).err().map(|e| e.to_string());
+            self.unsaved = dir.save(&self.path, &judged, target).err().map(|e| e.to_string());
         }
-        case.judge(runtime, &results).map_err(about_case)
+        judged.verdict.map_err(about_case)
     }
 
     fn status(&self) -> &'static str {
         match self.outcome.as_ref().map_err(|failure| failure.status) {
-            Ok(()) if self.comparisons == [None; 2] => "ran",
+            Ok(()) if self.comparisons.is_empty() => "ran",
             Ok(()) => "passed",
             Err(Status::WrongResult) => "failed",
             Err(Status::Unavailable) => "unsupported",
@@ -164,9 +165,10 @@ impl Row {
     }
 
     /// The largest error in `out`, then each result's worst error over the error allowed.
-    fn figures(&self) -> [Option<f64>; 3] {
-        let [out, lse] = self.comparisons.map(|c| c.map(|c| c.share_of_tolerance));
-        [self.comparisons[0].map(|comparison| comparison.max_error), out, lse]
+    fn figures(&self) -> [Option<f64>; 4] {
+        let [out, lse, state] = ["out", "lse", "state"].map(|name| self.comparisons.get(name));
+        let share = |comparison: Option<&Comparison>| Some(comparison?.share_of_tolerance);
+        [out.map(|out| out.max_error), share(out), share(lse), share(state)]
     }
 
     fn report(&self, info: &DeviceInfo, options: &Options) {
@@ -176,13 +178,14 @@ impl Row {
             output::note(format_args!("error: the results were not saved: {why}"));
         }
         if options.json {
-            let [max_error, out, lse] = self.figures();
+            let [max_error, out, lse, state] = self.figures();
             output::json(&json!({
                 "case": self.path.display().to_string(),
                 "status": self.status(),
                 "max_error": max_error,
                 "out_share_of_tolerance": out,
                 "lse_share_of_tolerance": lse,
+                "state_share_of_tolerance": state,
                 "error": error,
                 "products": device::products(info),
                 "save_error": self.unsaved,
@@ -191,11 +194,12 @@ impl Row {
     }
 
     fn cells(&self) -> Vec<Cell> {
-        let [max_error, out, lse] = self.figures();
+        let [max_error, out, lse, state] = self.figures();
         let share = |share: Option<f64>| {
             share.map(|x| if x < 1e3 { format!("{x:.3}") } else { format!("{x:.1e}") })
         };
-        let figures = [max_error.map(|error| format!("{error:.1e}")), share(out), share(lse)];
+        let figures =
+            [max_error.map(|error| format!("{error:.1e}")), share(out), share(lse.or(state))];
         let verdict = output::verdict(self.status(), self.outcome.is_ok());
         let figures = figures.map(|text| Cell::new(text.as_deref().unwrap_or("-")));
         [Cell::new(self.path.display()), verdict].into_iter().chain(figures).collect()

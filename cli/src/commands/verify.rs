@@ -94,7 +94,7 @@ impl Args {
         let suite =
             self.suite().specs(model.iter().flat_map(|it| it.kinds()).map(|kind| kind.spec));
         if let Some(folder) = &self.save_cases {
-            return self.save_cases(&suite, runtime.features(), folder, options);
+            return self.save_cases(&suite, runtime, folder, options);
         }
         let layers = model.map(|model| check_layers(runtime, model)).transpose()?;
         let bar = output::progress("verify", self.cases.get() as u64);
@@ -141,19 +141,19 @@ impl Args {
         if self.large_offsets { suite.large_offsets() } else { suite }
     }
 
-    fn save_cases(
+    fn save_cases<D: Backend>(
         &self,
         suite: &Suite,
-        claimed: &[heedful::Feature],
+        runtime: &Runtime<D>,
         folder: &Path,
         options: &Options,
     ) -> Outcome {
-        let (recipes, cases) = (suite.recipes(claimed)?, self.cases.get());
+        let (drawn, cases) = (suite.cases_for(runtime)?, self.cases.get());
         fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
         let (bar, digits) = (output::progress("save", cases as u64), cases.to_string().len());
-        for (index, recipe) in recipes.enumerate() {
+        for (index, case) in drawn.enumerate() {
             let name = format!("seed{}-case{index:0digits$}.safetensors", self.seed);
-            recipe?.case()?.write(folder.join(name))?;
+            case?.write(folder.join(name))?;
             bar.inc(1);
         }
         drop(bar);

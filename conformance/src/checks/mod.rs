@@ -12,6 +12,7 @@ mod same_bits;
 use heedful::{Backend, DType, Error, Result, Runtime, Spec};
 pub use kinds::Check;
 use require::require;
+pub(crate) use require::unflatten;
 
 use crate::{Case, Results, ensure, tolerance::compare};
 

@@ -17,7 +17,7 @@ pub(super) fn require(results: &Results, comparisons: [Option<Comparison>; 2]) -
     Ok(())
 }
 
-pub(super) fn unflatten(mut flat: usize, shape: &[usize]) -> Vec<usize> {
+pub(crate) fn unflatten(mut flat: usize, shape: &[usize]) -> Vec<usize> {
     let mut index = vec![0; shape.len()];
     for (i, &size) in index.iter_mut().zip(shape).rev() {
         (*i, flat) = (flat % size.max(1), flat / size.max(1));

@@ -1,12 +1,17 @@
 //! A case's options as the metadata strings of its file.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    fmt::Display,
+};
 
 use heedful::{Error, KvFormat, KvLayout, Result, hal::by_name};
+use strum::VariantArray;
 
 use crate::Case;
 
-const VERSION_KEY: &str = "format_version";
+pub(super) const OPERATION: &str = "operation";
+pub(super) const VERSION_KEY: &str = "format_version";
 const VERSION: &str = "1";
 
 impl Case {
@@ -36,12 +41,7 @@ pub(super) fn apply(case: &mut Case, key: &str, text: &str) -> Result<()> {
         "-1" => Ok(None),
         keys => keys.parse().map(Some).map_err(|_| must_be("a number of keys, or -1 for none")),
     };
-    // A number that f32 would round to zero is refused, since 0 can mean "none".
-    let number = || match value.parse::<f64>() {
-        Ok(x) if (x as f32).is_finite() && (x as f32 != 0.0 || x == 0.0) => Ok(x as f32),
-        _ => Err(must_be("a finite number that f32 can hold")),
-    };
-    let switch = || value.parse().map_err(|_| must_be("true or false"));
+    let (number, switch) = (|| number(key, text), || switch(key, text));
     let size = || {
         let size = value.parse().ok().filter(|&size: &usize| size > 0);
         size.ok_or_else(|| must_be("a whole number of at least 1"))
@@ -67,10 +67,7 @@ pub(super) fn apply(case: &mut Case, key: &str, text: &str) -> Result<()> {
             ("hnd", None) => return Err(must_be("NHD, since k and v are not paged")),
             _ => return Err(must_be("NHD or HND")),
         },
-        "staging" => {
-            let names = value.split(',').map(str::trim).filter(|name| !name.is_empty());
-            case.staging = names.map(|name| by_name(key, name)).collect::<Result<_, _>>()?;
-        }
+        "staging" => case.staging = names(key, &value)?,
         "check" => case.check = Some(by_name(key, &value)?),
         "format" | VERSION_KEY => {}
         _ => {
@@ -82,19 +79,50 @@ pub(super) fn apply(case: &mut Case, key: &str, text: &str) -> Result<()> {
     Ok(())
 }
 
-/// The metadata of any file that we write.
-pub(super) fn version() -> HashMap<String, String> {
-    HashMap::from([(VERSION_KEY.into(), VERSION.into())])
+/// A number that f32 would round to zero is refused, since 0 can mean "none".
+pub(super) fn number(key: &str, text: &str) -> Result<f32> {
+    match text.trim().parse::<f64>() {
+        Ok(x) if (x as f32).is_finite() && (x as f32 != 0.0 || x == 0.0) => Ok(x as f32),
+        _ => Err(invalid(key, text, "a finite number that f32 can hold")),
+    }
+}
+
+/// The f64 spelling, so that a reader in any language gets the very same number.
+pub(super) fn spelling(number: f32) -> String {
+    format!("{:?}", f64::from(number))
+}
+
+pub(super) fn switch(key: &str, text: &str) -> Result<bool> {
+    text.trim().to_ascii_lowercase().parse().map_err(|_| invalid(key, text, "true or false"))
+}
+
+/// The names of a [`list`].
+pub(super) fn names<T: VariantArray + Display + Copy + Ord>(
+    key: &str,
+    text: &str,
+) -> Result<BTreeSet<T>> {
+    let names = text.split(',').map(str::trim).filter(|name| !name.is_empty());
+    names.map(|name| Ok(by_name(key, name)?)).collect()
+}
+
+pub(super) fn list(names: &BTreeSet<impl Display>) -> Option<String> {
+    (!names.is_empty()).then(|| Vec::from_iter(names.iter().map(ToString::to_string)).join(","))
+}
+
+/// The metadata of any file that we write: its version, and the options that are set.
+pub(super) fn metadata(
+    options: impl IntoIterator<Item = (&'static str, Option<String>)>,
+) -> HashMap<String, String> {
+    let all = options.into_iter().chain([(VERSION_KEY, Some(VERSION.into()))]);
+    all.filter_map(|(key, text)| Some((key.into(), text?))).collect()
 }
 
 /// The options that are not at their defaults.
 pub(super) fn describe(case: &Case) -> HashMap<String, String> {
     let count = |count: Option<usize>| count.map(|count| count.to_string());
-    // The f64 spelling, so that a reader in any language gets the very same number.
-    let number = |number: Option<f32>| number.map(|number| format!("{:?}", f64::from(number)));
+    let number = |number: Option<f32>| number.map(spelling);
     let factor = |factor: f32| number((factor != 1.0).then_some(factor));
     let blocks = |format: KvFormat| format.block_bytes().map(|_| format.to_string());
-    let staging: Vec<_> = case.staging.iter().map(ToString::to_string).collect();
     let options = [
         ("causal", case.mask.causal.then(|| "true".into())),
         ("window_left", count(case.mask.window_left)),
@@ -109,13 +137,12 @@ pub(super) fn describe(case: &Case) -> HashMap<String, String> {
         ("index_block", count(Some(case.index_block).filter(|&keys| keys != 1))),
         ("invariant", case.invariant.then(|| "true".into())),
         ("kv_layout", (case.paged == Some(KvLayout::HeadMajor)).then(|| "HND".into())),
-        ("staging", (!staging.is_empty()).then(|| staging.join(","))),
+        ("staging", list(&case.staging)),
         ("check", case.check.map(|check| check.to_string())),
     ];
-    let set = options.into_iter().filter_map(|(key, text)| Some((key.into(), text?)));
-    set.chain(version()).collect()
+    metadata(options)
 }
 
-fn invalid(key: &str, text: &str, wanted: &str) -> Error {
+pub(super) fn invalid(key: &str, text: &str, wanted: &str) -> Error {
     Error::Invalid(format!("{key} is {text:?}, but must be {wanted}"))
 }

@@ -1,12 +1,12 @@
 //! Turns a file's tensors into a case.
 
-use std::{collections::BTreeMap, io::Read};
+use std::collections::BTreeMap;
 
 use heedful::{DType, Error, KvLayout, Result, limits::MAX_SEQS};
 use safetensors::Dtype;
 
 use super::{
-    container::{self, Container, DTYPES, Stored},
+    container::{DTYPES, Stored},
     options,
 };
 use crate::{Case, CaseSequence, HostTensor, ensure};
@@ -35,12 +35,9 @@ const NAMES: [&str; 20] = [
 ];
 
 /// The tensors that have not been taken yet.
-struct Tensors(BTreeMap<String, Stored>);
+pub(super) struct Tensors(pub BTreeMap<String, Stored>);
 
-pub(super) fn case(reader: impl Read) -> Result<Case> {
-    let Container { tensors, metadata } = container::read(reader)?;
-    options::check_version(&metadata)?;
-    let mut tensors = Tensors(tensors);
+pub(super) fn case(mut tensors: Tensors, metadata: &BTreeMap<String, String>) -> Result<Case> {
     let paged = tensors.check_names()?;
 
     let q = tensors.required("q", &[DType::F32, DType::F16, DType::BF16])?;
@@ -63,7 +60,7 @@ pub(super) fn case(reader: impl Read) -> Result<Case> {
     metadata.iter().try_for_each(|(key, text)| options::apply(&mut case, key, text))?;
 
     let spec = case.spec()?;
-    if options::is_ours(&metadata) {
+    if options::is_ours(metadata) {
         case.spread_void_scales()?;
     } else {
         check_mask_widths(&case)?;
@@ -89,13 +86,21 @@ fn check_mask_widths(case: &Case) -> Result<()> {
 }
 
 impl Tensors {
+    pub fn check_known(&self, names: &[&str]) -> Result<()> {
+        for name in self.0.keys() {
+            let is_known = names.contains(&name.as_str());
+            ensure!(
+                is_known,
+                "the tensor {name:?} is unknown: the tensors are {}",
+                names.join(", ")
+            );
+        }
+        Ok(())
+    }
+
     /// Says whether the case is paged.
     fn check_names(&self) -> Result<bool> {
-        if let Some(name) = self.0.keys().find(|name| !NAMES.contains(&name.as_str())) {
-            let known = NAMES.join(", ");
-            let message = format!("the tensor {name:?} is unknown: the tensors are {known}");
-            return Err(Error::Invalid(message));
-        }
+        self.check_known(&NAMES)?;
         let any_of =
             |names: &[&'static str]| names.iter().copied().find(|&n| self.0.contains_key(n));
         match (any_of(&["k", "v"]), any_of(&["k_cache", "v_cache", "block_table"])) {
@@ -107,11 +112,11 @@ impl Tensors {
         }
     }
 
-    fn required(&mut self, name: &str, dtypes: &[DType]) -> Result<HostTensor> {
+    pub fn required(&mut self, name: &str, dtypes: &[DType]) -> Result<HostTensor> {
         self.optional(name, dtypes)?.ok_or_else(|| missing(name))
     }
 
-    fn optional(&mut self, name: &str, dtypes: &[DType]) -> Result<Option<HostTensor>> {
+    pub fn optional(&mut self, name: &str, dtypes: &[DType]) -> Result<Option<HostTensor>> {
         let Some(Stored { dtype, shape, bytes }) = self.0.remove(name) else { return Ok(None) };
         let allowed = || DTYPES.into_iter().filter(|(_, ours)| dtypes.contains(ours));
         let Some((_, ours)) = allowed().find(|&(stored, _)| stored == dtype) else {
@@ -123,7 +128,7 @@ impl Tensors {
     }
 
     /// An index tensor's shape and values.
-    fn indices(&mut self, name: &str) -> Result<Option<(Vec<usize>, Vec<i64>)>> {
+    pub fn indices(&mut self, name: &str) -> Result<Option<(Vec<usize>, Vec<i64>)>> {
         let Some(Stored { dtype, shape, bytes }) = self.0.remove(name) else { return Ok(None) };
         let values = match dtype {
             Dtype::I32 => {
@@ -160,21 +165,14 @@ impl Tensors {
         ensure!(shape == [seqs], "seq_lens has shape {shape:?}, but must be [seqs]");
         ensure!(seqs <= MAX_SEQS, "seq_lens has {seqs} sequences, but the limit is {MAX_SEQS}");
         let starts = self.list("query_start_loc", seqs, 1)?;
-        let starts = starts.ok_or_else(|| missing("query_start_loc"))?;
-        ensure!(starts[0] == 0, "query_start_loc[0] is {}, but must be 0", starts[0]);
+        let query_lens = lengths(&starts.ok_or_else(|| missing("query_start_loc"))?)?;
         let q_offsets = self.list("q_offsets", seqs, 0)?;
         let k_offsets = self.list("k_offsets", seqs, 0)?;
 
-        let count = |count: i64| usize::try_from(count).unwrap_or(usize::MAX);
         let sequence = |seq: usize| {
-            let (start, end, seq_len) = (starts[seq], starts[seq + 1], seq_lens[seq]);
-            ensure!(
-                start <= end,
-                "query_start_loc[{}] is {end}, but must be at least the entry before, {start}",
-                seq + 1
-            );
+            let seq_len = seq_lens[seq];
             ensure!(seq_len >= 0, "seq_lens[{seq}] is {seq_len}, but must be at least 0");
-            let mut sequence = CaseSequence::new(count(end - start), count(seq_len));
+            let mut sequence = CaseSequence::new(query_lens[seq], count(seq_len));
             sequence.q_offset = q_offsets.as_ref().map(|offsets| offsets[seq]);
             sequence.k_offset = k_offsets.as_ref().map_or(0, |offsets| offsets[seq]);
             Ok(sequence)
@@ -195,7 +193,7 @@ impl Tensors {
         Ok(())
     }
 
-    fn expected(&mut self, name: &str, wanted: &[usize]) -> Result<Option<Vec<f64>>> {
+    pub fn expected(&mut self, name: &str, wanted: &[usize]) -> Result<Option<Vec<f64>>> {
         let Some(Stored { dtype, shape, bytes }) = self.0.remove(name) else { return Ok(None) };
         ensure!(shape == wanted, "{name} has shape {shape:?}, but must be {wanted:?}");
         match DTYPES.into_iter().find(|&(stored, _)| stored == dtype) {
@@ -210,6 +208,23 @@ impl Tensors {
     }
 }
 
-fn missing(name: &str) -> Error {
+/// The lengths between the entries of a `query_start_loc`, which has at least one.
+pub(super) fn lengths(starts: &[i64]) -> Result<Vec<usize>> {
+    ensure!(starts[0] == 0, "query_start_loc[0] is {}, but must be 0", starts[0]);
+    let length = |(&[start, end], index): (&[i64; 2], usize)| {
+        ensure!(
+            start <= end,
+            "query_start_loc[{index}] is {end}, but must be at least the entry before, {start}"
+        );
+        Ok(count(end - start))
+    };
+    starts.array_windows().zip(1..).map(length).collect()
+}
+
+fn count(count: i64) -> usize {
+    usize::try_from(count).unwrap_or(usize::MAX)
+}
+
+pub(super) fn missing(name: &str) -> Error {
     Error::Invalid(format!("the tensor {name} is missing"))
 }

@@ -1,4 +1,4 @@
-//! Turns a case, or its results, into the bytes of a file.
+//! Turns a case into the bytes of a file.
 
 use std::{borrow::Cow, collections::HashMap};
 
@@ -6,13 +6,13 @@ use heedful::{Error, Result};
 use safetensors::{Dtype, tensor::TensorView};
 
 use super::{container::DTYPES, options};
-use crate::{Case, CaseSequence, HostTensor, Results, visibility};
+use crate::{Case, CaseSequence, HostTensor, visibility};
 
 /// A tensor's name, type, shape and bytes.
 type Entry<'a> = (&'static str, Dtype, Vec<usize>, Cow<'a, [u8]>);
 
 #[derive(Default)]
-struct Tensors<'a>(Vec<Entry<'a>>);
+pub(super) struct Tensors<'a>(Vec<Entry<'a>>);
 
 pub(super) fn case(case: &Case) -> Result<Vec<u8>> {
     let spec = case.spec()?;
@@ -36,26 +36,13 @@ pub(super) fn case(case: &Case) -> Result<Vec<u8>> {
     tensors.add_sequences(case);
 
     let shape = [case.q.shape()[0], spec.q_heads, spec.v_head_dim];
-    for (name, values, shape) in [
-        ("expected_out", &case.expected_out, &shape[..]),
-        ("expected_lse", &case.expected_lse, &shape[..2]),
-    ] {
-        let Some(values) = values else { continue };
-        let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-        tensors.0.push((name, Dtype::F64, shape.to_vec(), bytes));
-    }
+    tensors.add_expected("expected_out", &shape, case.expected_out.as_deref());
+    tensors.add_expected("expected_lse", &shape[..2], case.expected_lse.as_deref());
     tensors.serialize(options::describe(case))
 }
 
-pub(super) fn results(results: &Results) -> Result<Vec<u8>> {
-    let mut tensors = Tensors::default();
-    tensors.add("out", &results.out)?;
-    tensors.add("lse", &results.lse)?;
-    tensors.serialize(options::version())
-}
-
 impl<'a> Tensors<'a> {
-    fn add(&mut self, name: &'static str, tensor: &'a HostTensor) -> Result<()> {
+    pub fn add(&mut self, name: &'static str, tensor: &'a HostTensor) -> Result<()> {
         let dtype = tensor.dtype();
         let unknown = || Error::Invalid(format!("{name} is {dtype}, which a file cannot hold"));
         let (stored, _) =
@@ -64,8 +51,18 @@ impl<'a> Tensors<'a> {
         Ok(())
     }
 
-    fn add_indices(&mut self, name: &'static str, shape: &[usize], all: impl Iterator<Item = i64>) {
+    pub fn add_indices(
+        &mut self,
+        name: &'static str,
+        shape: &[usize],
+        all: impl Iterator<Item = i64>,
+    ) {
         self.0.push((name, Dtype::I64, shape.to_vec(), all.flat_map(i64::to_le_bytes).collect()));
+    }
+
+    pub fn add_expected(&mut self, name: &'static str, shape: &[usize], values: Option<&[f64]>) {
+        let bytes = |values: &[f64]| values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        self.0.extend(values.map(|values| (name, Dtype::F64, shape.to_vec(), bytes(values))));
     }
 
     fn add_sequences(&mut self, case: &Case) {
@@ -89,7 +86,7 @@ impl<'a> Tensors<'a> {
         }
     }
 
-    fn serialize(&self, metadata: HashMap<String, String>) -> Result<Vec<u8>> {
+    pub fn serialize(&self, metadata: HashMap<String, String>) -> Result<Vec<u8>> {
         let views = self.0.iter().map(|(name, dtype, shape, bytes)| {
             TensorView::new(*dtype, shape.clone(), bytes).map(|view| (*name, view))
         });

@@ -20,7 +20,7 @@ const FIRST_SIZES_EVERY: usize = 7;
 const LATER_SIZES_EVERY: usize = 32;
 
 /// So many draws in a row that the scope turns down show that it will take none.
-const MAX_MISSES: usize = 4000;
+pub(super) const MAX_MISSES: usize = 4000;
 
 /// An endless stream of the recipes that a scope admits.
 pub(super) struct Draws {

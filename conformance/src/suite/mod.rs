@@ -2,6 +2,7 @@
 
 mod draw;
 mod features;
+mod mixed;
 mod real_sizes;
 mod report;
 mod scope;
@@ -13,13 +14,18 @@ use std::{
 };
 
 use draw::Draws;
-use heedful::{Backend, Error, Result, Runtime, Spec};
+use heedful::{AnySpec, Backend, Error, Result, Runtime};
+use mixed::AnyRecipe;
 pub use report::{Failure, Report, Row, Verdict};
 use scope::{Choice, Scope};
 
-use crate::{Case, Recipe};
+use crate::{
+    AnyCase, Recipe,
+    linear::{LinearSpec, operators_of},
+};
 
-/// A run of the suite. It draws only what a device [claims](Runtime::features).
+/// A run of the suite. It draws only what a device [claims](Runtime::features). If it has the
+/// operators of [linear attention](crate::linear), one case in eight is of those.
 ///
 /// One seed draws the same cases on all devices that claim the same, and a longer run begins with
 /// the cases of a shorter one.
@@ -83,8 +89,15 @@ impl Suite {
     }
 
     /// Takes turns among just these specs, such as one model's, instead of drawing them.
-    pub fn specs(mut self, specs: impl IntoIterator<Item = Spec>) -> Self {
-        self.choice.specs = specs.into_iter().collect();
+    pub fn specs(mut self, specs: impl IntoIterator<Item = impl Into<AnySpec>>) -> Self {
+        (self.choice.specs, self.choice.linear_specs) = Default::default();
+        for spec in specs {
+            match spec.into() {
+                AnySpec::Attention(spec) => self.choice.specs.push(spec),
+                AnySpec::DeltaRule(spec) => self.choice.linear_specs.push(LinearSpec::Delta(spec)),
+                AnySpec::CausalConv(spec) => self.choice.linear_specs.push(LinearSpec::Conv(spec)),
+            }
+        }
         self
     }
 
@@ -121,23 +134,39 @@ impl Suite {
         Self { on_progress: Arc::new(report), ..self }
     }
 
-    /// The recipes that a device which claims `features` would be judged on.
+    /// The recipes that a device which claims `features`, and has only softmax attention, would be judged on.
     ///
     /// Fails on a bad spec, on a name that is unknown, and if no case has all that is asked for.
     pub fn recipes(
         &self,
         features: &[heedful::Feature],
     ) -> Result<impl Iterator<Item = Result<Recipe>> + use<>> {
-        Ok(Draws::new(&self.choice, Scope::new(&self.choice, features)?).take(self.cases))
+        Ok(Draws::new(&self.choice, Scope::new(&self.choice, features, Vec::new())?)
+            .take(self.cases))
+    }
+
+    /// The cases, of every operator, that [`run`](Self::run) would judge this device on.
+    pub fn cases_for<D: Backend>(
+        &self,
+        runtime: &Runtime<D>,
+    ) -> Result<impl Iterator<Item = Result<AnyCase>> + use<D>> {
+        let recipes = mixed::recipes(&self.choice, self.scope(runtime)?);
+        Ok(recipes.take(self.cases).map(|recipe| recipe?.case()))
+    }
+
+    fn scope<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Scope> {
+        Scope::new(&self.choice, runtime.features(), operators_of(runtime))
     }
 
     /// Judges a device. Its faults, errors and panics are failures in the report, not errors here.
     ///
     /// Fails where [`recipes`](Self::recipes) does.
     pub fn run<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Report> {
-        let scope = Scope::new(&self.choice, runtime.features())?;
+        let scope = self.scope(runtime)?;
         let mut report = Report::new(&scope);
-        for (index, recipe) in self.recipes(runtime.features())?.enumerate() {
+        for (index, recipe) in
+            mixed::recipes(&self.choice, scope.clone()).take(self.cases).enumerate()
+        {
             let recipe = recipe?;
             match judge(&recipe.case()?, runtime) {
                 Outcome::Passed => report.add_pass(&recipe),
@@ -155,7 +184,7 @@ impl Suite {
     }
 }
 
-fn judge<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Outcome {
+fn judge<D: Backend>(case: &AnyCase, runtime: &Runtime<D>) -> Outcome {
     match catch_unwind(AssertUnwindSafe(|| case.verify(runtime))) {
         Ok(Ok(())) => Outcome::Passed,
         Ok(Err(Error::Unsupported(reason))) => Outcome::Unsupported(reason),
@@ -170,15 +199,12 @@ fn judge<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Outcome {
 
 fn shrunk<D: Backend>(
     index: usize,
-    recipe: Recipe,
+    recipe: AnyRecipe,
     mut message: String,
     scope: &Scope,
     runtime: &Runtime<D>,
 ) -> Result<Failure> {
-    let recipe = shrink::smallest(recipe, |smaller| {
-        if scope.excuses(smaller) {
-            return false;
-        }
+    let recipe = recipe.smallest(scope, |smaller| {
         let Ok(Outcome::Failed(why)) = smaller.case().map(|case| judge(&case, runtime)) else {
             return false;
         };

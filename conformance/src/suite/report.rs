@@ -8,8 +8,8 @@ use std::{
 use heedful::Feature;
 use strum::Display;
 
-use super::{features, scope::Scope};
-use crate::{Case, Recipe};
+use super::{mixed::AnyRecipe, scope::Scope};
+use crate::{AnyCase, Recipe};
 
 /// What a run of the suite found. It prints as a table.
 #[derive(Debug, Clone)]
@@ -38,10 +38,9 @@ pub struct Failure {
     pub index: usize,
     /// What is wrong.
     pub message: String,
-    /// What the case is made from.
-    pub recipe: Recipe,
-    /// The case: [`write`](Case::write) it, and `heedful run` replays it.
-    pub case: Case,
+    pub(super) recipe: AnyRecipe,
+    /// The case: [`write`](AnyCase::write) it, and `heedful run` replays it.
+    pub case: AnyCase,
 }
 
 /// How the cases that have one trait went: a row of the table.
@@ -128,15 +127,15 @@ impl Report {
         self.refusals.values().sum()
     }
 
-    pub(super) fn add_pass(&mut self, recipe: &Recipe) {
+    pub(super) fn add_pass(&mut self, recipe: &AnyRecipe) {
         self.passes += 1;
-        for feature in recipe.spec.features() {
-            self.unproven.remove(&feature);
+        if let AnyRecipe::Attention(recipe) = recipe {
+            recipe.spec.features().for_each(|feature| _ = self.unproven.remove(&feature));
         }
         self.features_of(recipe).for_each(|feature| feature.passed += 1);
     }
 
-    pub(super) fn add_refusal(&mut self, recipe: &Recipe, reason: String) {
+    pub(super) fn add_refusal(&mut self, recipe: &AnyRecipe, reason: String) {
         *self.refusals.entry(reason).or_default() += 1;
         self.features_of(recipe).for_each(|feature| feature.unsupported += 1);
     }
@@ -146,8 +145,8 @@ impl Report {
         self.failures.push(failure);
     }
 
-    fn features_of(&mut self, recipe: &Recipe) -> impl Iterator<Item = &mut Row> {
-        let names = features::of(recipe);
+    fn features_of(&mut self, recipe: &AnyRecipe) -> impl Iterator<Item = &mut Row> {
+        let names = recipe.rows();
         self.features.iter_mut().filter(move |feature| names.contains(&feature.name))
     }
 }
@@ -167,12 +166,14 @@ impl Row {
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Recipe { spec, mask, sequences, .. } = &self.recipe;
-        let lens: Vec<_> = sequences.iter().map(|s| (s.query_len, s.seq_len)).collect();
-        let features = features::of(&self.recipe);
-        let (lens, others) = lens.split_at(lens.len().min(8));
         writeln!(f, "case {} failed: {}", self.index, self.message)?;
-        writeln!(f, "  features: {}", features.join(", "))?;
+        writeln!(f, "  features: {}", self.recipe.rows().join(", "))?;
+        let Recipe { spec, mask, sequences, .. } = match &self.recipe {
+            AnyRecipe::Attention(recipe) => recipe,
+            AnyRecipe::Linear(recipe) => return write!(f, "  {recipe}"),
+        };
+        let lens: Vec<_> = sequences.iter().map(|s| (s.query_len, s.seq_len)).collect();
+        let (lens, others) = lens.split_at(lens.len().min(8));
         write!(f, "  (new tokens, keys) {lens:?}")?;
         if !others.is_empty() {
             write!(f, " and {} more", others.len())?;
@@ -199,9 +200,9 @@ impl fmt::Display for Failure {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{:28}{:13}passed  failed  unsupported", "feature", "verdict")?;
+        writeln!(f, "{:30}{:13}passed  failed  unsupported", "feature", "verdict")?;
         for feature @ Row { name, passed, failed, unsupported, .. } in &self.features {
-            writeln!(f, "{name:28}{:13}{passed:6}{failed:8}{unsupported:13}", feature.verdict())?;
+            writeln!(f, "{name:30}{:13}{passed:6}{failed:8}{unsupported:13}", feature.verdict())?;
         }
         self.notes().iter().try_for_each(|note| writeln!(f, "{note}"))?;
         self.failures.iter().try_for_each(|failure| writeln!(f, "{failure}"))?;

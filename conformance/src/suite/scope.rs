@@ -3,11 +3,17 @@
 use heedful::{Error, Feature, KvLayout, Result, Spec};
 
 use super::features::{self, check_row, staging_row};
-use crate::{Check, Recipe, Staging};
+use crate::{
+    Check, Recipe, Staging,
+    linear::{self, LinearRecipe, LinearSpec},
+};
 
 const STRIDES: &str = "strides";
 const LSE: &str = "lse";
 const SAME_BITS: &str = "same bits";
+
+/// One case in so many is of linear attention, unless the specs are the user's.
+const LINEAR_EVERY: usize = 8;
 
 /// What the user has asked a run to draw.
 #[derive(Debug, Clone, Default)]
@@ -15,14 +21,20 @@ pub(super) struct Choice {
     pub seed: u64,
     pub cases_per_spec: usize,
     pub specs: Vec<Spec>,
+    pub linear_specs: Vec<LinearSpec>,
     pub only: Vec<String>,
     pub waived: Vec<String>,
     pub large_offsets: bool,
 }
 
 /// Names are as the report spells them.
+#[derive(Clone)]
 pub(super) struct Scope {
     claimed: Vec<Feature>,
+    /// The rows of linear attention's operators that are drawn.
+    operators: Vec<&'static str>,
+    /// How often such a case comes, if at all.
+    linear_every: Option<usize>,
     only: Vec<String>,
     waived: Vec<String>,
     has_own_specs: bool,
@@ -30,10 +42,16 @@ pub(super) struct Scope {
 }
 
 impl Scope {
-    pub fn new(choice: &Choice, claimed: &[Feature]) -> Result<Self> {
+    /// `operators` are the rows of those that the device has besides attention.
+    pub fn new(
+        choice: &Choice,
+        claimed: &[Feature],
+        mut operators: Vec<&'static str>,
+    ) -> Result<Self> {
+        choice.linear_specs.iter().try_for_each(LinearSpec::check)?;
         choice.specs.iter().try_for_each(heedful::limits::check_spec)?;
-        let rows = features::all();
-        let names = || rows.iter().map(|row| row.name.as_str());
+        let (rows, linear_rows) = (features::all(), linear::all_rows());
+        let names = || rows.iter().map(|row| &row.name).chain(&linear_rows).map(String::as_str);
         let only = choice.only.iter().map(|name| find("only", name, names()));
         let only = only.collect::<Result<Vec<_>>>()?;
         for row in rows.iter().filter(|row| only.contains(&row.name)) {
@@ -44,12 +62,32 @@ impl Scope {
         }
         let waivable = || [STRIDES, LSE, SAME_BITS].into_iter().chain(names());
         let waived = choice.waived.iter().map(|name| find("waive", name, waivable()));
+        let waived = waived.collect::<Result<Vec<_>>>()?;
+
+        let has_own_specs = !(choice.specs.is_empty() && choice.linear_specs.is_empty());
+        if has_own_specs {
+            operators = choice.linear_specs.iter().map(LinearSpec::row).collect();
+        }
+        let only_linear = only.iter().find(|name| linear_rows.contains(name));
+        if let Some(name) = only_linear.filter(|_| operators.is_empty() && !has_own_specs) {
+            let message = format!("only is {name:?}, but the device lacks {}", linear::ROW);
+            return Err(Error::Unsupported(message));
+        }
+        let is_waived = |row: &&str| waived.iter().any(|name| name == row || name == linear::ROW);
+        let linear_every = match only_linear {
+            _ if has_own_specs && choice.specs.is_empty() => Some(1),
+            Some(_) => Some(1),
+            None if !only.is_empty() || operators.iter().all(is_waived) => None,
+            None => Some(if has_own_specs { 2 } else { LINEAR_EVERY }),
+        };
         Ok(Self {
             claimed: claimed.to_vec(),
+            operators,
+            linear_every,
             large_offsets: choice.large_offsets || only.contains(&staging_row(Staging::FarPages)),
             only,
-            waived: waived.collect::<Result<_>>()?,
-            has_own_specs: !choice.specs.is_empty(),
+            waived,
+            has_own_specs,
         })
     }
 
@@ -70,7 +108,9 @@ impl Scope {
         let is_claimed = |feature: Feature| self.has_own_specs || self.claimed.contains(&feature);
         let rows = features::all().into_iter().filter(move |row| row.needs.is_none_or(is_claimed));
         let far_pages = staging_row(Staging::FarPages);
-        rows.map(|row| row.name).filter(move |name| self.large_offsets || *name != far_pages)
+        let rows =
+            rows.map(|row| row.name).filter(move |name| self.large_offsets || *name != far_pages);
+        rows.chain(linear::all_rows().into_iter().filter(|_| !self.operators.is_empty()))
     }
 
     /// The claimed features that the run must prove. Waiving a row of one excuses it.
@@ -84,9 +124,13 @@ impl Scope {
     /// Whether a row is waived, by its own name or as part of a property.
     pub fn waives(&self, row: &str) -> bool {
         let of_strides = Staging::STRIDES.iter().map(|&staging| staging_row(staging));
-        let mut of_strides =
-            of_strides.chain(["head-major pages".into(), check_row(Check::PageOrder)]);
-        let mut of_same_bits = Check::SAME_BITS.iter().map(|&check| check_row(check));
+        let mut of_strides = of_strides.chain([
+            "head-major pages".into(),
+            check_row(Check::PageOrder),
+            linear::row_of_strides(),
+        ]);
+        let of_same_bits = Check::SAME_BITS.iter().map(|&check| check_row(check));
+        let mut of_same_bits = of_same_bits.chain(linear::rows_of_same_bits());
         self.has_waiver(row)
             || self.has_waiver(STRIDES) && of_strides.any(|name| name == row)
             || self.has_waiver(SAME_BITS) && of_same_bits.any(|name| name == row)
@@ -110,7 +154,24 @@ impl Scope {
     /// Whether a recipe asks for something that is waived.
     pub fn excuses(&self, recipe: &Recipe) -> bool {
         self.has_waiver(LSE) && !recipe.staging.contains(&Staging::NoLse)
-            || !self.waived.is_empty() && features::of(recipe).iter().any(|row| self.waives(row))
+            || !self.waived.is_empty() && self.waives_any(&features::of(recipe))
+    }
+
+    pub fn waives_any(&self, rows: &[String]) -> bool {
+        rows.iter().any(|row| self.waives(row))
+    }
+
+    /// Whether the case of this number, counted from 1, is of linear attention.
+    pub fn is_linear_turn(&self, number: usize) -> bool {
+        self.linear_every.is_some_and(|every| number.is_multiple_of(every))
+    }
+
+    /// Like [`admit`](Self::admit).
+    pub fn admit_linear(&self, recipe: LinearRecipe) -> Option<LinearRecipe> {
+        let recipe = recipe.without(|row| self.waives(row));
+        let (rows, is_claimed) = (recipe.rows(), self.operators.contains(&recipe.spec.row()));
+        let is_wanted = self.only.iter().all(|name| rows.contains(name));
+        (is_claimed && is_wanted && !self.waives_any(&rows)).then_some(recipe)
     }
 
     pub fn nothing_matches(&self) -> Error {

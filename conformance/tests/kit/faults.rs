@@ -3,9 +3,16 @@
 use std::sync::LazyLock;
 
 use heedful::Error;
-use heedful_conformance::{Case, Check, Failure, Report, Row, Suite, Verdict};
+use heedful_conformance::{AnyCase, Case, Check, Report, Row, Suite, Verdict};
 
 use crate::faulty_device::{Fault, baseline, runtime};
+
+/// A failure whose case is of softmax attention.
+struct Failure {
+    case: Case,
+    message: String,
+    printed: String,
+}
 
 static ON_A_SOUND_DEVICE: LazyLock<Report> =
     LazyLock::new(|| Suite::new().run(&runtime(Fault::None)).unwrap());
@@ -15,7 +22,7 @@ fn caught(fault: Fault, feature: &str) -> Failure {
     let report = Suite::new().max_failures(1).run(&baseline(fault)).unwrap();
     let failure = replayed(fault, &report);
     assert_eq!(verdict(&report, feature), Verdict::Failed, "{report}");
-    assert!(failure.case.sequences.len() <= 2, "it was not shrunk: {failure}");
+    assert!(failure.case.sequences.len() <= 2, "it was not shrunk: {}", failure.printed);
     failure
 }
 
@@ -31,7 +38,8 @@ fn replayed(fault: Fault, report: &Report) -> Failure {
     let saved = Case::from_reader(&failure.case.to_bytes().unwrap()[..]).unwrap();
     assert_eq!(saved.verify(&runtime(fault)), Err(Error::SelfCheck(failure.message.clone())));
     assert_eq!(saved.verify(&runtime(Fault::None)), Ok(()));
-    failure.clone()
+    let AnyCase::Attention(case) = failure.case.clone() else { panic!("{failure}") };
+    Failure { case, message: failure.message.clone(), printed: failure.to_string() }
 }
 
 fn feature<'a>(report: &'a Report, name: &str) -> &'a Row {
@@ -71,7 +79,7 @@ fn nan_leaking_from_a_last_page_is_caught() {
 
 #[test]
 fn the_wrong_kv_head_is_caught() {
-    assert_eq!(caught(Fault::WrongKvHead, "f32").recipe.spec.kv_heads, 2);
+    assert_eq!(caught(Fault::WrongKvHead, "f32").case.spec().unwrap().kv_heads, 2);
 }
 
 #[test]
@@ -82,7 +90,11 @@ fn an_output_row_left_unwritten_is_caught() {
 #[test]
 fn a_result_that_depends_on_batch_mates_is_caught() {
     let failure = caught(Fault::DependsOnBatchMates, "f32");
-    assert!(matches!(failure.case.check, Some(Check::BatchMates | Check::Refill)), "{failure}");
+    assert!(
+        matches!(failure.case.check, Some(Check::BatchMates | Check::Refill)),
+        "{}",
+        failure.printed
+    );
 }
 
 #[test]
@@ -126,14 +138,17 @@ fn state_kept_from_the_first_layer_is_caught() {
 
 #[test]
 fn limits_on_heads_that_real_models_pass_are_caught() {
-    assert!(caught_among(Fault::HoldsFourKvHeads, "8 KV heads or more").recipe.spec.kv_heads > 4);
+    assert!(
+        caught_among(Fault::HoldsFourKvHeads, "8 KV heads or more").case.spec().unwrap().kv_heads
+            > 4
+    );
     caught_among(Fault::ScalesAHeadOf256As128, "head size 256");
 }
 
 #[test]
 fn limits_on_a_batch_that_real_engines_pass_are_caught() {
     let failure = caught_among(Fault::Holds64Sequences, "dozens of sequences");
-    assert!(failure.to_string().contains("more, heads"), "{failure}");
+    assert!(failure.printed.contains("more, heads"), "{}", failure.printed);
     caught_among(Fault::Holds4096Tokens, "thousands of tokens");
 }
 

@@ -1,7 +1,7 @@
 //! What a run draws, what its report concludes, and what a port may waive.
 
 use heedful::{DType, Error, Feature, Spec};
-use heedful_conformance::{Staging, Suite, Verdict};
+use heedful_conformance::{AnyCase, Staging, Suite, Verdict};
 
 use crate::{
     faults::verdict,
@@ -85,7 +85,8 @@ fn a_waiver_excuses_its_own_property_and_no_other_and_is_shown() {
 #[test]
 fn shrinking_keeps_a_waiver() {
     let report = short().waive("LSE").run(&baseline(Fault::WrongKvHead)).unwrap();
-    assert!(report.failures[0].case.staging.contains(&Staging::NoLse));
+    let case = &report.failures[0].case;
+    assert!(matches!(case, AnyCase::Attention(case) if case.staging.contains(&Staging::NoLse)));
 }
 
 #[test]
