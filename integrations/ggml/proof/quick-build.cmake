@@ -5,8 +5,6 @@ function(build_quickly)
             llama-bench-impl llama-perplexity-impl cpp-httplib)
         target_compile_options(${target} PRIVATE -O0 -w)
     endforeach()
-    # It draws billions of random numbers.
-    target_compile_options(test-backend-ops PRIVATE -O1 -w)
 
     set(headers algorithm array atomic chrono cmath condition_variable filesystem fstream functional
         future iostream map memory mutex optional random regex set sstream string thread

@@ -1,68 +1,107 @@
-"""Times llama-bench with and without the plug-in, in turn. Run it through ../check --speed."""
+"""Times a program with and without Heedful, in turns. Run it through ../check --speed.
+
+A gain is over the faster of ggml's two settings, with flash attention on and off.
+"""
 
 import argparse
 import json
-import statistics
+import os
+import re
+import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from statistics import median
 
-import engine
-import one_layer
-import plot
+import hosts
+import models
+from hosts import run, switch, tool
 
+# Whether Heedful is on, and whether flash attention is.
+SETTINGS = {"flash": (False, True), "plain": (False, False), "heedful": (True, True)}
+MODELS = {"smollm2": models.smollm2, "llama-layer": models.llama_layer, "hybrid": models.hybrid}
 
-def measure(model: list[str], arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """llama-bench's record of each test, with `heedful` to say whether the plug-in was on."""
-    for round_ in range(arguments.rounds):
-        for cache in arguments.caches.split(","):
-            options = ["-fa", "on", "-p", "256", "-n", "32", "-d", arguments.depths, "-o", "json"]
-            options += ["-ctk", cache, "-ctv", cache, "-r", str(arguments.repetitions)]
-            for is_on in (False, True) if round_ % 2 == 0 else (True, False):
-                loader = "GGML_BACKEND_PATH" if is_on else None
-                result = engine.run("llama-bench", *model, *options, loader=loader)
-                if engine.has_served(result.stderr) != is_on:
-                    raise SystemExit(f"the plug-in does not serve a {cache} cache")
-                yield from (test | {"heedful": is_on} for test in json.loads(result.stdout))
+# What was timed, and how many tokens, clips or images it does in a second.
+Speeds = Iterator[tuple[str, float]]
 
 
-def medians(tests: list[dict[str, Any]]) -> plot.Speeds:
-    samples: dict[tuple[str, str, int, bool], list[float]] = defaultdict(list)
-    for test in tests:
-        phase = "prompt" if test["n_prompt"] else "generation"
-        samples[test["type_k"], phase, test["n_depth"], test["heedful"]] += test["samples_ts"]
-    return {key: statistics.median(runs) for key, runs in samples.items()}
+def checked(log: str, is_on: bool) -> str:
+    if ("is computing" in log) != is_on:
+        raise SystemExit(f"Heedful {'served nothing' if is_on else 'was on'}:\n{log[-3000:]}")
+    return log
+
+
+def llama_bench(arguments: argparse.Namespace, is_on: bool, is_flash: bool) -> Speeds:
+    options = ["-m", str(MODELS[arguments.program]()), "-p", "512", "-n", "32", "-o", "jsonl"]
+    options += ["-d", arguments.depths, "-ctk", arguments.cache, "-r", "3", "-t", "2"]
+    options += ["-fa", "on", "-ctv", arguments.cache] if is_flash else ["-fa", "off"]
+    if arguments.program == "llama-layer":
+        # Otherwise a model's last layer skips most of its work for all but a prompt's last token.
+        options += ["--embeddings", "1"]
+    host = "native without OpenMP" if arguments.no_openmp else "native"
+    log = checked(run(*switch(is_on), *tool(host, "llama-bench"), *options), is_on)
+    for test in map(json.loads, re.findall(r"^\{.*", log, re.MULTILINE)):
+        name = f"{'prompt' if test['n_prompt'] else 'generation'} at depth {test['n_depth']}"
+        yield name, median(test["samples_ts"])
+
+
+def ollama(_: argparse.Namespace, is_on: bool, is_flash: bool) -> Speeds:
+    flash = {"OLLAMA_FLASH_ATTENTION": str(int(is_flash))}
+    with tempfile.TemporaryDirectory() as home:
+        with hosts.ollama(models.smollm2(), Path(home), is_on, **flash) as generate:
+            reply = generate("red green blue " * 683, 64)
+        checked(Path(home, "log").read_text(), is_on)
+    for name, phase in [("prompt", "prompt_eval"), ("generation", "eval")]:
+        yield name, 1e9 * reply[f"{phase}_count"] / reply[f"{phase}_duration"]
+
+
+def whisper(_: argparse.Namespace, is_on: bool, is_flash: bool) -> Speeds:
+    script = f"""from pywhispercpp.model import Model
+settings = dict(n_threads=2, context_params=dict(flash_attn={is_flash}))
+model = Model({str(models.whisper("base"))!r}, **settings)
+model.transcribe({str(models.speech())!r})
+model.print_timings()"""
+    log = run(*switch(is_on), sys.executable, "-c", script, PYTHONPATH=str(hosts.pywhispercpp()))
+    yield "encoder", 1e3 / float(re.findall(r"encode time.*\( *([\d.]+)", checked(log, is_on))[0])
+
+
+def tower(_: argparse.Namespace, is_on: bool, is_flash: bool) -> Speeds:
+    files = ["-m", models.smollm2(), "--mmproj", models.tower(), "--image", models.image()]
+    options = ["-p", "What?", "-n", "1", "-t", "2", "-v", "-fa", "on" if is_flash else "off"]
+    log = run(*switch(is_on), *tool("native", "llama-mtmd-cli"), *map(str, files), *options)
+    times = re.findall(r"encod(?:ed|ing done) in (\d+) ms", checked(log, is_on))
+    yield "tower", 1e3 / median(map(float, times))
 
 
 def main() -> None:
+    programs = dict.fromkeys(MODELS, llama_bench) | {
+        f.__name__: f for f in (ollama, whisper, tower)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    model = parser.add_mutually_exclusive_group()
-    model.add_argument("--model", type=Path, default=engine.MODEL, help="default: SmolLM2-135M")
-    model.add_argument("--large", action="store_true", help="one random layer of Llama 3 8B")
-    parser.add_argument("--caches", default="f16,q8_0", help="default: %(default)s")
-    parser.add_argument("--depths", default="0,4096", help="default: %(default)s")
-    parser.add_argument("--rounds", type=int, default=2, help="runs with, and without")
-    parser.add_argument("--repetitions", type=int, default=3, help="of each test in a run")
-    parser.add_argument("--log", type=Path, help="a JSON Lines file of one model's runs, to add to")
-    parser.add_argument("--plot", type=Path, help="draws the speeds in this SVG or PNG file")
-    parser.add_argument("--title", help="of the plot; default: the model's name")
+    parser.add_argument("program", choices=[*programs, "nodes"])
+    parser.add_argument("--depths", default="0,4096", help="llama-bench's; default: %(default)s")
+    parser.add_argument("--cache", default="f16", help="llama-bench's; default: %(default)s")
+    parser.add_argument("--no-openmp", action="store_true", help="runs llama-bench without it")
+    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
     arguments = parser.parse_args()
+    if arguments.program == "nodes":
+        os.execv(hosts.HEEDFUL, [*switch(), sys.executable, str(hosts.HERE / "node_speed.py")])
 
-    options = one_layer.options() if arguments.large else ["-m", str(arguments.model)]
-    tests = list(measure(options, arguments))
-    if arguments.log:
-        with arguments.log.open("a") as log:
-            log.writelines(json.dumps(test) + "\n" for test in tests)
-        tests = [json.loads(line) for line in arguments.log.read_text().splitlines()]
-    speeds = medians(tests)
-    print("| Cache | Phase | Depth | ggml | Heedful | Gain |\n|---|---|---:|---:|---:|---:|")
-    for cache, phase, depth, _ in sorted(key for key in speeds if key[-1]):
-        ggml, ours = speeds[cache, phase, depth, False], speeds[cache, phase, depth, True]
-        print(f"| {cache} | {phase} | {depth:,} | {ggml:.1f} | {ours:.1f} | {ours / ggml:.2f} |")
-    if arguments.plot:
-        name = "One layer of Llama 3 8B" if arguments.large else arguments.model.stem
-        plot.draw(speeds, arguments.title or name, arguments.plot)
+    speeds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for round_ in range(arguments.rounds):
+        for setting in list(SETTINGS)[:: -1 if round_ % 2 else 1]:
+            for name, speed in programs[arguments.program](arguments, *SETTINGS[setting]):
+                speeds[name][setting].append(speed)
+    print("| A second | Flash attention on | Off | Heedful | Gain | In each round |")
+    print("|---|---:|---:|---:|---:|---|")
+    for name, rounds in speeds.items():
+        fastest = max(rounds["flash"], rounds["plain"], key=median)
+        gains = [ours / ggmls for ours, ggmls in zip(rounds["heedful"], fastest, strict=True)]
+        medians = " | ".join(f"{median(rounds[setting]):.4g}" for setting in SETTINGS)
+        print(
+            f"| {name} | {medians} | {median(gains):.2f} | {' '.join(f'{g:.2f}' for g in gains)} |"
+        )
 
 
 if __name__ == "__main__":
