@@ -56,6 +56,10 @@ class Rules(NamedTuple):
     invariant: bool = False
 
 
+# The rules that decide only how results are rounded.
+ROUNDING_RULES = ("invariant",)
+
+
 class Layout(NamedTuple):
     """Where a step's sequences lie: the arrays of a `Plan`."""
 

@@ -12,12 +12,12 @@ use smallvec::smallvec;
 
 use crate::{
     array::{Array, Axes},
-    call::{Call, field},
+    call::{LayerInputs, field},
     error::{Result, require},
     library::ask,
     place::Place,
     plan::Plan,
-    step::{Rows, Step},
+    step::{Rows, StepRecord},
 };
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -35,7 +35,7 @@ struct Request<'py> {
 }
 
 impl<'py> Request<'py> {
-    fn read(fields: &Bound<'py, PyDict>, call: &mut Call) -> Result<Self> {
+    fn read(fields: &Bound<'py, PyDict>, call: &mut LayerInputs) -> Result<Self> {
         let mut request = Self::default();
         for (name, value) in fields.iter().filter(|(_, value)| !value.is_none()) {
             match name.extract::<&str>()? {
@@ -56,7 +56,7 @@ impl<'py> Request<'py> {
     }
 
     /// The batch, tokens and keys of a call in rows, unless it is declined.
-    fn rows_of(&self, call: &mut Call) -> Result<Option<[usize; 3]>> {
+    fn rows_of(&self, call: &mut LayerInputs) -> Result<Option<[usize; 3]>> {
         let shape = call.as_rows(self.enable_gqa.unwrap_or(true));
         if self.may_decline {
             let has_layout = || self.token_major.is_some() || suits_empty_like(call);
@@ -86,12 +86,12 @@ pub fn attend<'py>(
 ) -> Result<Option<(Object<'py>, Option<Object<'py>>)>> {
     let py = q.py();
     let names = if plan.is_some() { ["q", "k", "v"] } else { ["query", "key", "value"] };
-    let mut call = Call::read(names, [q, k, v])?;
+    let mut call = LayerInputs::read(names, [q, k, v])?;
     let request = Request::read(fields, &mut call)?;
     let step = match plan {
         Some(Plan(step)) => call.check_axes(step.block_table.is_some()).map(|()| step.clone())?,
         None => match request.rows_of(&mut call)? {
-            Some(shape) => Arc::new(Step::in_rows(shape, &request.rows)?),
+            Some(shape) => Arc::new(StepRecord::in_rows(shape, &request.rows)?),
             None => return Ok(None),
         },
     };
@@ -154,12 +154,12 @@ pub fn attend<'py>(
 }
 
 /// Whether an array like Q has the result's shape, and would have a contiguous last axis.
-fn suits_empty_like(Call { q, v, .. }: &Call) -> bool {
+fn suits_empty_like(LayerInputs { q, v, .. }: &LayerInputs) -> bool {
     let mut outer = q.shape.iter().zip(&q.strides).take(3);
     v.shape[3] == q.shape[3] && outer.all(|(&len, &stride)| len == 1 || stride >= q.shape[3])
 }
 
-fn callers_out(object: &Object<'_>, call: &Call) -> Result<Array> {
+fn callers_out(object: &Object<'_>, call: &LayerInputs) -> Result<Array> {
     let out = Array::write("out", object)?.on(call.q.device)?;
     out.check_axes(&["tokens", "q_heads", "v_head_dim"])?;
     out.check_apart(call.arrays())?;

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::{
     array::{Array, Element, Wanted},
     error::{Exception, Result, require},
-    step::{Room, Step},
+    step::{Room, StepRecord},
 };
 
 pub type AnyInputs<'a> = Inputs<'a, AnyMemory>;
@@ -42,7 +42,7 @@ fn give_attn_mask<'a>(inputs: AnyInputs<'a>, mask: Tensor<'a, AnyMemory>) -> Any
 }
 
 /// A layer's inputs, which can be used without the GIL.
-pub struct Call {
+pub struct LayerInputs {
     pub q: Array,
     pub k: Array,
     pub v: Array,
@@ -56,7 +56,7 @@ pub struct Call {
     numbers: SmallVec<[(usize, f32); 4]>,
 }
 
-impl Call {
+impl LayerInputs {
     pub fn new(q: Array, k: Array, v: Array) -> Self {
         let (formats, arrays, numbers) = Default::default();
         Self { q, k, v, heads_first: false, index_block: 1, formats, arrays, numbers }
@@ -159,7 +159,7 @@ impl Call {
     }
 
     /// The inputs, and the spec that takes just those in `step`.
-    pub fn inputs(&self, step: &Step) -> Result<(Spec, AnyInputs<'_>)> {
+    pub fn inputs(&self, step: &StepRecord) -> Result<(Spec, AnyInputs<'_>)> {
         check_bytes_are_named(&self.k, self.formats[0])?;
         check_bytes_are_named(&self.v, self.formats[1])?;
         let [q, k, v] = [&self.q, &self.k, &self.v].map(|array| array.tensor(self.heads_first));

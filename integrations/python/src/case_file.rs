@@ -8,10 +8,10 @@ use safetensors::{Dtype, tensor::TensorView};
 
 use crate::{
     array::{Array, HOST, Wanted},
-    call::Call,
+    call::LayerInputs,
     error::{Result, require},
     plan::Plan,
-    step::{Lengths, Step, key_ranges},
+    step::{Lengths, StepRecord, key_ranges},
 };
 
 struct Entry {
@@ -25,14 +25,15 @@ struct Entry {
 #[pyfunction]
 pub fn save_case(
     path: PathBuf,
-    Plan(step): &Plan,
-    [q, k, v]: [Bound<'_, PyAny>; 3],
+    plan: &Plan,
+    qkv: [Bound<'_, PyAny>; 3],
     fields: &Bound<'_, PyDict>,
     expected: Option<&Bound<'_, PyAny>>,
 ) -> Result<()> {
+    let step = &plan.0;
     let is_paged = step.block_table.is_some();
     let names = if is_paged { ["q", "k_cache", "v_cache"] } else { ["q", "k", "v"] };
-    let mut call = Call::read(names, [&q, &k, &v])?;
+    let mut call = LayerInputs::read(names, qkv.each_ref())?;
     for (name, value) in fields.iter().filter(|(_, value)| !value.is_none()) {
         call.set(name.extract()?, &value)?;
     }
@@ -59,7 +60,7 @@ pub fn save_case(
     Ok(heedful::write_atomically(&path, &bytes)?)
 }
 
-fn step_entries(step: &Step, page_size: usize) -> Result<Vec<Entry>> {
+fn step_entries(step: &StepRecord, page_size: usize) -> Result<Vec<Entry>> {
     let (all, seqs) = (|| step.sequences.iter(), step.sequences.len());
     let ends = all().scan(0, |end, sequence| {
         *end += sequence.query_len as i64;
@@ -98,7 +99,7 @@ fn indices(name: &'static str, shape: &[usize], values: impl Iterator<Item = i64
     Entry { name, dtype: Dtype::I64, shape: shape.to_vec(), bytes }
 }
 
-fn metadata(step: &Step, call: &Call) -> HashMap<String, String> {
+fn metadata(step: &StepRecord, call: &LayerInputs) -> HashMap<String, String> {
     let [k_format, v_format] = call.formats.map(|format| format.map(|format| format.to_string()));
     let others = [
         ("format_version", Some("1".into())),

@@ -7,12 +7,12 @@ use pyo3::prelude::*;
 
 use crate::{
     array::{Array, HOST, Wanted},
-    call::Call,
+    call::LayerInputs,
     cpus,
     error::Result,
     gpu::{Queue, Stream},
     library::Torch,
-    step::{Plans, Step},
+    step::{Plans, StepRecord},
 };
 
 pub struct Place {
@@ -56,9 +56,9 @@ impl Place {
     /// Lends out the plan of `step` for `spec`, which is made the first time.
     pub fn with_plan(
         &self,
-        step: &Arc<Step>,
+        step: &Arc<StepRecord>,
         spec: Spec,
-        call: &Call,
+        call: &LayerInputs,
         run: impl FnOnce(&mut Plan<AnyDevice>) -> heedful::Result<()>,
     ) -> Result<()> {
         self.enter(|_, mut queue| {

@@ -14,13 +14,13 @@ use crate::{
     gpu::{self, Stream},
     indices,
     step::{
-        Layout, Rules, Step,
+        Layout, Rules, StepRecord,
         key_ranges::{Packed, packed, pairs},
     },
 };
 
 #[pyclass(frozen, module = "heedful._native")]
-pub struct Plan(pub Arc<Step>);
+pub struct Plan(pub Arc<StepRecord>);
 
 #[pymethods]
 impl Plan {
@@ -31,13 +31,13 @@ impl Plan {
         pattern: Option<&str>,
         may_refill: bool,
     ) -> Result<Self> {
-        let step = Step::packed(rules, &layout, range_pattern(pattern))?;
+        let step = StepRecord::packed(rules, &layout, range_pattern(pattern))?;
         Ok(Self::owned_by(if may_refill { new_owner() } else { 0 }, step))
     }
 
     /// The next step of the same `Plan`. It takes this one's place in every CUDA graph.
     fn refilled(&self, py: Python<'_>, layout: Layout<'_>, pattern: Option<&str>) -> Result<Self> {
-        let step = Step::packed(self.0.rules, &layout, range_pattern(pattern))?;
+        let step = StepRecord::packed(self.0.rules, &layout, range_pattern(pattern))?;
         let next = Self::owned_by(self.0.owner, step);
         for device in gpu::with_graphs_of(&self.0) {
             let stream = Stream::current(py, device)?;
@@ -48,13 +48,13 @@ impl Plan {
 
     #[staticmethod]
     fn unpickled(bytes: &[u8]) -> Result<Self> {
-        Ok(Self::owned_by(new_owner(), Step::decode(bytes)?))
+        Ok(Self::owned_by(new_owner(), StepRecord::decode(bytes)?))
     }
 
     #[staticmethod]
     fn from_tensor(tensor: &Bound<'_, PyAny>) -> Result<Self> {
         let array = Array::read("plan", tensor, Wanted::AsItIs)?.on(HOST)?;
-        Ok(Self(Step::decode_with_length(array.rows().next().unwrap_or_default())?.into()))
+        Ok(Self(StepRecord::decode_with_length(array.rows().next().unwrap_or_default())?.into()))
     }
 
     fn encode<'py>(&self, py: Python<'py>, for_tensor: bool) -> Result<Bound<'py, PyByteArray>> {
@@ -114,7 +114,7 @@ impl Plan {
 }
 
 impl Plan {
-    fn owned_by(owner: u64, mut step: Step) -> Self {
+    fn owned_by(owner: u64, mut step: StepRecord) -> Self {
         step.owner = owner;
         Self(step.into())
     }

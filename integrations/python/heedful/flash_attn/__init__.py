@@ -219,7 +219,7 @@ def flash_attn_with_kvcache(
     held = held if held.ndim else held.expand(batch)
     check_shape("cache_seqlens", held, (batch,))
     rest = rotary_cos, rotary_sin, cache_leftpad, block_table, bool(rotary_interleaved)
-    step = _with_cache.Step(q, k_cache, v_cache, held, k, v, *rest)
+    step = _with_cache.Arguments(q, k_cache, v_cache, held, k, v, *rest)
     # As in flash-attn, this function has no gradient.
     with torch.no_grad():
         if needs_operator(*step):

@@ -5,7 +5,7 @@ import math
 import torch
 
 from .._call import Layout
-from ._scores import Layer, Scores, State
+from ._scores import Prepared, Scores, State
 
 
 def layers_of_rows(
@@ -16,13 +16,13 @@ def layers_of_rows(
     table: torch.Tensor,
     first_keys: torch.Tensor | None,
     scores: Scores,
-) -> list[Layer]:
+) -> list[Prepared]:
     """A padded row of keys is read in place as one long page. The results' tokens are packed."""
     batch, tokens, _, _ = q.shape
     if k.shape[1] == 0:
         k, v = (x.new_empty(x.shape[0], 1, *x.shape[2:]) for x in (k, v))
 
-    def layer(rows: slice, scores: Scores) -> Layer:
+    def layer(rows: slice, scores: Scores) -> Prepared:
         starts, ranges = [row * tokens for row in range(len(q[rows]) + 1)], None
         if first_keys is not None:
             ranges = torch.stack([first_keys[rows], seq_lens[rows]], -1)

@@ -47,9 +47,9 @@ class Scores(NamedTuple):
     def options(self) -> Call:
         return {"scale": self.scale, "softcap": self.softcap, "alibi_slopes": self.alibi_slopes}
 
-    def layer(self, layout: Layout, *qkv: torch.Tensor, **options: Any) -> "Layer":
+    def layer(self, layout: Layout, *qkv: torch.Tensor, **options: Any) -> "Prepared":
         plan = Plan._fixed(Rules(self.causal, self.left, self.right), layout)
-        return Layer(plan, qkv, self.options() | options)
+        return Prepared(plan, qkv, self.options() | options)
 
     def softmax_lse(
         self, lse: torch.Tensor, seqs: torch.Tensor, positions: torch.Tensor, most_keys: int
@@ -72,7 +72,7 @@ def scores_of(
     return Scores(scale, bool(causal), left, right, softcap or None, slopes)
 
 
-class Layer(NamedTuple):
+class Prepared(NamedTuple):
     """A call that is ready to run."""
 
     plan: Plan

@@ -13,7 +13,7 @@ from ._rotary import rotated
 from ._scores import Scores, State, joined
 
 
-class Step(NamedTuple):
+class Arguments(NamedTuple):
     q: torch.Tensor
     k_cache: torch.Tensor
     v_cache: torch.Tensor
@@ -29,7 +29,7 @@ class Step(NamedTuple):
     rotary_interleaved: bool
 
 
-def attend(step: Step, scores: Scores, with_lse: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
+def attend(step: Arguments, scores: Scores, with_lse: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
     q, k_cache, v_cache, held, k, v, cos, sin, first_keys, table, interleaved = step
     batch, tokens, _, _ = q.shape
     stays = _device_lengths.stay_on_gpu(q, held, table, first_keys)
@@ -110,7 +110,7 @@ def _last_of_each(slots: torch.Tensor) -> torch.Tensor:
     return slots.scatter(0, order, in_order)
 
 
-def attend_traced(step: Step, scores: Scores) -> State:
+def attend_traced(step: Arguments, scores: Scores) -> State:
     """A tracer sees one operator, so that no check is skipped and none comes after the write."""
     scale = None if scores.scale is None else torch.as_tensor(scores.scale, dtype=torch.float64)
     out, lse = torch.ops.heedful.attend_with_kvcache(*step, scale, *scores[1:])
@@ -118,8 +118,8 @@ def attend_traced(step: Step, scores: Scores) -> State:
 
 
 def _kernel(*arguments: Any) -> Any:
-    count = len(Step._fields)
-    return attend(Step(*arguments[:count]), Scores(*arguments[count:]), with_lse=True)
+    count = len(Arguments._fields)
+    return attend(Arguments(*arguments[:count]), Scores(*arguments[count:]), with_lse=True)
 
 
 def _empty_state(q: torch.Tensor, k_cache: Any, v_cache: torch.Tensor, *others: Any) -> State:
@@ -129,7 +129,7 @@ def _empty_state(q: torch.Tensor, k_cache: Any, v_cache: torch.Tensor, *others: 
 
 
 def _flops(q: Any, k_cache: Any, v_cache: Any, *others: Any, out_shape: Any) -> int:
-    table = others[Step._fields.index("table") - 3]
+    table = others[Arguments._fields.index("table") - 3]
     room = k_cache[1] * (1 if table is None else table[1])
     return int(2 * q[0] * q[1] * q[2] * room * (q[3] + v_cache[3]))
 

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from .._call import ROUNDING_RULES
 from ._case import DEFAULTS, Arguments, Case, each_sequence, read, unpaged
 
 _TOLERANCES = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # A function that lacks these is given the case in a simpler form, or loses nothing that is checked.
-_OPTIONAL = {"query_start_loc", "seq_lens", "invariant"}
+_OPTIONAL = {"query_start_loc", "seq_lens", *ROUNDING_RULES}
 
 
 @dataclasses.dataclass

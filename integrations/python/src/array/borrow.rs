@@ -95,8 +95,8 @@ impl Array {
         let view = capsule.validate().map_err(|error| unreadable(name, error))?;
         let array = Self::of(name, view)?;
         let torch = is_tensor.then(|| Torch::load(py)).transpose()?;
-        let (object, owner) = (Some(object.unbind()), Some(Box::new(capsule) as _));
-        Ok(array.map(|array| Self { torch, object, owner, ..array }))
+        let (object, _owner) = (Some(object.unbind()), Some(Box::new(capsule) as _));
+        Ok(array.map(|array| Self { torch, object, _owner, ..array }))
     }
 
     /// The caller must keep the view's owner in the result.
@@ -117,8 +117,9 @@ impl Array {
 
     /// Refuses an array on any other device.
     pub fn on(self, device: DeviceName) -> Result<Self> {
-        let text =
-            |name| if name == HOST { "the CPU".into() } else { format!("cuda:{}", name.index) };
+        let text = |name: DeviceName| {
+            if name == HOST { "the CPU".into() } else { format!("cuda:{}", name.index) }
+        };
         let Self { name, device: own, .. } = self;
         require!(own == device, "{name} is on {}, but must be on {}", text(own), text(device));
         Ok(self)

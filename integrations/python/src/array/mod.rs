@@ -40,7 +40,7 @@ pub struct Array {
     /// The Python array that is viewed, which may be a copy of the caller's.
     object: Option<Py<PyAny>>,
     /// Whatever else keeps the memory alive.
-    owner: Option<Box<dyn Any>>,
+    _owner: Option<Box<dyn Any>>,
 }
 
 // SAFETY: the memory is not tied to a thread, and a shared `Array` only reads it. An array is
@@ -96,8 +96,8 @@ impl Array {
             }
         };
         let (shape, strides, origin) = (sizes, steps, origin.as_ptr());
-        let (torch, object, owner) = (None, None, None);
-        Some(Self { name, element, device, shape, strides, torch, origin, memory, object, owner })
+        let (torch, object, _owner) = (None, None, None);
+        Some(Self { name, element, device, shape, strides, torch, origin, memory, object, _owner })
     }
 
     pub fn dtype(&self) -> Result<DType> {

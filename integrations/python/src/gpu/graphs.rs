@@ -6,13 +6,13 @@ use heedful::{Plan, Spec, dynamic::AnyDevice};
 
 use super::Queue;
 use crate::{
-    call::Call,
+    call::LayerInputs,
     error::Result,
-    step::{Room, Step},
+    step::{Room, StepRecord},
 };
 
 pub struct Captured {
-    step: Arc<Step>,
+    step: Arc<StepRecord>,
     spec: Spec,
     plan: Plan<AnyDevice>,
     /// What the arrays of every graph that uses the plan can hold.
@@ -21,11 +21,11 @@ pub struct Captured {
 
 impl Captured {
     /// Whether it is a step of the same `Plan`.
-    pub fn belongs_with(&self, step: &Step) -> bool {
+    pub fn belongs_with(&self, step: &StepRecord) -> bool {
         step.owner != 0 && self.step.owner == step.owner
     }
 
-    fn refill(&mut self, step: &Arc<Step>) -> Result<()> {
+    fn refill(&mut self, step: &Arc<StepRecord>) -> Result<()> {
         step.check_fits(self.room, self.spec.page_size)?;
         self.plan.refill(&step.batch(self.spec.page_size)?)?;
         self.step = Arc::clone(step);
@@ -36,9 +36,9 @@ impl Captured {
 impl Queue {
     pub fn captured_plan(
         &mut self,
-        step: &Arc<Step>,
+        step: &Arc<StepRecord>,
         spec: Spec,
-        call: &Call,
+        call: &LayerInputs,
     ) -> Option<&mut Plan<AnyDevice>> {
         let kept = self.state.graphs.iter_mut().rfind(|x| x.spec == spec && x.step == *step)?;
         if self.is_captured {
@@ -49,16 +49,16 @@ impl Queue {
 
     pub fn keep_for_graph(
         &mut self,
-        step: &Arc<Step>,
+        step: &Arc<StepRecord>,
         spec: Spec,
-        call: &Call,
+        call: &LayerInputs,
         plan: Plan<AnyDevice>,
     ) {
         self.state.graphs.push(Captured { step: Arc::clone(step), spec, plan, room: call.room() });
     }
 
     /// Puts `next` in the graphs of `step`. If one of them cannot hold it, nothing changes.
-    pub fn refill(&mut self, step: &Arc<Step>, next: &Arc<Step>) -> Result<()> {
+    pub fn refill(&mut self, step: &Arc<StepRecord>, next: &Arc<StepRecord>) -> Result<()> {
         self.check_uncaptured("a plan is refilled: do that before each replay")?;
         let mut fill = |with| {
             let all = self.state.graphs.iter_mut();

@@ -19,7 +19,7 @@ use pyo3::{exceptions::PyRuntimeError, prelude::*};
 use crate::{
     error::Result,
     library::ask,
-    step::{Plans, Step},
+    step::{Plans, StepRecord},
 };
 
 /// They are never closed, since a captured graph may use their programs at any time.
@@ -43,7 +43,7 @@ fn gpus() -> MutexGuard<'static, Vec<&'static Gpu>> {
 }
 
 /// The GPUs on which a graph has captured this step.
-pub fn with_graphs_of(step: &Step) -> Vec<DeviceName> {
+pub fn with_graphs_of(step: &StepRecord) -> Vec<DeviceName> {
     let mut open = gpus().clone();
     open.retain(|gpu| gpu.state().graphs.iter().any(|kept| kept.belongs_with(step)));
     open.into_iter().map(|gpu| gpu.name).collect()

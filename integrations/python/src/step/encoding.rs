@@ -7,15 +7,15 @@ use heedful::{
 use postcard::ser_flavors::Size;
 use pyo3::{prelude::*, types::PyByteArray};
 
-use super::{Step, check_limit};
+use super::{StepRecord, check_limit};
 use crate::error::{Exception, Result};
 
-/// The first byte. Version 1 has only the serialized fields of [`Step`], and 2 has more after them.
+/// The first byte. Version 1 has only the serialized fields of [`StepRecord`], and 2 has more after them.
 const VERSION: u8 = 2;
 /// A tensor may be longer than its step, so it starts with the number of bytes that are in use.
 const LENGTH_BYTES: usize = size_of::<u64>();
 
-impl Step {
+impl StepRecord {
     pub fn encode<'py>(
         &self,
         py: Python<'py>,

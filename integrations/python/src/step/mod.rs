@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// A device's runtime, and its latest plans. Equal steps share one, so layers plan nothing.
-pub type Plans = PlanCache<AnyDevice, Arc<Step>>;
+pub type Plans = PlanCache<AnyDevice, Arc<StepRecord>>;
 
 /// Python's `heedful._call.Rules`.
 #[derive(Clone, Copy, Default, PartialEq, Eq, FromPyObject, Serialize, Deserialize)]
@@ -82,7 +82,7 @@ pub struct Lengths {
 
 /// Stored plans hold the serialized fields in this order: see [`encoding`].
 #[derive(PartialEq, Eq, Serialize, Deserialize)]
-pub struct Step {
+pub struct StepRecord {
     /// Which `Plan` may refill it, or 0 for none. Two that are equal but for this share no graph.
     #[serde(skip)]
     pub owner: u64,
@@ -118,7 +118,7 @@ impl Room {
     }
 }
 
-impl Step {
+impl StepRecord {
     pub fn packed(rules: Rules, layout: &Layout<'_>, pattern: RangePattern) -> Result<Self> {
         let mut step = Self::new(rules, sequences(&layout.query_start_loc, &layout.seq_lens)?);
         let (count, tokens) = (step.sequences.len(), step.tokens());
@@ -217,7 +217,10 @@ impl Step {
 
     pub fn mask(&self) -> Mask {
         let Rules { causal, window_left, window_right, chunk, .. } = self.rules;
-        Mask { causal, window_left, window_right, chunk }
+        let mut mask = Mask::full();
+        (mask.causal, mask.chunk) = (causal, chunk);
+        (mask.window_left, mask.window_right) = (window_left, window_right);
+        mask
     }
 
     pub fn batch(&self, page_size: Option<usize>) -> Result<Batch> {

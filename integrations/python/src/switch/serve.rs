@@ -7,10 +7,10 @@ use heedful::{DType, Error, Outputs, f16, hal::reserve};
 use super::shim::{self, Arguments, Tensor};
 use crate::{
     array::{Array, Axes, Element, HOST},
-    call::Call,
+    call::LayerInputs,
     error::Exception,
     place::Place,
-    step::{Rows, Step},
+    step::{Rows, StepRecord},
 };
 
 /// Why a call goes back to PyTorch.
@@ -27,7 +27,7 @@ pub fn serve(arguments: &Arguments) -> Result<[Tensor; 2], Reason> {
         let array = unsafe { tensor.array(name) }?;
         array.ok_or_else(|| Reason(format!("the last axis of {name} is not contiguous").into()))
     };
-    let mut call = Call::new(view(q, "query")?, view(k, "key")?, view(v, "value")?);
+    let mut call = LayerInputs::new(view(q, "query")?, view(k, "key")?, view(v, "value")?);
     let mut widened = Vec::new();
     if let Some(mask) = attn_mask {
         // SAFETY: `widened` is left alone while the call is in use.
@@ -45,7 +45,7 @@ pub fn serve(arguments: &Arguments) -> Result<[Tensor; 2], Reason> {
         return Err("a tensor is empty".into());
     }
     let rows = Rows { causal_offset: is_causal.then_some(0), ..Rows::default() };
-    let step = Arc::new(Step::in_rows(shape, &rows)?);
+    let step = Arc::new(StepRecord::in_rows(shape, &rows)?);
     let (spec, inputs) = call.inputs(&step)?;
     let place = Place::cpu(Some((shim::threads()?, shim::shim().openmp)))?;
 
