@@ -45,8 +45,8 @@ def library_of(name: str, array: AnyArray) -> ModuleType:
 
 
 def _check_subclass(name: str, kind: type, base: type) -> None:
-    # PyTorch's tracers stand in for plain tensors with subclasses of their own.
-    if kind.__module__.startswith("torch._subclasses."):
+    # PyTorch's tracers stand in for plain tensors with subclasses, and so does our own mask.
+    if kind.__module__.startswith(("torch._subclasses.", "heedful.")):
         return
     for ancestor in kind.__mro__[: kind.__mro__.index(base)]:
         has_hook = any(hook in vars(ancestor) for hook in _HOOKS)

@@ -268,7 +268,7 @@ def _has_no_values(torch: ModuleType, layout: Layout) -> bool:
     """Whether the arrays must not be read now, since a traced program will be given others."""
     if torch.compiler.is_dynamo_compiling():
         return True
-    tensors = [x for x in layout if x is not None and isinstance(x, torch.Tensor)]
+    tensors: list[AnyArray] = [x for x in layout if x is not None and isinstance(x, torch.Tensor)]
     return bool(tensors) and (is_traced(torch) or any(x.is_meta for x in tensors))
 
 

@@ -5,7 +5,7 @@ second and the last but one, and so on, so that all have the same work under a c
 values pass round a ring, and each rank attends to one part while it receives the next.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from ._plan import Plan
 
 __all__ = ["causal_attention", "positions", "shard", "unshard"]
 
-Group = dist.ProcessGroup | None
+Group: TypeAlias = dist.ProcessGroup | None
 
 
 def positions(tokens: int, group: Group = None) -> torch.Tensor:

@@ -33,7 +33,7 @@ def check_ring(group):
 
     own_scores = int((positions(800, group) + 1).sum())
     assert own_scores * dist.get_world_size(group) == 800 * 801 // 2
-    uneven = torch.randn(1 + 5 * dist.get_rank(group), 2, 16)
+    uneven = torch.ones(1 + 5 * dist.get_rank(group), 2, 16)
     with pytest.raises(ValueError, match="but shard gives them"):
         causal_attention(uneven, uneven, uneven, group=group)
 

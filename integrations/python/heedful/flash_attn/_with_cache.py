@@ -29,7 +29,9 @@ class Arguments(NamedTuple):
     rotary_interleaved: bool
 
 
-def attend(step: Arguments, scores: Scores, with_lse: bool) -> tuple[torch.Tensor, torch.Tensor | None]:
+def attend(
+    step: Arguments, scores: Scores, with_lse: bool
+) -> tuple[torch.Tensor, torch.Tensor | None]:
     q, k_cache, v_cache, held, k, v, cos, sin, first_keys, table, interleaved = step
     batch, tokens, _, _ = q.shape
     stays = _device_lengths.stay_on_gpu(q, held, table, first_keys)
@@ -77,13 +79,11 @@ def attend(step: Arguments, scores: Scores, with_lse: bool) -> tuple[torch.Tenso
     out = out.unflatten(0, (batch, tokens))
     if not with_lse:
         return out, None
-    own = (seq_lens - first_keys - tokens).to(q.device)[:, None] + torch.arange(
-        tokens, device=q.device
-    )
+    first_queries = (seq_lens - first_keys - tokens).to(q.device)
+    own = first_queries[:, None] + torch.arange(tokens, device=q.device)
     seqs = torch.arange(batch, device=q.device)[:, None]
-    return out, scores.softmax_lse(
-        lse.unflatten(0, (batch, tokens)), seqs, own, room
-    ).mT.contiguous()
+    lse = scores.softmax_lse(lse.unflatten(0, (batch, tokens)), seqs, own, room)
+    return out, lse.mT.contiguous()
 
 
 _NO_ROOM = (

@@ -83,12 +83,8 @@ def attention(
             return state[0], None
 
     rows = as_rows(query, key, value, enable_gqa=True)
-    if not (attn_mask is None or isinstance(attn_mask, StepMask)) and attn_mask.shape != (
-        batch,
-        1,
-        1,
-        keys,
-    ):
+    is_ready = attn_mask is None or attn_mask.shape == (batch, 1, 1, keys)
+    if not is_ready and not isinstance(attn_mask, StepMask):
         call["attn_mask"] = rows.like_scores("attention_mask", attn_mask)
     call["bias"] = rows.like_scores("position_bias", position_bias)
     return attend_rows(rows.q, rows.k, rows.v, call)[0], None

@@ -38,10 +38,12 @@ def step_mask(**arguments: Any) -> torch.Tensor:
     shape = (batch, 1, tokens, keys)
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         # These tracers cannot record a subclass. Export drops the values if nothing reads them.
-        mask = _eager_values(attn_mask, key_ranges, shape, dtype)
-        # Under inference_mode nothing would tell whether the model has changed it.
-        if not torch.compiler.is_dynamo_compiling() and not mask.is_inference():
-            mask.heedful_parts = attn_mask, key_ranges, mask._version
+        if torch.compiler.is_dynamo_compiling():
+            return _eager_values(attn_mask, key_ranges, shape, dtype)
+        # An inference tensor has no version, which alone tells whether the model has changed it.
+        with torch._C._InferenceMode(False):
+            mask = _eager_values(attn_mask, key_ranges, shape, dtype)
+        mask.heedful_parts = attn_mask, key_ranges, mask._version
         return mask
     return StepMask(attn_mask, key_ranges, shape, dtype)
 

@@ -9,7 +9,6 @@ from transformers.generation.continuous_batching import (
     PagedAttentionCache,
 )
 
-from .._append import append
 from .._arrays import is_on_gpu
 from .._call import Call, Layout, Rules
 from .._plan import Plan
@@ -46,12 +45,12 @@ def serve_continuous_batching() -> None:
         # A sliding layer's cache is a ring, and a latent one is expanded by the model.
         if not allocator.supports_block_table or is_on_gpu(key):
             return update(self, key, value, layer_idx, kwargs)
-        caches = allocator.get_cache_for_block_table(layer_idx)
-        new = (x[0].transpose(0, 1) for x in (key, value))
-        page = allocator.write_trash_index // allocator.tokens_per_page
-        append(*new, *caches, kwargs["write_index"][allocator.index], padding_page=page)
-        kwargs["cu_seq_lens_k"] = kwargs["cu_seq_lens_k"][allocator.layer_type]
-        kwargs["heedful_pages"] = Pages(key, value, *caches, kwargs["read_index"][allocator.index])
+        # With no slots to read, it only writes.
+        slots = kwargs["read_index"][allocator.index]
+        kwargs["read_index"] = {allocator.index: slots[:0]}
+        key, value = update(self, key, value, layer_idx, kwargs)
+        k_cache, v_cache = allocator.get_cache_for_block_table(layer_idx)
+        kwargs["heedful_pages"] = Pages(key, value, k_cache, v_cache, slots)
         return key, value
 
     ContinuousBatchingManager.switch_to_cb_friendly_attn = keep_heedful
@@ -75,10 +74,9 @@ def attend_step(
                 'attn_implementation="sdpa"'
             )
         k, v, page_size = pages.k_cache, pages.v_cache, pages.k_cache.shape[1]
-        longest = keywords["max_length_k"]["full_attention"]
+        longest = keywords["max_length_k"]
         firsts = key_starts[:-1, None] + torch.arange(0, longest, page_size)
         table = pages.slots[firsts.clamp(max=len(pages.slots) - 1)] // page_size
     rules = Rules(causal=True, window_left=None if window is None else window - 1)
-    return Plan._fixed(rules, Layout(starts, key_starts.diff(), table)).run(q, k, v, **options)[
-        None
-    ]
+    plan = Plan._fixed(rules, Layout(starts, key_starts.diff(), table))
+    return plan.run(q, k, v, **options)[None]
