@@ -1,5 +1,6 @@
 //! Measurements that run on any Heedful device: timed workloads, tuning, and replay of real traffic.
 
+mod linear;
 mod noise;
 mod picture;
 pub mod replay;

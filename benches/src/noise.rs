@@ -13,6 +13,42 @@ const CYCLE_GROUPS: usize = 2039;
 /// The standard deviation of elements that have scales, which fills the range of an i8.
 const SCALED_SPREAD: f32 = 40.0;
 
+/// What one token has in a tensor.
+#[derive(Debug, Clone, Copy)]
+pub struct Row {
+    pub dtype: DType,
+    pub heads: usize,
+    pub dim: usize,
+}
+
+impl Row {
+    pub fn len(&self) -> usize {
+        self.heads * self.dim
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.len() * self.dtype.size()
+    }
+
+    /// The elements of these heads.
+    pub fn span(&self, heads: &Range<usize>) -> Range<usize> {
+        heads.start * self.dim..heads.end * self.dim
+    }
+}
+
+/// Some of a tensor's elements, by their flat indices.
+pub fn download<D: Device>(
+    device: &D,
+    tensor: &mut DeviceTensor<D>,
+    elements: Range<usize>,
+) -> Result<Vec<f32>> {
+    let dtype = tensor.view().dtype();
+    let (start, mut bytes) =
+        (elements.start * dtype.size(), vec![0; elements.len() * dtype.size()]);
+    device.read(tensor.bytes_mut().slice(start..start + bytes.len())?.as_view(), &mut bytes)?;
+    Ok(dtype.decode_all(&bytes))
+}
+
 /// One cycle of random elements, or of groups that share a scale.
 pub struct Noise {
     dtype: DType,

@@ -80,13 +80,23 @@ fn a_device_that_loses_launches_fails_the_spot_checks() {
     assert!(matches!(serve(7), Err(Error::SelfCheck(_))));
 }
 
-/// The spot checks make each key afresh, so they fail if a request resumes from a wrong page.
+/// The spot checks make each key afresh, so they fail if a request resumes from a wrong page
+/// or state.
 #[test]
 fn cached_prefixes_stay_right_and_within_the_cache_whatever_is_evicted() {
     let layer = |mask| Layer::new(Spec::new(2, 1, 8, DType::F32), mask);
-    let model = Model::new([Mask::causal(), Mask::sliding_window(5)].map(layer)).unwrap();
+    let windowed = Model::new([Mask::causal(), Mask::sliding_window(5)].map(layer)).unwrap();
+    let hybrid = Model::from_json(
+        r#"{"model_type": "kimi_linear", "num_hidden_layers": 5, "num_attention_heads": 1,
+        "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 8,
+        "linear_attn_config": {"num_heads": 2, "head_dim": 4, "full_attn_layers": [2, 5]}}"#,
+    )
+    .unwrap();
     let (runtime, mut rng) = (Runtime::cpu().unwrap(), fastrand::Rng::with_seed(0));
-    for (block_tokens, page_size) in [(8, 4), (6, 4), (3, 8), (8, 1)] {
+    let sizes = [(8, 4), (6, 4), (3, 8), (8, 1)];
+    for (model, (block_tokens, page_size)) in
+        sizes.into_iter().flat_map(|it| [(&windowed, it), (&hybrid, it)])
+    {
         let requests =
             Vec::from_iter((0..40).map(|_| Request::new(rng.usize(..40), rng.usize(..4))));
         let ids = |request: &Request| {
@@ -103,7 +113,7 @@ fn cached_prefixes_stay_right_and_within_the_cache_whatever_is_evicted() {
 
         let cached = [48, 96, 4000].map(|keys| {
             options.pages = Some(keys / page_size);
-            let report = replay::run(&runtime, &model, &requests, &options, |_| ()).unwrap();
+            let report = replay::run(&runtime, model, &requests, &options, |_| ()).unwrap();
             assert!(report.peak_pages.iter().all(|&pages| pages <= keys / page_size));
             let prompt_tokens: u64 =
                 requests.iter().map(|request| request.prompt_tokens as u64).sum();

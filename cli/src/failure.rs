@@ -1,5 +1,7 @@
 //! Why a command failed, and the exit code that says so.
 
+use std::fmt::Display;
+
 use heedful::{Error, hal::DeviceError};
 
 pub const EXIT_CODES: &str = "Exit codes: 0 fine; 1 a result is wrong; 2 bad input, output or usage; \
@@ -26,6 +28,12 @@ pub struct Failure {
 impl Failure {
     pub fn new(status: Status, message: impl ToString) -> Self {
         Self { status, message: message.to_string() }
+    }
+
+    /// The failure of `error`, with what it happened to before its message.
+    pub fn about(subject: impl Display, error: Error) -> Self {
+        let Self { status, message } = error.into();
+        Self::new(status, format!("{subject}: {message}"))
     }
 }
 

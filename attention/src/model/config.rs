@@ -75,7 +75,7 @@ impl Defaults {
 pub(super) struct Shape {
     pub layers: usize,
     pub heads: usize,
-    hidden: usize,
+    pub hidden: usize,
     heads_name: &'static str,
     hidden_name: &'static str,
 }

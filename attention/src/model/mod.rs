@@ -23,6 +23,7 @@ mod config;
 mod families;
 mod fields;
 mod layer;
+mod linear;
 mod parse;
 mod patterns;
 mod support;
@@ -31,12 +32,14 @@ mod unread;
 use std::path::Path;
 
 pub use layer::{Compressed, Kind, Layer};
+pub use linear::LinearLayers;
 pub use support::TokenLimits;
 
 use crate::read_text;
 use crate::{
-    Error, Result, Spec,
+    AnySpec, Error, Result, Spec,
     limits::{check_range, check_spec},
+    linear::{ConvSpec, DeltaSpec},
 };
 
 /// The most layers that a [`Model`] may have.
@@ -44,7 +47,8 @@ pub const MAX_LAYERS: usize = 4096;
 /// Room for a classifier's tens of thousands of labels.
 const MAX_CONFIG_BYTES: u64 = 64 << 20;
 
-/// The attention of each layer of a model. Layers without softmax attention are left out.
+/// The attention of each layer of a model. Those of the delta rule are [apart](Self::linear), and
+/// any others without softmax attention are left out.
 ///
 /// ```
 /// let model = heedful::model::Model::from_json(r#"{"model_type": "mistral"}"#)?;
@@ -58,6 +62,7 @@ pub struct Model {
     layer_indices: Vec<usize>,
     kinds: Vec<Kind>,
     kind_of_each_layer: Vec<usize>,
+    linear: Option<LinearLayers>,
     origin: Origin,
 }
 
@@ -70,6 +75,8 @@ struct Origin {
     notes: Vec<String>,
     /// In a hybrid, the indices of the layers with attention, and the number of all layers.
     places: Option<(Vec<usize>, usize)>,
+    /// What the hybrid's other layers have, if that is the delta rule.
+    delta: Option<(ConvSpec, DeltaSpec)>,
 }
 
 impl Model {
@@ -134,8 +141,20 @@ impl Model {
             Some((indices, all)) => layer / indices.len() * all + indices[layer % indices.len()],
             None => layer,
         };
-        let layer_indices = (0..layers.len()).map(index).collect();
-        Self { layers, layer_indices, kinds, kind_of_each_layer, origin }
+        let layer_indices = Vec::from_iter((0..layers.len()).map(index));
+        let linear = origin.delta.zip(origin.places.as_ref()).map(|((conv, rule), (own, all))| {
+            // A pattern that is cut short ends with its last layer of attention.
+            let end = (layers.len() / own.len() * all).max(index(layers.len() - 1));
+            let indices = (0..end).filter(|at| layer_indices.binary_search(at).is_err()).collect();
+            let dtype = layers[0].spec.dtype;
+            LinearLayers {
+                indices,
+                conv: ConvSpec { dtype, ..conv },
+                rule: DeltaSpec { dtype, ..rule },
+            }
+        });
+        let linear = linear.filter(|linear| !linear.indices.is_empty());
+        Self { layers, layer_indices, kinds, kind_of_each_layer, linear, origin }
     }
 
     /// Whether any layer has a [latent form](Self::latent) that differs from this one.
@@ -161,7 +180,8 @@ impl Model {
         Self::of_checked(layers, self.origin.clone())
     }
 
-    /// The same model with `count` layers: the first ones, repeated if there are too few.
+    /// The same model with `count` layers of attention: the first ones, repeated if there are too
+    /// few. A hybrid keeps its linear layers between them.
     pub fn with_layer_count(&self, count: usize) -> Result<Self> {
         check_range("the number of layers", count, 1..=MAX_LAYERS)?;
         Self::assemble(self.layers.iter().copied().cycle().take(count), self.origin.clone())
@@ -187,6 +207,17 @@ impl Model {
     /// The layers that have softmax attention, in order. There is at least one.
     pub fn layers(&self) -> &[Layer] {
         &self.layers
+    }
+
+    /// The layers that have the gated delta rule, in the type of the first layer's queries.
+    pub fn linear(&self) -> Option<&LinearLayers> {
+        self.linear.as_ref()
+    }
+
+    /// Each spec of any operator, as [`Runtime::warm_up`](crate::Runtime::warm_up) takes them.
+    pub fn specs(&self) -> impl Iterator<Item = AnySpec> {
+        let linear = self.linear.iter().flat_map(|linear| [linear.conv.into(), linear.rule.into()]);
+        self.kinds.iter().map(|kind| kind.spec.into()).chain(linear)
     }
 
     /// The distinct kinds of layer, in the order of their first layers.

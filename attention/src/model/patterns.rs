@@ -6,9 +6,10 @@ use super::{
     fields::{Fields, whole},
 };
 use crate::{
-    Error, Mask, Result,
+    DType, Error, Mask, Result,
     error::ensure,
     limits::{MAX_HEAD_DIM, MAX_HEADS},
+    linear::{ConvSpec, DeltaSpec, Gate, check_spec},
 };
 
 /// A layer's attention, for each layer that has any.
@@ -151,7 +152,7 @@ impl Config<'_> {
                 "no layer has softmax attention: all {all} are {others}"
             )));
         }
-        if left_out > 0 {
+        if left_out > 0 && self.origin.delta.is_none() {
             self.note(format!("{left_out} of {all} layers are {others}, and are left out"));
         }
         self.origin.places = Some((indices, all));
@@ -161,6 +162,23 @@ impl Config<'_> {
     /// `full` for each layer that is not linear.
     pub fn hybrid_layers(&mut self, full: Layer, is_linear: Vec<bool>, others: &str) -> Layers {
         self.attention_only(is_linear.into_iter().map(|is| (!is).then_some(full)), others)
+    }
+
+    /// Says that the linear layers have the delta rule, with these `[k_heads, v_heads, k_dim, v_dim]`
+    /// and this width of convolution. Sizes that Heedful lacks leave them out, with a note.
+    pub fn delta_layers(&mut self, sizes: [usize; 4], width: usize, gate: Gate) -> Result<()> {
+        let [k_heads, v_heads, k_dim, v_dim] = sizes;
+        let rule = DeltaSpec::new(k_heads, v_heads, k_dim, v_dim, DType::F32);
+        let rule = DeltaSpec { gate, normalize_qk: true, ..rule };
+        let conv = ConvSpec::new(2 * k_heads * k_dim + v_heads * v_dim, width, DType::F32);
+        let activation = self.fields.text("hidden_act")?.unwrap_or("silu");
+        // Kimi K3's SiTU gates one input by another, so only its feed-forward layers can have it.
+        let conv = ConvSpec { silu: matches!(activation, "silu" | "swish" | "situ"), ..conv };
+        match check_spec(&rule).and(check_spec(&conv)) {
+            Ok(()) => self.origin.delta = Some((conv, rule)),
+            Err(why) => self.note(format!("the delta rule cannot be served: {why}")),
+        }
+        Ok(())
     }
 
     /// Applies `per_layer_config`, in which transformers saves the sizes that vary. False if there

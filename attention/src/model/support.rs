@@ -42,7 +42,8 @@ impl TokenLimits {
 }
 
 impl Model {
-    /// Checks that the device can serve every request within `limits`.
+    /// Checks that the device can serve the softmax attention of every request within `limits`.
+    /// A hybrid's linear layers have [a check of their own](super::LinearLayers::check).
     ///
     /// A window or chunk that the limits never reach needs no support. Where one is reached and
     /// the device lacks it, the [`Unsupported`](Error::Unsupported) error gives the largest limit

@@ -1,7 +1,11 @@
 //! What the recording of transformers cannot show: latent forms, caches, images, and the families
 //! and fields that only their makers' code has.
 
-use heedful::{DType, Error, KvFormat, Mask, model::Model};
+use heedful::{
+    DType, Error, KvFormat, Mask,
+    linear::{DeltaSpec, Gate},
+    model::{LinearLayers, Model},
+};
 
 use crate::reading::{SIZES, read};
 
@@ -109,4 +113,38 @@ fn mimos_own_fields_give_its_sliding_layers() {
 fn a_model_with_no_softmax_attention_is_unsupported() {
     let refusal = read("nemotron_h", r#""hybrid_override_pattern": "M-M-""#);
     assert!(matches!(refusal, Err(Error::Unsupported(why)) if why.starts_with("no layer has")));
+}
+
+/// The sizes are those of the modules that transformers builds from these configs.
+#[test]
+fn a_hybrids_linear_layers_have_its_familys_sizes() {
+    let nested = r#""linear_head_dim": 9, "linear_attn_config": {"head_dim": 64, "num_heads": 3}"#;
+    for (model_type, fields, sizes, gate) in [
+        ("qwen3_5", r#""linear_num_value_heads": 48"#, [24, 16, 48, 128, 128, 10240], Gate::Head),
+        ("olmo_hybrid", r#""linear_key_head_dim": null"#, [24, 30, 30, 96, 192, 11520], Gate::Head),
+        ("kimi_linear", nested, [21, 3, 3, 64, 64, 576], Gate::Channel),
+        ("glm5_next", "", [34, 64, 64, 128, 128, 24576], Gate::Channel),
+    ] {
+        let model = read(model_type, fields).unwrap();
+        let LinearLayers { indices, conv, rule } = model.linear().unwrap();
+        let DeltaSpec { k_heads, v_heads, k_dim, v_dim, .. } = *rule;
+        assert_eq!([indices.len(), k_heads, v_heads, k_dim, v_dim, conv.channels], sizes);
+        assert!(rule.gate == gate && rule.normalize_qk && conv.silu && model.notes().is_empty());
+    }
+    assert_eq!(read("minimax", "").unwrap().linear(), None);
+    let too_large = read("qwen3_next", r#""linear_key_head_dim": 512"#).unwrap();
+    assert!(too_large.linear().is_none() && too_large.notes()[0].contains("k_dim is 512"));
+}
+
+#[test]
+fn linear_layers_follow_the_models_type_and_number_of_layers() {
+    let model = read("qwen3_next", r#""num_hidden_layers": 5"#).unwrap();
+    let indices = |model: &Model| model.linear().unwrap().indices.clone();
+    assert_eq!(indices(&model), [0, 1, 2, 4]);
+    assert_eq!(indices(&model.with_layer_count(2).unwrap()), [0, 1, 2, 4, 5, 6, 7, 9]);
+    assert_eq!(indices(&read("qwen3_next", "").unwrap().with_layer_count(1).unwrap()), [0, 1, 2]);
+    let half = model
+        .map_specs(|spec| heedful::Spec { dtype: DType::F16, ..spec }.with_kv_dtype(DType::F16))
+        .unwrap();
+    assert_eq!(half.linear().unwrap().state_bytes(), 32 * 128 * 128 * 4 + 3 * 8192 * 2);
 }

@@ -25,10 +25,15 @@ class Form:
     """With few new tokens, a group's heads become rows, so that K and V are read once."""
     packed: bool = False
     """The whole batch is one call."""
+    in_place: bool = False
+    """A state is updated where it lies."""
+    channel_major: bool = False
+    """A convolution's tensors have the tokens last."""
 
     def __str__(self) -> str:
-        switches = ("sliced", "folded", "packed")
-        return " ".join([self.dtype, *(name for name in switches if getattr(self, name))])
+        return " ".join(
+            [self.dtype, *(name for name, value in vars(self).items() if value is True)]
+        )
 
 
 def forms(workload: Workload, dtypes: Iterable[str], folds: Iterable[bool]) -> list[Form]:
@@ -108,11 +113,11 @@ class Kernel:
 
         return cls(run, len(calls), result)
 
-    def first_layer(self, workload: Workload) -> torch.Tensor:
-        """The output as Heedful gives it: `[tokens, q_heads, dim]`."""
-        shape = (workload.q_heads, -1, workload.head_dim)
-        pieces = [self.result(i).reshape(shape) for i in range(self.calls // workload.layers)]
-        return torch.cat(pieces, dim=1).transpose(0, 1)
+    def first_layer(self, layers: int, like: torch.Tensor) -> torch.Tensor:
+        """The output in the shape of Heedful's, which starts with tokens and heads."""
+        shape = (like.shape[1], -1, like[0, 0].numel())
+        pieces = [self.result(i).reshape(shape) for i in range(self.calls // layers)]
+        return torch.cat(pieces, dim=1).transpose(0, 1).reshape(like.shape)
 
 
 def step_calls(problem: Problem, form: Form) -> Iterator[DenseCall]:

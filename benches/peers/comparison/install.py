@@ -11,8 +11,10 @@ HERE = Path(__file__).resolve().parent.parent
 CHECKOUT = HERE.parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "heedful"
 WORKLOAD_FILES = [HERE.parent / "workloads" / f"{name}.json" for name in ("standard", "irregular")]
-FEATURE_FILES = [HERE.parent / "workloads" / f"{name}.json" for name in ("quantized", "sparse")]
-"""These also have a dense partner for each workload, which is compared only on request."""
+FEATURE_FILES = [
+    HERE.parent / "workloads" / f"{name}.json" for name in ("quantized", "sparse", "linear")
+]
+"""A dense partner in one of these is compared only on request."""
 
 _CANDLE_TARGET = CACHE / "peers-candle"
 LIBRARY_SUFFIX = "dylib" if sys.platform == "darwin" else "so"

@@ -47,8 +47,10 @@ class Worker:
         for form in self._promising(problem):
             kernel = self._peer.prepare(problem, form, self._threads)
             seconds = _median_seconds(kernel, 0, 1)
-            error = float((kernel.first_layer(workload) - expected).norm() / expected.norm())
-            if not error < (_F32_TOLERANCE if workload.kv_dtype == "f32" else _TOLERANCE):
+            out = kernel.first_layer(workload.layers, expected)
+            error = float((out - expected).norm() / expected.norm())
+            is_f32 = getattr(workload, "kv_dtype", workload.dtype) == "f32"
+            if not error < (_F32_TOLERANCE if is_f32 else _TOLERANCE):
                 where = f"{workload.name}: {self._name} {form}"
                 print(
                     f"warning: {where} is off by {error:.1e}, so it is not timed", file=sys.stderr
@@ -72,8 +74,8 @@ class Worker:
 
     def _promising(self, problem: Problem) -> list[Form]:
         forms = self._peer.offered(problem.workload)
-        # A sparse workload has no miniature, and its forms cost more to compile than to run.
-        if len(forms) <= 1 or problem.workload.kind is Kind.SPARSE:
+        # These have no miniature. Sparse forms cost more to compile than to run.
+        if len(forms) <= 1 or problem.workload.kind in (Kind.SPARSE, Kind.LINEAR):
             return forms
         trials = {}
         for form in forms:

@@ -25,6 +25,8 @@ class Kind(Enum):
     DENSE = auto()
     QUANTIZED = auto()
     SPARSE = auto()
+    LINEAR = auto()
+    """The delta rule, or its convolution."""
 
 
 class Workload(SimpleNamespace):
@@ -37,6 +39,8 @@ class Workload(SimpleNamespace):
 
     @property
     def kind(self) -> Kind:
+        if hasattr(self, "operation"):
+            return Kind.LINEAR
         if any(getattr(self, option) for option in _SPARSE):
             return Kind.SPARSE
         return Kind.QUANTIZED if self.blocks else Kind.DENSE
@@ -44,6 +48,8 @@ class Workload(SimpleNamespace):
     def obstacle(self) -> str | None:
         """An option that no peer is given, if it has one."""
         fields = vars(self)
+        if self.kind is Kind.LINEAR:
+            return "head_map" if fields.get("head_map") == "tiled" else None
         usual = {"v_head_dim": self.head_dim, "kv_dtype": self.blocks or self.dtype}
         given = {key for key, value in fields.items() if value and value != usual.get(key)}
         given -= {*_SHARED, *_HEEDFULS_OWN, *_ABOUT}

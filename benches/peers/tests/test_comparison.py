@@ -45,6 +45,8 @@ def test_only_blocks_ranges_and_lists_that_a_peer_is_given_are_compared():
         ({"seqs": [[2, 1]]}, "more new tokens than keys"),
         ({"key_lists": {"count": 2}, "key_ranges": {"window": 4}}, None),
         ({"mask": True}, "mask"),
+        ({"operation": "delta_rule", "head_map": "grouped", "normalize_qk": True}, None),
+        ({"operation": "delta_rule", "head_map": "tiled"}, "head_map"),
         ({"an_option_of_tomorrow": 1}, "an_option_of_tomorrow"),
     ]:
         assert workload(**fields).obstacle() == obstacle

@@ -13,11 +13,15 @@ use heedful::{
 
 use super::{
     Options, Report,
-    layers::{Allotment, Layers, Target},
+    layers::{Layers, Target},
+    linear::OperatorLayers,
+    memory::Memory,
     pass::{self, Pass},
     prefixes::{Link, Prefixes},
     schedule::{Scheduled, shape},
+    slots::Slots,
 };
+use crate::linear::LinearSpec;
 
 /// About this many steps, evenly spread, are spot-checked. So is the first use of each bucket.
 const CHECKED_STEPS: usize = 16;
@@ -32,6 +36,9 @@ pub struct Engine<'a, D: Backend> {
     encoder_plans: HashMap<Bucket, Vec<Plan<D>>>,
     /// The layers of each kind. A dry run has none.
     kinds: Vec<Layers<'a, D>>,
+    /// A hybrid's convolution and delta rule.
+    linear: Vec<OperatorLayers<'a, D>>,
+    slots: Slots<'a>,
     prefill: Option<Layout>,
     unchecked: Vec<Bucket>,
     steps_served: usize,
@@ -45,7 +52,7 @@ impl<'a, D: Backend> Engine<'a, D> {
         runtime: &'a Runtime<D>,
         model: &Model,
         prefixes: &'a Prefixes,
-        memory: &[Allotment],
+        memory: &Memory,
         report: &Report,
         options: &Options,
     ) -> Result<Self> {
@@ -53,7 +60,7 @@ impl<'a, D: Backend> Engine<'a, D> {
             (runtime.device(), Vec::from_iter(report.buckets_used.keys().copied()));
         let (mut kinds, mut cached, mut encoder_plans) =
             (Vec::new(), Vec::new(), HashMap::<_, Vec<_>>::new());
-        for (kind, &memory) in model.kinds().iter().zip(memory) {
+        for (kind, &memory) in model.kinds().iter().zip(&memory.kinds) {
             let layers =
                 Vec::from_iter(model.layers().iter().copied().filter(|it| it.kind() == *kind));
             let first_cache = cached.len();
@@ -69,15 +76,29 @@ impl<'a, D: Backend> Engine<'a, D> {
             }
         }
         let pages = |kind: &Kind| {
-            model.kinds().iter().position(|it| it == kind).map_or(0, |i| memory[i].pages)
+            model.kinds().iter().position(|it| it == kind).map_or(0, |i| memory.kinds[i].pages)
         };
         let cache = ModelCache::builder(runtime, &cached).pages_for(pages);
         let cache = cache.buckets(&report.bucket_set).dry_run(options.dry_run);
+        let mut linear = Vec::new();
+        if let Some(layers) = model.linear() {
+            for spec in LinearSpec::of(layers) {
+                linear.push(OperatorLayers::new(
+                    runtime,
+                    spec,
+                    layers.indices.len(),
+                    prefixes,
+                    memory.linear,
+                )?);
+            }
+        }
         Ok(Self {
             device,
             cache: (!model.is_encoder()).then(|| cache.build()).transpose()?,
             encoder_plans,
             kinds,
+            linear,
+            slots: Slots::new(prefixes),
             prefill: options.prefill,
             unchecked: buckets,
             steps_served: 0,
@@ -89,6 +110,7 @@ impl<'a, D: Backend> Engine<'a, D> {
     pub fn serve(&mut self, step: &Scheduled, report: &mut Report) -> Result<()> {
         let start = Instant::now();
         self.cache.iter_mut().try_for_each(|cache| resume_prefixes(cache, step))?;
+        self.slots.evict(&step.prefixes);
         let untimed = self.needs_a_plan(step).then(|| self.run(step, report)).transpose()?;
         if let Some(cache) = &mut self.cache {
             if untimed.is_none() {
@@ -98,6 +120,7 @@ impl<'a, D: Backend> Engine<'a, D> {
             }
             keep_prefixes_and_free(cache, step)?;
         }
+        self.slots.finish(step);
         let time = untimed.map(|untimed| start.elapsed().saturating_sub(untimed));
         report.step_times.add(time.or(report.step_times.last()).unwrap_or_default(), 1);
         self.steps_served += 1;
@@ -119,15 +142,17 @@ impl<'a, D: Backend> Engine<'a, D> {
 
     /// Runs the step's passes, and gives the time that went on making and checking tensors.
     fn run(&mut self, step: &Scheduled, report: &mut Report) -> Result<Duration> {
+        let is_dry = self.kinds.is_empty();
         let is_checked = self.steps_served.is_multiple_of(report.steps.div_ceil(CHECKED_STEPS));
         let mut untimed = Duration::ZERO;
         for pass in pass::split(step, &report.bucket_set, self.prefill)? {
             untimed += timed(|| self.fill(&pass))?;
             self.attend(&pass)?;
+            self.recur(&pass, step)?;
             self.device.sync()?;
             let unchecked = self.unchecked.len();
             self.unchecked.retain(|&bucket| bucket != pass.group.bucket());
-            if is_checked || self.unchecked.len() < unchecked {
+            if !is_dry && (is_checked || self.unchecked.len() < unchecked) {
                 untimed += timed(|| self.spot_check(&pass, report))?;
             }
         }
@@ -151,18 +176,36 @@ impl<'a, D: Backend> Engine<'a, D> {
             .try_for_each(|(kind, plan)| kind.run(Target::Plain(plan), pass))
     }
 
+    fn recur(&mut self, pass: &Pass<'_>, step: &Scheduled) -> Result<()> {
+        if self.linear.is_empty() {
+            return Ok(());
+        }
+        let (batch, group) = (self.slots.batch(pass, &step.prefixes), &pass.group);
+        self.linear
+            .iter_mut()
+            .try_for_each(|layers| layers.run(&batch, group.bucket(), group.shape()))
+    }
+
+    pub fn peak_states(&self) -> usize {
+        self.slots.peak()
+    }
+
     pub fn peak_pages(&self) -> Vec<usize> {
         self.cache.as_ref().map(ModelCache::peak_pages).unwrap_or_default()
     }
 
     fn fill(&mut self, pass: &Pass<'_>) -> Result<()> {
         self.kinds.iter_mut().try_for_each(|layers| layers.fill(self.device, pass))?;
+        self.linear.iter_mut().try_for_each(|layers| layers.fill(pass))?;
         Ok(self.device.sync()?)
     }
 
     fn spot_check(&mut self, pass: &Pass<'_>, report: &mut Report) -> Result<()> {
-        for layers in &self.kinds {
-            let comparison = layers.spot_check(self.device, pass, &mut self.rng)?;
+        let (kinds, rng) = (self.kinds.iter(), &mut self.rng);
+        let mut comparisons = Vec::from_iter(kinds.map(|it| it.spot_check(self.device, pass, rng)));
+        comparisons.extend(self.linear.iter().map(|layers| layers.spot_check(pass, rng)));
+        for comparison in comparisons {
+            let comparison = comparison?;
             if !comparison.passed() {
                 let (step, bucket) = (self.steps_served, pass.group.bucket());
                 return Err(Error::SelfCheck(format!(

@@ -8,9 +8,9 @@ use heedful_conformance::{Case, CaseSequence, Comparison, HostTensor, compare_ou
 use super::{
     pass::Pass,
     prefixes::Prefixes,
-    tensors::{Activations, Row, seed},
+    tensors::{Activations, seed},
 };
-use crate::noise::{self, Noise};
+use crate::noise::{self, Noise, Row};
 
 /// All the layers of one kind.
 ///
@@ -204,9 +204,7 @@ impl<'a, D: Backend> Layers<'a, D> {
         let Layer { spec, mask, scale, softcap, .. } = self.layers[layer];
         let turn = layer % self.sets.len();
         let set = &self.sets[turn];
-        let chunks: Vec<_> = pass.chunks().collect();
-        let (chunk, first_token) = chunks[rng.usize(..chunks.len())];
-        let (token, kv_head) = (rng.usize(..chunk.tokens), rng.usize(..spec.kv_heads));
+        let ((chunk, token, index), kv_head) = (pass.sample(rng), rng.usize(..spec.kv_heads));
         let (position, seq_len) = (chunk.context + token, chunk.context + chunk.tokens);
         let heads = kv_head * spec.group_size()..(kv_head + 1) * spec.group_size();
 
@@ -249,7 +247,7 @@ impl<'a, D: Backend> Layers<'a, D> {
         case.sinks = set.sinks.as_ref().map(of_group).transpose()?;
         case.alibi_slopes = self.alibi_slopes.as_ref().map(of_group).transpose()?;
 
-        let out = set.out.read_token(device, first_token + token)?;
+        let out = set.out.read_token(device, index)?;
         let out = &out[heads.start * spec.v_head_dim..heads.end * spec.v_head_dim];
         Ok(compare_out(spec.dtype, out, &case.reference()?.out))
     }

@@ -8,19 +8,21 @@ use heedful::{
 use super::{
     Options, Report,
     layers::{Allotment, rows},
+    linear::StateAllotment,
     schedule::{Demand, first_layer, page_bytes},
 };
+use crate::linear::LinearSpec;
 
 /// About what planning keeps for each token of a bucket, and for each page in use.
 const PLAN_BYTES_PER_ENTRY: u128 = 24;
 
-/// The memory for each of the model's kinds of layer.
-pub fn allot(
-    model: &Model,
-    demand: &Demand,
-    report: &Report,
-    options: &Options,
-) -> Result<Vec<Allotment>> {
+pub struct Memory {
+    /// For each of the model's kinds of attention.
+    pub kinds: Vec<Allotment>,
+    pub linear: StateAllotment,
+}
+
+pub fn allot(model: &Model, demand: &Demand, report: &Report, options: &Options) -> Result<Memory> {
     let capacities = || report.buckets_used.keys().map(|bucket| bucket.tokens);
     let tokens = capacities().max().unwrap_or(0);
     let allotment =
@@ -35,10 +37,18 @@ pub fn allot(
         tensors += token_bytes as u128 * tokens as u128;
         caches += u128::from(page_bytes(model, kind)) * allotment.pages as u128;
     }
+    // A cached prefix with a state has at least this many pages of its own.
+    let block_pages = (options.block_tokens / options.page_size).max(1);
+    let (slots, mut spare) = (demand.requests + demand.prefix_pages / block_pages, 0);
+    for spec in model.linear().filter(|_| !options.dry_run).into_iter().flat_map(LinearSpec::of) {
+        tensors += spec.layer_bytes(tokens, 0);
+        spare += spec.layer_bytes(0, slots);
+    }
+    caches += spare;
     let limit = u128::from(options.max_memory);
-    if plans + tensors + caches > limit {
+    if plans + tensors + caches + spare > limit {
         let [limit, caches, passes] =
-            [limit, caches, plans + tensors].map(|bytes| bytes.div_ceil(1 << 20));
+            [limit, caches + spare, plans + tensors].map(|bytes| bytes.div_ceil(1 << 20));
         return Err(Error::Invalid(format!(
             "max_memory is {limit} MiB, but one cache for each kind of layer takes {caches} MiB, \
              and passes of up to {tokens} tokens take {passes} MiB: raise it, or replay fewer \
@@ -46,11 +56,12 @@ pub fn allot(
         )));
     }
     // A dry run has no tensors at all.
-    let affordable = (limit - plans).checked_div(tensors + caches).unwrap_or(0);
+    let affordable = (limit - plans - spare).checked_div(tensors + caches).unwrap_or(0);
     for &kind in model.kind_of_each_layer() {
         allotments[kind].sets += usize::from((allotments[kind].sets as u128) < affordable);
     }
-    Ok(allotments)
+    let sets = model.linear().map_or(0, |linear| affordable.min(linear.indices.len() as u128));
+    Ok(Memory { kinds: allotments, linear: StateAllotment { tokens, slots, sets: sets as usize } })
 }
 
 /// The most pages that layers of this kind hold at once.

@@ -20,6 +20,7 @@ mod engine;
 mod fit;
 mod latency;
 mod layers;
+mod linear;
 mod memory;
 mod options;
 mod pass;
@@ -27,6 +28,7 @@ mod plot;
 mod prefixes;
 mod report;
 mod schedule;
+mod slots;
 mod tensors;
 
 use heedful::{Backend, LateCompile, Result, Runtime, WarmUp, model::Model};
@@ -68,6 +70,7 @@ pub fn run<D: Backend>(
     let model = options.served(model)?;
     let schedule = Schedule::new(&model, requests, options)?;
     model.check(runtime, schedule.token_limits())?;
+    model.linear().map_or(Ok(()), |layers| layers.check(runtime))?;
 
     let buckets = buckets::choose(&model, &schedule, options)?;
     let mut report = Report::survey(&schedule, buckets, options.prefill)?;
@@ -85,7 +88,7 @@ pub fn run<D: Backend>(
         on_progress(Progress { warming_up: true, done, total });
     });
     let warm_up = warm_up.self_check(options.self_check && !options.dry_run);
-    runtime.warm_up(model.kinds().iter().map(|kind| kind.spec), &report.bucket_set, warm_up)?;
+    runtime.warm_up(model.specs(), &report.bucket_set, warm_up)?;
 
     let mut engine = Engine::new(runtime, &model, schedule.prefixes(), &memory, &report, options)?;
     for (step, done) in schedule.steps().zip(1..) {
@@ -99,6 +102,8 @@ pub fn run<D: Backend>(
     report.disk_hits = device.disk_hits() - disk_hits_before;
     report.compiles_after_warm_up = runtime.compiles_after_warm_up() - late_before;
     report.peak_pages = engine.peak_pages();
-    report.caches = if model.is_encoder() { 0 } else { memory.iter().map(|kind| kind.sets).sum() };
+    report.peak_states = engine.peak_states();
+    report.caches =
+        if model.is_encoder() { 0 } else { memory.kinds.iter().map(|kind| kind.sets).sum() };
     Ok(report)
 }

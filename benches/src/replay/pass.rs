@@ -20,6 +20,13 @@ impl Pass<'_> {
     pub fn chunks(&self) -> impl ExactSizeIterator<Item = (Chunk, usize)> {
         self.group.prompts().map(|index| self.listed[index]).zip(self.group.first_token_indices())
     }
+
+    /// A token at random: its chunk, and its index in that and in the pass's tensors.
+    pub fn sample(&self, rng: &mut fastrand::Rng) -> (Chunk, usize, usize) {
+        let (chunk, first) = rng.choice(self.chunks()).expect("a pass has a chunk");
+        let token = rng.usize(..chunk.tokens);
+        (chunk, token, first + token)
+    }
 }
 
 pub fn split<'a>(

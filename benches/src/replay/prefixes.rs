@@ -18,7 +18,7 @@ pub struct Prefixes {
 }
 
 /// What decides a token's values: the block that it is in, or else its request.
-#[derive(Debug, Clone, Copy, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Origin {
     Block(usize),
     Request(usize),

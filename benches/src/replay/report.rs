@@ -54,6 +54,8 @@ pub struct Report {
     pub buckets_used: BTreeMap<Bucket, u64>,
     /// The most pages in use at once, for each of the model's kinds of layer. Empty for an encoder.
     pub peak_pages: Vec<usize>,
+    /// The most slots of a linear layer's states in use at once, by requests and cached prefixes.
+    pub peak_states: usize,
     /// KV caches that were allocated. If fewer than the layers, like layers took turns with them.
     pub caches: usize,
     /// Misses of the program cache, those that were served from disk included.
@@ -99,6 +101,7 @@ impl Report {
             bucket_set,
             buckets_used: BTreeMap::new(),
             peak_pages: Vec::new(),
+            peak_states: 0,
             caches: 0,
             programs_compiled: 0,
             disk_hits: 0,

@@ -4,25 +4,12 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use heedful::{
-    Backend, DType, Result, Tensor, TensorMut,
+    Backend, Result, Tensor, TensorMut,
     hal::{View, ViewMut},
 };
 
 use super::{pass::Pass, prefixes::Origin};
-
-/// What one token has in a tensor.
-#[derive(Debug, Clone, Copy)]
-pub struct Row {
-    pub dtype: DType,
-    pub heads: usize,
-    pub dim: usize,
-}
-
-impl Row {
-    pub fn bytes(&self) -> usize {
-        self.heads * self.dim * self.dtype.size()
-    }
-}
+use crate::noise::Row;
 
 /// The seed of a token's values.
 pub fn seed(layer: usize, origin: Origin, position: usize) -> usize {

@@ -9,7 +9,7 @@ use std::{
 };
 
 use heedful::{
-    Cpu, Device, Result,
+    AnySpec, Cpu, Device, Result,
     backend::cpu_ceilings::{self, fma_chains, read_all},
     dynamic::AnyDevice,
 };
@@ -79,9 +79,10 @@ impl Ceilings {
 
 /// How many times the f32 ceiling `workload` could reach, in the format that multiplies it.
 pub(super) fn over_f32<D: Device>(device: &D, workload: &Workload) -> f64 {
-    let most_new_tokens = workload.shape().query_len;
-    as_cpu(device)
-        .map_or(1.0, |cpu| cpu_ceilings::over_f32(cpu.limits(), &workload.spec(), most_new_tokens))
+    let (Some(cpu), AnySpec::Attention(spec)) = (as_cpu(device), workload.spec()) else {
+        return 1.0;
+    };
+    cpu_ceilings::over_f32(cpu.limits(), &spec, workload.shape().query_len)
 }
 
 fn as_cpu(device: &dyn Any) -> Option<&Cpu> {

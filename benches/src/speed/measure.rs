@@ -79,23 +79,22 @@ pub fn measure_in_turns<D: Backend>(
         let mut step = LoadedWorkload::new(runtime, workload)?;
         let warm_up = time(|| step.run())?;
         let accuracy = step.verify()?;
-        steps.push(step);
+        steps.push((step, workload.layers()));
         warm_ups.push(warm_up);
         Ok((steps.len() - 1, accuracy))
     };
     let prepared = Vec::from_iter(workloads.iter().map(prepare));
-    let samples = take_turns(|turn| steps[turn].run(), &warm_ups, budget);
+    let samples = take_turns(|turn| steps[turn].0.run(), &warm_ups, budget);
 
     let layer_ms = |turn: usize| -> Result<Vec<f64>> {
-        let (times, layers) =
-            (&samples.as_ref().map_err(Clone::clone)?[turn], steps[turn].workload.layers);
+        let (times, layers) = (&samples.as_ref().map_err(Clone::clone)?[turn], steps[turn].1);
         Ok(times.iter().map(|time| 1e3 * time.as_secs_f64() / layers as f64).collect())
     };
     let finish = |(workload, ready): (&&Workload, &Result<_>)| {
         let (turn, accuracy) = ready.clone()?;
         let (own, has_ratio) = (layer_ms(turn)?, turn > 0 && prepared[0].is_ok());
         Ok(Measurement {
-            name: workload.name.clone(),
+            name: workload.name().into(),
             fingerprint: workload.fingerprint(),
             operations: workload.operations(),
             bytes: workload.bytes(),

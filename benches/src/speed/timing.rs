@@ -2,13 +2,46 @@
 
 use std::time::{Duration, Instant};
 
-use heedful::Result;
+use heedful::{Backend, Error, Result};
+use heedful_conformance::Comparison;
 
 /// Fewer samples than this say nothing about noise.
 const MIN_SAMPLES: usize = 3;
 const MAX_SAMPLES: usize = 1 << 20;
 /// Not even [`MIN_SAMPLES`] are worth a longer wait on a very slow device.
 const PATIENCE: Duration = Duration::from_secs(5);
+
+/// One operator's step, with its tensors on a device.
+pub(super) trait Timed<D: Backend> {
+    fn device(&self) -> &D;
+
+    fn plan(&mut self) -> Result<()>;
+
+    fn run_layers(&mut self) -> Result<()>;
+
+    /// Samples of the output, beside the reference's.
+    fn compare(&mut self) -> Result<Comparison>;
+
+    fn run(&mut self) -> Result<()> {
+        self.plan()?;
+        self.run_layers()?;
+        Ok(self.device().sync()?)
+    }
+
+    fn verify(&mut self) -> Result<Comparison> {
+        let comparison @ Comparison { actual, expected, .. } = self.compare()?;
+        if comparison.passed() {
+            return Ok(comparison);
+        }
+        Err(Error::SelfCheck(format!(
+            "the result is wrong: an element is {actual:?}, but the reference has {expected:?}"
+        )))
+    }
+}
+
+pub(super) fn unplanned() -> Error {
+    Error::Invalid("the step has no plans: call plan before run_layers".into())
+}
 
 /// The times of some repeats.
 #[derive(Debug, Clone, Copy, PartialEq)]

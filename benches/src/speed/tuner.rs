@@ -9,7 +9,12 @@ use heedful::{
     tuning::Tuning,
 };
 
-use super::{LoadedWorkload, Workload, timing::time};
+use super::{
+    LoadedWorkload, Workload,
+    attention::{AttentionWork, LoadedAttention},
+    timing::{Timed, time},
+    workload::Work,
+};
 
 /// Candidates take turns, so that a change in the machine's load falls on all alike.
 const ROUNDS: usize = 9;
@@ -91,21 +96,23 @@ fn tune_role<D: Backend>(runtime: &Runtime<D>, spec: Spec, role: Role) -> Result
 }
 
 /// The smallest step in this role that is long enough to time.
-fn probe<D: Backend>(runtime: &Runtime<D>, spec: Spec, role: Role) -> Result<LoadedWorkload<D>> {
-    let workload = |n: usize| match role {
-        Role::Decode => {
-            let seqs = [[1, n / 4], [1, n], [1, n + n / 3], [1, 4 * n]];
-            Workload::new("decode", spec, Mask::causal(), 4, &seqs)
-        }
-        _ => Workload::new("prefill", spec, Mask::causal(), 1, &[[n, n], [n / 3, 2 * n]]),
+fn probe<D: Backend>(runtime: &Runtime<D>, spec: Spec, role: Role) -> Result<LoadedAttention<D>> {
+    let work = |n: usize| {
+        let (layers, seqs) = match role {
+            Role::Decode => (4, vec![[1, n / 4], [1, n], [1, n + n / 3], [1, 4 * n]]),
+            _ => (1, vec![[n, n], [n / 3, 2 * n]]),
+        };
+        AttentionWork::new(spec, Mask::causal(), layers, &seqs)?.completed()
     };
-    let warm = |workload: &Workload| {
-        let mut step = LoadedWorkload::new(runtime, workload)?;
+    let warm = |work: &AttentionWork| {
+        let workload = Workload::named("probe", Work::Attention(work.clone().into()))?;
+        LoadedWorkload::admit(runtime, &workload)?;
+        let mut step = LoadedAttention::new(runtime, work)?;
         step.run().map(|()| step)
     };
-    let mut step = warm(&workload(PROBE_LENGTHS[0])?)?;
+    let mut step = warm(&work(PROBE_LENGTHS[0])?)?;
     for length in &PROBE_LENGTHS[1..] {
-        let larger = workload(*length)?;
+        let larger = work(*length)?;
         if time(|| step.run())? >= PROBE_TIME || larger.tensor_bytes() > MAX_PROBE_BYTES {
             break;
         }
@@ -118,7 +125,7 @@ fn probe<D: Backend>(runtime: &Runtime<D>, spec: Spec, role: Role) -> Result<Loa
 
 /// Compiles the tile's programs, and checks what they compute.
 fn try_tile<D: Backend>(
-    step: &mut LoadedWorkload<D>,
+    step: &mut LoadedAttention<D>,
     runtime: &Runtime<D>,
     role: Role,
     tile: Tile,
@@ -128,8 +135,8 @@ fn try_tile<D: Backend>(
         Role::Decode => tiles.decode = Some(tile),
         _ => tiles.prefill = Some(tile),
     }
-    tuning.set(step.workload.spec(), tiles);
-    step.attention = Attention::new(&runtime.with_tuning(tuning), step.workload.spec())?;
+    tuning.set(step.work.spec(), tiles);
+    step.attention = Attention::new(&runtime.with_tuning(tuning), step.work.spec())?;
     step.clear_outputs()?;
     step.run()?;
     step.verify()?;

@@ -6,7 +6,8 @@ use comfy_table::Cell;
 use heedful::{
     Mask,
     limits::MAX_KEYS,
-    model::{Layer, Model, TokenLimits},
+    linear::Gate,
+    model::{Layer, LinearLayers, Model, TokenLimits},
 };
 use serde_json::{Value, json};
 
@@ -36,7 +37,9 @@ fn check(model: &Model, limits: TokenLimits, options: &Options) -> Outcome {
         true => model.clone(),
         false => model.map_specs(|spec| spec.paged(model::PAGE_SIZE))?,
     };
-    Ok(served.check(&device::open(options)?, limits)?)
+    let runtime = device::open(options)?;
+    served.check(&runtime, limits)?;
+    Ok(model.linear().map_or(Ok(()), |layers| layers.check(&runtime))?)
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
@@ -64,6 +67,8 @@ pub fn run(args: Args, options: &Options) -> Outcome {
             "layers": Vec::from_iter(model.layer_indices().iter().zip(model.layers()).map(to_json)),
             "cache_bytes_per_token": model.cache_bytes_per_token(),
             "latent_cache_bytes_per_token": latent_bytes,
+            "linear_layers": model.linear().map(linear_to_json).unwrap_or_default(),
+            "state_bytes_per_sequence": model.linear().map_or(0, state_bytes),
             "notes": model.notes(),
             "device": options.device.to_string(),
             "max_input_tokens": limits.max_input_tokens(),
@@ -74,6 +79,7 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     } else {
         print_layers(model);
         print_cache(model, latent_bytes.filter(|_| !args.latent));
+        model.linear().into_iter().for_each(print_linear);
         if verdict.is_ok() {
             let (device, input) = (options.device, limits.max_input_tokens());
             output::line(format_args!(
@@ -116,6 +122,39 @@ fn to_json((index, layer): (&usize, &Layer)) -> Value {
         fields["bias"] = true.into();
     }
     fields
+}
+
+fn state_bytes(linear: &LinearLayers) -> usize {
+    linear.indices.len() * linear.state_bytes()
+}
+
+fn linear_to_json(linear: &LinearLayers) -> Vec<Value> {
+    let layer = |&index: &usize| {
+        let mut fields = json!(linear.rule);
+        (fields["index"], fields["operation"]) = (index.into(), "delta_rule".into());
+        (fields["conv"], fields["state_bytes"]) = (json!(linear.conv), linear.state_bytes().into());
+        fields
+    };
+    linear.indices.iter().map(layer).collect()
+}
+
+fn print_linear(linear @ LinearLayers { indices, conv, rule }: &LinearLayers) {
+    output::line(format_args!(
+        "\nIt also has {} of linear attention: a convolution, and the gated delta rule.\n",
+        counted(indices.len(), "layer")
+    ));
+    let gate = if rule.gate == Gate::Channel { "each channel" } else { "each head" };
+    let sizes =
+        [rule.k_heads, rule.v_heads, rule.k_dim, rule.v_dim, conv.width, linear.state_bytes()];
+    let row =
+        [index_list(indices), gate.into()].map(Cell::new).into_iter().chain(sizes.map(Cell::new));
+    let header =
+        ["layers", "gate", "k heads", "v heads", "k dim", "v dim", "conv width", "state bytes"];
+    output::table(&header, 2, [row.collect()]);
+    output::line(format_args!(
+        "\nTheir states take {} bytes a sequence, however long it is.",
+        state_bytes(linear)
+    ));
 }
 
 fn print_layers(model: &Model) {

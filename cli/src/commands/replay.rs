@@ -25,7 +25,7 @@ const PERCENTILES: [usize; 3] = [50, 90, 99];
 pub struct Args {
     /// A CSV or JSON Lines file of prompt and output lengths [default: a generated trace]
     trace: Option<PathBuf>,
-    /// Give the model N layers, repeating its pattern
+    /// Give the model N layers of softmax attention, repeating its pattern
     #[arg(long, value_name = "N")]
     layers: Option<usize>,
     /// How a step's prompts are laid out
@@ -176,6 +176,10 @@ fn rows(engine: &Engine, report: &Report) -> Vec<(&'static str, String)> {
     if !peaks.is_empty() {
         rows.push(("peak pages", peaks.join(" and ")));
     }
+    if let Some(linear) = model.linear() {
+        let (slots, layers) = (report.peak_states, linear.indices.len());
+        rows.push(("peak states", format!("{slots} in each of {layers} linear layers")));
+    }
     let (caches, layers) = (report.caches, model.layers().len());
     if (1..layers).contains(&caches) {
         rows.push(("caches", format!("{caches} shared by {layers} layers, to fit --max-memory")));
@@ -219,6 +223,7 @@ fn to_json(report: &Report, info: &DeviceInfo) -> serde_json::Value {
         "buckets": report.bucket_set.buckets().len(),
         "buckets_used": report.buckets_used.len(),
         "peak_pages": report.peak_pages,
+        "peak_states": report.peak_states,
         "caches": report.caches,
         "spot_checks": report.spot_checks,
     })

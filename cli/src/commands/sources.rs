@@ -7,8 +7,9 @@ use std::{collections::HashSet, fs, path::PathBuf};
 
 use comfy_table::Cell;
 use heedful::{
-    Attention, Backend, Bucket, Error, Runtime,
-    backend::{Kernels, Operation, Role},
+    AnySpec, Attention, Backend, Bucket, Error, Runtime, Spec,
+    backend::{KernelKey, Kernels, Operation, Role},
+    linear::{Recurrence, StateSpec},
 };
 use heedful_benches::speed::Workload;
 use serde_json::json;
@@ -119,10 +120,8 @@ fn programs<'a, D: Backend>(
     let (runtime, mut programs) = (device::tuned(device, options)?, Vec::new());
     for workload in workloads {
         let name = workload.name();
-        let sources = sources(&runtime, workload).map_err(|error| {
-            let Failure { status, message } = error.into();
-            Failure::new(status, format!("workload {name:?}: {message}"))
-        });
+        let sources = sources(&runtime, workload)
+            .map_err(|error| Failure::about(format_args!("workload {name:?}"), error));
         let program = |(role, source)| Program { workload: name, role, text: text(source) };
         programs.extend(sources?.into_iter().map(program));
     }
@@ -133,7 +132,31 @@ fn sources<D: Backend>(
     runtime: &Runtime<D>,
     workload: &Workload,
 ) -> heedful::Result<Vec<(Role, D::Source)>> {
-    let (device, spec, shape) = (runtime.device(), workload.spec(), workload.shape());
+    match workload.spec() {
+        AnySpec::Attention(spec) => attention_sources(runtime, spec, workload.shape()),
+        AnySpec::DeltaRule(spec) => linear_sources(runtime, spec, workload.shape()),
+        AnySpec::CausalConv(spec) => linear_sources(runtime, spec, workload.shape()),
+    }
+}
+
+fn linear_sources<D: Backend, S: StateSpec>(
+    runtime: &Runtime<D>,
+    spec: S,
+    shape: Bucket,
+) -> heedful::Result<Vec<(Role, D::Source)>> {
+    let (device, bucket) = (runtime.device(), Recurrence::new(runtime, spec)?.bucket_for(&shape)?);
+    let operators = D::Source::operators(device);
+    let kernels = operators.require::<S>(device)?;
+    let source = |key: KernelKey<S>| Ok((key.role, kernels.source(device, &key)?));
+    kernels.keys(device, &spec, &bucket)?.into_iter().map(source).collect()
+}
+
+fn attention_sources<D: Backend>(
+    runtime: &Runtime<D>,
+    spec: Spec,
+    shape: Bucket,
+) -> heedful::Result<Vec<(Role, D::Source)>> {
+    let device = runtime.device();
     let of_tokens = Bucket::new(0, shape.tokens.next_power_of_two(), 0, 0);
     let mut operations =
         vec![(Operation::Attend, Attention::new(runtime, spec)?.bucket_for(&shape)?)];

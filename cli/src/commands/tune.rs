@@ -4,14 +4,18 @@ use std::{collections::BTreeSet, path::PathBuf};
 
 use comfy_table::Cell;
 use heedful::{
-    Attention, Device, KvTypes, Spec,
+    AnySpec, Attention, Device, KvTypes, Spec,
     hal::{DeviceInfo, DeviceKind},
     tuning::Tuning,
 };
 use heedful_benches::speed::{Choice, Workload, tune};
 use serde_json::json;
 
-use crate::{Options, destination, device, failure::Outcome, model, output};
+use crate::{
+    Options, destination, device,
+    failure::{Failure, Outcome, Status},
+    model, output,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -56,11 +60,18 @@ pub fn run(args: Args, options: &Options) -> Outcome {
 }
 
 fn specs(args: &Args) -> Outcome<BTreeSet<Spec>> {
-    Ok(match (args.served.read()?, &args.workloads) {
-        (Some(model), _) => model.kinds().iter().map(|kind| kind.spec).collect(),
+    let specs: Vec<_> = match (args.served.read()?, &args.workloads) {
+        (Some(model), _) => model.specs().collect(),
         (_, Some(path)) => Workload::read_all(path)?.iter().map(Workload::spec).collect(),
         (None, None) => Workload::standard().iter().map(Workload::spec).collect(),
-    })
+    };
+    let tiled = |spec| if let AnySpec::Attention(spec) = spec { Some(spec) } else { None };
+    let specs = BTreeSet::from_iter(specs.into_iter().filter_map(tiled));
+    if specs.is_empty() {
+        let message = "no workload is of softmax attention, which alone has tiles to choose";
+        return Err(Failure::new(Status::BadInput, message));
+    }
+    Ok(specs)
 }
 
 fn to_json(spec: &Spec, choice: &Choice, info: &DeviceInfo) -> serde_json::Value {

@@ -7,8 +7,8 @@ use std::{
 };
 
 use comfy_table::Cell;
-use heedful::{Backend, Error, Runtime, hal::DeviceInfo, model::Model};
-use heedful_benches::speed::{LoadedWorkload, Sweep};
+use heedful::{AnySpec, Backend, Error, Runtime, hal::DeviceInfo, model::Model};
+use heedful_benches::speed::{LoadedWorkload, Point, Sweep};
 use heedful_conformance::{Report, Row, Suite, Verdict};
 use serde_json::json;
 
@@ -61,27 +61,30 @@ pub fn run(args: Args, options: &Options) -> Outcome {
 
 /// Checks a decode and a prompt's chunk in each distinct layer, on more keys than its mask shows.
 fn check_layers<D: Backend>(runtime: &Runtime<D>, model: &Model) -> Outcome<usize> {
-    let (layers, mut checked) = (model.layers(), 0);
+    let sweep = |reach: usize| Sweep {
+        keys: vec![reach.min(MOST_REACH) + 300],
+        new_tokens: vec![Some(1), Some(70)],
+        ..Sweep::default()
+    };
+    let (layers, mut distinct) = (model.layers(), Vec::new());
     for (index, layer) in layers.iter().enumerate().filter(|(i, it)| !layers[..*i].contains(it)) {
-        let reach = layer.mask.window_left.or(layer.mask.chunk).unwrap_or(0).min(MOST_REACH);
-        let sweep = Sweep {
-            keys: vec![reach + 300],
-            new_tokens: vec![Some(1), Some(70)],
-            ..Sweep::default()
-        };
-        for point in sweep.points(&Model::new([*layer])?)? {
-            let check = |mut step: LoadedWorkload<D>| step.run().and_then(|()| step.verify());
-            LoadedWorkload::new(runtime, &point.workload).and_then(check).map_err(|error| {
-                let (Failure { status, message }, name) = (error.into(), point.workload.name());
-                Failure::new(
-                    status,
-                    format!("layer {} ({name}): {message}", model.layer_indices()[index]),
-                )
-            })?;
-        }
-        checked += 1;
+        let reach = layer.mask.window_left.or(layer.mask.chunk).unwrap_or(0);
+        distinct.push((model.layer_indices()[index], sweep(reach).points(&Model::new([*layer])?)?));
     }
-    Ok(checked)
+    if let Some(linear) = model.linear() {
+        let mut points = sweep(0).points(model)?;
+        points.retain(|point| !matches!(point.workload.spec(), AnySpec::Attention(_)));
+        distinct.push((linear.indices[0], points));
+    }
+    for (index, points) in &distinct {
+        for Point { workload, .. } in points {
+            let check = |mut step: LoadedWorkload<D>| step.run().and_then(|()| step.verify());
+            let blame =
+                |error| Failure::about(format_args!("layer {index} ({})", workload.name()), error);
+            LoadedWorkload::new(runtime, workload).and_then(check).map_err(blame)?;
+        }
+    }
+    Ok(distinct.len())
 }
 
 impl Args {

@@ -4,6 +4,7 @@ mod bench;
 mod cases;
 mod folder;
 mod inspect;
+mod linear;
 #[cfg(unix)]
 mod manual;
 #[cfg(target_os = "linux")]

@@ -5,6 +5,7 @@ use crate::{
     Result,
     error::ensure,
     limits::{MAX_HEAD_DIM, MAX_HEADS},
+    linear::Gate,
     model::{
         Layer, MAX_LAYERS,
         config::{Config, Shape, USUAL_NAMES},
@@ -16,9 +17,31 @@ use crate::{
 /// Words in the names of the fields that shape linear-attention and Mamba layers.
 pub const RECURRENT_WORDS: &[&str] = &["linear_", "mamba", "ssm", "conv"];
 
+/// A size of the linear layers, which is `default` if it is absent or null.
+pub fn linear_size(fields: &Fields<'_>, name: &str, default: usize) -> Result<usize> {
+    Ok(fields.nullable_count(name, None, 1..=MAX_HEADS)?.unwrap_or(default))
+}
+
+/// The defaults of `k_dim` and `v_dim` follow from the key heads and from `k_dim`.
+fn gated_delta_net(
+    config: &mut Config<'_>,
+    [k_heads, v_heads]: [usize; 2],
+    k_dim: impl Fn(usize) -> usize,
+    v_dim: impl Fn(usize) -> usize,
+) -> Result<()> {
+    let size = |name, default| linear_size(config.fields, name, default);
+    let k_heads = size("linear_num_key_heads", k_heads)?;
+    let v_heads = size("linear_num_value_heads", v_heads)?;
+    let k_dim = size("linear_key_head_dim", k_dim(k_heads))?;
+    let v_dim = size("linear_value_head_dim", v_dim(k_dim))?;
+    let width = size("linear_conv_kernel_dim", 4)?;
+    config.delta_layers([k_heads, v_heads, k_dim, v_dim], width, Gate::Head)
+}
+
 pub fn qwen3_next(config: &mut Config<'_>) -> Layers {
     config.fields.ignore(RECURRENT_WORDS);
     let (shape, full) = config.grouped_decoder()?;
+    gated_delta_net(config, [16, 32], |_| 128, |_| 128)?;
     let period = config.period("full_attention_interval", 4)?;
     let is_linear = config.pick_layers(shape, LINEAR, |index| !ends_period(index, period))?;
     config.hybrid_layers(full, is_linear, "linear attention")
@@ -27,6 +50,8 @@ pub fn qwen3_next(config: &mut Config<'_>) -> Layers {
 pub fn olmo_hybrid(config: &mut Config<'_>) -> Layers {
     config.fields.ignore(RECURRENT_WORDS);
     let (shape, full) = config.grouped_decoder()?;
+    let k_dim = |k_heads| 3 * shape.hidden / (4 * k_heads);
+    gated_delta_net(config, [shape.heads; 2], k_dim, |k_dim| 2 * k_dim)?;
     let is_linear = |index| !ends_period(index, shape.layers.min(4));
     let is_linear = config.pick_layers(shape, LINEAR, is_linear)?;
     config.hybrid_layers(full, is_linear, "linear attention")

@@ -2,11 +2,15 @@
 //!
 //! Layers are read in the expanded form, where each query head has a key and a value.
 
-use super::{grouped::with_window, hybrid::RECURRENT_WORDS};
+use super::{
+    grouped::with_window,
+    hybrid::{RECURRENT_WORDS, linear_size},
+};
 use crate::{
     Error, Result,
     error::ensure,
     limits::{MAX_HEAD_DIM, MAX_KEYS},
+    linear::Gate,
     model::{
         Compressed, Layer, MAX_LAYERS,
         config::{Config, MAX_POSITIONS, Names, Shape, USUAL_NAMES},
@@ -98,11 +102,25 @@ pub fn indexed(config: &mut Config<'_>, heads: HeadSizes) -> Layers {
     Ok(vec![with_yarn(config, layer.with_spec(spec), 1.0)?; shape.layers])
 }
 
+/// Kimi's delta attention (KDA). Each size may be in `linear_attn_config`, which wins.
+fn kda(config: &mut Config<'_>, heads: usize) -> Result<()> {
+    let nested = config.fields.nested("linear_attn_config")?;
+    let size = |name, nested_name, default| {
+        let outer = linear_size(config.fields, name, default)?;
+        nested.as_ref().map_or(Ok(outer), |nested| linear_size(nested, nested_name, outer))
+    };
+    let heads = size("linear_num_heads", "num_heads", heads)?;
+    let dim = size("linear_head_dim", "head_dim", 128)?;
+    let width = size("linear_conv_kernel_dim", "short_conv_kernel_size", 4)?;
+    config.fields.ignore(RECURRENT_WORDS);
+    config.delta_layers([heads, heads, dim, dim], width, Gate::Channel)
+}
+
 /// The indexer chooses whole pools of keys, and adds the one that is not yet full.
 pub fn glm5_next(config: &mut Config<'_>) -> Layers {
     let ((shape, layer), fields) =
         (latent_layer(config, &USUAL_NAMES, [256, 0, 256, 512])?, config.fields);
-    fields.ignore(RECURRENT_WORDS);
+    kda(config, 64)?;
     let (keys, pool) = (index_topk(fields, 2048)?, fields.count("index_kpool", 16, 1..=MAX_KEYS)?);
     ensure!(
         keys.is_multiple_of(pool),
@@ -138,7 +156,7 @@ pub fn kimi_linear(config: &mut Config<'_>) -> Layers {
     }
     // The first is attention over depth and not over tokens, and the second leaves out RoPE.
     fields.ignore(&["attn_res_block_size", "mla_use_nope"]);
-    fields.ignore(RECURRENT_WORDS);
+    kda(config, 32)?;
     let is_linear = config.pick_layers(shape, LINEAR, |index| is_linear[index])?;
     config.hybrid_layers(layer, is_linear, "linear attention")
 }

@@ -25,7 +25,11 @@ INSTALLED = [name for name in LIBRARIES if name != "vllm"]
 FUNCTION_VARIABLE = "HEEDFUL_PEER_FUNCTION"
 """Tells the process of the peer "function" which one, as FILE.py:NAME."""
 
-_KINDS = {"ggml": (Kind.DENSE, Kind.QUANTIZED), "flex": (Kind.SPARSE,)}
+_KINDS = {
+    "onnxruntime": (Kind.DENSE, Kind.LINEAR),
+    "ggml": (Kind.DENSE, Kind.QUANTIZED),
+    "flex": (Kind.SPARSE,),
+}
 
 
 def serves(name: str, kind: Kind) -> bool:

@@ -42,7 +42,9 @@ def offered(workload: Workload) -> list[Form]:
 def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
     os.environ["CANDLE_NUM_THREADS"] = os.environ["RAYON_NUM_THREADS"] = str(threads)
     if form.packed:
-        prepared = [(handle, problem.q.shape) for handle in _packed(problem, DTYPES[form.dtype])]
+        prepared = [
+            (handle, problem.qkv[0].shape) for handle in _packed(problem, DTYPES[form.dtype])
+        ]
     else:
         prepared = [(_one(call), call.q.shape) for call in step_calls(problem, form)]
 
@@ -77,7 +79,7 @@ def _one(call: DenseCall) -> c_void_p:
 
 def _packed(problem: Problem, dtype: torch.dtype) -> Iterator[c_void_p]:
     workload = problem.workload
-    qkv = [x.to(dtype) for x in (problem.q, problem.k, problem.v)]
+    qkv = [x.to(dtype) for x in problem.qkv]
     lengths = [torch.tensor([[x]], dtype=torch.uint32) for x in zip(*workload.seqs, strict=True)]
     sides = (workload.window_left, None if workload.causal else workload.window_right)
     window = (c_int64 * 2)(*(-1 if side is None else side for side in sides))

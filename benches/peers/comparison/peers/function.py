@@ -39,7 +39,7 @@ def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
     workload, function = problem.workload, _function()
     batches = [workload.seqs] if form.packed else [(sequence,) for sequence in workload.seqs]
     tokens, keys = ([sum(seq[side] for seq in batch) for batch in batches] for side in (0, 1))
-    parts = problem.q.split(tokens), problem.k.split(keys), problem.v.split(keys)
+    parts = map(torch.split, problem.qkv, (tokens, keys, keys))
     layer = list(zip(batches, *parts, strict=True))
     calls = [_arguments(workload, *call) for call in layer * workload.layers]
 

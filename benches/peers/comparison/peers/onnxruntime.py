@@ -1,9 +1,12 @@
-"""ONNX Runtime's GroupQueryAttention for causal calls, and MultiHeadAttention for the rest.
+"""ONNX Runtime's GroupQueryAttention for causal calls, and MultiHeadAttention for the rest. The
+delta rule is its LinearAttention, and the convolution its CausalConvWithState.
 
 All of a step's calls are one graph, with its inputs, outputs and caches bound in place.
 """
 
+import itertools
 import os
+from collections.abc import Iterator
 from functools import partial
 
 # ONNX Runtime reads this as it loads. A benchmark should send nothing anywhere.
@@ -15,7 +18,7 @@ from onnx import ValueInfoProto, helper
 
 from ..calls import DenseCall, Form, Kernel, forms, step_calls
 from ..problem import Problem
-from ..workload import Workload
+from ..workload import Kind, Workload
 
 _DOMAIN = "com.microsoft"
 _HIDDEN = -6e4
@@ -28,12 +31,20 @@ def version() -> str:
 
 
 def offered(workload: Workload) -> list[Form]:
-    return forms(workload, ["f32", "f16"], folds=[True, False])
+    if workload.kind is not Kind.LINEAR:
+        return forms(workload, ["f32", "f16"], folds=[True, False])
+    orders = [False, True] if workload.operation == "causal_conv" else [False]
+    choices = itertools.product([True, False], orders)
+    return [Form("f32", in_place=one, channel_major=other) for one, other in choices]
 
 
 def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
-    graph = _Graph()
-    results = [graph.add(call, form) for call in step_calls(problem, form)]
+    graph, workload = _Graph(), problem.workload
+    if workload.kind is Kind.LINEAR:
+        add = graph.add_rule if workload.operation == "delta_rule" else graph.add_convolution
+        results = [add(workload, it, form) for it in list(_rectangles(problem)) * workload.layers]
+    else:
+        results = [graph.add(call, form) for call in step_calls(problem, form)]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ERRORS_ONLY
@@ -49,6 +60,20 @@ def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
         session.run_with_iobinding(binding)
 
     return Kernel(partial(run, graph), len(results), results.__getitem__)
+
+
+def _rectangles(problem: Problem) -> Iterator[dict[str, torch.Tensor]]:
+    """A linear layer's tensors in f32, for each run of sequences that can be one batch."""
+    tensors, first_seq, first_token = {k: x.float() for k, x in problem.tensors.items()}, 0, 0
+    for (length, is_fresh), run in itertools.groupby((m, m == n) for m, n in problem.workload.seqs):
+        seqs = len(list(run))
+        tokens = slice(first_token, first_token + seqs * length)
+        call = {name: tensors[name] for name in tensors.keys() & {"weight", "bias"}}
+        for name in tensors.keys() & {"q", "k", "v", "g", "beta", "x"}:
+            call[name] = tensors[name][tokens].unflatten(0, (seqs, length))
+        call["past" if not is_fresh else "fresh"] = tensors["state"][first_seq : first_seq + seqs]
+        yield call
+        first_seq, first_token = first_seq + seqs, tokens.stop
 
 
 class _Graph:
@@ -80,6 +105,60 @@ class _Graph:
             node = make_node("MultiHeadAttention", inputs, outputs)
         self._nodes.append(node)
         return out.view(rows, heads, dim).transpose(0, 1)
+
+    def add_rule(
+        self, workload: Workload, call: dict[str, torch.Tensor], form: Form
+    ) -> torch.Tensor:
+        """It cannot normalize, so it is given Q and K that are normalized already."""
+        q, k, v = (call[name] for name in "qkv")
+        if workload.normalize_qk:
+            q, k = (x * (x.square().sum(3, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+        past, present = self._states(call, form)
+        inputs = [self._copy(x.flatten(2)) for x in (q, k, v)] + [past]
+        inputs += [self._copy(call[it].flatten(2)) if it in call else "" for it in ("g", "beta")]
+        words = ["gated"] * ("g" in call) + ["delta"] * ("beta" in call)
+        out = torch.empty(v.shape)
+        node = helper.make_node(
+            "LinearAttention",
+            inputs,
+            [self._output(_value(out.flatten(2))), present],
+            domain=_DOMAIN,
+            q_num_heads=workload.k_heads,
+            kv_num_heads=workload.v_heads,
+            update_rule="_".join(words) or "linear",
+        )
+        self._nodes.append(node)
+        return out.flatten(0, 1).transpose(0, 1)
+
+    def add_convolution(
+        self, workload: Workload, call: dict[str, torch.Tensor], form: Form
+    ) -> torch.Tensor:
+        if form.channel_major:
+            call = {name: x.mT if x.dim() == 3 else x for name, x in call.items()}
+        past, present = self._states(call, form)
+        bias = self._copy(call["bias"]) if "bias" in call else ""
+        out = torch.empty(call["x"].shape)
+        node = helper.make_node(
+            "CausalConvWithState",
+            [self._copy(call["x"]), self._copy(call["weight"][:, None]), bias, past],
+            [self._output(_value(out)), present],
+            domain=_DOMAIN,
+            activation="silu" if workload.silu else "none",
+            channels_last=int(not form.channel_major),
+        )
+        self._nodes.append(node)
+        return out.transpose(0, 1) if form.channel_major else out.permute(2, 0, 1)
+
+    def _states(self, call: dict[str, torch.Tensor], form: Form) -> tuple[str, str]:
+        """The names of the state that a call starts from, if any, and of the one that it leaves."""
+        if "fresh" in call:
+            return "", self._output(_value(torch.empty(call["fresh"].shape)))
+        past = self._copy(call["past"])
+        present = self.inputs[past] if form.in_place else _value(torch.empty(call["past"].shape))
+        return past, self._output(present)
+
+    def _copy(self, tensor: torch.Tensor) -> str:
+        return self._input(tensor.clone(memory_format=torch.contiguous_format))
 
     def serialise(self) -> bytes:
         def describe(values: dict[str, onnxruntime.OrtValue]) -> list[ValueInfoProto]:

@@ -71,7 +71,7 @@ def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
     )
     calls, outs = [], []
     for _ in range(workload.layers):
-        q, k, v = (x.to(dtype, copy=True) for x in (problem.q, problem.k, problem.v))
+        q, k, v = (x.to(dtype, copy=True) for x in problem.qkv)
         shape = (int(table.max()) + 1, workload.kv_heads, _PAGE_SIZE, workload.head_dim)
         k_cache, v_cache = (torch.zeros(shape, dtype=dtype) for _ in range(2))
         ops.cpu_attn_reshape_and_cache(k, v, k_cache, v_cache, slots, isa)

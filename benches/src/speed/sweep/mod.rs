@@ -9,7 +9,10 @@ use heedful::{
 };
 pub use plot::sweep_svg;
 
-use super::{Workload, workload::within};
+use super::{
+    Workload, attention::AttentionWork, linear::LinearWork, sizes::within, workload::Work,
+};
+use crate::linear::LinearSpec;
 
 /// A step gets layers until they pass any processor's cache, or its arithmetic hides the memory.
 const ENOUGH_BYTES: u128 = 256 << 20;
@@ -83,16 +86,36 @@ impl Sweep {
     /// If a point is no valid workload, or if there are none or more than 4,096.
     pub fn points(&self, model: &Model) -> Result<Vec<Point>> {
         let (grid, mut points) = (self.grid(model)?, Vec::new());
-        for (index, kind) in model.kinds().iter().enumerate() {
-            let layers = model.layers().iter().zip(model.kind_of_each_layer());
-            let layers =
-                Vec::from_iter(layers.filter(|&(_, &of)| of == index).map(|(layer, _)| layer));
-            let kind = name_among(kind, model.kinds());
+        let mut add = |kind: &str, sizes: Sizes, work: Result<Work>| {
+            let name = format!("{kind}, {}", sizes.words(None).join(", "));
+            let work = work.map_err(|why| Error::Invalid(format!("{name}: {why}")))?;
+            points.push(Point {
+                kind: kind.into(),
+                workload: Workload::named(&name, work)?,
+                sizes,
+            });
+            Ok::<_, Error>(())
+        };
+        for kind in model.kinds() {
+            let layers = Vec::from_iter(model.layers().iter().filter(|it| it.kind() == *kind));
             for &sizes in &grid {
-                let name = format!("{kind}, {}", sizes.words(None).join(", "));
-                let workload = sizes.workload(&name, layers[0], layers.len());
-                let workload = workload.map_err(|why| Error::Invalid(format!("{name}: {why}")))?;
-                points.push(Point { kind: kind.clone(), workload, sizes });
+                add(
+                    &name_among(kind, model.kinds()),
+                    sizes,
+                    sizes.attention(layers[0], layers.len()),
+                )?;
+            }
+        }
+        if let Some(linear) = model.linear() {
+            // These layers have no cache, and keep their own heads.
+            let (head_dims, kv_types, page_sizes) = Default::default();
+            let grid = Self { head_dims, kv_types, page_sizes, ..self.clone() }.grid(model)?;
+            for (kind, spec) in
+                ["convolution", "delta rule"].into_iter().zip(LinearSpec::of(linear))
+            {
+                for &sizes in &grid {
+                    add(kind, sizes, sizes.linear(spec, linear.indices.len()))?;
+                }
             }
         }
         Ok(points)
@@ -180,7 +203,18 @@ impl Axis {
 }
 
 impl Sizes {
-    fn workload(&self, name: &str, layer: &Layer, most_layers: usize) -> Result<Workload> {
+    fn seqs(&self) -> Result<Vec<[usize; 2]>> {
+        within("the batch size", self.batch_size as u128, 1, MAX_SEQS as u128)?;
+        Ok(vec![[self.new_tokens.unwrap_or(self.keys), self.keys]; self.batch_size])
+    }
+
+    fn linear(&self, spec: LinearSpec, most_layers: usize) -> Result<Work> {
+        let mut work = LinearWork::new(spec, 1, self.seqs()?)?;
+        work.layers = most_layers.min(ENOUGH_BYTES.div_ceil(work.tensor_bytes()) as usize);
+        Ok(Work::Linear(work))
+    }
+
+    fn attention(&self, layer: &Layer, most_layers: usize) -> Result<Work> {
         let mut spec = self.kv_types.map_or(layer.spec, |types| types.apply(layer.spec));
         if let Some(dim) = self.head_dim {
             (spec.head_dim, spec.v_head_dim) = (dim, dim);
@@ -188,22 +222,16 @@ impl Sizes {
         if let Some(keys) = self.page_size {
             spec.page_size = (keys > 0).then_some(keys);
         }
-        within("the batch size", self.batch_size as u128, 1, MAX_SEQS as u128)?;
-        let seqs = vec![[self.new_tokens.unwrap_or(self.keys), self.keys]; self.batch_size];
-        let mut workload = Workload::new(name, spec, layer.mask, 1, &seqs)?;
-        workload.scale = self.head_dim.is_none().then_some(layer.scale);
-        workload.softcap = layer.softcap;
-        workload.latent = layer.latent;
-        workload
-            .key_lists
-            .iter_mut()
-            .for_each(|lists| lists.per_kv_head = layer.list_for_each_kv_head);
+        let mut work = AttentionWork::new(spec, layer.mask, 1, &self.seqs()?)?.completed()?;
+        work.scale = self.head_dim.is_none().then_some(layer.scale);
+        (work.softcap, work.latent) = (layer.softcap, layer.latent);
+        work.key_lists.iter_mut().for_each(|lists| lists.per_kv_head = layer.list_for_each_kv_head);
 
-        let scores = workload.most_pairs() * spec.q_heads as u128;
-        let enough = (ENOUGH_BYTES.div_ceil(workload.layer_bytes()))
-            .min(ENOUGH_SCORES.div_ceil(scores.max(1)));
-        workload.layers = most_layers.min(enough as usize);
-        workload.completed()
+        let scores = work.most_pairs() * spec.q_heads as u128;
+        let enough =
+            (ENOUGH_BYTES.div_ceil(work.layer_bytes())).min(ENOUGH_SCORES.div_ceil(scores.max(1)));
+        work.layers = most_layers.min(enough as usize);
+        Ok(Work::Attention(work.completed()?.into()))
     }
 
     /// Words for the size along `axis`, unless it is the model's own.

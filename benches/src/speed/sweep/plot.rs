@@ -38,15 +38,17 @@ struct Line {
 /// Measurements are matched to points by name. Both axes are logarithmic, so a line's slope is the
 /// power by which time grows.
 pub fn sweep_svg(title: &str, points: &[Point], measurements: &[Measurement]) -> Result<String> {
-    let values =
-        |axis| HashSet::<_>::from_iter(points.iter().map(|point| point.sizes.word(axis))).len();
+    let values = |axis| {
+        HashSet::<_>::from_iter(points.iter().filter_map(|point| point.sizes.word(axis))).len()
+    };
     // Types have no order, so they take the axis only if no number is swept.
     let rank = |&axis: &Axis| (values(axis) > 1, axis != Axis::KvTypes, values(axis));
     let axis = Axis::ALL.into_iter().rev().max_by_key(rank).unwrap_or(Axis::Keys);
 
     let (mut labels, mut lines) = (Vec::new(), Vec::<Line>::new());
-    for point in points {
-        let Some(timed) = measurements.iter().find(|one| one.name == point.workload.name) else {
+    // A linear layer has no place on an axis of the cache.
+    for point in points.iter().filter(|point| point.sizes.word(axis).is_some()) {
+        let Some(timed) = measurements.iter().find(|one| one.name == point.workload.name()) else {
             continue;
         };
         let name = format!("{}, {}", point.kind, point.sizes.words(Some(axis)).join(", "));

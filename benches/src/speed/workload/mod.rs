@@ -1,168 +1,54 @@
 //! One serving step, as a workloads file describes it and a report repeats it.
 
 mod file;
-mod limits;
 mod row;
 #[cfg(test)]
 pub(super) mod tests;
-mod visible;
 
-use std::{num::NonZeroUsize, ops::Range, sync::Arc};
+use std::path::Path;
 
-use heedful::{Bucket, DType, KeyLists, KeyRanges, KvType, KvTypes, Mask, Result, Spec};
+use heedful::{AnySpec, Bucket, Error, Mask, Result, Spec};
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::limits::within;
-
-/// The values of features that a spec only turns on.
-const USUAL_SOFTCAP: f32 = 50.0;
-const USUAL_FIRST_KEYS: usize = 4;
-const USUAL_WINDOW: usize = 1024;
+use super::{attention::AttentionWork, linear::LinearWork, sizes};
 
 /// The layers and sequences of one step, checked and of a size that can be timed.
 ///
-/// Its fields are the keys of a workloads file, which `docs/benchmarking.md` explains.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "an object that describes a workload")]
+/// `docs/benchmarking.md` explains its keys in a workloads file.
+#[derive(Debug, Clone, PartialEq)]
 pub struct Workload {
-    pub(super) name: String,
-    q_heads: usize,
-    kv_heads: usize,
-    head_dim: usize,
-    v_head_dim: Option<usize>,
-    dtype: DType,
-    kv_dtype: Option<KvTypes>,
-    #[serde(skip_serializing)]
-    k_dtype: Option<KvType>,
-    #[serde(skip_serializing)]
-    v_dtype: Option<KvType>,
-    #[serde(default)]
-    pub(super) latent: bool,
-    page_size: Option<usize>,
-    #[serde(default)]
-    pub(super) head_major: bool,
-    #[serde(default = "one")]
-    pub(super) layers: usize,
-    /// New tokens and keys. A sequence's last new token stands at the position of its last key.
-    seqs: Vec<[usize; 2]>,
-    #[serde(default)]
-    causal: bool,
-    window_left: Option<usize>,
-    window_right: Option<usize>,
-    chunk: Option<usize>,
-    pub(super) scale: Option<f32>,
-    pub(super) softcap: Option<f32>,
-    #[serde(default)]
-    sinks: bool,
-    #[serde(default)]
-    alibi: bool,
-    #[serde(default)]
-    pub(super) mask: Pairs,
-    #[serde(default)]
-    pub(super) bias: Pairs,
-    key_ranges: Option<Ranges>,
-    pub(super) key_lists: Option<Lists>,
-    #[serde(default)]
-    pub(super) shared_prefix: usize,
-    #[serde(default)]
-    pub(super) by_hand: bool,
-    #[serde(default)]
-    invariant: bool,
+    heading: Heading,
+    pub(super) work: Work,
+}
+
+/// The keys that say nothing of the work.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(expecting = "an object that describes a workload")]
+struct Heading {
+    name: String,
     beside: Option<String>,
     at_least: Option<f64>,
-
-    /// These two follow from `key_ranges`.
-    #[serde(skip_deserializing)]
-    ranges_per_query: Option<usize>,
-    #[serde(skip)]
-    pub(super) ranges: Option<Arc<KeyRanges>>,
 }
 
-/// A tensor with an entry for each token and key.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(
-    untagged,
-    deny_unknown_fields,
-    expecting = r#"expected true, false or {"block": N}, N > 0"#
-)]
-pub(super) enum Pairs {
-    Random(bool),
-    /// Each token sees its own block of positions.
-    Diagonal {
-        block: NonZeroUsize,
-    },
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(untagged)]
+pub(super) enum Work {
+    Attention(Box<AttentionWork>),
+    Linear(LinearWork),
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(
-    untagged,
-    deny_unknown_fields,
-    expecting = "expected a list of [start, end] for each token, or an object with just one of \
-                 window, spans and parents, where window may have first beside it"
-)]
-enum Ranges {
-    Listed(Vec<Vec<[usize; 2]>>),
-    Window { first: Option<usize>, window: usize },
-    Spans { spans: Vec<[usize; 2]> },
-    Tree { parents: Vec<i64> },
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, expecting = "an object with count")]
-pub(super) struct Lists {
-    count: usize,
-    #[serde(default = "one")]
-    index_block: usize,
-    #[serde(default)]
-    pub per_kv_head: bool,
-}
-
-fn one() -> usize {
-    1
-}
-
-impl Default for Pairs {
-    fn default() -> Self {
-        Self::Random(false)
-    }
-}
-
-impl Pairs {
-    pub fn block(self) -> Option<usize> {
-        if let Self::Diagonal { block } = self { Some(block.get()) } else { None }
-    }
-}
-
-/// A sequence, and where it starts among the step's tokens and in the joined block tables.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Placed {
-    pub tokens: usize,
-    pub keys: usize,
-    pub first_token: usize,
-    pub first_entry: usize,
-}
-
-impl Placed {
-    pub fn position(&self, token: usize) -> i64 {
-        self.keys as i64 - self.tokens as i64 + token as i64
-    }
-
-    pub fn visible_keys(&self, mask: &Mask, token: usize) -> Range<usize> {
-        let positions = mask.visible_positions(self.position(token));
-        let index = |position: i64| position.clamp(0, self.keys as i64) as usize;
-        index(positions.start)..index(positions.end)
-    }
-
-    /// The keys in a token's own block of `size` positions.
-    pub fn diagonal_block(&self, token: usize, size: usize) -> Range<usize> {
-        let start =
-            usize::try_from(self.position(token)).map(|position| position - position % size);
-        start.map_or(0..0, |start| start..self.keys.min(start.saturating_add(size)))
-    }
+/// The same expression, whichever work a workload has.
+macro_rules! either {
+    ($workload:expr, $work:ident => $value:expr) => {
+        match &$workload.work {
+            Work::Attention($work) => $value,
+            Work::Linear($work) => $value,
+        }
+    };
 }
 
 impl Workload {
-    /// `layers` layers of one kind, on sequences given as `[new tokens, keys]`.
+    /// `layers` layers of one kind of attention, on sequences given as `[new tokens, keys]`.
     ///
     /// Each feature that `spec` turns on gets plausible values.
     pub fn new(
@@ -172,167 +58,94 @@ impl Workload {
         layers: usize,
         seqs: &[[usize; 2]],
     ) -> Result<Self> {
-        mask.check()?;
-        let window = |most_per_query| Ranges::Window {
-            first: (most_per_query > 1).then_some(USUAL_FIRST_KEYS),
-            window: USUAL_WINDOW,
-        };
-        let lists = |KeyLists { entries, index_block }| Lists {
-            count: entries,
-            index_block,
-            per_kv_head: false,
-        };
-        let workload = Self {
-            name: name.into(),
-            q_heads: spec.q_heads,
-            kv_heads: spec.kv_heads,
-            head_dim: spec.head_dim,
-            v_head_dim: Some(spec.v_head_dim),
-            dtype: spec.dtype,
-            kv_dtype: Some(KvTypes::of(&spec)),
-            k_dtype: None,
-            v_dtype: None,
-            latent: false,
-            page_size: spec.page_size,
-            head_major: false,
-            layers,
-            seqs: seqs.into(),
-            causal: mask.causal,
-            window_left: mask.window_left,
-            window_right: mask.window_right,
-            chunk: mask.chunk,
-            scale: None,
-            softcap: spec.softcap.then_some(USUAL_SOFTCAP),
-            sinks: spec.sinks,
-            alibi: spec.alibi,
-            mask: Pairs::Random(spec.mask),
-            bias: Pairs::Random(spec.bias),
-            key_ranges: spec.key_ranges.map(window),
-            key_lists: spec.key_lists.map(lists),
-            shared_prefix: 0,
-            by_hand: false,
-            invariant: spec.invariant,
-            beside: None,
-            at_least: None,
-            ranges_per_query: spec.key_ranges,
-            ranges: None,
-        };
-        workload.completed()
+        let work = AttentionWork::new(spec, mask, layers, seqs)?.completed()?;
+        Self::named(name, Work::Attention(work.into()))
     }
 
-    /// The kind of layer.
-    pub fn spec(&self) -> Spec {
-        let plain = KvType::from(self.dtype);
-        let both = self.kv_dtype.unwrap_or(KvTypes { k: plain, v: plain });
-        let (k, v) = (self.k_dtype.unwrap_or(both.k), self.v_dtype.unwrap_or(both.v));
-        let lists = |it: Lists| KeyLists { entries: it.count, index_block: it.index_block };
-        // With no `..`, a new field of a spec must be given a key here.
-        Spec {
-            q_heads: self.q_heads,
-            kv_heads: self.kv_heads,
-            head_dim: self.head_dim,
-            v_head_dim: self.v_head_dim.unwrap_or(self.head_dim),
-            dtype: self.dtype,
-            k_dtype: k.dtype,
-            v_dtype: v.dtype,
-            page_size: self.page_size,
-            softcap: self.softcap.is_some(),
-            sinks: self.sinks,
-            alibi: self.alibi,
-            mask: self.mask != Pairs::default(),
-            bias: self.bias != Pairs::default(),
-            k_format: k.format,
-            v_format: v.format,
-            key_ranges: self.ranges_per_query,
-            key_lists: self.key_lists.map(lists),
-            invariant: self.invariant,
-        }
-    }
-
-    /// The plan's mask. Spans hold their own causality.
-    pub(super) fn plan_mask(&self) -> Mask {
-        let mut mask = Mask::full();
-        mask.causal = self.causal && !matches!(self.key_ranges, Some(Ranges::Spans { .. }));
-        (mask.window_left, mask.window_right) = (self.window_left, self.window_right);
-        mask.chunk = self.chunk;
-        mask
+    pub(super) fn named(name: &str, work: Work) -> Result<Self> {
+        let heading = Heading { name: name.into(), beside: None, at_least: None };
+        heading.check().map_err(Error::Invalid)?;
+        Ok(Self { heading, work })
     }
 
     /// The name that reports and `--only` use.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.heading.name
+    }
+
+    /// The name of the workload in the same file that this one's speed is compared with.
+    pub fn beside(&self) -> Option<&str> {
+        self.heading.beside.as_deref()
+    }
+
+    /// The ratio of speeds that this one should reach, [`beside`](Self::beside) the other.
+    pub fn at_least(&self) -> Option<f64> {
+        self.heading.at_least
     }
 
     /// The same workload, with `words` after its name and that of the one that it is beside.
     #[must_use]
     pub fn with_suffix(&self, words: &str) -> Self {
-        let beside = self.beside.clone().map(|name| name + words);
-        Self { name: self.name.clone() + words, beside, ..self.clone() }
+        let mut renamed = self.clone();
+        let Heading { name, beside, .. } = &mut renamed.heading;
+        beside.iter_mut().chain([name]).for_each(|name| name.push_str(words));
+        renamed
+    }
+
+    /// The kind of layer.
+    pub fn spec(&self) -> AnySpec {
+        either!(self, work => work.spec().into())
     }
 
     /// How many layers a step runs.
     pub fn layers(&self) -> usize {
-        self.layers
+        either!(self, work => work.layers)
     }
 
     /// The smallest bucket that would hold the step.
     pub fn shape(&self) -> Bucket {
-        let [tokens, keys] = [0, 1].map(|axis| self.seqs.iter().map(move |seq| seq[axis]));
-        Bucket::new(self.seqs.len(), tokens.clone().sum(), tokens.max().unwrap_or(0), keys.sum())
+        sizes::shape(self.seqs())
     }
 
-    /// The name of the workload in the same file that this one's speed is compared with.
-    pub fn beside(&self) -> Option<&str> {
-        self.beside.as_deref()
+    /// The useful floating-point operations of one layer.
+    pub fn operations(&self) -> u64 {
+        either!(self, work => work.operations())
     }
 
-    /// The ratio of speeds that this one should reach, [`beside`](Self::beside) the other.
-    pub fn at_least(&self) -> Option<f64> {
-        self.at_least
+    /// The bytes that one layer must touch, each counted once.
+    pub fn bytes(&self) -> u64 {
+        either!(self, work => work.bytes())
     }
 
-    pub(super) fn placed(&self) -> impl Iterator<Item = Placed> {
-        let (mut first_token, mut first_entry) = (0, 0);
-        self.seqs.iter().map(move |&[tokens, keys]| {
-            let placed = Placed { tokens, keys, first_token, first_entry };
-            first_token += tokens;
-            first_entry += keys.div_ceil(self.page_size());
-            placed
-        })
+    /// Writes one layer's inputs as a case file, for another library to run.
+    pub fn save_case(&self, path: &Path) -> Result<()> {
+        either!(self, work => work.case()?.write(path))
     }
 
-    pub(super) fn tokens(&self) -> usize {
-        self.shape().tokens
+    /// The memory of the step's tensors, and what the host needs besides to make and check them.
+    pub(super) fn memory(&self) -> [u128; 2] {
+        either!(self, work => [work.tensor_bytes(), work.host_bytes()])
     }
 
-    pub(super) fn most_keys(&self) -> usize {
-        self.placed().map(|seq| seq.keys).max().unwrap_or(0)
+    fn seqs(&self) -> &[[usize; 2]] {
+        either!(self, work => &work.seqs)
     }
+}
 
-    pub(super) fn lists_per_token(&self) -> usize {
-        if self.key_lists.is_some_and(|lists| lists.per_kv_head) { self.kv_heads } else { 1 }
-    }
-
-    /// Keys in a page. Without a cache, each key counts as a page of its own.
-    pub(super) fn page_size(&self) -> usize {
-        self.page_size.unwrap_or(1)
-    }
-
-    pub(super) fn shared_pages(&self) -> usize {
-        self.shared_prefix / self.page_size()
-    }
-
-    /// The pages of a layer, in which those that are shared count once.
-    pub(super) fn pages(&self) -> usize {
-        self.table_entries() - (self.seqs.len() - 1) * self.shared_pages()
-    }
-
-    /// The rows of K and of V, and the keys in each.
-    pub(super) fn kv_rows(&self) -> [usize; 2] {
-        self.page_size.map_or([1, self.pages()], |size| [self.pages(), size])
-    }
-
-    fn table_entries(&self) -> usize {
-        self.placed().map(|seq| seq.keys.div_ceil(self.page_size())).sum()
+impl Heading {
+    fn check(&self) -> Result<(), String> {
+        let Self { name, beside, at_least } = self;
+        if name.trim().is_empty() || name.contains(char::is_control) {
+            return Err(format!("name is {name:?}, but must be a line of text"));
+        }
+        match at_least {
+            Some(ratio) if *ratio <= 0.0 => {
+                Err(format!("at_least is {ratio}, but must be a positive number"))
+            }
+            Some(_) if beside.is_none() => {
+                Err("at_least is a ratio of two speeds, so it needs beside".into())
+            }
+            _ => Ok(()),
+        }
     }
 }

@@ -1,5 +1,6 @@
 use std::collections::HashSet;
 
+use heedful::{DType, KvTypes};
 use serde_json::{Value, json};
 
 use super::{file::parse, *};
@@ -17,11 +18,12 @@ pub fn with(changes: Value) -> Result<Workload, String> {
 fn the_files_that_ship_are_valid() {
     assert_eq!(Workload::standard().len(), 13);
     assert_eq!(parse(include_str!("../../../workloads/irregular.json")).unwrap().len(), 14);
+    assert!(parse(include_str!("../../../workloads/linear.json")).is_ok());
     for pairs in [
         include_str!("../../../workloads/sparse.json"),
         include_str!("../../../workloads/quantized.json"),
     ] {
-        assert!(parse(pairs).unwrap().iter().any(|workload| workload.at_least.is_some()));
+        assert!(parse(pairs).unwrap().iter().any(|workload| workload.at_least().is_some()));
     }
 }
 
@@ -35,8 +37,9 @@ fn every_key_reaches_the_workload() {
     let spec = Spec::new(4, 2, 8, DType::F16).with_v_head_dim(4).with_kv_dtype(DType::F8E5M2);
     let spec = spec.paged(3).with_softcap().with_sinks().with_alibi().with_mask().with_bias();
     let mask = Mask::causal().with_window_left(5).with_window_right(6).with_chunk(7);
-    let expected = Workload::new("w", spec, mask, 2, &[[1, 9]]).unwrap();
-    assert_eq!(workload, Ok(Workload { scale: Some(2.0), softcap: Some(30.0), ..expected }));
+    let mut expected = AttentionWork::new(spec, mask, 2, &[[1, 9]]).unwrap();
+    (expected.scale, expected.softcap) = (Some(2.0), Some(30.0));
+    assert_eq!(workload.unwrap().work, Work::Attention(expected.into()));
 }
 
 #[test]
@@ -114,9 +117,10 @@ fn any_change_to_the_work_changes_the_fingerprint_and_a_new_name_does_not() {
 fn a_workload_keeps_its_spec_and_its_case_runs() {
     let spec = Spec::new(4, 2, 32, DType::F16).with_key_ranges(3).with_key_lists(4, 2).with_sinks();
     let spec = "i8/q4_0".parse::<KvTypes>().unwrap().apply(spec.with_bias().with_invariant());
-    let workload = Workload::new("w", spec, Mask::causal(), 1, &[[3, 20], [1, 9]]).unwrap();
-    assert_eq!(workload.spec(), spec);
-    let case = workload.case().unwrap().with_reference().unwrap();
+    let work = AttentionWork::new(spec, Mask::causal(), 1, &[[3, 20], [1, 9]]).unwrap();
+    let work = work.completed().unwrap();
+    assert_eq!(work.spec(), spec);
+    let case = work.case().unwrap().with_reference().unwrap();
     case.verify(&heedful::Runtime::cpu().unwrap()).unwrap();
 }
 

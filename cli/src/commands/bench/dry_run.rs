@@ -26,7 +26,7 @@ pub fn print<'a>(
         if let Some(folder) = folder {
             let path =
                 folder.join(destination::file_stem(workload.name(), &mut taken) + ".safetensors");
-            workload.case()?.write(&path)?;
+            workload.save_case(&path)?;
             fields.insert("case".into(), path.display().to_string().into());
         }
         if options.json {

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use heedful::{Device, Error, Runtime, backend::Tiles, dynamic::AnyDevice};
+use heedful::{AnySpec, Device, Error, Runtime, backend::Tiles, dynamic::AnyDevice};
 use heedful_benches::speed::{
     Baseline, Ceilings, LoadedWorkload, Measurement, Verdict, Workload, disable_huge_pages,
     measure_in_turns, roofline_svg, sweep_svg,
@@ -158,7 +158,8 @@ struct Bench<'a> {
 
 impl Bench<'_> {
     fn run(&self, runs: &[Run], options: &Options) -> Outcome {
-        let (mut report, mut failures) = (Report::new(self, options), Vec::new());
+        let workloads = runs.iter().flat_map(|run| &run.groups).flatten();
+        let (mut report, mut failures) = (Report::new(self, options, workloads), Vec::new());
         for Run { threads, groups } in runs {
             let runtime = device::open_on(*threads, options)?;
             for workload in groups.iter().flatten() {
@@ -175,11 +176,10 @@ impl Bench<'_> {
             for group in bar.wrap_iter(groups.iter()) {
                 bar.set_message(group[0].name().to_owned());
                 for (workload, measured) in group.iter().zip(self.measure(&runtime, group)) {
-                    let tiles = runtime.tuning().tiles(runtime.device(), &workload.spec());
+                    let is_tuned = matches!(workload.spec(), AnySpec::Attention(spec)
+                        if runtime.tuning().tiles(runtime.device(), &spec) != Tiles::default());
                     match measured {
-                        Ok(timed) => {
-                            bar.suspend(|| report.add(workload, timed, tiles != Tiles::default()))
-                        }
+                        Ok(timed) => bar.suspend(|| report.add(workload, timed, is_tuned)),
                         Err(error) => failures.push(self.blame(workload, error)),
                     }
                 }
@@ -227,10 +227,9 @@ impl Bench<'_> {
     }
 
     fn blame(&self, workload: &Workload, error: Error) -> Failure {
-        let Failure { status, message } = error.into();
         let file = self.args.workloads.as_ref().map(|path| format!("{}: ", path.display()));
         let (file, name) = (file.unwrap_or_default(), workload.name());
-        Failure::new(status, format!("{file}workload {name:?}: {message}"))
+        Failure::about(format_args!("{file}workload {name:?}"), error)
     }
 }
 

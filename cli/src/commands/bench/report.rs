@@ -15,6 +15,8 @@ pub struct Report<'a> {
     bench: &'a Bench<'a>,
     options: &'a Options,
     date: String,
+    /// Those of every operator that is timed, so that all rows have the same.
+    columns: Vec<String>,
     /// One for each number of threads.
     setups: Vec<Setup>,
     rows: Vec<Row<'a>>,
@@ -34,9 +36,17 @@ struct Row<'a> {
 }
 
 impl<'a> Report<'a> {
-    pub(super) fn new(bench: &'a Bench<'a>, options: &'a Options) -> Self {
+    pub(super) fn new(
+        bench: &'a Bench<'a>,
+        options: &'a Options,
+        workloads: impl Iterator<Item = &'a Workload>,
+    ) -> Self {
+        let mut columns = Vec::new();
+        for (name, _) in workloads.flat_map(Workload::columns) {
+            columns.extend((!columns.contains(&name)).then_some(name));
+        }
         let date = Utc::now().to_rfc3339_opts(SecondsFormat::Secs, true);
-        Self { bench, options, date, setups: Vec::new(), rows: Vec::new() }
+        Self { bench, options, date, columns, setups: Vec::new(), rows: Vec::new() }
     }
 
     /// The measurements that follow are of this device.
@@ -187,11 +197,12 @@ impl<'a> Report<'a> {
             ("fingerprint", json!(timed.fingerprint)),
             ("format_version", json!(FORMAT_VERSION)),
         ]);
+        let own = Value::from_iter(workload.columns());
         let owned = |(name, value): (&str, Value)| (name.to_owned(), value);
         first
             .into_iter()
             .map(owned)
-            .chain(workload.columns())
+            .chain(self.columns.iter().map(|name| (name.clone(), own[name].clone())))
             .chain(last.into_iter().map(owned))
             .collect()
     }

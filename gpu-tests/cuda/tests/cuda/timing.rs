@@ -32,8 +32,8 @@ pub fn time_all(path: &Path) -> Outcome {
 
 fn time(runtime: &Runtime<Cuda>, workload: &Workload) -> heedful::Result<Value> {
     let (cuda, mut step) = (runtime.device(), LoadedWorkload::new(runtime, workload)?);
-    let mut plans = step.plan()?;
-    let mut graph = cuda.capture(|| step.run_layers(&mut plans))?;
+    step.plan()?;
+    let mut graph = cuda.capture(|| step.run_layers())?;
     let mut layer_ms = || -> heedful::Result<f64> {
         let start = Instant::now();
         for _ in 0..REPLAYS_IN_A_SAMPLE {

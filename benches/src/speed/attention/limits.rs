@@ -2,17 +2,14 @@
 
 use std::sync::Arc;
 
-use heedful::{
-    Batch, Error, KeyRanges, KvTypes, Mask, Result, Sequence, Spec,
-    limits::{MAX_KEYS, MAX_SEQS, MAX_TOKENS, check_spec},
-    model::MAX_LAYERS,
+use heedful::{Batch, Error, KeyRanges, KvTypes, Mask, Result, Sequence, Spec, limits::check_spec};
+
+use super::work::{AttentionWork, Ranges};
+use crate::{
+    key_bytes,
+    speed::sizes::{self, MAX_TENSOR_BYTES, within},
 };
 
-use super::{Ranges, Workload};
-use crate::key_bytes;
-
-/// More than any one device holds.
-const MAX_TENSOR_BYTES: u128 = 1 << 39;
 /// A page's id is held several times over, which counts when pages are tiny.
 const TABLE_BYTES_PER_PAGE: u128 = 32;
 const MAX_PAGES: u128 = 1 << 28;
@@ -21,19 +18,12 @@ const MAX_SCORES: u128 = 2_000_000_000_000;
 /// A checked row's K and V are copied, and then widened for the reference.
 const CHECK_BYTES_PER_ELEMENT: u128 = 20;
 
-impl Workload {
+impl AttentionWork {
     /// Checks the fields, fills in the defaults, and works out the key ranges.
-    pub(crate) fn completed(mut self) -> Result<Self> {
+    pub fn completed(mut self) -> Result<Self> {
         check_spec(&self.spec())?;
         self.plan_mask().check()?;
-        within("layers", self.layers as u128, 1, MAX_LAYERS as u128)?;
-        within("the length of seqs", self.seqs.len() as u128, 1, MAX_SEQS as u128)?;
-        for (index, &[tokens, keys]) in self.seqs.iter().enumerate() {
-            let field = format!("seqs[{index}][0], the new tokens,");
-            within(&field, tokens as u128, 0, MAX_TOKENS as u128)?;
-            within(&format!("seqs[{index}][1], the keys,"), keys as u128, 0, MAX_KEYS as u128)?;
-        }
-        within("the sum of new tokens in seqs", self.tokens() as u128, 1, MAX_TOKENS as u128)?;
+        sizes::check(self.layers, &self.seqs)?;
 
         self.ranges =
             self.key_ranges.as_ref().map(|it| self.ranges_of(it).map(Arc::new)).transpose()?;
@@ -52,20 +42,10 @@ impl Workload {
     }
 
     fn check_values(&self) -> Result<(), String> {
-        let name = &self.name;
-        if name.trim().is_empty() || name.contains(char::is_control) {
-            return Err(format!("name is {name:?}, but must be a line of text"));
-        }
-        let at_least = self.at_least.map(|ratio| ratio as f32);
-        for (field, number) in
-            [("scale", self.scale), ("softcap", self.softcap), ("at_least", at_least)]
-        {
+        for (field, number) in [("scale", self.scale), ("softcap", self.softcap)] {
             if let Some(number) = number.filter(|number| !number.is_normal() || *number < 0.0) {
                 return Err(format!("{field} is {number}, but must be a positive number"));
             }
-        }
-        if self.at_least.is_some() && self.beside.is_none() {
-            return Err("at_least is a ratio of two speeds, so it needs beside".into());
         }
         let (Spec { head_dim, v_head_dim, .. }, KvTypes { k, v }) =
             (self.spec(), KvTypes::of(&self.spec()));
@@ -147,18 +127,18 @@ impl Workload {
     }
 
     /// The memory of one layer's Q, K, V and output.
-    pub(crate) fn layer_bytes(&self) -> u128 {
+    pub fn layer_bytes(&self) -> u128 {
         let slots = self.pages() as u128 * self.page_size() as u128;
         self.query_bytes() + slots * key_bytes(&self.spec(), self.latent) as u128
     }
 
     /// The device's memory for a step. Layers share one mask tensor, one bias and their key lists.
-    pub(crate) fn tensor_bytes(&self) -> u128 {
+    pub fn tensor_bytes(&self) -> u128 {
         self.layers as u128 * self.layer_bytes() + self.shared_bytes()
     }
 
     /// The host's memory for making a step's inputs and checking its output.
-    pub(crate) fn host_bytes(&self) -> u128 {
+    pub fn host_bytes(&self) -> u128 {
         let Spec { head_dim, v_head_dim, .. } = self.spec();
         let row =
             self.within_mask().map(|keys| keys.len()).max().unwrap_or(0) * (head_dim + v_head_dim);
@@ -170,11 +150,4 @@ impl Workload {
     fn shared_bytes(&self) -> u128 {
         self.tokens() as u128 * self.most_keys() as u128 * self.bytes_per_pair() + self.list_bytes()
     }
-}
-
-pub fn within(field: &str, value: u128, min: u128, max: u128) -> Result<()> {
-    if (min..=max).contains(&value) {
-        return Ok(());
-    }
-    Err(Error::Invalid(format!("{field} is {value}, but must be from {min} to {max}")))
 }

@@ -3,10 +3,13 @@
 use heedful::{Batch, DType, KeyLists, KvTypes, Result, Sequence, hal::reserve};
 use heedful_conformance::{Case, CaseSequence, HostTensor};
 
-use super::workload::{Pairs, Placed, Workload};
-use crate::noise::{KvNoise, Noise, encode_key_list};
+use super::work::{AttentionWork, Pairs, Placed};
+use crate::{
+    noise::{KvNoise, Noise, encode_key_list},
+    speed::sizes,
+};
 
-pub(super) struct HostData {
+pub struct HostData {
     pub q: Noise,
     pub k: KvNoise,
     /// Unused if V is a part of K.
@@ -23,9 +26,9 @@ pub(super) struct HostData {
 }
 
 impl HostData {
-    pub fn new(workload: &Workload) -> Self {
-        let (spec, mut rng) = (workload.spec(), fastrand::Rng::with_seed(0));
-        let tables = spec.page_size.map(|_| shuffled_tables(workload, &mut rng));
+    pub fn new(work: &AttentionWork) -> Self {
+        let (spec, mut rng) = (work.spec(), fastrand::Rng::with_seed(0));
+        let tables = spec.page_size.map(|_| shuffled_tables(work, &mut rng));
         let (heads, types) = (|| 1..=spec.q_heads, KvTypes::of(&spec));
         let slope = |head| (-8.0 * head as f32 / spec.q_heads as f32).exp2();
         let seven_in_eight = || Noise::new(DType::Bool, 4, |rng| f32::from(rng.u8(..8) > 0));
@@ -33,59 +36,58 @@ impl HostData {
             q: Noise::normal(spec.dtype, 1),
             k: KvNoise::new(types.k, spec.head_dim, 2),
             v: KvNoise::new(types.v, spec.v_head_dim, 3),
-            mask: (workload.mask == Pairs::Random(true)).then(seven_in_eight),
-            bias: (workload.bias == Pairs::Random(true)).then(|| Noise::normal(DType::F32, 5)),
+            mask: (work.mask == Pairs::Random(true)).then(seven_in_eight),
+            bias: (work.bias == Pairs::Random(true)).then(|| Noise::normal(DType::F32, 5)),
             sinks: spec.sinks.then(|| heads().map(|_| 4.0 * rng.f32()).collect()),
             alibi_slopes: spec.alibi.then(|| heads().map(slope).collect()),
             tables: tables.unwrap_or_default(),
-            row_keys: workload.kv_rows()[1],
+            row_keys: work.kv_rows()[1],
         }
     }
 
     /// Which of the heads of a layer's K or V, in the order that they are stored, holds a key.
-    pub fn head_of(&self, workload: &Workload, seq: Placed, key: usize, kv_head: usize) -> usize {
-        let spec = workload.spec();
+    pub fn head_of(&self, work: &AttentionWork, seq: Placed, key: usize, kv_head: usize) -> usize {
+        let spec = work.spec();
         let (row, index) = match spec.page_size {
             Some(size) => (self.tables[seq.first_entry + key / size] as usize, key % size),
             None => (0, seq.first_entry + key),
         };
-        match workload.head_major {
+        match work.head_major {
             true => (row * spec.kv_heads + kv_head) * self.row_keys + index,
             false => (row * self.row_keys + index) * spec.kv_heads + kv_head,
         }
     }
 
     /// The sequences, each without its first `skipped` keys, which are whole pages.
-    pub fn batch(&self, workload: &Workload, skipped: usize) -> Batch {
-        let (mut batch, size) = (Batch::new(), workload.page_size());
-        for Placed { tokens, keys, first_entry, .. } in workload.placed() {
+    pub fn batch(&self, work: &AttentionWork, skipped: usize) -> Batch {
+        let (mut batch, size) = (Batch::new(), work.page_size());
+        for Placed { tokens, keys, first_entry, .. } in work.placed() {
             let entries = first_entry + skipped / size..first_entry + keys.div_ceil(size);
             let pages = self.tables.get(entries).unwrap_or_default().iter().copied();
             batch.push_paged(Sequence::new(tokens, keys - skipped), pages);
         }
-        if let Some(ranges) = workload.ranges.clone() {
+        if let Some(ranges) = work.ranges.clone() {
             batch.set_key_ranges(ranges);
         }
         batch
     }
 
     /// All the new tokens, as one sequence whose keys are the shared prefix.
-    pub fn prefix_batch(&self, workload: &Workload) -> Batch {
-        let (mut batch, pages) = (Batch::new(), &self.tables[..workload.shared_pages()]);
-        let sequence = Sequence::new(workload.tokens(), workload.shared_prefix);
+    pub fn prefix_batch(&self, work: &AttentionWork) -> Batch {
+        let (mut batch, pages) = (Batch::new(), &self.tables[..work.shared_pages()]);
+        let sequence = Sequence::new(work.tokens(), work.shared_prefix);
         batch.push_paged(sequence, pages.iter().copied());
         batch
     }
 
     /// The inputs that all layers share: sinks, slopes, the mask, the bias and key lists.
-    pub fn shared(&self, workload: &Workload) -> Result<[Option<HostTensor>; 5]> {
+    pub fn shared(&self, work: &AttentionWork) -> Result<[Option<HostTensor>; 5]> {
         let per_head =
             |values: &Vec<f32>| HostTensor::from_f32(DType::F32, &[values.len()], values);
-        let shape = [workload.tokens(), 1, workload.most_keys()];
+        let shape = [work.tokens(), 1, work.most_keys()];
         let per_pair = |noise: Option<&Noise>, pairs: Pairs, dtype, values| {
-            let diagonal = |size| {
-                HostTensor::from_bytes(dtype, &shape, diagonal(workload, size, dtype, values)?)
-            };
+            let diagonal =
+                |size| HostTensor::from_bytes(dtype, &shape, diagonal(work, size, dtype, values)?);
             noise
                 .map(|noise| noise.host_tensor(0, &shape))
                 .or(pairs.block().map(diagonal))
@@ -94,17 +96,17 @@ impl HostData {
         Ok([
             self.sinks.as_ref().map(per_head).transpose()?,
             self.alibi_slopes.as_ref().map(per_head).transpose()?,
-            per_pair(self.mask.as_ref(), workload.mask, DType::Bool, [0.0, 1.0])?,
-            per_pair(self.bias.as_ref(), workload.bias, DType::F32, [f32::NEG_INFINITY, 0.0])?,
-            workload.spec().key_lists.map(|size| key_indices(workload, size)).transpose()?,
+            per_pair(self.mask.as_ref(), work.mask, DType::Bool, [0.0, 1.0])?,
+            per_pair(self.bias.as_ref(), work.bias, DType::F32, [f32::NEG_INFINITY, 0.0])?,
+            work.spec().key_lists.map(|size| key_indices(work, size)).transpose()?,
         ])
     }
 }
 
-impl Workload {
+impl AttentionWork {
     /// One layer as a case, for another library to run. K and V are plain, separate tensors.
     pub fn case(&self) -> Result<Case> {
-        let (spec, data, shape) = (self.spec(), HostData::new(self), self.shape());
+        let (spec, data, shape) = (self.spec(), HostData::new(self), sizes::shape(&self.seqs));
         let stored = |noise: &KvNoise| {
             noise.tensors(&[shape.keys, spec.kv_heads], |it, shape| it.host_tensor(0, shape))
         };
@@ -133,25 +135,24 @@ impl Workload {
     }
 }
 
-fn shuffled_tables(workload: &Workload, rng: &mut fastrand::Rng) -> Vec<u32> {
-    let mut pages = Vec::from_iter(0..workload.pages() as u32);
+fn shuffled_tables(work: &AttentionWork, rng: &mut fastrand::Rng) -> Vec<u32> {
+    let mut pages = Vec::from_iter(0..work.pages() as u32);
     rng.shuffle(&mut pages);
-    let (shared, unused) = pages.split_at(workload.shared_pages());
+    let (shared, unused) = pages.split_at(work.shared_pages());
     let (mut tables, mut unused) = (Vec::new(), unused.iter());
-    for seq in workload.placed() {
+    for seq in work.placed() {
         let table = shared.iter().chain(&mut unused);
-        tables.extend(table.take(seq.keys.div_ceil(workload.page_size())));
+        tables.extend(table.take(seq.keys.div_ceil(work.page_size())));
     }
     tables
 }
 
 /// `[tokens, 1, keys]`, with the second of `values` in each token's block and the first elsewhere.
-fn diagonal(workload: &Workload, size: usize, dtype: DType, values: [f32; 2]) -> Result<Vec<u8>> {
-    let [hidden, shown] =
-        values.map(|value| dtype.encode_all(&[value]).repeat(workload.most_keys()));
+fn diagonal(work: &AttentionWork, size: usize, dtype: DType, values: [f32; 2]) -> Result<Vec<u8>> {
+    let [hidden, shown] = values.map(|value| dtype.encode_all(&[value]).repeat(work.most_keys()));
     let mut bytes = Vec::new();
-    reserve(&mut bytes, workload.tokens() * hidden.len())?;
-    for seq in workload.placed() {
+    reserve(&mut bytes, work.tokens() * hidden.len())?;
+    for seq in work.placed() {
         for token in 0..seq.tokens {
             let keys = seq.diagonal_block(token, size);
             let [start, end] = [keys.start, keys.end].map(|key| key * dtype.size());
@@ -163,15 +164,15 @@ fn diagonal(workload: &Workload, size: usize, dtype: DType, values: [f32; 2]) ->
     Ok(bytes)
 }
 
-fn key_indices(workload: &Workload, size: KeyLists) -> Result<HostTensor> {
-    let (mut bytes, lists) = (Vec::new(), workload.lists_per_token());
-    reserve(&mut bytes, workload.list_bytes() as usize)?;
-    for seq in workload.placed() {
+fn key_indices(work: &AttentionWork, size: KeyLists) -> Result<HostTensor> {
+    let (mut bytes, lists) = (Vec::new(), work.lists_per_token());
+    reserve(&mut bytes, work.list_bytes() as usize)?;
+    for seq in work.placed() {
         for token in 0..seq.tokens {
             for list in 0..lists {
-                encode_key_list(size, &workload.key_list(size, seq, token, list), &mut bytes)?;
+                encode_key_list(size, &work.key_list(size, seq, token, list), &mut bytes)?;
             }
         }
     }
-    HostTensor::from_bytes(DType::I32, &[workload.tokens(), lists, size.entries], bytes)
+    HostTensor::from_bytes(DType::I32, &[work.tokens(), lists, size.entries], bytes)
 }

@@ -1,0 +1,269 @@
+//! The delta rule and its convolution as work to time.
+
+use heedful::{
+    Backend, DeviceTensor, Error, Result, Runtime,
+    linear::{StateBatch, StateSequence},
+    parse_json,
+};
+use heedful_conformance::{Comparison, HostTensor, compare_out, linear::LinearCase};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::{
+    sizes::{self, MAX_TENSOR_BYTES, one, within},
+    timing::{Timed, unplanned},
+};
+use crate::{
+    linear::{Input, LinearInputs, LinearPlan, LinearSpec},
+    noise::{Noise, Row, download},
+};
+
+/// Sampling stops after this many parts of the output, or once the reference has had these tokens.
+const MAX_SAMPLES: usize = 16;
+const MAX_SAMPLED_TOKENS: usize = 4096;
+/// A checked token's inputs and output, as the reference holds them.
+const CHECK_BYTES_PER_TOKEN: u128 = 32 << 10;
+
+/// A sequence with no more keys than new tokens starts afresh, and any other continues a state.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub(super) struct LinearWork {
+    #[serde(flatten)]
+    spec: LinearSpec,
+    pub layers: usize,
+    pub seqs: Vec<[usize; 2]>,
+}
+
+impl LinearWork {
+    pub fn new(spec: LinearSpec, layers: usize, seqs: Vec<[usize; 2]>) -> Result<Self> {
+        spec.check()?;
+        sizes::check(layers, &seqs)?;
+        if let Some(index) = seqs.iter().position(|[tokens, keys]| tokens > keys) {
+            let seq = seqs[index];
+            let why = format!("seqs[{index}] is {seq:?}, but its keys must include the new tokens");
+            return Err(Error::Invalid(why));
+        }
+        let work = Self { spec, layers, seqs };
+        within("the size of the tensors in bytes", work.tensor_bytes(), 0, MAX_TENSOR_BYTES)?;
+        Ok(work)
+    }
+
+    /// From a workload's keys, of which all but `layers` and `seqs` are the spec's.
+    pub fn parse(operation: &Value, mut fields: Map<String, Value>) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Sizes {
+            #[serde(default = "one")]
+            layers: usize,
+            seqs: Vec<[usize; 2]>,
+        }
+        let sizes = ["layers", "seqs"].into_iter().filter_map(|key| fields.remove_entry(key));
+        let Sizes { layers, seqs } = parse_json(&Value::from_iter(sizes).to_string())?;
+        Self::new(LinearSpec::parse(operation, fields)?, layers, seqs).map_err(|it| it.to_string())
+    }
+
+    pub fn spec(&self) -> LinearSpec {
+        self.spec
+    }
+
+    pub fn operations(&self) -> u64 {
+        self.tokens() as u64 * self.spec.operations_per_token()
+    }
+
+    /// A state counts once, though it is both read and written.
+    pub fn bytes(&self) -> u64 {
+        let busy = self.seqs.iter().filter(|[tokens, _]| *tokens > 0).count();
+        self.spec.layer_bytes(self.tokens(), busy) as u64
+    }
+
+    pub fn tensor_bytes(&self) -> u128 {
+        self.layers as u128 * self.spec.layer_bytes(self.tokens(), self.seqs.len())
+    }
+
+    pub fn host_bytes(&self) -> u128 {
+        sizes::shape(&self.seqs).query_len as u128 * CHECK_BYTES_PER_TOKEN
+    }
+
+    pub fn case(&self) -> Result<LinearCase> {
+        let lengths = Vec::from_iter(self.seqs.iter().map(|[tokens, _]| *tokens));
+        let mut case = LinearInputs::new(self.spec).case(lengths)?;
+        let (dtype, mut shape) = self.spec.states(self.seqs.len());
+        if let LinearSpec::DeltaRule(spec) = self.spec {
+            // A case's states are key-major, whatever the spec's are.
+            shape[2..].copy_from_slice(&[spec.k_dim, spec.v_dim]);
+        }
+        let (noise, slot_len) = (Noise::normal(dtype, 0), shape[1..].iter().product::<usize>());
+        let state = |index: usize| match self.seqs[index / slot_len] {
+            [tokens, keys] if keys > tokens => noise.value(0, index),
+            _ => 0.0,
+        };
+        case.state = Some(HostTensor::from_fn(dtype, &shape, state)?);
+        Ok(case)
+    }
+
+    fn tokens(&self) -> usize {
+        sizes::shape(&self.seqs).tokens
+    }
+}
+
+pub(super) struct LoadedLinear<D: Backend> {
+    work: LinearWork,
+    runtime: Runtime<D>,
+    inputs: LinearInputs,
+    batch: StateBatch,
+    plan: Option<LinearPlan<D>>,
+    layers: Vec<LayerTensors<D>>,
+}
+
+struct LayerTensors<D: Backend> {
+    by_token: Vec<DeviceTensor<D>>,
+    weights: Vec<DeviceTensor<D>>,
+    out: DeviceTensor<D>,
+    states: DeviceTensor<D>,
+}
+
+impl<D: Backend> LoadedLinear<D> {
+    pub fn new(runtime: &Runtime<D>, work: &LinearWork) -> Result<Self> {
+        let (device, spec, inputs) = (runtime.device(), work.spec, LinearInputs::new(work.spec));
+        let shape = |row: Row| [1, work.tokens(), row.heads, row.dim];
+        let tensors = |layer| {
+            let upload = |input: &Input| input.noise.tensor(device, layer, &shape(input.row));
+            Ok(LayerTensors {
+                by_token: inputs.by_token.iter().map(upload).collect::<Result<_>>()?,
+                weights: inputs.upload_weights(device, layer)?,
+                out: DeviceTensor::zeros(device, spec.out().dtype, &shape(spec.out()))?,
+                states: spec.pool(device, work.seqs.len())?,
+            })
+        };
+        let layers = (0..work.layers).map(tensors).collect::<Result<_>>()?;
+        let sequence = |(slot, &[tokens, keys]): (usize, &[usize; 2])| match keys > tokens {
+            true => StateSequence::new(tokens, slot),
+            false => StateSequence::fresh(tokens, slot),
+        };
+        let batch = work.seqs.iter().enumerate().map(sequence).collect();
+        let plan = Some(LinearPlan::new(runtime, spec, &batch, None)?);
+        Ok(Self { work: work.clone(), runtime: runtime.clone(), inputs, batch, plan, layers })
+    }
+}
+
+impl<D: Backend> Timed<D> for LoadedLinear<D> {
+    fn device(&self) -> &D {
+        self.runtime.device()
+    }
+
+    fn plan(&mut self) -> Result<()> {
+        self.plan = None;
+        self.plan = Some(LinearPlan::new(&self.runtime, self.work.spec, &self.batch, None)?);
+        Ok(())
+    }
+
+    fn run_layers(&mut self) -> Result<()> {
+        let plan = self.plan.as_mut().ok_or_else(unplanned)?;
+        for LayerTensors { by_token, weights, out, states } in &mut self.layers {
+            let inputs = by_token.iter().chain(&*weights).map(DeviceTensor::view);
+            plan.run(inputs, None, out.view_mut(), states.view_mut())?;
+        }
+        Ok(())
+    }
+
+    /// Takes two steps from zeros, so that the second's output shows what the first left behind.
+    fn compare(&mut self) -> Result<Comparison> {
+        let LinearWork { spec, layers, ref seqs } = self.work.clone();
+        for layer in &mut self.layers {
+            layer.states = spec.pool(self.runtime.device(), seqs.len())?;
+        }
+        (0..2).try_for_each(|_| self.run())?;
+
+        let (mut rng, row) = (fastrand::Rng::with_seed(0), spec.out());
+        let (mut actual, mut expected, mut sampled) = (Vec::new(), Vec::new(), 0);
+        let busy = Vec::from_iter((0..seqs.len()).filter(|&seq| seqs[seq][0] > 0));
+        for sample in 0..MAX_SAMPLES {
+            let (layer, seq) = (layers - 1 - sample % layers, busy[rng.usize(..busy.len())]);
+            let (first, [tokens, keys]) = (sizes::shape(&seqs[..seq]).tokens, seqs[seq]);
+            let (own, heads) = (first..first + tokens, spec.sample_heads(&mut rng));
+            let history = own.clone().cycle().take(if keys > tokens { 2 * tokens } else { tokens });
+            let history = Vec::from_iter(history.map(|token| (layer, token)));
+            expected.extend(self.inputs.reference(layer, heads.clone(), &history, tokens)?);
+            let out = &mut self.layers[layer].out;
+            let rows =
+                download(self.runtime.device(), out, own.start * row.len()..own.end * row.len())?;
+            actual.extend(rows.chunks(row.len()).flat_map(|token| &token[row.span(&heads)]));
+            sampled += history.len();
+            if sampled >= MAX_SAMPLED_TOKENS {
+                break;
+            }
+        }
+        Ok(compare_out(row.dtype, &actual, &expected))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use heedful::Cpu;
+    use serde_json::json;
+
+    use super::*;
+
+    fn work(operation: &str, options: Value) -> Result<LinearWork, String> {
+        let mut fields = match operation {
+            "causal_conv" => json!({"channels": 70, "width": 4}),
+            _ => json!({"k_heads": 2, "v_heads": 4, "k_dim": 8, "v_dim": 5}),
+        };
+        (fields["dtype"], fields["layers"]) = (json!("f32"), json!(2));
+        fields["seqs"] = json!([[20, 20], [0, 5], [1, 70], [4, 9]]);
+        let fields = [fields, options].into_iter().flat_map(|it| it.as_object().cloned()).flatten();
+        LinearWork::parse(&operation.into(), fields.collect())
+    }
+
+    fn load(work: &LinearWork) -> LoadedLinear<Cpu> {
+        LoadedLinear::new(&Runtime::cpu().unwrap(), work).unwrap()
+    }
+
+    #[test]
+    fn a_step_passes_with_any_options_and_so_does_its_case() {
+        for (operation, options) in [
+            ("delta_rule", json!({})),
+            ("delta_rule", json!({"gate": "channel", "normalize_qk": true, "dtype": "bf16"})),
+            ("delta_rule", json!({"gate": "none", "head_map": "tiled"})),
+            ("delta_rule", json!({"beta": false, "state_order": "value_major"})),
+            ("causal_conv", json!({})),
+            ("causal_conv", json!({"bias": true, "silu": false, "width": 1, "dtype": "f16"})),
+        ] {
+            let work = work(operation, options).unwrap();
+            load(&work).verify().unwrap();
+            work.case().unwrap().with_expected().unwrap().verify(&Runtime::cpu().unwrap()).unwrap();
+        }
+    }
+
+    #[test]
+    fn a_decode_that_does_not_continue_its_state_fails() {
+        for operation in ["delta_rule", "causal_conv"] {
+            let mut step = load(&work(operation, json!({"seqs": [[1, 9]]})).unwrap());
+            step.batch = StateBatch::from_iter([StateSequence::fresh(1, 0)]);
+            assert!(matches!(step.verify(), Err(Error::SelfCheck(_))));
+        }
+    }
+
+    #[test]
+    fn work_is_counted_by_the_elements_of_the_states() {
+        let rule = work("delta_rule", json!({})).unwrap();
+        let token = 2 * 2 * 8 + 2 * 4 * 5 + 4 + 4;
+        assert_eq!((rule.operations(), rule.bytes()), (25 * 6 * 160, 4 * (25 * token + 3 * 160)));
+        let conv = work("causal_conv", json!({})).unwrap();
+        assert_eq!((conv.operations(), conv.bytes()), (25 * 8 * 70, 4 * 70 * (50 + 3 * 3 + 4)));
+    }
+
+    #[test]
+    fn a_bad_value_is_named() {
+        for (operation, options, named) in [
+            ("mamba", json!({}), r#"operation is "mamba""#),
+            ("delta_rule", json!({"k_dim": 257}), "k_dim is 257"),
+            ("delta_rule", json!({"v_heads": null}), "missing field `v_heads`"),
+            ("delta_rule", json!({"causal": true}), "unknown field `causal`"),
+            ("delta_rule", json!({"gate": "all"}), "gate"),
+            ("delta_rule", json!({"seqs": [[2, 1]]}), "seqs[0] is [2, 1]"),
+            ("causal_conv", json!({"layers": 0}), "layers is 0"),
+        ] {
+            let message = work(operation, options).unwrap_err();
+            assert!(message.contains(named), "{message}");
+        }
+    }
+}
