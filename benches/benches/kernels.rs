@@ -1,4 +1,4 @@
-//! Criterion benchmarks of the CPU kernels: whole steps, and the cost of each option.
+//! Criterion benchmarks of the CPU kernels: the cost of each option.
 
 use criterion::{Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
 use heedful::{DType, Mask, Runtime, Spec};
@@ -27,10 +27,6 @@ fn bench_group(criterion: &mut Criterion, name: &str, workloads: Vec<Workload>) 
     group.finish();
 }
 
-fn standard(criterion: &mut Criterion) {
-    bench_group(criterion, "standard", Workload::standard());
-}
-
 fn options(criterion: &mut Criterion) {
     let plain = Spec::new(32, 8, 128, DType::F16).paged(16);
     let specs = [
@@ -52,5 +48,5 @@ fn options(criterion: &mut Criterion) {
     }
 }
 
-criterion_group!(kernels, standard, options);
+criterion_group!(kernels, options);
 criterion_main!(kernels);

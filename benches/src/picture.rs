@@ -3,10 +3,10 @@
 use std::ops::Range;
 
 use heedful::{Error, Result};
-use plotters::prelude::*;
+use plotters::{coord::combinators::WithKeyPoints, prelude::*};
 
 pub const INK: RGBColor = RGBColor(40, 44, 52);
-pub const GRID: RGBColor = RGBColor(228, 230, 234);
+const GRID: RGBColor = RGBColor(228, 230, 234);
 pub const BLUE: RGBColor = RGBColor(31, 104, 186);
 pub const ORANGE: RGBColor = RGBColor(200, 82, 26);
 
@@ -16,7 +16,8 @@ const KEY_ROW_HEIGHT: usize = 22;
 const LETTER_WIDTH: usize = 8;
 const MAX_LETTERS: usize = 60;
 
-pub type Drawn = std::result::Result<(), DrawingAreaErrorKind<std::io::Error>>;
+type LogAxis = WithKeyPoints<LogCoord<f64>>;
+pub type Drawn<T = ()> = std::result::Result<T, DrawingAreaErrorKind<std::io::Error>>;
 pub type Area<'a> = DrawingArea<SVGBackend<'a>, plotters::coord::Shift>;
 
 /// An SVG document of this size, under a title. A second line of that is set smaller.
@@ -51,6 +52,36 @@ pub fn with_key(
         let (chart, key) = body.split_horizontally(CHART_SIZE.0);
         draw(&chart, &key)
     })
+}
+
+/// A chart on two log scales, with a line at each of `x_ticks` and at round values of y.
+pub fn log_chart<'a, 'b>(
+    area: &'a Area<'b>,
+    [x_name, y_name]: [&str; 2],
+    [xs, ys]: [Range<f64>; 2],
+    (x_ticks, x_label): (Vec<f64>, &dyn Fn(&f64) -> String),
+) -> Drawn<ChartContext<'a, SVGBackend<'b>, Cartesian2d<LogAxis, LogAxis>>> {
+    let (x_axis, y_ticks) = (xs.log_scale().with_key_points(x_ticks), ticks(&ys));
+    let mut builder = ChartBuilder::on(area);
+    builder.margin(16).x_label_area_size(48).y_label_area_size(64);
+    let mut chart = builder.build_cartesian_2d(x_axis, ys.log_scale().with_key_points(y_ticks))?;
+    chart
+        .configure_mesh()
+        .x_desc(x_name)
+        .y_desc(y_name)
+        .x_label_formatter(x_label)
+        .y_label_formatter(&number)
+        .label_style(font(14))
+        .axis_desc_style(font(16))
+        .bold_line_style(GRID)
+        .light_line_style(TRANSPARENT)
+        .draw()?;
+    Ok(chart)
+}
+
+/// A tick's value, without the digits that rounding added.
+pub fn number(value: &f64) -> String {
+    (*value as f32).to_string()
 }
 
 /// The top of a row of the key.

@@ -11,7 +11,7 @@ use heedful::{
 
 use crate::{
     Options,
-    failure::{Failure, Outcome, Status},
+    failure::{Failure, Outcome, Status, refuse},
 };
 
 /// A device from outside Heedful.
@@ -52,8 +52,7 @@ pub fn check_flags(options: &Options) -> Outcome {
     let is_foreign =
         |flag: &&String| family != "cpu" && ["simd", "products"].contains(&flag.as_str());
     if let Some(flag) = options.given.iter().find(is_foreign) {
-        let message = format!("--{flag} is for cpu, but the device is {device}");
-        return Err(Failure::new(Status::BadInput, message));
+        return refuse(format!("--{flag} is for cpu, but the device is {device}"));
     }
     if options.static_shapes && !["cuda", "wgpu"].contains(&family) {
         let message = format!("--static-shapes is for cuda and wgpu, but the device is {device}");

@@ -12,7 +12,7 @@ use heedful_benches::{
 };
 
 use crate::{
-    failure::{Failure, Outcome, Status},
+    failure::{Outcome, refuse},
     model::{self, Form},
     output,
 };
@@ -101,8 +101,7 @@ impl Args {
         let is_timed = requests.iter().any(|request| !request.arrival.is_zero());
         match self.rate {
             Some(rate) if rate.is_finite() && !is_timed && requests.len() > 1 => {
-                let message = format!("--rate needs arrival times, but {}", why_untimed());
-                return Err(Failure::new(Status::BadInput, message));
+                return refuse(format!("--rate needs arrival times, but {}", why_untimed()));
             }
             None if unread_times.is_some() => output::note(format_args!(
                 "warning: all requests wait from the start, as with --rate inf: {}",
@@ -144,10 +143,9 @@ impl Args {
         match (path, self.requests.map(NonZeroUsize::get)) {
             (Some(_), count) => trace.requests.truncate(count.unwrap_or(usize::MAX)),
             (None, Some(count)) if count > MAX_GENERATED_REQUESTS => {
-                let message = format!(
+                return refuse(format!(
                     "--requests is {count}, but a generated trace has at most {MAX_GENERATED_REQUESTS}"
-                );
-                return Err(Failure::new(Status::BadInput, message));
+                ));
             }
             (None, count) => {
                 trace

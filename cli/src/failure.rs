@@ -37,6 +37,11 @@ impl Failure {
     }
 }
 
+/// Refuses bad input or usage.
+pub fn refuse<T>(message: impl ToString) -> Outcome<T> {
+    Err(Failure::new(Status::BadInput, message))
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status = match error {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use heedful::{DType, KvTypes, model::Model};
 
 use crate::{
-    failure::{Failure, Outcome, Status},
+    failure::{Outcome, refuse},
     output,
 };
 
@@ -62,8 +62,7 @@ impl Form {
         let model = match (self.latent, model.has_latent_form()) {
             (true, true) => &model.latent(),
             (true, false) => {
-                let message = "--latent is for models with latent attention, as DeepSeek's have";
-                return Err(Failure::new(Status::BadInput, message));
+                return refuse("--latent is for models with latent attention, as DeepSeek's have");
             }
             (false, true) => {
                 output::note("note: this is the expanded form; engines decode with --latent");

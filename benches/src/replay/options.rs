@@ -8,6 +8,8 @@ use heedful::{
     prefill::Layout,
 };
 
+use crate::within;
+
 /// The settings of a replay.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Options {
@@ -112,26 +114,12 @@ impl Options {
     }
 
     fn check(&self) -> Result<()> {
-        for (name, value, max) in [
-            ("max_batch_tokens", self.max_batch_tokens, MAX_TOKENS),
-            ("max_seqs", self.max_seqs, MAX_SEQS),
-            ("page_size", self.page_size, MAX_KEYS),
-            ("block_tokens", self.block_tokens, MAX_KEYS),
-            ("pages", self.pages.unwrap_or(1), MAX_PAGES),
-        ] {
-            if !(1..=max).contains(&value) {
-                let message = format!("{name} is {value}, but must be from 1 to {max}");
-                return Err(Error::Invalid(message));
-            }
-        }
-        for (name, value, max) in
-            [("rate", self.rate, f64::INFINITY), ("tokens_per_s", self.tokens_per_s, 1e12)]
-        {
-            if !(1e-6..=max).contains(&value) {
-                let message = format!("{name} is {value}, but must be from 1e-6 to {max:e}");
-                return Err(Error::Invalid(message));
-            }
-        }
-        Ok(())
+        within("max_batch_tokens", self.max_batch_tokens, 1..=MAX_TOKENS)?;
+        within("max_seqs", self.max_seqs, 1..=MAX_SEQS)?;
+        within("page_size", self.page_size, 1..=MAX_KEYS)?;
+        within("block_tokens", self.block_tokens, 1..=MAX_KEYS)?;
+        within("pages", self.pages.unwrap_or(1), 1..=MAX_PAGES)?;
+        within("rate", self.rate, 1e-6..=f64::INFINITY)?;
+        within("tokens_per_s", self.tokens_per_s, 1e-6..=1e12)
     }
 }

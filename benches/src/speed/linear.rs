@@ -10,12 +10,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::{
-    sizes::{self, MAX_TENSOR_BYTES, one, within},
+    sizes::{self, MAX_TENSOR_BYTES, one},
     timing::{Timed, unplanned},
 };
 use crate::{
     linear::{Input, LinearInputs, LinearPlan, LinearSpec},
     noise::{Noise, Row, download},
+    within,
 };
 
 /// Sampling stops after this many parts of the output, or once the reference has had these tokens.
@@ -43,7 +44,7 @@ impl LinearWork {
             return Err(Error::Invalid(why));
         }
         let work = Self { spec, layers, seqs };
-        within("the size of the tensors in bytes", work.tensor_bytes(), 0, MAX_TENSOR_BYTES)?;
+        within("the size of the tensors in bytes", work.tensor_bytes(), 0..=MAX_TENSOR_BYTES)?;
         Ok(work)
     }
 

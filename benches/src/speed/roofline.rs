@@ -7,7 +7,7 @@ use plotters::{
 };
 
 use super::{Ceilings, Measurement};
-use crate::picture::{self, Area, BLUE, Drawn, GRID, ORANGE, font, span, ticks};
+use crate::picture::{self, Area, BLUE, Drawn, ORANGE, font, span, ticks};
 
 /// The size of a point's number in pixels, with a margin.
 const LABEL_SIZE: (i32, i32) = (18, 15);
@@ -42,25 +42,8 @@ fn draw_chart(area: &Area<'_>, measurements: &[Measurement], ceilings: Option<&C
     let all = || points.iter().map(|&(_, point)| point).chain(ridge);
     let (xs, ys) = (span(all().map(|point| point.0)), span(all().map(|point| point.1)));
 
-    let mut chart = ChartBuilder::on(area)
-        .margin(16)
-        .x_label_area_size(48)
-        .y_label_area_size(64)
-        .build_cartesian_2d(
-        xs.clone().log_scale().with_key_points(ticks(&xs)),
-        ys.clone().log_scale().with_key_points(ticks(&ys)),
-    )?;
-    chart
-        .configure_mesh()
-        .x_desc("operations a byte")
-        .y_desc("GFLOP/s")
-        .x_label_formatter(&|value| format!("{}", *value as f32))
-        .y_label_formatter(&|value| format!("{}", *value as f32))
-        .label_style(font(14))
-        .axis_desc_style(font(16))
-        .bold_line_style(GRID)
-        .light_line_style(TRANSPARENT)
-        .draw()?;
+    let (names, ranges) = (["operations a byte", "GFLOP/s"], [xs.clone(), ys.clone()]);
+    let mut chart = picture::log_chart(area, names, ranges, (ticks(&xs), &picture::number))?;
 
     let mut taken: Vec<_> = points.iter().map(|(_, point)| chart.backend_coord(point)).collect();
     if let (Some(roof), Some(ridge)) = (ceilings, ridge) {

@@ -13,7 +13,7 @@ mod verify;
 
 use crate::{
     Options,
-    failure::{Failure, Outcome, Status},
+    failure::{Outcome, refuse},
 };
 
 #[derive(clap::Subcommand)]
@@ -43,10 +43,7 @@ pub enum Command {
 impl Command {
     pub fn run(self, options: &Options) -> Outcome {
         if options.threads.len() > 1 && !matches!(self, Self::Bench(_)) {
-            return Err(Failure::new(
-                Status::BadInput,
-                "--threads is a list, which only bench takes",
-            ));
+            return refuse("--threads is a list, which only bench takes");
         }
         match self {
             Self::Exec(args) => exec::run(args, options),

@@ -16,7 +16,7 @@ use serde_json::json;
 
 use crate::{
     Options, destination, device,
-    failure::{Failure, Outcome, Status},
+    failure::{Failure, Outcome, refuse},
     output,
 };
 
@@ -74,7 +74,6 @@ fn generate<'a>(
     arch: Option<&str>,
     options: &Options,
 ) -> Outcome<(Vec<Program<'a>>, &'static str)> {
-    let refuse = |message: String| Err(Failure::new(Status::BadInput, message));
     match (options.device.family(), arch) {
         #[cfg(feature = "cuda")]
         ("cuda", Some(arch)) => {

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use crate::{
     Options, destination, device,
-    failure::{Failure, Outcome, Status},
+    failure::{Outcome, refuse},
     model, output,
 };
 
@@ -68,8 +68,7 @@ fn specs(args: &Args) -> Outcome<BTreeSet<Spec>> {
     let tiled = |spec| if let AnySpec::Attention(spec) = spec { Some(spec) } else { None };
     let specs = BTreeSet::from_iter(specs.into_iter().filter_map(tiled));
     if specs.is_empty() {
-        let message = "no workload is of softmax attention, which alone has tiles to choose";
-        return Err(Failure::new(Status::BadInput, message));
+        return refuse("no workload is of softmax attention, which alone has tiles to choose");
     }
     Ok(specs)
 }

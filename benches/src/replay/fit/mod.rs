@@ -6,7 +6,7 @@ mod shapes;
 use std::{ops::Range, path::Path};
 
 use heedful::{
-    Bucket, Error, Result,
+    Bucket, Result,
     bucket::{BucketSet, Ladder, MAX_BUCKETS},
     model::Model,
 };
@@ -17,7 +17,7 @@ use super::{
     Buckets, Options, Report, buckets, plot,
     schedule::{Schedule, shape},
 };
-use crate::trace::Request;
+use crate::{trace::Request, within};
 
 /// Traffic is never just as it was traced. So other loads count too, each by this share.
 const LIGHTER: (f64, f64) = (0.25, 0.25);
@@ -64,10 +64,10 @@ impl<'a> Traffic<'a> {
         let model = options.served(model)?;
         let schedule = Schedule::new(&model, requests, options)?;
         let shapes = Shapes::new(&model, &schedule, options, grid)?;
-        Self::within(shapes, model, requests, options.clone())
+        Self::in_shapes(shapes, model, requests, options.clone())
     }
 
-    fn within(
+    fn in_shapes(
         shapes: Shapes,
         model: Model,
         requests: &'a [Request],
@@ -93,11 +93,7 @@ impl<'a> Traffic<'a> {
     }
 
     fn choose(&self, max_buckets: usize) -> Result<BucketSet> {
-        if !(1..=MAX_BUCKETS).contains(&max_buckets) {
-            let message =
-                format!("max_buckets is {max_buckets}, but must be from 1 to {MAX_BUCKETS}");
-            return Err(Error::Invalid(message));
-        }
+        within("max_buckets", max_buckets, 1..=MAX_BUCKETS)?;
         let Shapes { limits, costs, .. } = self.shapes;
         let from_trace = Options { buckets: Buckets::FromTrace, ..self.options.clone() };
         let usual = buckets::choose(&self.model, &self.schedule, &from_trace)?;
@@ -137,7 +133,7 @@ impl<'a> Traffic<'a> {
         let part = |range: Range<usize>| {
             let ids = self.options.block_ids.iter().take(range.end).skip(range.start);
             let options = Options { block_ids: ids.cloned().collect(), ..self.options.clone() };
-            Self::within(self.shapes, self.model.clone(), &self.requests[range], options)
+            Self::in_shapes(self.shapes, self.model.clone(), &self.requests[range], options)
         };
         let (middle, end) = (self.requests.len() / 2, self.requests.len());
         let (set, unseen) = (part(0..middle)?.choose(max_buckets)?, part(middle..end)?);

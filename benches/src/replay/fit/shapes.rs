@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, iter::successors};
 
 use heedful::{
-    Bucket, Error, Result,
+    Bucket, Result,
     bucket::{BucketSet, CostModel},
     limits::MAX_KEYS,
     model::Model,
@@ -14,6 +14,7 @@ use crate::replay::{
     Options, pass,
     schedule::{Chunk, Schedule, Steps, envelope, shape},
 };
+use crate::within;
 
 /// Sizes are rounded up to this many leading bits, which leaves a few thousand shapes.
 const SIGNIFICANT_BITS: u32 = 5;
@@ -58,12 +59,8 @@ pub struct Load {
 
 impl Shapes {
     pub fn new(model: &Model, schedule: &Schedule, options: &Options, grid: Grid) -> Result<Self> {
-        for (name, size) in [("step", grid.tokens), ("block_size", grid.keys)] {
-            if !(1..=MAX_KEYS).contains(&size) {
-                let message = format!("{name} is {size}, but must be from 1 to {MAX_KEYS}");
-                return Err(Error::Invalid(message));
-            }
-        }
+        within("step", grid.tokens, 1..=MAX_KEYS)?;
+        within("block_size", grid.keys, 1..=MAX_KEYS)?;
         let (demand, stated) = (schedule.demand(), schedule.token_limits());
         // An encoder's prompt is never cut, even if it is longer than the budget.
         let uncut = if model.is_encoder() { stated.max_input_tokens() } else { 0 };

@@ -7,7 +7,8 @@ use heedful::{Batch, Error, KeyRanges, KvTypes, Mask, Result, Sequence, Spec, li
 use super::work::{AttentionWork, Ranges};
 use crate::{
     key_bytes,
-    speed::sizes::{self, MAX_TENSOR_BYTES, within},
+    speed::sizes::{self, MAX_TENSOR_BYTES},
+    within,
 };
 
 /// A page's id is held several times over, which counts when pages are tiny.
@@ -34,10 +35,10 @@ impl AttentionWork {
         check_spec(&spec)?;
         self.check_values().and(self.check_shared_prefix()).map_err(Error::Invalid)?;
 
-        within("the size of the tensors in bytes", self.tensor_bytes(), 0, MAX_TENSOR_BYTES)?;
-        within("the number of pages", self.table_len(), 0, MAX_PAGES)?;
+        within("the size of the tensors in bytes", self.tensor_bytes(), 0..=MAX_TENSOR_BYTES)?;
+        within("the number of pages", self.table_len(), 0..=MAX_PAGES)?;
         let scores = self.most_pairs() * (self.q_heads * self.layers) as u128;
-        within("the number of scores in a step", scores, 0, MAX_SCORES)?;
+        within("the number of scores in a step", scores, 0..=MAX_SCORES)?;
         Ok(self)
     }
 

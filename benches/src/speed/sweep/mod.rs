@@ -9,10 +9,8 @@ use heedful::{
 };
 pub use plot::sweep_svg;
 
-use super::{
-    Workload, attention::AttentionWork, linear::LinearWork, sizes::within, workload::Work,
-};
-use crate::linear::LinearSpec;
+use super::{Workload, attention::AttentionWork, linear::LinearWork, workload::Work};
+use crate::{linear::LinearSpec, within};
 
 /// A step gets layers until they pass any processor's cache, or its arithmetic hides the memory.
 const ENOUGH_BYTES: u128 = 256 << 20;
@@ -204,7 +202,7 @@ impl Axis {
 
 impl Sizes {
     fn seqs(&self) -> Result<Vec<[usize; 2]>> {
-        within("the batch size", self.batch_size as u128, 1, MAX_SEQS as u128)?;
+        within("the batch size", self.batch_size, 1..=MAX_SEQS)?;
         Ok(vec![[self.new_tokens.unwrap_or(self.keys), self.keys]; self.batch_size])
     }
 

@@ -7,7 +7,7 @@ use plotters::prelude::*;
 
 use super::{Axis, Point};
 use crate::{
-    picture::{self, Area, BLUE, Drawn, GRID, INK, ORANGE, font, span, ticks},
+    picture::{self, Area, BLUE, Drawn, INK, ORANGE, font, span},
     speed::{Measurement, Timing},
 };
 
@@ -105,33 +105,17 @@ fn draw_chart(
         nearest.map_or(String::new(), |(_, label)| label.clone())
     };
 
-    let mut chart = ChartBuilder::on(area)
-        .margin(16)
-        .x_label_area_size(48)
-        .y_label_area_size(64)
-        .build_cartesian_2d(
-        xs.log_scale().with_key_points(labels.iter().map(|label| label.0).collect()),
-        ys.clone().log_scale().with_key_points(ticks(&ys)),
-    )?;
-    chart
-        .configure_mesh()
-        .x_desc(match axis {
-            Axis::Keys => "keys in a sequence",
-            Axis::NewTokens => "new tokens in a sequence",
-            Axis::BatchSize => "batch size",
-            Axis::HeadDim => "head size",
-            Axis::PageSize => "keys in a page, or 0 for no cache",
-            Axis::Threads => "threads",
-            Axis::KvTypes => "type of K and V",
-        })
-        .y_desc("ms a layer")
-        .x_label_formatter(&label)
-        .y_label_formatter(&|value| format!("{}", *value as f32))
-        .label_style(font(14))
-        .axis_desc_style(font(16))
-        .bold_line_style(GRID)
-        .light_line_style(TRANSPARENT)
-        .draw()?;
+    let x_name = match axis {
+        Axis::Keys => "keys in a sequence",
+        Axis::NewTokens => "new tokens in a sequence",
+        Axis::BatchSize => "batch size",
+        Axis::HeadDim => "head size",
+        Axis::PageSize => "keys in a page, or 0 for no cache",
+        Axis::Threads => "threads",
+        Axis::KvTypes => "type of K and V",
+    };
+    let x_ticks = labels.iter().map(|label| label.0).collect();
+    let mut chart = picture::log_chart(area, [x_name, "ms a layer"], [xs, ys], (x_ticks, &label))?;
     for (index, line) in lines.iter().enumerate() {
         let (stroke, marker) = style(index);
         let place = |&(x, timing): &(f64, Timing)| (x, timing.median_ms);

@@ -19,7 +19,7 @@ use heedful_benches::speed::{
 use self::{report::Report, sweep::Swept};
 use crate::{
     Options, destination, device,
-    failure::{Failure, Outcome, Status},
+    failure::{Failure, Outcome, Status, refuse},
     output,
 };
 
@@ -67,7 +67,7 @@ pub struct Args {
 
 pub fn run(args: Args, options: &Options) -> Outcome {
     if args.csv && options.json {
-        return Err(Failure::new(Status::BadInput, "--csv and --json both take stdout: give one"));
+        return refuse("--csv and --json both take stdout: give one");
     }
     let swept = args.sweep.points(&options.threads)?;
     let listed = match (&swept, &args.workloads) {
@@ -83,8 +83,7 @@ pub fn run(args: Args, options: &Options) -> Outcome {
         return dry_run::print(workloads, args.save_cases.as_deref(), options);
     }
     if runs.len() > 1 && swept.is_none() && args.plot.is_some() {
-        let message = "a roofline is for one number of threads: to plot several, sweep a --model";
-        return Err(Failure::new(Status::BadInput, message));
+        return refuse("a roofline is for one number of threads: to plot several, sweep a --model");
     }
     let baseline = args.baseline.as_deref().map(Baseline::read).transpose()?;
     let inputs = [&args.workloads, &args.sweep.model, &args.baseline, &options.tuning];
@@ -135,8 +134,7 @@ fn by_threads(
 fn select<'a>(workloads: &'a [Workload], only: &[String]) -> Outcome<Vec<Vec<&'a Workload>>> {
     let names: Vec<_> = workloads.iter().map(Workload::name).collect();
     if let Some(unknown) = only.iter().find(|name| !names.contains(&name.as_str())) {
-        let message = format!("--only is {unknown:?}, but must be one of {}", names.join(", "));
-        return Err(Failure::new(Status::BadInput, message));
+        return refuse(format!("--only is {unknown:?}, but must be one of {}", names.join(", ")));
     }
     let is_wanted = |one: &&Workload| only.is_empty() || only.iter().any(|name| name == one.name());
     let mut beside = HashMap::<_, Vec<_>>::new();
