@@ -17,6 +17,7 @@ const LETTER_WIDTH: usize = 8;
 const MAX_LETTERS: usize = 60;
 
 type LogAxis = WithKeyPoints<LogCoord<f64>>;
+type LogChart<'a, 'b> = ChartContext<'a, SVGBackend<'b>, Cartesian2d<LogAxis, LogAxis>>;
 pub type Drawn<T = ()> = std::result::Result<T, DrawingAreaErrorKind<std::io::Error>>;
 pub type Area<'a> = DrawingArea<SVGBackend<'a>, plotters::coord::Shift>;
 
@@ -59,8 +60,9 @@ pub fn log_chart<'a, 'b>(
     area: &'a Area<'b>,
     [x_name, y_name]: [&str; 2],
     [xs, ys]: [Range<f64>; 2],
-    (x_ticks, x_label): (Vec<f64>, &dyn Fn(&f64) -> String),
-) -> Drawn<ChartContext<'a, SVGBackend<'b>, Cartesian2d<LogAxis, LogAxis>>> {
+    x_ticks: Vec<f64>,
+    x_label: &dyn Fn(&f64) -> String,
+) -> Drawn<LogChart<'a, 'b>> {
     let (x_axis, y_ticks) = (xs.log_scale().with_key_points(x_ticks), ticks(&ys));
     let mut builder = ChartBuilder::on(area);
     builder.margin(16).x_label_area_size(48).y_label_area_size(64);

@@ -41,9 +41,9 @@ fn record(workload: &Workload, threads: usize) -> Result<Recording> {
     let mut step = LoadedWorkload::new(&runtime, workload)?;
     let mut take = || -> Result<Recording> {
         let start = Instant::now();
-        let mut plans = step.plan()?;
+        step.plan()?;
         let planning = start.elapsed() / LAYERS;
-        let mut recording = recorder.record(|| step.run_layers(&mut plans))?;
+        let mut recording = recorder.record(|| step.run_layers())?;
         recording.serial += planning;
         Ok(recording)
     };

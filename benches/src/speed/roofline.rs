@@ -43,7 +43,7 @@ fn draw_chart(area: &Area<'_>, measurements: &[Measurement], ceilings: Option<&C
     let (xs, ys) = (span(all().map(|point| point.0)), span(all().map(|point| point.1)));
 
     let (names, ranges) = (["operations a byte", "GFLOP/s"], [xs.clone(), ys.clone()]);
-    let mut chart = picture::log_chart(area, names, ranges, (ticks(&xs), &picture::number))?;
+    let mut chart = picture::log_chart(area, names, ranges, ticks(&xs), &picture::number)?;
 
     let mut taken: Vec<_> = points.iter().map(|(_, point)| chart.backend_coord(point)).collect();
     if let (Some(roof), Some(ridge)) = (ceilings, ridge) {

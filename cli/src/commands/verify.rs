@@ -94,8 +94,7 @@ impl Args {
         model: Option<&Model>,
         options: &Options,
     ) -> Outcome {
-        let suite =
-            self.suite().specs(model.iter().flat_map(|it| it.kinds()).map(|kind| kind.spec));
+        let suite = self.suite().specs(model.into_iter().flat_map(Model::specs));
         if let Some(folder) = &self.save_cases {
             return self.save_cases(&suite, runtime, folder, options);
         }

@@ -115,7 +115,7 @@ fn draw_chart(
         Axis::KvTypes => "type of K and V",
     };
     let x_ticks = labels.iter().map(|label| label.0).collect();
-    let mut chart = picture::log_chart(area, [x_name, "ms a layer"], [xs, ys], (x_ticks, &label))?;
+    let mut chart = picture::log_chart(area, [x_name, "ms a layer"], [xs, ys], x_ticks, &label)?;
     for (index, line) in lines.iter().enumerate() {
         let (stroke, marker) = style(index);
         let place = |&(x, timing): &(f64, Timing)| (x, timing.median_ms);
