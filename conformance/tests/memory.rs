@@ -8,7 +8,7 @@ use std::{
 
 use heedful::{
     Attention, Batch, Cpu, DType, DeviceTensor, Error, KeyRanges, KvCache, KvLayout, Mask, Result,
-    Runtime, Sequence, Spec, hal::DeviceError,
+    Runtime, Sequence, Spec, hal::DeviceError, linear::*,
 };
 
 thread_local! {
@@ -83,6 +83,34 @@ fn extra_memory_grows_no_faster_than_the_tokens() -> Result<()> {
         assert!(at_40k <= 10 * at_4k, "{name}: {at_4k} bytes became {at_40k}");
         assert!(at_40k < cache / 4, "{name}: {at_40k} bytes, for a cache of {cache}");
     }
+    Ok(())
+}
+
+#[test]
+fn linear_attentions_memory_does_not_grow_with_a_prompt() -> Result<()> {
+    let runtime = Runtime::new(Cpu::builder().threads(1).build()?);
+    let spec =
+        DeltaSpec { gate: Gate::None, beta: false, ..DeltaSpec::new(2, 2, 16, 16, DType::F16) };
+    let (rule, conv) = (
+        DeltaRule::new(&runtime, spec)?,
+        CausalConv::new(&runtime, ConvSpec::new(32, 4, spec.dtype))?,
+    );
+    let zeros = |shape: &[usize]| DeviceTensor::zeros(runtime.device(), spec.dtype, shape);
+    let extra_bytes = |tokens| -> Result<usize> {
+        let (qkv, mut out) = (zeros(&[tokens, 2, 16])?, zeros(&[tokens, 2, 16])?);
+        let (x, weight, mut y) = (zeros(&[tokens, 32])?, zeros(&[32, 4])?, zeros(&[tokens, 32])?);
+        let (batch, before) =
+            (StateBatch::from_iter([StateSequence::stateless(tokens)]), ALLOCATED.get());
+        let (mut rule, mut conv, planned) =
+            (rule.plan(&batch)?, conv.plan(&batch)?, ALLOCATED.get());
+        conv.run(ConvInputs::new(x.view(), weight.view()), y.view_mut(), None)?;
+        rule.run(DeltaInputs::new(qkv.view(), qkv.view(), qkv.view()), out.view_mut(), None)?;
+        assert_eq!(ALLOCATED.get(), planned, "a run must not allocate");
+        Ok(planned - before + rule.scratch_bytes() + conv.scratch_bytes())
+    };
+    // The first plans compile.
+    extra_bytes(2)?;
+    assert_eq!(extra_bytes(40_960)?, extra_bytes(64)?);
     Ok(())
 }
 

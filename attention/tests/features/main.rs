@@ -1,4 +1,4 @@
-//! Key ranges, key lists, quantized caches and page copies, through the public API.
+//! Key ranges, key lists, quantized caches, page copies and states, through the public API.
 //!
 //! The conformance suite judges the kernels. These tests are of what `heedful` makes and checks.
 
@@ -7,6 +7,7 @@ mod defaults;
 mod forks;
 mod key_lists;
 mod key_ranges;
+mod linear;
 mod quantized;
 
 use heedful::{Attention, Cpu, Runtime, Spec};

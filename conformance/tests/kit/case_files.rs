@@ -1,7 +1,7 @@
 //! Case files survive a round trip, and a malformed one gets an error in the file's own terms.
 
 use heedful::{DType, Feature, KvFormat, KvLayout, Mask, Result, Runtime, Spec};
-use heedful_conformance::{Case, Check, Staging, strategies};
+use heedful_conformance::{AnyCase, Case, Check, Staging, strategies};
 use proptest::{prelude::*, test_runner::RngSeed};
 
 /// A file that is built tensor by tensor, with none of the writer's checks.
@@ -315,4 +315,52 @@ fn a_file_that_is_cut_anywhere_or_runs_on_is_refused() {
 fn an_empty_batch_runs() {
     let case = no_tokens().zeros("bias", "F32", &[0, 1, 1 << 40]).read().unwrap();
     assert_eq!(case.run(&Runtime::cpu().unwrap()).unwrap().out.shape(), [0, 4, 2]);
+}
+
+#[test]
+fn a_malformed_case_of_linear_attention_is_refused_in_the_files_own_terms() {
+    let starts = || File::without_keys().without("seq_lens");
+    let delta = starts()
+        .zeros("k", "F32", &[3, 4, 2])
+        .zeros("v", "F32", &[3, 8, 5])
+        .set("operation", "delta_rule");
+    let conv = starts()
+        .without("q")
+        .zeros("x", "F16", &[3, 6])
+        .zeros("weight", "F16", &[6, 4])
+        .set("operation", " Causal_Conv");
+    let read = |file: &File| AnyCase::from_reader(&file.bytes()[..]);
+    for file in [&delta, &conv] {
+        read(file).unwrap().verify(&Runtime::cpu().unwrap()).unwrap();
+    }
+    let (delta, conv) = (|| delta.clone(), || conv.clone());
+    let no_tokens = |file: File, name| file.zeros(name, "F32", &[0, 1024, 256]);
+    let vast = ["q", "k", "v"].into_iter().fold(delta(), no_tokens);
+    for (file, why) in [
+        (delta().set("operation", "mamba"), r#"operation is "mamba", but must be"#),
+        (delta().set("causal", "true"), r#"the metadata key "causal" is unknown"#),
+        (delta().set("normalize_qk", "yes"), "must be true or false"),
+        (delta().zeros("sinks", "F32", &[4]), r#"the tensor "sinks" is unknown"#),
+        (delta().without("v"), "the tensor v is missing"),
+        (delta().zeros("k", "F16", &[3, 4, 2]), "k is f16, but must be f32"),
+        (delta().zeros("v", "F32", &[3, 6, 5]), "v_heads is 6, but must be a multiple"),
+        (
+            delta().zeros("q", "F32", &[3, 8]),
+            "q has shape [3, 8], but must be [tokens, k_heads, k_dim]",
+        ),
+        (delta().zeros("g", "F32", &[3, 8, 5]), "[tokens, v_heads, 1 or k_dim]"),
+        (delta().with("g", "F32", &[3, 8, 1], 0.5f32.to_le_bytes().repeat(24)), "g holds 0.5"),
+        (delta().zeros("state", "F32", &[2, 8, 5, 2]), "[seqs, v_heads, k_dim, v_dim]"),
+        (delta().zeros("expected_state", "F32", &[1, 8, 2, 5]), "expected_state has shape"),
+        (delta().indices("query_start_loc", &[0], &[]), "must be [seqs + 1]"),
+        (delta().indices("query_start_loc", &[3], &[0, 4, 3]), "query_start_loc[2] is 3"),
+        (delta().indices("query_start_loc", &[2], &[0, 9]), "query_start_loc ends at 9"),
+        (vast.indices("query_start_loc", &[9], &[0; 9]), "the states have shape"),
+        (conv().set("scale", "1"), r#"the metadata key "scale" is unknown"#),
+        (conv().zeros("weight", "F16", &[4, 6]), "must be [channels, width]"),
+        (conv().zeros("weight", "F16", &[6, 0]), "width is 0"),
+    ] {
+        let message = read(&file).unwrap_err().to_string();
+        assert!(message.contains(why), "{message:?} should hold {why:?}");
+    }
 }

@@ -4,6 +4,7 @@ mod case_files;
 mod faults;
 mod faulty_device;
 mod large_offsets;
+mod linear;
 mod long_sums;
 mod reference;
 mod refusals;

@@ -12,7 +12,7 @@ use proptest::{
     test_runner::{Config, RngSeed, TestRunner},
 };
 
-use crate::hidden;
+use crate::{hidden, linear::*};
 
 type Property = fn(SimdLevel) -> Result<()>;
 
@@ -28,6 +28,9 @@ pub const ALL: &[(&str, Property)] = named![
     a_hidden_value_changes_no_bit,
     a_repeated_entry_counts_once,
     any_few_rows_are_right_on_a_long_context,
+    linear_attention_passes_the_suite,
+    a_states_bits_do_not_depend_on_the_thread_count,
+    a_decaying_state_never_holds_a_subnormal,
     the_largest_heads_are_right_in_every_format,
 ];
 
@@ -56,7 +59,8 @@ fn slice(tensor: &HostTensor, first: usize, len: usize) -> &[u8] {
 
 fn the_suite_passes(level: SimdLevel) -> Result<()> {
     // Real sizes try the planner, which all levels share, and are slow under an emulator.
-    let suite = Suite::new().waive("real sizes").cases(128).cases_per_spec(3);
+    let suite =
+        Suite::new().waive("real sizes").waive("linear attention").cases(128).cases_per_spec(3);
     let report = suite.run(&cpu(level, 2)?)?;
     assert!(report.conforms(), "{report}");
     Ok(())

@@ -1,6 +1,7 @@
 //! The CPU behind a wrapper that gets one thing wrong, as a new back end might.
 
 mod fault;
+mod linear;
 
 pub use fault::Fault;
 use fault::{Copies, Launched};
@@ -8,13 +9,14 @@ use heedful::{
     Bucket, Cpu, Device, Feature, Runtime, Spec,
     backend::{
         AppendArgs, AttendArgs, CheckedBatch, Compiled, KernelKey, Kernels, MergeArgs, Operand,
-        Operation, Tiles,
+        Operation, Operators, Tiles,
     },
     hal::{
         DeviceError, DeviceInfo, DeviceKind, Launch, View, ViewMut,
         cpu::{CpuProgram, CpuSource, HostBuffer},
     },
 };
+pub use linear::LinearFault;
 
 type Result<T = ()> = std::result::Result<T, DeviceError>;
 
@@ -23,6 +25,8 @@ pub struct Faulty {
     info: DeviceInfo,
     fault: Fault,
     claimed: Vec<Feature>,
+    /// `None` if it lacks linear attention.
+    linear: Option<LinearFault>,
 }
 
 /// A device that claims all that the CPU does.
@@ -36,8 +40,17 @@ pub fn baseline(fault: Fault) -> Runtime<Faulty> {
 }
 
 pub fn claiming(fault: Fault, claimed: Vec<Feature>) -> Runtime<Faulty> {
+    device(fault, claimed, None)
+}
+
+/// A port that also has linear attention.
+pub fn with_linear(fault: LinearFault) -> Runtime<Faulty> {
+    device(Fault::None, Feature::BASELINE.to_vec(), Some(fault))
+}
+
+fn device(fault: Fault, claimed: Vec<Feature>, linear: Option<LinearFault>) -> Runtime<Faulty> {
     let info = DeviceInfo::new("faulty", "a faulty device", DeviceKind::Emulated, "1.0");
-    Runtime::new(Faulty { cpu: cpu(), info, fault, claimed })
+    Runtime::new(Faulty { cpu: cpu(), info, fault, claimed, linear })
 }
 
 fn cpu() -> Cpu {
@@ -107,6 +120,10 @@ impl Kernels<Faulty> for FaultySource {
 
     fn features(device: &Faulty) -> Vec<Feature> {
         device.claimed.clone()
+    }
+
+    fn operators(device: &Faulty) -> Operators<Faulty> {
+        device.linear.map_or_else(Operators::new, linear::operators)
     }
 
     fn keys(
