@@ -33,9 +33,10 @@ pub(crate) fn vouched<D: Backend>(runtime: &Runtime<D>, subject: Subject) -> Res
 }
 
 fn judge<D: Backend>(runtime: &Runtime<D>, subject: Subject) -> Result<Verdict> {
-    // It has programs of its own, so that it counts as no compile of the model's.
+    // It has programs of its own, so that it counts as no compile of the model's. And its own plans
+    // must not start another check.
     let [usual, plain] = [false, true].map(|plain| {
-        let mut apart = runtime.with_tuning(runtime.tuning().clone());
+        let mut apart = runtime.with_tuning(runtime.tuning().clone()).with_self_check(false);
         apart.plain = plain;
         apart
     });
