@@ -232,9 +232,11 @@ impl Blocking {
         if threads == 1 {
             return UNSPLIT;
         }
-        // Parting the heads makes blocks too, and leaves no partial results to join.
-        let share = keys / threads;
-        let longest = (share / 2).max(share * self.spec.kv_heads / BLOCKS_PER_THREAD * 2);
+        // Parting the heads makes blocks too, and leaves no partial results to join. Where threads
+        // outnumber heads there are some anyway, and whole tokens stream faster than their parts.
+        let (share, heads) = (keys / threads, self.spec.kv_heads);
+        let parted = if threads <= heads { heads } else { heads.min(2 * self.spec.group_size()) };
+        let longest = (share / 2).max(share * parted / BLOCKS_PER_THREAD * 2);
         let keys = self.decode.keys.clamp(share / (2 * BLOCKS_PER_THREAD), longest);
         1 << keys.max(LEAF_KEYS).ilog2()
     }
