@@ -38,17 +38,22 @@ fn draw_chart(area: &Area<'_>, measurements: &[Measurement], ceilings: Option<&C
         .filter(|(_, one)| one.operations > 0)
         .map(|(number, one)| (number, (one.operations as f64 / one.bytes as f64, one.gflops())))
         .collect();
-    let ridge = ceilings.map(|roof| (roof.gflops / roof.gbytes_per_s, roof.gflops));
-    let all = || points.iter().map(|&(_, point)| point).chain(ridge);
+    // Narrow products, as on AMX, have a higher roof than f32's.
+    let own = measurements.iter().filter_map(|one| Some(one.own_ceilings(ceilings?)));
+    let mut roofs = Vec::from_iter(own.chain(ceilings.copied()));
+    roofs.sort_by(|a, b| a.gflops.total_cmp(&b.gflops));
+    roofs.dedup();
+    let ridge = |roof: &Ceilings| (roof.gflops / roof.gbytes_per_s, roof.gflops);
+    let all = || points.iter().map(|&(_, point)| point).chain(roofs.iter().map(ridge));
     let (xs, ys) = (span(all().map(|point| point.0)), span(all().map(|point| point.1)));
 
     let (names, ranges) = (["operations a byte", "GFLOP/s"], [xs.clone(), ys.clone()]);
     let mut chart = picture::log_chart(area, names, ranges, ticks(&xs), &picture::number)?;
 
     let mut taken: Vec<_> = points.iter().map(|(_, point)| chart.backend_coord(point)).collect();
-    if let (Some(roof), Some(ridge)) = (ceilings, ridge) {
+    for roof in &roofs {
         let start = xs.start.max(ys.start / roof.gbytes_per_s);
-        let line = [(start, start * roof.gbytes_per_s), ridge, (xs.end, roof.gflops)];
+        let line = [(start, start * roof.gbytes_per_s), ridge(roof), (xs.end, roof.gflops)];
         chart.draw_series(LineSeries::new(line, ORANGE.stroke_width(2)))?;
         for ends in line.map(|corner| chart.backend_coord(&corner)).windows(2) {
             taken.extend(pixels_between(ends[0], ends[1]));
