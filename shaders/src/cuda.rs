@@ -36,3 +36,7 @@ pub const REDUCE: &str = files!("step.cuh", "state.cuh", "reduce.cu");
 pub const MERGE: &str = files!("merge.cu");
 /// Writes new keys or values to a paged cache.
 pub const APPEND: &str = files!("append.cu");
+/// The gated delta rule.
+pub const DELTA: &str = files!("recurrent.cuh", "delta.cu");
+/// The causal convolution that comes before it.
+pub const CONVOLUTION: &str = files!("recurrent.cuh", "convolution.cu");

@@ -49,3 +49,12 @@ pub const REPEATS: &[&str] = files!("address", "dtypes", "repeats");
 
 /// Copies part of a tensor that has no binding.
 pub const STAGE: &[&str] = files!("address", "dtypes", "work", "stage");
+
+/// Copies a stage to part of a tensor that has no binding.
+pub const UNSTAGE: &[&str] = files!("address", "dtypes", "output", "unstage");
+
+/// The gated delta rule.
+pub const DELTA: &[&str] = files!("address", "dtypes", "recurrent", "delta");
+
+/// The causal convolution that comes before it.
+pub const CONVOLUTION: &[&str] = files!("address", "dtypes", "recurrent", "convolution");

@@ -13,8 +13,8 @@ use crate::{DeviceError, Memory, View};
 /// More than any GPU holds.
 const MAX_ALLOCATION: u64 = 1 << 40;
 
-/// One or more wgpu buffers, addressed as one run of bytes.
-#[derive(Debug)]
+/// One or more wgpu buffers, addressed as one run of bytes. The default has none.
+#[derive(Debug, Default)]
 pub struct WgpuMemory {
     pub(super) parts: Vec<Part>,
     len: usize,
@@ -45,6 +45,11 @@ impl Binding {
     /// The binding that holds the start of `view`, and as much more of it as it can.
     pub fn of(view: View<'_, WgpuMemory>, limits: &WgpuLimits) -> Self {
         locate(view, limits).map(|(_, binding)| binding).unwrap_or_default()
+    }
+
+    /// Whether two views have a buffer in common. A launch cannot then read one and write the other.
+    pub fn share_a_buffer(a: View<'_, WgpuMemory>, b: View<'_, WgpuMemory>) -> bool {
+        pieces(a).any(|(buffer, _)| pieces(b).any(|(other, _)| buffer == other))
     }
 }
 

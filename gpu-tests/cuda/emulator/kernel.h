@@ -18,7 +18,7 @@
 #define __syncwarp emulator::sync_warp
 
 extern "C" float expf(float), logf(float), tanhf(float), rintf(float), roundf(float);
-extern "C" float fabsf(float), fmaf(float, float, float);
+extern "C" float fabsf(float), sqrtf(float), fmaf(float, float, float);
 extern "C" double fma(double, double, double);
 
 inline float fma(float a, float b, float c) { return fmaf(a, b, c); }

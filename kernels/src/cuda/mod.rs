@@ -5,6 +5,7 @@ mod plan;
 mod policy;
 mod program;
 mod records;
+mod recurrent;
 mod source;
 mod stored;
 mod tiling;
@@ -18,7 +19,7 @@ use plan::CudaPlan;
 
 use crate::{
     AppendArgs, AppendScales, AttendArgs, Bucket, CheckedBatch, Compiled, Feature, KernelKey,
-    Kernels, MergeArgs, Operation, Phase, Role, Spec, Tile, Tiles,
+    Kernels, MergeArgs, Operation, Operators, Phase, Role, Spec, Tile, Tiles,
 };
 
 impl<D> Kernels<D> for CudaSource
@@ -31,6 +32,10 @@ where
         use Feature::*;
         let later = [KeyRanges, KeyLists, Invariant, Int8, Scales, Q8_0, Q4_0];
         [Feature::BASELINE, &later].concat()
+    }
+
+    fn operators(_: &D) -> Operators<D> {
+        recurrent::operators()
     }
 
     fn keys(

@@ -11,21 +11,21 @@ use crate::{AppendArgs, AppendScales, AttendArgs, DType, MergeArgs, Operand, Spe
 /// The size of the widest load.
 const CHUNK_BYTES: u64 = 16;
 
-type Input<'a> = Operand<View<'a, CudaMemory>>;
+pub type Input<'a> = Operand<View<'a, CudaMemory>>;
 
-fn read_only<'a>(output: &'a Operand<ViewMut<'_, CudaMemory>>) -> Input<'a> {
+pub fn read_only<'a>(output: &'a Operand<ViewMut<'_, CudaMemory>>) -> Input<'a> {
     Operand { view: output.view.as_view(), shape: output.shape, strides: output.strides }
 }
 
 #[derive(Debug, Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-struct Layout {
+pub struct Layout {
     strides: [u64; 3],
     alignment: u64,
 }
 
 impl Layout {
-    fn of(name: &str, dtype: DType, operand: Input<'_>) -> Result<Self, DeviceError> {
+    pub fn of(name: &str, dtype: DType, operand: Input<'_>) -> Result<Self, DeviceError> {
         let address = aligned_address(name, dtype.name(), dtype.size(), operand.view)?;
         let strides =
             operand.strides.map(|stride| (stride as u64).wrapping_mul(dtype.size() as u64));
@@ -38,7 +38,7 @@ impl Layout {
         aligned_address(name, "its format", stored.alignment(), operand.view).map(|_| layout)
     }
 
-    fn if_given(name: &str, dtype: DType, operand: Option<Input<'_>>) -> Result<Self, DeviceError> {
+    pub fn if_given(name: &str, dtype: DType, operand: Option<Input<'_>>) -> Result<Self, DeviceError> {
         operand.map_or(Ok(Self::default()), |operand| Self::of(name, dtype, operand))
     }
 }

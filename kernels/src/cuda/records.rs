@@ -295,7 +295,7 @@ impl Capacities {
 }
 
 /// The kernels index with 32 bits.
-fn indexed(what: &str, count: usize) -> Result<usize, DeviceError> {
+pub fn indexed(what: &str, count: usize) -> Result<usize, DeviceError> {
     let limit = i32::MAX;
     i32::try_from(count).map(|_| count).map_err(|_| {
         let message = format!("the bucket needs {count} {what}, but CUDA's limit is {limit}");

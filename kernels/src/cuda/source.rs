@@ -70,12 +70,39 @@ pub fn generate(key: &KernelKey) -> CudaSource {
         ("HAS_MASK", spec.mask),
         ("HAS_BIAS", spec.bias),
     ];
-    let mut text = String::from(shaders::BASE);
-    text.extend(types.map(|(name, of)| format!("using {name} = {of};\n")));
-    text.extend(numbers.map(|(name, value)| format!("constexpr int {name} = {value};\n")));
-    text.extend(switches.map(|(name, value)| format!("constexpr bool {name} = {value};\n")));
-    text.push_str(kernel);
+    let text = Prelude::default().types(types).numbers(numbers).switches(switches).before(kernel);
     CudaSource::new(text, entry, threads as u32).with_shared_bytes(shared_bytes)
+}
+
+#[derive(Default)]
+pub struct Prelude(String);
+
+impl Prelude {
+    pub fn types<const N: usize>(self, types: [(&str, String); N]) -> Self {
+        self.with(types.map(|(name, of)| format!("using {name} = {of};\n")))
+    }
+
+    pub fn numbers<const N: usize>(self, numbers: [(&str, usize); N]) -> Self {
+        self.with(numbers.map(|(name, value)| format!("constexpr int {name} = {value};\n")))
+    }
+
+    pub fn float(self, name: &str, value: f32) -> Self {
+        self.with([format!("constexpr float {name} = {value:e}f;\n")])
+    }
+
+    pub fn switches<const N: usize>(self, switches: [(&str, bool); N]) -> Self {
+        self.with(switches.map(|(name, value)| format!("constexpr bool {name} = {value};\n")))
+    }
+
+    /// The whole source.
+    pub fn before(self, kernel: &str) -> String {
+        [shaders::BASE, &self.0, kernel].concat()
+    }
+
+    fn with(mut self, lines: impl IntoIterator<Item = String>) -> Self {
+        self.0.extend(lines);
+        self
+    }
 }
 
 /// The items or tokens that a program takes: any number, unless its key holds a bucket.

@@ -4,6 +4,8 @@
 mod batch;
 mod conv;
 mod delta;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+pub mod items;
 
 pub use batch::{CheckedStateBatch, CheckedStateSequence, Save};
 pub use conv::{ConvArgs, ConvSpec};

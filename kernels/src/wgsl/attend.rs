@@ -8,7 +8,7 @@ use heedful_hal::{DeviceError, View, wgpu::WgpuMemory};
 use super::{
     bindings::{self, INPUTS, LISTS, PerInput, SLOPES, STATES},
     input::{Bound, Input, Part},
-    launch::{Kernel, Output, RowThreads, WgslDevice, WidePlacement},
+    launch::{Kernel, MAX_MULTIPLY_ADDS, Output, RowThreads, WgslDevice, WidePlacement},
     pieces::{Layer, Piece},
     plan::Plan,
     program::{REPEATS, STAGE, WRITER},
@@ -16,10 +16,6 @@ use super::{
     tiling::{QUAD_BYTES, slot_bytes},
 };
 use crate::{AttendArgs, Compiled, DType};
-
-/// Windows resets a GPU that spends two seconds on a dispatch. This many multiply-adds take a third
-/// of a second at 100 GFLOP/s, and still give a large GPU hundreds of workgroups.
-const MAX_MULTIPLY_ADDS: usize = 1 << 34;
 
 /// Few rows wait for memory, and small heads for their softmax, as long as if they had these sizes.
 const LEAST_COSTED_ROWS: usize = 16;

@@ -11,6 +11,10 @@ use heedful_hal::{
 use super::tiling::WORD_THREADS;
 use crate::{Compiled, DType, Operand};
 
+/// Windows resets a GPU that spends two seconds on a dispatch. This many multiply-adds take a third
+/// of a second at 100 GFLOP/s, and still give a large GPU hundreds of workgroups.
+pub const MAX_MULTIPLY_ADDS: usize = 1 << 34;
+
 /// The most elements that one launch of an append or a merge reads, so that it is short.
 pub const MAX_READS: usize = 1 << 28;
 
@@ -29,7 +33,7 @@ pub struct Kernel<'a, D: WgslDevice> {
 }
 
 impl<'a, D: WgslDevice> Kernel<'a, D> {
-    pub fn new(device: &'a D, compiled: &'a Compiled<D>) -> Self {
+    pub fn new<S>(device: &'a D, compiled: &'a Compiled<D, S>) -> Self {
         Self { device, program: &compiled.program }
     }
 
@@ -46,9 +50,24 @@ impl<'a, D: WgslDevice> Kernel<'a, D> {
         output: ViewMut<'_, WgpuMemory>,
         params: &impl NoUninit,
     ) -> Result<(), DeviceError> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_to(groups, inputs, &mut [output], params) }
+    }
+
+    /// The same, with any number of outputs.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Device::launch`].
+    pub unsafe fn launch_to(
+        &self,
+        groups: usize,
+        inputs: &[View<'_, WgpuMemory>],
+        outputs: &mut [ViewMut<'_, WgpuMemory>],
+        params: &impl NoUninit,
+    ) -> Result<(), DeviceError> {
         let width = self.device.limits().grid_axis as usize;
         let grid = [groups.min(width) as u32, groups.div_ceil(width) as u32, 1];
-        let outputs = &mut [output];
         let mut launch = Launch::new(grid, inputs, outputs, params);
         launch.handover = Handover::WithNext;
         // SAFETY: the caller vouches for the program on these arguments.

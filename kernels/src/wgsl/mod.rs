@@ -16,6 +16,7 @@ mod plan;
 mod policy;
 mod program;
 mod records;
+mod recurrent;
 mod scratch;
 mod source;
 mod stage;
@@ -32,7 +33,7 @@ use program::STAGE;
 
 use crate::{
     AppendArgs, AttendArgs, Bucket, CheckedBatch, Compiled, Feature, KernelKey, Kernels, MergeArgs,
-    Operation, Role, Spec, Tile, Tiles,
+    Operation, Operators, Role, Spec, Tile, Tiles,
 };
 
 impl<D> Kernels<D> for WgslSource
@@ -45,6 +46,10 @@ where
         use Feature::*;
         let later = [KeyRanges, KeyLists, Invariant, Int8, Scales, Q8_0, Q4_0];
         [Feature::BASELINE, &later].concat()
+    }
+
+    fn operators(_: &D) -> Operators<D> {
+        recurrent::operators()
     }
 
     fn keys(

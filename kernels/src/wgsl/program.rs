@@ -56,6 +56,10 @@ pub fn repeats_key() -> KernelKey {
     stage_key().with_variant(2)
 }
 
+pub fn unstage_key() -> KernelKey {
+    stage_key().with_variant(3)
+}
+
 /// With static shapes each kernel compiles in how many tokens a wave takes. Otherwise all buckets
 /// share programs.
 fn attend_keys(

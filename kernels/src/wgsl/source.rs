@@ -8,7 +8,7 @@ use heedful_shaders::wgsl;
 
 use super::{
     bindings::bindings,
-    program::{repeats_key, stage_key, static_tokens},
+    program::{repeats_key, stage_key, static_tokens, unstage_key},
     tiling::{
         ATTEND_BINDINGS, Slices, WORD_THREADS, decode_rows, held_as_f16, matrix_tile, no_tile_fits,
     },
@@ -18,11 +18,12 @@ use crate::{DType, KernelKey, KvFormat, Role, Spec};
 pub fn generate(key: &KernelKey, limits: &WgpuLimits) -> Result<WgslSource, DeviceError> {
     let is_matrix = key.role == Role::Prefill && matrix_tile(&key.spec, limits) == Some(key.tile);
     let matrices = limits.matrices.filter(|_| is_matrix);
-    let mut prelude = Prelude(matrices.map(Matrices::prelude).unwrap_or_default());
-    prelude.count("GRID_WIDTH", limits.grid_axis as usize);
+    let mut prelude = Prelude::new(limits);
+    prelude.0.insert_str(0, &matrices.map(Matrices::prelude).unwrap_or_default());
     prelude.spec(&key.spec);
     let (name, files, inputs) = match key.role {
         _ if *key == stage_key() => ("stage", wgsl::STAGE, 3),
+        _ if *key == unstage_key() => ("unstage", wgsl::UNSTAGE, 1),
         _ if *key == repeats_key() => ("repeats", wgsl::REPEATS, 0),
         Role::Prefill if is_matrix => ("matrix prefill", wgsl::MATRIX_PREFILL, ATTEND_BINDINGS - 1),
         Role::Prefill => ("prefill", wgsl::PREFILL, ATTEND_BINDINGS - 1),
@@ -49,7 +50,7 @@ pub fn generate(key: &KernelKey, limits: &WgpuLimits) -> Result<WgslSource, Devi
         Role::Decode => prelude.attention(key, decode_rows(&key.spec, key.tile, limits), limits),
         _ => prelude.count("THREADS", WORD_THREADS),
     }
-    let mut source = WgslSource::new(name, prelude.0 + &files.join("\n"), inputs, 1);
+    let mut source = WgslSource::new(name, prelude.before(files), inputs, 1);
     // Only wgpu compiles the matrix kernel, so its text has no use for the standard's directive.
     if key.role == Role::Decode && limits.subgroups {
         source = source.with_subgroups();
@@ -68,18 +69,33 @@ pub fn groups(format: KvFormat, dim: usize) -> Option<usize> {
     }
 }
 
-struct Prelude(String);
+pub struct Prelude(String);
 
 impl Prelude {
-    fn count(&mut self, name: &str, value: usize) {
+    pub fn new(limits: &WgpuLimits) -> Self {
+        let mut prelude = Self(String::new());
+        prelude.count("GRID_WIDTH", limits.grid_axis as usize);
+        prelude
+    }
+
+    /// The whole source.
+    pub fn before(self, files: &[&str]) -> String {
+        self.0 + &files.join("\n")
+    }
+
+    pub fn float(&mut self, name: &str, value: f32) {
+        self.0 += &format!("const {name} = {value:e}f;\n");
+    }
+
+    pub fn count(&mut self, name: &str, value: usize) {
         self.0 += &format!("const {name} = {value}u;\n");
     }
 
-    fn switch(&mut self, name: &str, value: bool) {
+    pub fn switch(&mut self, name: &str, value: bool) {
         self.0 += &format!("const {name} = {value};\n");
     }
 
-    fn dtype(&mut self, name: &str, dtype: DType) {
+    pub fn dtype(&mut self, name: &str, dtype: DType) {
         self.0 += &format!("const {name} = {};\n", dtype.name().to_uppercase());
     }
 

@@ -224,8 +224,7 @@ pub fn no_tile_fits(spec: &Spec, limits: &WgpuLimits) -> DeviceError {
     ))
 }
 
-/// Refuses a device that falls short of WebGPU's defaults in what every kernel needs, and heads that
-/// a thread's registers have no room for.
+/// Refuses heads that a thread's registers have no room for, and a device that cannot serve any.
 pub fn check_limits(spec: &Spec, limits: &WgpuLimits) -> Result<(), DeviceError> {
     for (name, dim) in [("head_dim", spec.head_dim), ("v_head_dim", spec.v_head_dim)] {
         if dim > MAX_HEAD_DIM {
@@ -233,12 +232,17 @@ pub fn check_limits(spec: &Spec, limits: &WgpuLimits) -> Result<(), DeviceError>
             return Err(DeviceError::Unsupported(message));
         }
     }
+    check_device(limits)
+}
+
+/// Refuses a device that falls short of WebGPU's defaults in what every kernel needs.
+pub fn check_device(limits: &WgpuLimits) -> Result<(), DeviceError> {
     for (name, value, least) in [
         ("storage bindings", limits.bindings, ATTEND_BINDINGS),
         ("threads in a workgroup", limits.workgroup_threads, WORD_THREADS),
     ] {
         if value < least {
-            let message = format!("the device allows {value} {name}, but attention needs {least}");
+            let message = format!("the device allows {value} {name}, but the kernels need {least}");
             return Err(DeviceError::Unsupported(message));
         }
     }
