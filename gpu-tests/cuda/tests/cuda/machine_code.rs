@@ -21,7 +21,7 @@ use heedful::{
 use libloading::Library;
 
 use crate::{
-    Outcome,
+    Outcome, linear,
     main_loop::{Dialect, count, main_loop},
 };
 
@@ -56,6 +56,12 @@ pub fn run_job(job: &str) -> Outcome {
     match job {
         "compile" => compile_every_family()?,
         "count" => count_instructions()?,
+        "linear" => {
+            for source in linear::real_sources(&Cuda::new()?)? {
+                let listing = listing_of(&source)?;
+                assert_eq!(local_accesses(&lines(&listing)), 0, "{} spills", source.entry);
+            }
+        }
         "refuse" => {
             let error = Cuda::new().unwrap_err();
             assert!(matches!(&error, DeviceError::Unsupported(why) if why.contains("is sm_75")));
@@ -83,6 +89,10 @@ pub fn every_family_compiles_for_sm_120() -> Outcome {
 
 pub fn the_main_loops_are_short_on_sm_90() -> Outcome {
     spawn("count", 90)
+}
+
+pub fn linear_attention_keeps_its_state_in_registers() -> Outcome {
+    spawn("linear", 90)
 }
 
 pub fn an_old_gpu_is_refused_and_a_future_one_gets_ptx() -> Outcome {
@@ -180,12 +190,19 @@ fn lines(listing: &str) -> Vec<&str> {
     listing.lines().filter_map(line).collect()
 }
 
-/// The instructions of a tensor-core kernel's main loop, and how many of them are `HMMA`.
-fn measure(source: &CudaSource) -> Outcome<(usize, usize)> {
+fn listing_of(source: &CudaSource) -> Outcome<String> {
     let file = tempfile::NamedTempFile::new()?;
     fs::write(&file, image_of(source)?)?;
-    let listing =
-        stdout_of(Command::new(toolkit()?.join("bin/nvdisasm")).arg("-c").arg(file.path()))?;
+    stdout_of(Command::new(toolkit()?.join("bin/nvdisasm")).arg("-c").arg(file.path()))
+}
+
+fn local_accesses(lines: &[&str]) -> usize {
+    count(lines, "STL") + count(lines, "LDL")
+}
+
+/// The instructions of a tensor-core kernel's main loop, and how many of them are `HMMA`.
+fn measure(source: &CudaSource) -> Outcome<(usize, usize)> {
+    let listing = listing_of(source)?;
     let (all, prelude) = (lines(&listing), source.text.split("using Q").nth(1).unwrap());
     let (main, name) = (main_loop(&all, &SASS), &prelude[..prelude.find("// ").unwrap()]);
     for wanted in ["HMMA", "LDSM", "LDGSTS"] {
@@ -193,7 +210,7 @@ fn measure(source: &CudaSource) -> Outcome<(usize, usize)> {
     }
     // Local memory is for the totals of spans alone. Anything else there is a spill.
     let checked = if name.contains("JOINS_SPANS = true") { &main } else { &all };
-    assert_eq!(count(checked, "STL") + count(checked, "LDL"), 0, "it spills with Q{name}");
+    assert_eq!(local_accesses(checked), 0, "it spills with Q{name}");
     Ok((main.len(), count(&main, "HMMA")))
 }
 

@@ -10,12 +10,15 @@ mod emulator;
 mod faults;
 mod formats;
 mod graphs;
+#[path = "../../../linear.rs"]
+mod linear;
 mod long_sums;
 mod machine_code;
 #[path = "../../../main_loop.rs"]
 mod main_loop;
 mod primitives;
 mod programs;
+mod recurrent;
 mod serving;
 mod timing;
 #[path = "../../../visibility.rs"]
@@ -120,6 +123,13 @@ fn main() -> ExitCode {
         none,
     );
     add(
+        &named![recurrent:
+            heads_and_widths_of_every_size_agree_with_the_cpu,
+            a_captured_layer_replays_with_another_batch,
+        ],
+        none,
+    );
+    add(
         &named![serving:
             a_replay_compiles_for_buckets_and_never_after_warm_up,
             the_self_check_passes_a_sound_compiler_and_catches_a_faulty_one,
@@ -156,6 +166,7 @@ fn main() -> ExitCode {
             every_family_compiles_for_sm_80,
             every_family_compiles_for_sm_120,
             the_main_loops_are_short_on_sm_90,
+            linear_attention_keeps_its_state_in_registers,
             the_nvrtc_that_fits_the_driver_is_found_among_pythons_packages,
             the_driver_wins_over_the_toolkits_stub,
             an_old_gpu_is_refused_and_a_future_one_gets_ptx,

@@ -9,7 +9,7 @@ use heedful::{
 };
 
 use crate::{
-    Outcome,
+    Outcome, linear,
     main_loop::{Dialect, count, main_loop},
     radv::Listing,
 };
@@ -86,14 +86,20 @@ pub fn no_default_kernel_spills_or_crowds_a_simd(driver: &Path) -> Outcome {
             all.extend(keys(operation, spec)?);
         }
     }
+    let (target, mut sources) = (WgpuTarget::new("rdna3")?, Vec::new());
     for key in all {
-        let listing = compile(driver, &key)?;
+        sources.push((format!("{key:?}"), WgslSource::source(&target, &key)?));
+    }
+    let recurrent = linear::real_sources(&target)?.into_iter().zip(0..);
+    sources.extend(recurrent.map(|(source, index)| (format!("Linear attention's {index}"), source)));
+    for (name, source) in sources {
+        let listing = Listing::of(driver, &source.module())?;
         let [spilled, scratch, subgroups] = ["Spilled VGPRs", "Scratch size", "Subgroups per SIMD"]
             .map(|name| listing.figure(name));
         let (spilled, scratch, subgroups) = (spilled?, scratch?, subgroups?);
-        println!("{:?}, heads of {}: {subgroups} to a SIMD", key.role, key.spec.head_dim);
-        assert!(spilled == 0 && scratch == 0, "{key:?} spills {spilled}, to {scratch} bytes");
-        assert!(subgroups >= 4, "{key:?} has {subgroups} subgroups to a SIMD");
+        println!("{name:.90}: {} registers, {subgroups} to a SIMD", listing.figure("VGPRs")?);
+        assert!(spilled == 0 && scratch == 0, "{name} spills {spilled}, to {scratch} bytes");
+        assert!(subgroups >= 4, "{name} has {subgroups} subgroups to a SIMD");
     }
     Ok(())
 }

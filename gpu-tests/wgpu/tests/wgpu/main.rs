@@ -7,11 +7,14 @@ mod attention;
 mod device;
 mod devices;
 mod large;
+#[path = "../../../linear.rs"]
+mod linear;
 mod machine_code;
 #[path = "../../../main_loop.rs"]
 mod main_loop;
 mod matrices;
 mod radv;
+mod recurrent;
 mod serving;
 mod sparse;
 mod submits;
@@ -78,6 +81,12 @@ fn main() -> ExitCode {
             offsets_past_4_gib_do_not_wrap,
             a_grid_may_pass_65535_workgroups,
         },
+        recurrent::{
+            heads_and_widths_of_every_size_agree_with_the_cpu,
+            small_bindings_change_no_bit,
+            the_output_may_share_a_buffer_with_an_input,
+            a_step_is_one_launch_unless_a_watchdog_would_end_it,
+        },
         serving::{
             programs_never_follow_layers_and_follow_buckets_only_if_static,
             a_run_only_queues_launches,
@@ -114,7 +123,9 @@ fn main() -> ExitCode {
         no_default_kernel_spills_or_crowds_a_simd,
     }]);
     let on_matrices = trials![matrices::{
-        they_are_the_default_where_they_are_exact_and_the_last_tile_has_none,
+        they_are_the_default_for_16_bit_queries_and_the_last_tile_has_none,
+        outliers_in_bf16_and_quantized_caches_keep_the_tolerance,
+        the_suite_passes_on_them,
         every_option_and_an_odd_head_are_served,
         a_driver_that_multiplies_wrongly_gets_the_plain_kernel,
         tops_follow_scores_that_fall_and_rise,

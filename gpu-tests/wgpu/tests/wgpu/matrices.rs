@@ -1,13 +1,13 @@
-//! Prefill on cooperative matrices, which is the default for f16.
+//! Prefill on cooperative matrices, which is the default for f16 and bf16.
 
 use heedful::{
-    DType, Device, Mask, Runtime, Spec,
+    DType, Device, KvFormat, Mask, Runtime, Spec,
     backend::{KernelKey, Kernels, Role},
     hal::wgpu::{Wgpu, WgslSource},
 };
-use heedful_conformance::{Case, Check, HostTensor};
+use heedful_conformance::{Case, Check, HostTensor, Suite};
 
-use crate::{Outcome, attention::verify, devices, watched::Watched};
+use crate::{Outcome, attention::{passes, verify}, devices, watched::Watched};
 
 /// For each of prefill's tiles, whether its kernel uses matrices.
 fn use_matrices(device: &Wgpu, spec: Spec) -> Outcome<Vec<bool>> {
@@ -26,10 +26,10 @@ fn verify_on_matrices(case: Case, runtime: &Runtime<Wgpu>) -> Outcome {
     verify(case, runtime).map_err(|error| format!("{spec:?}: {error:?}").into())
 }
 
-pub fn they_are_the_default_where_they_are_exact_and_the_last_tile_has_none() -> Outcome {
+pub fn they_are_the_default_for_16_bit_queries_and_the_last_tile_has_none() -> Outcome {
     let (device, spec) = (devices::best()?, Spec::new(8, 2, 128, DType::F16));
     assert!(matches!(use_matrices(&device, spec)?[..], [true, .., false]));
-    assert!(!use_matrices(&device, spec.with_kv_dtype(DType::BF16))?.contains(&true));
+    assert!(!use_matrices(&device, Spec::new(8, 2, 128, DType::F32))?.contains(&true));
     let without = Wgpu::builder().without_matrices().build()?;
     assert!(without.limits().f16 && !use_matrices(&without, spec)?.contains(&true));
     Ok(())
@@ -48,6 +48,50 @@ pub fn every_option_and_an_odd_head_are_served() -> Outcome {
     ] {
         let mut case = Case::random(spec, mask, &[(40, 90), (3, 600)], 1)?;
         case.check = Some(check);
+        verify_on_matrices(case, &runtime)?;
+    }
+    Ok(())
+}
+
+/// The suite's own specs are of all types, so these give matrices each of its checks and layouts.
+pub fn the_suite_passes_on_them() -> Outcome {
+    let half = Spec::new(4, 2, 40, DType::F16).paged(16).with_invariant().with_sinks();
+    let brain = Spec::new(3, 1, 64, DType::BF16).with_mask().with_key_ranges(3);
+    let (device, specs) = (devices::best()?, [half, brain.with_v_format(KvFormat::Q4_0)]);
+    for spec in specs {
+        assert!(use_matrices(&device, spec)?[0], "{spec:?} gets no matrices");
+    }
+    passes(Suite::new().specs(specs).cases(16).cases_per_spec(8).waive("real sizes"), device)
+}
+
+/// Multiplies each element of `tensor` by a factor of its head's index and its own.
+fn rescale(tensor: &mut HostTensor, factor: impl Fn(usize, usize) -> f32) -> Outcome {
+    let (values, dim) = (tensor.to_f32(), tensor.shape()[tensor.shape().len() - 1]);
+    let value = |i: usize| values[i] * factor(i / dim, i % dim);
+    *tensor = HostTensor::from_fn(tensor.dtype(), tensor.shape(), value)?;
+    Ok(())
+}
+
+/// f16 has neither the range of these values nor the bits of these keys.
+pub fn outliers_in_bf16_and_quantized_caches_keep_the_tolerance() -> Outcome {
+    let (runtime, lens) = (devices::runtime(devices::best()?), [(40, 150)]);
+    let brain = Case::random(Spec::new(2, 1, 32, DType::BF16), Mask::causal(), &lens, 4)?;
+    for size in [1e-12, 1.0, 1e12] {
+        let mut case = brain.clone();
+        rescale(&mut case.q, |_, column| if column == 3 { 1e-3 } else { 1.0 } / size)?;
+        rescale(&mut case.k, |_, column| if column == 3 { 1e3 } else { 1.0 } * size)?;
+        rescale(&mut case.v, |key, _| if key % 50 == 49 { 1e7 } else { 1.0 } * size)?;
+        verify_on_matrices(case, &runtime)?;
+    }
+    let scaled = Spec::new(2, 1, 32, DType::F16).with_kv_dtype(DType::I8);
+    let scaled = scaled.with_kv_format(KvFormat::Scaled { groups: 2 });
+    for size in [1e-12, 1e12] {
+        let mut case = Case::random(scaled, Mask::causal(), &lens, 5)?;
+        for scales in [&mut case.k_scales, &mut case.v_scales].into_iter().flatten() {
+            rescale(scales, |_, _| size)?;
+        }
+        // Scores reach the hundreds, where K rounded to f16 would be far out.
+        (case.k_scale, case.v_scale) = (50.0 * case.k_scale / size, case.v_scale / size);
         verify_on_matrices(case, &runtime)?;
     }
     Ok(())

@@ -7,9 +7,9 @@ use crate::{Outcome, attention::verify, devices, visibility, watched::Watched};
 
 /// The workgroups that prefill and decode would be given for `case`.
 fn workgroups(runtime: &Runtime<Watched>, case: &Case) -> Outcome<usize> {
-    runtime.device().take_attention_grids();
+    runtime.device().take_main_grids();
     case.run(runtime)?;
-    Ok(runtime.device().take_attention_grids().into_iter().sum())
+    Ok(runtime.device().take_main_grids().into_iter().sum())
 }
 
 pub fn nested_prefixes_are_read_once_and_change_no_bit() -> Outcome {

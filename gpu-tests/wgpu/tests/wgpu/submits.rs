@@ -143,7 +143,7 @@ pub fn no_dispatch_is_long_enough_for_a_watchdog() -> Outcome {
     plan.run(Inputs::new(q.view(), kv.view(), kv.view()), out.view_mut())?;
 
     // With no mask, all workgroups do the same amount.
-    let grids = runtime.device().take_attention_grids();
+    let grids = runtime.device().take_main_grids();
     let flops_each = 4 * tokens * tokens * heads * dim / grids.iter().sum::<usize>();
     assert!(grids.iter().all(|groups| groups * flops_each < 35_000_000_000), "{grids:?}");
     Ok(())

@@ -17,10 +17,10 @@ use naga::{
     valid::{Capabilities, ModuleInfo, ValidationFlags, Validator},
 };
 
-use crate::{Outcome, devices};
+use crate::{Outcome, devices, linear};
 
-fn parse(device: &Wgpu, key: &KernelKey) -> Outcome<Module> {
-    let code = WgslSource::source(device, key)?.module();
+fn parse(source: &WgslSource) -> Outcome<Module> {
+    let code = source.module();
     Ok(naga::front::wgsl::parse_str(&code).map_err(|error| error.emit_to_string(&code))?)
 }
 
@@ -41,10 +41,12 @@ fn specs() -> [Spec; 5] {
     ]
 }
 
-/// Calls `check` on every program of those specs, with the adapter's features and without.
-fn for_every_kernel(mut check: impl FnMut(&Wgpu, &KernelKey) -> Outcome) -> Outcome {
+/// Every program of those specs and of linear attention, with the adapter's features and without.
+fn every_kernel() -> Outcome<Vec<(String, WgslSource)>> {
     use Operation::{AppendKeys, AppendValues, Attend, Merge};
     let (bucket, tiles) = (Bucket::new(4, 64, 64, 1024), Tiles::default());
+    let recurrent = linear::real_sources(&devices::least()?)?.into_iter().zip(0..);
+    let mut all = Vec::from_iter(recurrent.map(|(source, index)| (format!("Linear attention's {index}"), source)));
     for device in [Wgpu::builder().without_matrices().default_limits().build()?, devices::least()?]
     {
         let mut keys = BTreeSet::new();
@@ -54,26 +56,25 @@ fn for_every_kernel(mut check: impl FnMut(&Wgpu, &KernelKey) -> Outcome) -> Outc
             }
         }
         assert_eq!(BTreeSet::from_iter(keys.iter().map(|key| key.role)).len(), 6);
-        keys.iter().try_for_each(|key| check(&device, key))?;
+        for key in keys {
+            all.push((format!("{key:?}"), WgslSource::source(&device, &key)?));
+        }
     }
-    Ok(())
+    Ok(all)
 }
 
 pub fn every_kernel_translates_to_msl_and_hlsl() -> Outcome {
-    for_every_kernel(|device, key| translate(&parse(device, key)?))?;
+    every_kernel()?.iter().try_for_each(|(_, source)| translate(&parse(source)?))?;
     // DirectX has no matrices.
     let (device, spec) = (devices::best()?, specs()[0]);
     let tile = WgslSource::tile_candidates(&device, &spec, Role::Prefill)[0];
-    to_metal(&parse(&device, &KernelKey::new(Role::Prefill, spec).with_tile(tile))?).map(drop)
+    let key = KernelKey::new(Role::Prefill, spec).with_tile(tile);
+    to_metal(&parse(&WgslSource::source(&device, &key)?)?).map(drop)
 }
 
 /// `packages` is a folder in which npm has installed `webgpu`.
 pub fn every_kernel_passes_tint(packages: &Path) -> Outcome {
-    let mut modules = Vec::new();
-    for_every_kernel(|device, key| {
-        modules.push((format!("{key:?}"), WgslSource::source(device, key)?.text()));
-        Ok(())
-    })?;
+    let modules = Vec::from_iter(every_kernel()?.into_iter().map(|(name, source)| (name, source.text())));
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tint.mjs");
     let mut node = Command::new("node").args([&script, packages]).stdin(Stdio::piped()).spawn()?;
     serde_json::to_writer(
@@ -126,11 +127,14 @@ pub fn no_tile_exceeds_the_default_workgroup_memory() -> Outcome {
         assert!(!WgslSource::tile_candidates(&device, &spec, Role::Prefill).is_empty());
         for role in [Role::Prefill, Role::Decode] {
             for tile in WgslSource::tile_candidates(&device, &spec, role) {
-                let module = parse(&device, &KernelKey::new(role, spec).with_tile(tile))?;
-                let bytes = workgroup_bytes(&module);
+                let key = KernelKey::new(role, spec).with_tile(tile);
+                let bytes = workgroup_bytes(&parse(&WgslSource::source(&device, &key)?)?);
                 assert!(bytes <= 16384, "{role:?} takes {bytes} bytes for {tile:?} and {spec:?}");
             }
         }
+    }
+    for source in linear::real_sources(&device)? {
+        assert!(workgroup_bytes(&parse(&source)?) <= 16384);
     }
     Ok(())
 }

@@ -12,13 +12,14 @@ use heedful::hal::{
 
 /// No other kernel has so many.
 const ATTENTION_INPUTS: usize = 7;
+const RECURRENT_INPUTS: usize = 6;
 
 pub struct Watched {
     device: Wgpu,
     /// Applied to each word of each launch's parameters.
     fault: fn(u32) -> u32,
     other_calls: AtomicUsize,
-    attention_grids: Mutex<Vec<usize>>,
+    main_grids: Mutex<Vec<usize>>,
     is_dry: bool,
     /// Text to replace in every program.
     edit: Option<[&'static str; 2]>,
@@ -31,8 +32,8 @@ impl Watched {
     }
 
     pub fn new(device: Wgpu, fault: fn(u32) -> u32) -> Self {
-        let (other_calls, attention_grids) = Default::default();
-        Self { device, fault, other_calls, attention_grids, is_dry: false, edit: None }
+        let (other_calls, main_grids) = Default::default();
+        Self { device, fault, other_calls, main_grids, is_dry: false, edit: None }
     }
 
     /// One that notes its launches, but does not run them.
@@ -40,9 +41,9 @@ impl Watched {
         Self { is_dry: true, ..Self::new(device, |word| word) }
     }
 
-    /// The workgroups of each launch of prefill or decode since this was last asked.
-    pub fn take_attention_grids(&self) -> Vec<usize> {
-        std::mem::take(&mut self.attention_grids.lock().unwrap())
+    /// The workgroups of each launch of an operator's main kernel since this was last asked.
+    pub fn take_main_grids(&self) -> Vec<usize> {
+        std::mem::take(&mut self.main_grids.lock().unwrap())
     }
 
     /// How often it has been asked to do anything but launch.
@@ -100,9 +101,9 @@ impl Device for Watched {
         program: &WgpuProgram,
         launch: Launch<'_, '_, WgpuMemory>,
     ) -> Result<(), DeviceError> {
-        if launch.inputs.len() == ATTENTION_INPUTS {
+        if matches!(launch.inputs.len(), ATTENTION_INPUTS | RECURRENT_INPUTS) {
             let groups = launch.grid.iter().product::<u32>() as usize;
-            self.attention_grids.lock().unwrap().push(groups);
+            self.main_grids.lock().unwrap().push(groups);
         }
         if self.is_dry {
             return Ok(());
