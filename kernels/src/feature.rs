@@ -72,6 +72,13 @@ impl Feature {
         self.into()
     }
 
+    /// What the kernels for CUDA and for wgpu understand.
+    #[cfg(any(feature = "cuda", feature = "wgpu"))]
+    pub(crate) fn of_gpus() -> Vec<Self> {
+        use Feature::*;
+        [Self::BASELINE, &[KeyRanges, KeyLists, Invariant, Int8, Scales, Q8_0, Q4_0]].concat()
+    }
+
     fn of_dtype(dtype: DType) -> Option<Self> {
         match dtype {
             DType::F8E4M3 | DType::F8E5M2 => Some(Self::Fp8),

@@ -13,7 +13,7 @@ DEVICE int end_of_span(const Work& work, int key) {
 // A long sum loses its small terms, and tensor cores cut where others round. So with JOINS_SPANS
 // the sums restart every SPAN_KEYS keys, while the totals wait in local memory.
 template <class Kernel>
-DEVICE bool sum_keys(Kernel& kernel, const Step& step, const Work& work) {
+DEVICE bool sum_keys(Kernel& kernel, const StepView& step, const Work& work) {
   const Params& params = step.params;
   Cursor cursor(step, work);
   if (cursor.is_done()) return false;
@@ -81,7 +81,7 @@ DEVICE bool sum_keys(Kernel& kernel, const Step& step, const Work& work) {
 }
 
 template <class Kernel>
-DEVICE void store_rows(const Kernel& kernel, const Step& step, const Work& work) {
+DEVICE void store_rows(const Kernel& kernel, const StepView& step, const Work& work) {
   unrolled<Kernel::ROWS>([&](int r) {
     if (Kernel::row(r) >= work.rows) return;
     const Row row = work.row(step, Kernel::row(r));
@@ -97,7 +97,7 @@ DEVICE void store_rows(const Kernel& kernel, const Step& step, const Work& work)
 }
 
 template <class Kernel>
-DEVICE void attend(const Step& step, const List<Item>& list) {
+DEVICE void attend(const StepView& step, const List<Item>& list) {
   if (!Work::exists(list)) return;
   const Work work(list);
   Kernel kernel;

@@ -215,7 +215,9 @@ DEVICE float sum_over_lanes(float value) {
 DEVICE float power_of_two(int exponent) { return __uint_as_float(exponent + 127 << 23); }
 
 // The exponent of a magnitude, held where its inverse has room to be scaled.
-DEVICE int exponent_of(float x) { return max(static_cast<int>(__float_as_uint(x) >> 23) - 127, -110); }
+DEVICE int exponent_of(float x) {
+  return max(static_cast<int>(__float_as_uint(x) >> 23) - 127, -110);
+}
 
 // What a maximum is subtracted as: with no finite score, -inf - -inf would give NaN.
 DEVICE float finite_or_zero(float max) { return max == -infinity() ? 0.0f : max; }

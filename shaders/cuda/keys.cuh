@@ -18,13 +18,13 @@ DEVICE bool heads_share_masks(const Params& params) {
 }
 
 // The survey has a bit for each of an item's tiles, which is set unless the masks hide all of it.
-DEVICE unsigned& survey_word(const Step& step, const Work& work, unsigned word) {
+DEVICE unsigned& survey_word(const StepView& step, const Work& work, unsigned word) {
   const int kv_head = heads_share_masks(step.params) ? 0 : work.kv_head;
   return step.survey[static_cast<long long>(work.first_word + word) * KV_HEADS + kv_head];
 }
 
 // The first of a query's key ranges that ends after `key`, or the entry after its last.
-DEVICE int first_range_past(const Step& step, const Query& query, int key) {
+DEVICE int first_range_past(const StepView& step, const Query& query, int key) {
   int low = query.seen.start, high = query.seen.end;
   while (low < high) {
     const int middle = low + (high - low) / 2;
@@ -33,20 +33,20 @@ DEVICE int first_range_past(const Step& step, const Query& query, int key) {
   return low;
 }
 
-DEVICE bool sees_by_position(const Step& step, const Query& query, int key) {
+DEVICE bool sees_by_position(const StepView& step, const Query& query, int key) {
   if (!HAS_RANGES) return query.seen.holds(key);
   const int range = first_range_past(step, query, key);
   return range < query.seen.end && step.ranges[range].holds(key);
 }
 
 // With key lists, the survey has a bit for each entry, which is set if an earlier one is the same.
-DEVICE unsigned* repeats_of(const Step& step, const Work& work) {
+DEVICE unsigned* repeats_of(const StepView& step, const Work& work) {
   const int kv_head = step.params.key_indices.strides[2] == 0 ? 0 : work.kv_head;
   const long long list = static_cast<long long>(work.first_member) * KV_HEADS + kv_head;
   return step.survey + list * ((step.params.list_entries + 31) / 32);
 }
 
-DEVICE const int* list_of(const Step& step, const Work& work, const Query& query) {
+DEVICE const int* list_of(const StepView& step, const Work& work, const Query& query) {
   return step.params.key_indices.at(step.key_indices, query.q_row, query.token, work.kv_head);
 }
 
@@ -67,7 +67,7 @@ class Cursor {
   int first;
   const int end;
 
-  DEVICE Cursor(const Step& step, const Work& work)
+  DEVICE Cursor(const StepView& step, const Work& work)
       : end(HAS_LISTS ? min(work.keys.end, step.params.list_entries * INDEX_BLOCK) : work.keys.end),
         step(step),
         work(work) {
@@ -113,7 +113,7 @@ class Cursor {
   }
 
  private:
-  const Step& step;
+  const StepView& step;
   const Work& work;
   // The first segment that ends after `first`.
   int segment;

@@ -17,13 +17,14 @@ DEVICE bool is_spoiled(const Kernel& kernel) {
   return found;
 }
 
-DEVICE bool sees(const Step& step, const Row& row, int key) {
+DEVICE bool sees(const StepView& step, const Row& row, int key) {
   return key >= 0 && sees_by_position(step, row.query, key) &&
          (!HAS_MASK || row.in(step.mask, step.params.mask)[key] != 0) &&
          (!HAS_BIAS || row.in(step.bias, step.params.bias)[key] != -infinity());
 }
 
-DEVICE void add_to_result(const Step& step, const Work& work, int index, int column, float term) {
+DEVICE void add_to_result(const StepView& step, const Work& work, int index, int column,
+                          float term) {
   const Row row = work.row(step, index);
   if (row.query.splits > 1) {
     split_state(step, row, work.split)[column] += term;
@@ -35,7 +36,7 @@ DEVICE void add_to_result(const Step& step, const Work& work, int index, int col
 
 // Adds the values that were left out to the stored results. A bit stands for each key of a tile,
 // and a NaN counts as both infinities. The tiles of Q and K are free to hold what threads share.
-DEVICE void add_non_finite_values(const Step& step, const Work& work) {
+DEVICE void add_non_finite_values(const StepView& step, const Work& work) {
   using Bits = unsigned long long;
   const Values values(step.v, step.params.v, step.v_scales, step.params.v_scales, work.kv_head);
   const auto place = [](int key) -> Place& { return KLanding::at<Place>(key, 0); };

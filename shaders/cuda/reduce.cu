@@ -2,7 +2,7 @@
 
 constexpr int COLUMNS = (V_DIM + WARP - 1) / WARP;
 
-DEVICE void join_row(const Step& step, const Row& row) {
+DEVICE void join_row(const StepView& step, const Row& row) {
   const auto column = [](int c) { return WARP * c + lane(); };
   State<COLUMNS, Total> total;
   total.clear();
@@ -19,7 +19,7 @@ DEVICE void join_row(const Step& step, const Row& row) {
 }
 
 // Few of a bucket's tokens are split in most steps, so the grid is small and goes round.
-DEVICE void join_rows(const Step& step, const List<int>& tokens) {
+DEVICE void join_rows(const StepView& step, const List<int>& tokens) {
   constexpr int WARPS = THREADS / WARP;
   const long long rows = static_cast<long long>(tokens.size()) * Q_HEADS;
   for (long long row = blockIdx.x * WARPS + warp(); row < rows; row += gridDim.x * WARPS) {

@@ -57,7 +57,7 @@ struct Window {
   }
 };
 
-DEVICE void mark_list(const Step& step, const List<Item>& list) {
+DEVICE void mark_list(const StepView& step, const List<Item>& list) {
   if (!Work::exists(list)) return;
   const Work work(list);
   const bool is_shared = step.params.key_indices.strides[2] == 0;

@@ -4,7 +4,7 @@
 // `key(i)`. Each row is spread over ROW_LANES neighbouring lanes.
 
 // Bit i says whether a query's key ranges hold key `first + i`.
-DEVICE unsigned long long keys_in_ranges(const Step& step, const Query& query, int first) {
+DEVICE unsigned long long keys_in_ranges(const StepView& step, const Query& query, int first) {
   const auto below = [&](int key) {
     return key - first >= 64 ? ~0ull : (1ull << max(key - first, 0)) - 1;
   };
@@ -19,7 +19,8 @@ DEVICE unsigned long long keys_in_ranges(const Step& step, const Query& query, i
 
 // A hidden key gets -inf, whatever its product was.
 template <class Kernel>
-DEVICE void adjust_row(float (&scores)[Kernel::KEYS], const Step& step, const Row& row, int first) {
+DEVICE void adjust_row(float (&scores)[Kernel::KEYS], const StepView& step, const Row& row,
+                       int first) {
   const Params& params = step.params;
   const unsigned long long in_ranges = HAS_SEGMENTS ? keys_in_ranges(step, row.query, first) : 0;
   const float slope = HAS_ALIBI ? step.slopes[row.head] : 0.0f;
@@ -43,7 +44,7 @@ DEVICE void adjust_row(float (&scores)[Kernel::KEYS], const Step& step, const Ro
 // With SCALES_LATE, a score is the product itself, and the scale's size is folded into the
 // exponential. Only its sign is left as the factor, which is nearly always 1.
 template <class Kernel>
-DEVICE void to_scores(float (&scores)[Kernel::ROWS][Kernel::KEYS], const Step& step,
+DEVICE void to_scores(float (&scores)[Kernel::ROWS][Kernel::KEYS], const StepView& step,
                       const Work& work, int first, bool is_whole) {
   const Params& params = step.params;
   unrolled<SCALES_LATE ? 0 : Kernel::ROWS * Kernel::KEYS>([&](int i) {

@@ -42,7 +42,7 @@ struct State {
 };
 
 // Where a split leaves a row's state: its values, and then its base and sum.
-DEVICE float* split_state(const Step& step, const Row& row, int split) {
+DEVICE float* split_state(const StepView& step, const Row& row, int split) {
   const long long index = row.query.first_state + row.head % GROUP * row.query.splits + split;
   return step.states + (index * KV_HEADS + row.head / GROUP) * (V_DIM + 2);
 }
@@ -50,7 +50,8 @@ DEVICE float* split_state(const Step& step, const Row& row, int split) {
 // Writes a row's output, and its `lse` from the lane that has column 0. A lane's columns come in
 // runs of RUN neighbours, and `column(c)` places them.
 template <int RUN, int COLUMNS, class Column>
-DEVICE void end_row(const Step& step, const Row& row, const State<COLUMNS>& state, Column column) {
+DEVICE void end_row(const StepView& step, const Row& row, const State<COLUMNS>& state,
+                    Column column) {
   const Params& params = step.params;
   float base = state.base * params.to_natural, sum = state.sum, factor = params.v_scale;
   if (HAS_ALIBI) base -= step.slopes[row.head] * row.query.gap;

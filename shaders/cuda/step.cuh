@@ -78,7 +78,7 @@ struct Params {
 #define AS_PARAMETER(type, name) type __restrict__ name,
 #define AS_ARGUMENT(type, name) name,
 
-struct Step {
+struct StepView {
   STEP_ARGUMENTS(AS_FIELD)
   const Params& params;
 };
@@ -87,7 +87,7 @@ struct Step {
 #define STEP_KERNEL(name, T, body)                                                               \
   extern "C" __global__ void __launch_bounds__(THREADS, 1)                                       \
       name(const List<T>* __restrict__ list, STEP_ARGUMENTS(AS_PARAMETER) const Params params) { \
-    body(Step{STEP_ARGUMENTS(AS_ARGUMENT) params}, *list);                                       \
+    body(StepView{STEP_ARGUMENTS(AS_ARGUMENT) params}, *list);                                   \
   }
 
 struct Row {
@@ -110,7 +110,7 @@ struct Work : Item {
       : Item(list[blockIdx.x / KV_HEADS]), kv_head(blockIdx.x % KV_HEADS) {}
 
   // Rows past the last repeat it, so that they address real memory. They are never stored.
-  DEVICE Row row(const Step& step, int index) const {
+  DEVICE Row row(const StepView& step, int index) const {
     const unsigned flat = first_head + min(index, rows - 1);
     const int head = kv_head * GROUP + flat % GROUP;
     return {step.queries[step.members[first_member + flat / GROUP]], head};

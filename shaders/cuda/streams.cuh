@@ -4,7 +4,7 @@
 template <int START, int ROWS, class Format>
 using Landing = Tile<START, ROWS, Format::BYTES, Format::PAD, !Format::IS_NARROW>;
 
-// Where a narrow one is widened. Without a swizzle, every address is a constant past a thread's own.
+// Where a narrow one is widened. Without a swizzle, each address is a constant past a thread's.
 template <int START, class Format>
 using Widened = Tile<START, TILE_KEYS, Format::DIM * sizeof(F16), sizeof(Codes), false>;
 

@@ -29,7 +29,7 @@ DEVICE bool shows_a_key(const Masks* rows, int count, Range keys, int tile) {
   return false;
 }
 
-DEVICE void survey_item(const Step& step, const List<Item>& list) {
+DEVICE void survey_item(const StepView& step, const List<Item>& list) {
   if (!Work::exists(list)) return;
   const Work work(list);
   const bool is_shared = heads_share_masks(step.params);

@@ -109,7 +109,8 @@ struct TensorCores {
         });
       });
       unrolled<KEYS>([&](int i) {
-        const float scale = K::GROUPS ? Keys::four_scales(scales_origin, group, i / 4).at[i % 4] : 1.0f;
+        const float scale =
+            K::GROUPS ? Keys::four_scales(scales_origin, group, i / 4).at[i % 4] : 1.0f;
         unrolled<ROWS>([&](int r) {
           scores[r][i] = group == 0 ? part[r][i] * scale : fmaf(part[r][i], scale, scores[r][i]);
         });

@@ -34,7 +34,7 @@ fn mark(value: u32) -> bool {
     return (atomicOr(&bits[value / 32u], bit) & bit) != 0u;
 }
 
-// Only the words that the list will use. Less `first`, a value outside the window is WINDOW or more.
+// Only the words that the list uses. Less `first`, a value outside the window is WINDOW or more.
 fn clear(list: u32, first: u32, thread: u32) {
     for (var i = thread; i < params.entries; i += THREADS) {
         let value = words[list + i] - first;

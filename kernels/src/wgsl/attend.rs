@@ -9,7 +9,7 @@ use super::{
     bindings::{self, INPUTS, LISTS, PerInput, SLOPES, STATES},
     input::{Bound, Input, Part},
     launch::{Kernel, MAX_MULTIPLY_ADDS, Output, RowThreads, WgslDevice, WidePlacement},
-    pieces::{Layer, Piece},
+    pieces::{WaveInputs, Piece},
     plan::Plan,
     program::{REPEATS, STAGE, WRITER},
     scratch::Scratch,
@@ -83,9 +83,9 @@ pub unsafe fn run<D: WgslDevice>(
     };
 
     for ((program, wave), list) in waves.iter().zip(&*lists) {
-        let layer = Layer { spec, wave, list: list.view(), inputs };
+        let wave_inputs = WaveInputs { spec, wave, list: list.view(), inputs };
         let program = &programs[*program];
-        let mut launcher = Launcher { layer, device, programs, program, copy: &copy, params };
+        let mut launcher = Launcher { wave_inputs, device, programs, program, copy: &copy, params };
         // SAFETY: the wave was lowered from a checked batch, and the inputs hold all it names.
         unsafe { launcher.attend(stages, states) }?;
 
@@ -117,7 +117,7 @@ fn view_or<'a>(bound: Option<Bound<'a>>, unread: View<'a, WgpuMemory>) -> View<'
 
 /// Launches prefill or decode for one wave of one layer.
 struct Launcher<'a, D: WgslDevice> {
-    layer: Layer<'a>,
+    wave_inputs: WaveInputs<'a>,
     device: &'a D,
     programs: &'a [Compiled<D>],
     /// The one of them that attends.
@@ -137,13 +137,13 @@ impl<'a, D: WgslDevice> Launcher<'a, D> {
         stages: &mut [Scratch<D>; INPUTS],
         states: &mut Scratch<D>,
     ) -> Result<(), DeviceError> {
-        if self.layer.wave.items.is_empty() {
+        if self.wave_inputs.wave.items.is_empty() {
             return Ok(());
         }
-        self.params.items_at = self.layer.wave.items_at() as u32;
-        self.params.list_places = self.layer.list_places() as u32;
+        self.params.items_at = self.wave_inputs.wave.items_at() as u32;
+        self.params.list_places = self.wave_inputs.list_places() as u32;
         self.spill(states)?;
-        for (piece, parts) in self.layer.pieces(self.device.limits()) {
+        for (piece, parts) in self.wave_inputs.pieces(self.device.limits()) {
             // SAFETY: `parts` and what was spilled cover the rows and keys of the piece's items.
             unsafe { self.launch(&piece, parts, stages, states) }?;
         }
@@ -152,8 +152,8 @@ impl<'a, D: WgslDevice> Launcher<'a, D> {
 
     /// Copies the inputs that have no binding behind the wave's states.
     fn spill(&mut self, states: &mut Scratch<D>) -> Result<(), DeviceError> {
-        let mut at = self.layer.wave.slots * slot_bytes(self.layer.spec);
-        for (input, part) in self.layer.spilled_parts() {
+        let mut at = self.wave_inputs.wave.slots * slot_bytes(self.wave_inputs.spec);
+        for (input, part) in self.wave_inputs.spilled_parts() {
             self.params.placements[input] = part.copy_to(self.copy, states.view_mut(), at)?;
             self.params.staged |= 1 << input;
             if input == LISTS {
@@ -171,7 +171,7 @@ impl<'a, D: WgslDevice> Launcher<'a, D> {
         states: &mut Scratch<D>,
         at: usize,
     ) -> Result<(), DeviceError> {
-        let Layer { spec, wave, .. } = self.layer;
+        let WaveInputs { spec, wave, .. } = self.wave_inputs;
         let [rows, tokens, heads, bytes] = lists.staged_shape();
         let keys_end = wave.tokens.iter().map(|token| token.key_end).max().unwrap_or(0);
         let index_block = spec.key_lists.map_or(1, |lists| lists.index_block);
@@ -193,8 +193,8 @@ impl<'a, D: WgslDevice> Launcher<'a, D> {
         stages: &mut [Scratch<D>; INPUTS],
         states: &mut Scratch<D>,
     ) -> Result<(), DeviceError> {
-        let (mut params, bindings) = (self.params, bindings::bindings(self.layer.spec));
-        let mut views = [self.layer.list; STATES];
+        let (mut params, bindings) = (self.params, bindings::bindings(self.wave_inputs.spec));
+        let mut views = [self.wave_inputs.list; STATES];
         let lists =
             Bound { view: states.view(), placement: params.placements[LISTS], is_staged: true };
         for (input, (part, stage)) in parts.into_iter().zip(stages).enumerate() {
@@ -221,11 +221,11 @@ impl<'a, D: WgslDevice> Launcher<'a, D> {
 
     /// Cuts a piece's workgroups into runs that no watchdog would end.
     fn dispatches(&self, Piece { items, kv_heads }: &Piece) -> Vec<Range<usize>> {
-        let (spec, tile) = (self.layer.spec, self.program.key.tile);
+        let (spec, tile) = (self.wave_inputs.spec, self.program.key.tile);
         let dims = (spec.head_dim + spec.v_head_dim).max(LEAST_COSTED_DIMS);
         let most_keys = MAX_MULTIPLY_ADDS / (tile.rows.max(LEAST_COSTED_ROWS) * dims);
         let (mut dispatches, mut groups, mut room) = (Vec::new(), 0..0, most_keys);
-        for item in &self.layer.wave.items[items.clone()] {
+        for item in &self.wave_inputs.wave.items[items.clone()] {
             let (keys, mut heads) = (item.keys().len().max(tile.keys), kv_heads.len());
             while heads > 0 {
                 if room < keys {

@@ -43,9 +43,7 @@ where
     type Plan = Plan<D>;
 
     fn features(_: &D) -> Vec<Feature> {
-        use Feature::*;
-        let later = [KeyRanges, KeyLists, Invariant, Int8, Scales, Q8_0, Q4_0];
-        [Feature::BASELINE, &later].concat()
+        Feature::of_gpus()
     }
 
     fn operators(_: &D) -> Operators<D> {

@@ -25,14 +25,14 @@ pub struct Piece {
 }
 
 /// One wave with one layer's inputs.
-pub struct Layer<'a> {
+pub struct WaveInputs<'a> {
     pub spec: &'a Spec,
     pub wave: &'a Wave,
     pub list: View<'a, WgpuMemory>,
     pub inputs: PerInput<Input<'a>>,
 }
 
-impl<'a> Layer<'a> {
+impl<'a> WaveInputs<'a> {
     /// The keys that each of the layer's lists has room for, which may be fewer than were planned.
     pub fn list_places(&self) -> usize {
         let lists = self.spec.key_lists.zip(self.inputs[LISTS]);

@@ -10,7 +10,7 @@ use super::{
     records::Wave,
     scratch::{Scratch, scratch_budget},
     tiling::slot_bytes,
-    waves::{Room, Step},
+    waves::{Room, Dealer},
 };
 use crate::{CheckedBatch, Compiled, Phase, Role, Spec, work::Work};
 
@@ -55,8 +55,8 @@ impl<D: WgslDevice> Plan<D> {
                 slot_bytes: slot_bytes(spec),
                 token_bytes,
             };
-            let step = Step::new(spec, batch, work, phase, policy.kernel(phase).shared_rows);
-            waves.extend(step.waves(room).into_iter().map(|wave| (program, wave)));
+            let dealer = Dealer::new(spec, batch, work, phase, policy.kernel(phase).shared_rows);
+            waves.extend(dealer.waves(room).into_iter().map(|wave| (program, wave)));
         }
 
         let scratch = |wave: &Wave| wave.slots * slot_bytes(spec) + wave.tokens.len() * token_bytes;

@@ -6,7 +6,7 @@ use heedful_hal::wgpu::WgpuLimits;
 
 use super::tiling::decode_rows;
 use crate::{
-    KernelKey, Spec,
+    KernelKey, KeyLists, Spec,
     work::{Joins, KernelPolicy, Policy},
 };
 
@@ -23,6 +23,17 @@ pub const SPLIT_KEYS: RangeInclusive<usize> = 256..=8192;
 /// One length must serve an invariant row in decode, which wants many workgroups, and in prefill,
 /// which wants few states.
 const INVARIANT_SPLIT_KEYS: usize = 2048;
+
+/// What prefill and decode need of `spec`. Reduce adds the sinks, and the rest is the plan's.
+pub fn compiled_in(spec: &Spec) -> Spec {
+    Spec {
+        sinks: false,
+        invariant: false,
+        key_ranges: spec.key_ranges.map(|_| 0),
+        key_lists: spec.key_lists.map(|lists| KeyLists { entries: 0, ..lists }),
+        ..*spec
+    }
+}
 
 /// The policy for a plan with these programs, one of which may be missing.
 pub fn policy(

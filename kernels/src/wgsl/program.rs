@@ -2,8 +2,8 @@
 
 use heedful_hal::{DeviceError, wgpu::WgpuLimits};
 
-use super::{records::Token, tiling};
-use crate::{Bucket, DType, KernelKey, KeyLists, Operation, Role, Spec, Tiles};
+use super::{policy, records::Token, tiling};
+use crate::{Bucket, DType, KernelKey, Operation, Role, Spec, Tiles};
 
 const MAX_WAVE_TOKENS: usize = 1 << 16;
 
@@ -68,14 +68,7 @@ fn attend_keys(
     bucket: &Bucket,
     tiles: &Tiles,
 ) -> Result<Vec<KernelKey>, DeviceError> {
-    // Reduce adds the sinks, and the rest matter only to the plan.
-    let attending = Spec {
-        sinks: false,
-        invariant: false,
-        key_ranges: spec.key_ranges.map(|_| 0),
-        key_lists: spec.key_lists.map(|lists| KeyLists { entries: 0, ..lists }),
-        ..*spec
-    };
+    let attending = policy::compiled_in(spec);
     let key = |role, tile, axes| {
         let axes = if limits.static_shapes { axes } else { Bucket::default() };
         KernelKey::new(role, attending).with_tile(tile).with_bucket(axes)

@@ -27,8 +27,8 @@ pub struct Room {
     pub token_bytes: usize,
 }
 
-/// The share of a planned step that one kernel serves.
-pub struct Step<'a> {
+/// Deals out into waves the share of a planned step that one kernel serves.
+pub struct Dealer<'a> {
     spec: &'a Spec,
     batch: &'a CheckedBatch,
     work: &'a Work,
@@ -39,7 +39,7 @@ pub struct Step<'a> {
     jobs: Vec<(&'a Job, Range<usize>)>,
 }
 
-impl<'a> Step<'a> {
+impl<'a> Dealer<'a> {
     pub fn new(
         spec: &'a Spec,
         batch: &'a CheckedBatch,
