@@ -25,8 +25,9 @@ import workloads
 
 HERE = Path(__file__).resolve().parent
 HEEDFUL, TESTS = str(HERE / "heedful"), str(HERE / "cuda-tests")
-# Seconds. The checks run side by side and each benchmark alone, so these add up to 460.
-DEVICES_LIMIT, CHECKS_LIMIT, BENCH_LIMIT, TORCH_LIMIT = 20, 220, 140, 80
+# Seconds. The checks run side by side and each benchmark alone, so with two of wgpu's these add up
+# to 460.
+DEVICES_LIMIT, CHECKS_LIMIT, BENCH_LIMIT, TORCH_LIMIT, WGPU_LIMIT = 10, 200, 130, 70, 25
 # The exit code of a step that lacks what it needs.
 COULD_NOT_RUN = 77
 
@@ -45,6 +46,9 @@ class Step:
                 with suppress(ValueError):
                     lines.append(json.loads(line))
         return lines
+
+    def by_name(self) -> dict[str, dict[str, Any]]:
+        return {line["name"]: line for line in self.json_lines() if "name" in line}
 
 
 def run(name: str, command: list[str], limit: int) -> Step:
@@ -81,12 +85,15 @@ def prepare_environment(scratch: Path) -> None:
     os.environ.setdefault("VK_ADD_DRIVER_FILES", str(manifest))
 
 
+def bench(shapes: Path, device: str) -> list[str]:
+    return [HEEDFUL, "bench", str(shapes), "--device", device, "--seconds", "0.2", "--json"]
+
+
 def run_checks(emulated: bool, failures: Path, shapes: Path) -> list[Step]:
     # Sixteen specs meet every feature, and compiling them takes most of the time.
     in_full = ["--cases", "128", "--cases-per-spec", "8", "--strict"]
     cases = ["--cases", "8", "--waive", "real-sizes"] if emulated else in_full
     verify = [HEEDFUL, "verify", *cases, "--out-dir", str(failures)]
-    bench = [HEEDFUL, "bench", str(shapes), "--device", "cuda", "--seconds", "0.1"]
     commands = {
         "primitives against the PTX ISA": [TESTS, "primitives::"],
         "the device": [TESTS, "device::", "--test-threads", "1"],
@@ -94,8 +101,9 @@ def run_checks(emulated: bool, failures: Path, shapes: Path) -> list[Step]:
         "head sizes, tiles and layouts": [TESTS, "attention::", "--skip", "the_suite_passes"],
         "quantized formats": [TESTS, "formats::"],
         "long sums and invariance": [TESTS, "long_sums::"],
+        "the delta rule and its convolution": [TESTS, "recurrent::"],
         # This also leaves the benchmark's programs in the disk cache.
-        "the workloads, without graphs": bench,
+        "the workloads, without graphs": bench(shapes, "cuda"),
         "verify on cuda": [*verify, "--device", "cuda"],
         "verify on wgpu": [*verify, "--device", "wgpu"],
         "PyTorch's CUDA tensors": [sys.executable, str(HERE / "cuda_checks.py")],
@@ -105,7 +113,8 @@ def run_checks(emulated: bool, failures: Path, shapes: Path) -> list[Step]:
     if sanitizer and not emulated:
         for tool in ("memcheck", "racecheck", "synccheck"):
             options = ["--tool", tool, "--error-exitcode", "1"]
-            commands[f"compute-sanitizer {tool}"] = [sanitizer, *options, TESTS, "neither_layout"]
+            for test in ("neither_layout", "agree_with_the_cpu"):
+                commands[f"compute-sanitizer {tool}: {test}"] = [sanitizer, *options, TESTS, test]
     else:
         skipped.append(Step("compute-sanitizer", "not run: it needs the CUDA toolkit and a GPU"))
     with ThreadPoolExecutor(len(commands)) as pool:
@@ -113,13 +122,13 @@ def run_checks(emulated: bool, failures: Path, shapes: Path) -> list[Step]:
     return [future.result() for future in started] + skipped
 
 
+def cell(value: float | None, divisor: float | None = 1.0) -> str:
+    return f"{value / divisor:.3g}" if value and divisor else "-"
+
+
 def speed_table(names: list[str], ours: Step, torch: Step) -> list[str]:
-    mine, theirs = ({line["name"]: line for line in step.json_lines()} for step in (ours, torch))
+    mine, theirs = ours.by_name(), torch.by_name()
     bandwidth = theirs.get("copy", {}).get("gbytes_per_s")
-
-    def cell(value: float | None, divisor: float | None = 1.0) -> str:
-        return f"{value / divisor:.3g}" if value and divisor else "-"
-
     rows = [
         f"A copy moves {cell(bandwidth, 1000)} TB/s.",
         f"Times are medians in ms a layer, from graphs of {workloads.LAYERS} layers on both sides.",
@@ -136,6 +145,20 @@ def speed_table(names: list[str], ours: Step, torch: Step) -> list[str]:
     return rows
 
 
+def wgpu_table(devices: Step, default: Step, plain: Step) -> list[str]:
+    adapter = next((line for line in devices.json_lines() if line["device"] == "wgpu"), {})
+    rows = [
+        f"\nOn wgpu, with planning. Its matrices: {adapter.get('matrices', 'unknown')}.\n",
+        "| Workload | TFLOP/s | GB/s | Speed-up on the plain kernel |",
+        "|---|---|---|---|",
+    ]
+    for name, line in default.by_name().items():
+        rate, without = line.get("gflops"), plain.by_name().get(name, {}).get("gflops")
+        cells = [name, cell(rate, 1000), cell(line.get("gbytes_per_s")), cell(rate, without)]
+        rows.append(f"| {' | '.join(cells)} |")
+    return rows
+
+
 def report(steps: list[Step], speeds: list[str], emulated: bool) -> str:
     lines = ["# Heedful on a GPU host (report format 2)\n"]
     if emulated:
@@ -148,21 +171,29 @@ def report(steps: list[Step], speeds: list[str], emulated: bool) -> str:
 
 
 def run_all(out: Path) -> int:
+    def saved(name: str, shapes: list[workloads.Workload]) -> Path:
+        (out / name).write_text(json.dumps(shapes))
+        return out / name
+
     devices = run("devices", [HEEDFUL, "devices", "--json"], DEVICES_LIMIT)
     emulated = any(d["device"] == "cuda" and d.get("emulated") for d in devices.json_lines())
-    dense = workloads.dense(emulated)
-    shapes = dense + workloads.sparse_and_quantized(emulated)
-    path, dense_path = out / "workloads.json", out / "dense.json"
-    path.write_text(json.dumps(shapes))
-    dense_path.write_text(json.dumps(dense))
+    dense, linear = workloads.dense(emulated), workloads.linear(emulated)
+    shapes = dense + workloads.sparse_and_quantized(emulated) + linear
+    path = saved("workloads.json", shapes)
     checks = run_checks(emulated, out, path)
 
     ours = run("Heedful's graphs", ["env", f"HEEDFUL_CUDA_TIME={path}", TESTS], BENCH_LIMIT)
-    peer = [sys.executable, str(HERE / "torch_peer.py"), str(dense_path)]
+    peer = [sys.executable, str(HERE / "torch_peer.py"), str(saved("dense.json", dense))]
     torch = run("PyTorch's graphs", [*peer, "cpu" if emulated else "cuda"], TORCH_LIMIT)
 
-    steps = [devices, *checks, ours, torch]
+    prefills = workloads.prefills_for_wgpu(emulated)
+    wgpu = run("wgpu", bench(saved("wgpu.json", prefills + linear), "wgpu"), WGPU_LIMIT)
+    plainly = ["env", "HEEDFUL_WGPU=no-matrices", *bench(saved("plain.json", prefills), "wgpu")]
+    plain = run("wgpu without matrices", plainly, WGPU_LIMIT)
+
+    steps = [devices, *checks, ours, torch, wgpu, plain]
     speeds = speed_table([shape["name"] for shape in shapes], ours, torch)
+    speeds += wgpu_table(devices, wgpu, plain)
     unfinished = out / "report.md.part"
     unfinished.write_text(report(steps, speeds, emulated))
     print(f"The report is {unfinished.replace(out / 'report.md')}")

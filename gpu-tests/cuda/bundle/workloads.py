@@ -63,3 +63,27 @@ def sparse_and_quantized(emulated: bool) -> list[Workload]:
         varied(prefill, "invariant", invariant=True),
         varied(latent, "listed", v_head_dim=512, latent=True, key_lists=lists),
     ]
+
+
+def linear(emulated: bool) -> list[Workload]:
+    """Qwen3.5's delta rule and its convolution, on a prompt and on decodes."""
+    heads, dim, prompt, decodes = (1, 16, 20, 2) if emulated else (16, 128, 2048, 64)
+    rule = {"k_heads": heads, "v_heads": 2 * heads, "k_dim": dim, "v_dim": dim}
+    specs = {
+        "delta_rule": {**rule, "normalize_qk": True},
+        "causal_conv": {"channels": 4 * heads * dim, "width": 4},
+    }
+    steps = {f"1x{prompt}": [[prompt, prompt]], f"{decodes}x1": [[1, prompt]] * decodes}
+    shared = {"dtype": "bf16", "layers": LAYERS}
+    return [
+        {"name": f"{operation}-{step}", "operation": operation, **spec, **shared, "seqs": seqs}
+        for operation, spec in specs.items()
+        for step, seqs in steps.items()
+    ]
+
+
+def prefills_for_wgpu(emulated: bool) -> list[Workload]:
+    """Those that its matrices serve, small enough for the plain kernel to be timed on them too."""
+    heads, tokens = ((2, 1, 32), 48) if emulated else ((32, 8, 128), 2048)
+    plain = {**workload(heads, 1, tokens, tokens), "layers": 2}
+    return [plain, varied(plain, "bf16", dtype="bf16"), varied(plain, "q8_0", kv_dtype="q8_0")]
