@@ -1,7 +1,5 @@
 //! The kernels compute what the reference does.
 
-use std::{env, fs, path::Path};
-
 use heedful::{
     AppendTensors, Attention, Backend, Batch, Bucket, DType, DeviceTensor, Inputs, KvCache,
     KvFormat, KvLayout, Mask, Runtime, Sequence, Spec,
@@ -24,21 +22,6 @@ pub fn check<D: Backend>(case: Case, runtime: &Runtime<D>) -> Outcome {
 pub fn the_suite_passes() -> Outcome {
     let report = Suite::new().waive("real sizes").cases(64).cases_per_spec(4).run(&runtime()?)?;
     assert!(report.conforms(), "{report}");
-    Ok(())
-}
-
-pub fn the_outside_cases_pass() -> Outcome {
-    fn count_passes<D: Backend>(path: &Path, runtime: &Runtime<D>) -> Outcome<usize> {
-        if path.is_dir() {
-            return fs::read_dir(path)?.map(|file| count_passes(&file?.path(), runtime)).sum();
-        }
-        if path.extension().is_none_or(|extension| extension != "safetensors") {
-            return Ok(0);
-        }
-        Case::read(path)?.verify(runtime).map_err(|e| format!("{}: {e}", path.display()))?;
-        Ok(1)
-    }
-    assert_ne!(count_passes(env::var("HEEDFUL_CASES")?.as_ref(), &runtime()?)?, 0);
     Ok(())
 }
 

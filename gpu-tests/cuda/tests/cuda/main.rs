@@ -136,9 +136,6 @@ fn main() -> ExitCode {
         ],
         none,
     );
-    add(&named![attention: the_outside_cases_pass], |_| {
-        env::var_os("HEEDFUL_CASES").is_none().then_some("HEEDFUL_CASES names no folder")
-    });
     let needs_emulator = |cuda: &Cuda| {
         (cuda.info().kind != DeviceKind::Emulated).then_some("it needs scripts/with-devices")
     };

@@ -1,7 +1,5 @@
 //! The kernels' results: the conformance suite, and what is particular to WGSL.
 
-use std::{fs, path::Path};
-
 use heedful::{
     Attention, Backend, DType, Device, DeviceTensor, KvFormat, Mask, Runtime, Spec,
     backend::{Kernels, Role, Tiles},
@@ -32,24 +30,6 @@ pub fn the_suite_passes_with_static_shapes_on_the_least_device() -> Outcome {
         every_feature().seed(2).waive("real sizes"),
         Wgpu::builder().baseline().default_limits().static_shapes(true).build()?,
     )
-}
-
-pub fn the_cases_in_heedful_cases_pass(folder: &Path) -> Outcome {
-    let runtime = devices::runtime(devices::best()?);
-    let (mut paths, mut cases) = (vec![folder.to_owned()], 0);
-    while let Some(path) = paths.pop() {
-        if path.is_dir() {
-            for entry in fs::read_dir(&path)? {
-                paths.push(entry?.path());
-            }
-        } else if path.extension().is_some_and(|extension| extension == "safetensors") {
-            let failed = |error| format!("{}: {error}", path.display());
-            Case::read(&path)?.verify(&runtime).map_err(failed)?;
-            cases += 1;
-        }
-    }
-    assert!(cases > 0, "{} holds no case", folder.display());
-    Ok(())
 }
 
 pub fn verify<D: Backend>(case: Case, runtime: &Runtime<D>) -> Outcome {

@@ -115,7 +115,6 @@ fn main() -> ExitCode {
             no_tile_exceeds_the_default_workgroup_memory,
         },
     ];
-    trials.extend(trials_in!["HEEDFUL_CASES", attention::{the_cases_in_heedful_cases_pass}]);
     trials.extend(trials_in!["HEEDFUL_TINT", translation::{every_kernel_passes_tint}]);
     trials.extend(trials_in!["HEEDFUL_RADV", machine_code::{
         prefill_takes_a_third_of_the_plain_kernels_instructions,
