@@ -32,7 +32,8 @@ pub trait Tested: StateSpec {
 impl Tested for DeltaSpec {
     fn forms(&self) -> Vec<Form> {
         let Self { k_heads, v_heads, k_dim, v_dim, dtype, .. } = *self;
-        let (key, gates) = ((k_dim as f32).sqrt().recip(), if self.gate == Gate::Channel { k_dim } else { 1 });
+        let (key, gates) =
+            ((k_dim as f32).sqrt().recip(), if self.gate == Gate::Channel { k_dim } else { 1 });
         vec![
             (dtype, vec![TOKENS, k_heads, k_dim], [-1.0, 1.0]),
             (dtype, vec![TOKENS, k_heads, k_dim], [-key, key]),
@@ -50,8 +51,13 @@ impl Tested for DeltaSpec {
         (given, initial): (&[Tensor<'a, D::Memory>], Option<Tensor<'a, D::Memory>>),
         [out, states]: [TensorMut<'a, D::Memory>; 2],
     ) -> Result<()> {
-        let (g, beta) = ((self.gate != Gate::None).then_some(given[3]), self.beta.then_some(given[4]));
-        plan.run(DeltaInputs { g, beta, initial, ..DeltaInputs::new(given[0], given[1], given[2]) }, out, states)
+        let (g, beta) =
+            ((self.gate != Gate::None).then_some(given[3]), self.beta.then_some(given[4]));
+        plan.run(
+            DeltaInputs { g, beta, initial, ..DeltaInputs::new(given[0], given[1], given[2]) },
+            out,
+            states,
+        )
     }
 }
 
@@ -59,9 +65,15 @@ impl Tested for ConvSpec {
     fn forms(&self) -> Vec<Form> {
         let Self { channels, width, dtype, .. } = *self;
         let by_token = vec![TOKENS, channels];
-        [by_token.clone(), vec![channels, width], vec![channels], by_token, vec![SLOTS, width - 1, channels]]
-            .map(|shape| (dtype, shape, [-2.0, 2.0]))
-            .into()
+        [
+            by_token.clone(),
+            vec![channels, width],
+            vec![channels],
+            by_token,
+            vec![SLOTS, width - 1, channels],
+        ]
+        .map(|shape| (dtype, shape, [-2.0, 2.0]))
+        .into()
     }
 
     fn run<'a, D: Backend>(
@@ -93,7 +105,11 @@ impl<D: Backend, S: Tested> Loaded<D, S> {
         Ok(Self { spec, inputs, outputs: [out, states] })
     }
 
-    pub fn run(&mut self, plan: &mut StatePlan<D, S>, initial: Option<&DeviceTensor<D>>) -> Result<()> {
+    pub fn run(
+        &mut self,
+        plan: &mut StatePlan<D, S>,
+        initial: Option<&DeviceTensor<D>>,
+    ) -> Result<()> {
         let inputs = Vec::from_iter(self.inputs.iter().map(DeviceTensor::view));
         let outputs = self.outputs.each_mut().map(DeviceTensor::view_mut);
         self.spec.run(plan, (&inputs, initial.map(DeviceTensor::view)), outputs)
@@ -119,15 +135,22 @@ pub fn batch() -> StateBatch {
 }
 
 /// The output and the pool after [`batch`], which may start from a copy of the pool.
-pub fn results<D: Backend>(runtime: &Runtime<D>, spec: impl Tested, has_initial: bool) -> Outcome<[Vec<f32>; 2]> {
+pub fn results<D: Backend>(
+    runtime: &Runtime<D>,
+    spec: impl Tested,
+    has_initial: bool,
+) -> Outcome<[Vec<f32>; 2]> {
     let device = runtime.device();
-    let (mut layer, Loaded { outputs: [_, copy], .. }) = (Loaded::new(device, spec)?, Loaded::new(device, spec)?);
-    layer.run(&mut Recurrence::new(runtime, spec)?.plan(&batch())?, has_initial.then_some(&copy))?;
+    let (mut layer, Loaded { outputs: [_, copy], .. }) =
+        (Loaded::new(device, spec)?, Loaded::new(device, spec)?);
+    layer
+        .run(&mut Recurrence::new(runtime, spec)?.plan(&batch())?, has_initial.then_some(&copy))?;
     layer.results(device)
 }
 
 fn agrees_with_the_cpu<D: Backend>(runtime: &Runtime<D>, spec: impl Tested) -> Outcome {
-    let (found, expected) = (results(runtime, spec, false)?, results(&Runtime::cpu()?, spec, false)?);
+    let (found, expected) =
+        (results(runtime, spec, false)?, results(&Runtime::cpu()?, spec, false)?);
     // The two may round to neighbours.
     let tolerance = match spec.forms()[0].0 {
         DType::F16 => 1e-3,
@@ -137,7 +160,10 @@ fn agrees_with_the_cpu<D: Backend>(runtime: &Runtime<D>, spec: impl Tested) -> O
     for (found, expected) in found.iter().zip(&expected) {
         let rms = (expected.iter().map(|x| x * x).sum::<f32>() / expected.len() as f32).sqrt();
         for (index, (a, b)) in found.iter().zip(expected).enumerate() {
-            assert!((a - b).abs() <= tolerance * (b.abs() + rms), "{spec:?}: {a} at {index}, not {b}");
+            assert!(
+                (a - b).abs() <= tolerance * (b.abs() + rms),
+                "{spec:?}: {a} at {index}, not {b}"
+            );
         }
     }
     assert!(results(runtime, spec, true)? == found, "a second pool changes a bit of {spec:?}");
@@ -153,12 +179,19 @@ pub fn awkward_conv() -> ConvSpec {
     ConvSpec { bias: true, ..ConvSpec::new(301, 4, DType::BF16) }
 }
 
-pub fn heads_and_widths_of_every_size_agree_with_the_cpu<D: Backend>(runtime: &Runtime<D>) -> Outcome {
+pub fn heads_and_widths_of_every_size_agree_with_the_cpu<D: Backend>(
+    runtime: &Runtime<D>,
+) -> Outcome {
     let (head_map, state_order) = (HeadMap::Tiled, StateOrder::ValueMajor);
     for spec in [
         awkward_delta(),
         DeltaSpec { gate: Gate::Channel, state_order, ..DeltaSpec::new(1, 1, 256, 18, DType::F32) },
-        DeltaSpec { gate: Gate::None, beta: false, head_map, ..DeltaSpec::new(2, 4, 1, 1, DType::BF16) },
+        DeltaSpec {
+            gate: Gate::None,
+            beta: false,
+            head_map,
+            ..DeltaSpec::new(2, 4, 1, 1, DType::BF16)
+        },
     ] {
         agrees_with_the_cpu(runtime, spec)?;
     }
@@ -173,7 +206,8 @@ pub fn heads_and_widths_of_every_size_agree_with_the_cpu<D: Backend>(runtime: &R
 fn real_specs() -> ([DeltaSpec; 3], ConvSpec) {
     let qwen = DeltaSpec { normalize_qk: true, ..DeltaSpec::new(16, 32, 128, 128, DType::BF16) };
     let kimi = DeltaSpec { gate: Gate::Channel, state_order: StateOrder::ValueMajor, ..qwen };
-    let largest = DeltaSpec { gate: Gate::Channel, k_dim: 256, v_dim: 256, dtype: DType::F32, ..qwen };
+    let largest =
+        DeltaSpec { gate: Gate::Channel, k_dim: 256, v_dim: 256, dtype: DType::F32, ..qwen };
     ([qwen, kimi, largest], ConvSpec::new(8192, 4, DType::BF16))
 }
 

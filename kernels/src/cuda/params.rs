@@ -38,7 +38,11 @@ impl Layout {
         aligned_address(name, "its format", stored.alignment(), operand.view).map(|_| layout)
     }
 
-    pub fn if_given(name: &str, dtype: DType, operand: Option<Input<'_>>) -> Result<Self, DeviceError> {
+    pub fn if_given(
+        name: &str,
+        dtype: DType,
+        operand: Option<Input<'_>>,
+    ) -> Result<Self, DeviceError> {
         operand.map_or(Ok(Self::default()), |operand| Self::of(name, dtype, operand))
     }
 }

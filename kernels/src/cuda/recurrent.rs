@@ -232,7 +232,8 @@ impl<D: Device<Memory = CudaMemory>, O: Recurrent> OperatorPlan<D, O> for Plan<D
         }
         let mut nothing = no_memory();
         let states = tensors.states.as_mut().map(|states| states.view.reborrow());
-        let mut outputs = [tensors.out.view.reborrow(), states.unwrap_or(ViewMut::new(&mut nothing))];
+        let mut outputs =
+            [tensors.out.view.reborrow(), states.unwrap_or(ViewMut::new(&mut nothing))];
         let grid = [self.blocks as u32, 1, 1];
         // SAFETY: the table names only tokens and slots of the batch, which the caller says that the
         // tensors hold, and that no two sequences write. The blocks of one have columns of their own.

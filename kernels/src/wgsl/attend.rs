@@ -9,7 +9,7 @@ use super::{
     bindings::{self, INPUTS, LISTS, PerInput, SLOPES, STATES},
     input::{Bound, Input, Part},
     launch::{Kernel, MAX_MULTIPLY_ADDS, Output, RowThreads, WgslDevice, WidePlacement},
-    pieces::{WaveInputs, Piece},
+    pieces::{Piece, WaveInputs},
     plan::Plan,
     program::{REPEATS, STAGE, WRITER},
     scratch::Scratch,

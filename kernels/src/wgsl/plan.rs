@@ -10,7 +10,7 @@ use super::{
     records::Wave,
     scratch::{Scratch, scratch_budget},
     tiling::slot_bytes,
-    waves::{Room, Dealer},
+    waves::{Dealer, Room},
 };
 use crate::{CheckedBatch, Compiled, Phase, Role, Spec, work::Work};
 

@@ -91,7 +91,8 @@ pub fn no_default_kernel_spills_or_crowds_a_simd(driver: &Path) -> Outcome {
         sources.push((format!("{key:?}"), WgslSource::source(&target, &key)?));
     }
     let recurrent = linear::real_sources(&target)?.into_iter().zip(0..);
-    sources.extend(recurrent.map(|(source, index)| (format!("Linear attention's {index}"), source)));
+    sources
+        .extend(recurrent.map(|(source, index)| (format!("Linear attention's {index}"), source)));
     for (name, source) in sources {
         let listing = Listing::of(driver, &source.module())?;
         let [spilled, scratch, subgroups] = ["Spilled VGPRs", "Scratch size", "Subgroups per SIMD"]

@@ -7,7 +7,12 @@ use heedful::{
 };
 use heedful_conformance::{Case, Check, HostTensor, Suite};
 
-use crate::{Outcome, attention::{passes, verify}, devices, watched::Watched};
+use crate::{
+    Outcome,
+    attention::{passes, verify},
+    devices,
+    watched::Watched,
+};
 
 /// For each of prefill's tiles, whether its kernel uses matrices.
 fn use_matrices(device: &Wgpu, spec: Spec) -> Outcome<Vec<bool>> {

@@ -46,7 +46,9 @@ fn every_kernel() -> Outcome<Vec<(String, WgslSource)>> {
     use Operation::{AppendKeys, AppendValues, Attend, Merge};
     let (bucket, tiles) = (Bucket::new(4, 64, 64, 1024), Tiles::default());
     let recurrent = linear::real_sources(&devices::least()?)?.into_iter().zip(0..);
-    let mut all = Vec::from_iter(recurrent.map(|(source, index)| (format!("Linear attention's {index}"), source)));
+    let mut all = Vec::from_iter(
+        recurrent.map(|(source, index)| (format!("Linear attention's {index}"), source)),
+    );
     for device in [Wgpu::builder().without_matrices().default_limits().build()?, devices::least()?]
     {
         let mut keys = BTreeSet::new();
@@ -74,7 +76,8 @@ pub fn every_kernel_translates_to_msl_and_hlsl() -> Outcome {
 
 /// `packages` is a folder in which npm has installed `webgpu`.
 pub fn every_kernel_passes_tint(packages: &Path) -> Outcome {
-    let modules = Vec::from_iter(every_kernel()?.into_iter().map(|(name, source)| (name, source.text())));
+    let modules =
+        Vec::from_iter(every_kernel()?.into_iter().map(|(name, source)| (name, source.text())));
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tint.mjs");
     let mut node = Command::new("node").args([&script, packages]).stdin(Stdio::piped()).spawn()?;
     serde_json::to_writer(

@@ -8,7 +8,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use heedful_hal::DeviceError;
 
-use super::launch::{INPUTS, Launcher, Tensors, Params, Written, slots_of, tokens_of};
+use super::launch::{INPUTS, Launcher, Params, Tensors, Written, slots_of, tokens_of};
 use crate::{
     CheckedStateSequence, Operand,
     linear::items::tiles,
@@ -84,15 +84,19 @@ impl<D: WgslDevice> Detour<D> {
             let fits = |tokens: Range<usize>| {
                 let parts = tensors.parts(&[row..row + 1, tokens.clone()]);
                 let is_affordable = |part: &Part<'_>| part.is_affordable(device.limits());
-                tokens.len() <= most && parts[..tensors.by_token].iter().flatten().all(is_affordable)
+                tokens.len() <= most
+                    && parts[..tensors.by_token].iter().flatten().all(is_affordable)
             };
             let mut pieces = Vec::from_iter(runs_that_fit(done..first + after as usize, fits));
             // With no tokens, a launch still brings the state to where it is carried.
             pieces.extend((after == 0 && slot.is_some()).then_some(done..done));
             for tokens in pieces {
                 let (region, mut inputs) = ([row..row + 1, tokens.clone()], [None; INPUTS]);
-                for (index, (part, scratch)) in tensors.parts(&region).iter().zip(&mut self.inputs).enumerate() {
-                    inputs[index] = part.as_ref().map(|part| part.bind(stage, scratch)).transpose()?;
+                for (index, (part, scratch)) in
+                    tensors.parts(&region).iter().zip(&mut self.inputs).enumerate()
+                {
+                    inputs[index] =
+                        part.as_ref().map(|part| part.bind(stage, scratch)).transpose()?;
                 }
                 self.out.reserve(device, tokens.len().max(1) * token_bytes, "a token's outputs")?;
                 let from = if start.is_some() { 0 } else { u32::MAX };
@@ -108,11 +112,14 @@ impl<D: WgslDevice> Detour<D> {
                 let outputs = [self.out.view_mut(), self.states.view_mut()];
                 // SAFETY: the parts cover these tokens, and the scratch has room for their outputs
                 // and for both states.
-                unsafe { launcher.launch(tiles(tokens.len(), extent.tile), inputs, outputs, params) }?;
+                unsafe {
+                    launcher.launch(tiles(tokens.len(), extent.tile), inputs, outputs, params)
+                }?;
                 done = tokens.end;
                 copy_out(unstage, (&self.out, output), &mut tensors.out, region)?;
             }
-            if let Some((slot, pool)) = slot.map(|slot| slot as usize).zip(tensors.states.as_mut()) {
+            if let Some((slot, pool)) = slot.map(|slot| slot as usize).zip(tensors.states.as_mut())
+            {
                 let region = [slot..slot + 1, 0..pool.operand.shape[1]];
                 copy_out(unstage, (&self.states, saved), pool, region)?;
             }

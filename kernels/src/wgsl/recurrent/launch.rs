@@ -91,7 +91,11 @@ impl<'a> Tensors<'a> {
     pub fn parts(&self, tokens: &[Range<usize>; 2]) -> [Option<Part<'a>>; INPUTS] {
         array::from_fn(|index| {
             let input = self.inputs[index]?;
-            Some(if index < self.by_token { tokens_of(input, tokens.clone()) } else { input.whole() })
+            Some(if index < self.by_token {
+                tokens_of(input, tokens.clone())
+            } else {
+                input.whole()
+            })
         })
     }
 
@@ -117,7 +121,8 @@ impl<'a> Tensors<'a> {
             hull(busy().map(|each| span(each.row, 1))),
             hull(busy().map(|each| span(each.first_token, each.tokens))),
         ];
-        let saves = run.iter().flat_map(|each| each.saves(self.batch)).map(|save| save.slot as usize);
+        let saves =
+            run.iter().flat_map(|each| each.saves(self.batch)).map(|save| save.slot as usize);
         let slots = hull(starts().chain(saves).map(|slot| slot..slot + 1));
 
         let mut inputs = [None; INPUTS];

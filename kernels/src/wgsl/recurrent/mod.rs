@@ -80,7 +80,11 @@ impl<D: WgslDevice, O: Recurrent> Plan<D, O> {
     /// # Safety
     ///
     /// As for [`OperatorPlan::run`].
-    unsafe fn queue(&mut self, device: &D, args: O::Args<'_, WgpuMemory>) -> Result<(), DeviceError> {
+    unsafe fn queue(
+        &mut self,
+        device: &D,
+        args: O::Args<'_, WgpuMemory>,
+    ) -> Result<(), DeviceError> {
         let [kernel, stage, unstage] =
             [MAIN, STAGE, UNSTAGE].map(|index| Kernel::new(device, &self.programs[index]));
         let (mut tensors, extent) = (self.spec.tensors(args), self.spec.extent());
@@ -89,7 +93,8 @@ impl<D: WgslDevice, O: Recurrent> Plan<D, O> {
         let fits = |run| tensors.in_place(&sequences[run], &extent, device.limits()).is_some();
         for run in Vec::from_iter(runs_that_fit(0..sequences.len(), fits)) {
             let run = &sequences[run];
-            let items: usize = run.iter().map(|each| tiles(each.tokens as usize, extent.tile)).sum();
+            let items: usize =
+                run.iter().map(|each| tiles(each.tokens as usize, extent.tile)).sum();
             match tensors.in_place(run, &extent, device.limits()) {
                 // SAFETY: these are the run's items, and the caller vouches for its batch.
                 Some(placed) => unsafe {

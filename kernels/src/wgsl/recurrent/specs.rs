@@ -72,7 +72,8 @@ impl Recurrent for DeltaSpec {
     fn tensors<'a>(&self, args: DeltaArgs<'a, WgpuMemory>) -> Tensors<'a> {
         let DeltaArgs { batch, q, k, v, g, beta, scale, initial, out, states } = args;
         let [q, k, v] = [q, k, v].map(|input| Some(Input::new(input, self.dtype)));
-        let [g, beta, initial] = [g, beta, initial].map(|input| Some(Input::new(input?, DType::F32)));
+        let [g, beta, initial] =
+            [g, beta, initial].map(|input| Some(Input::new(input?, DType::F32)));
         let out = Written { operand: out, dtype: self.dtype };
         let states = states.map(|operand| Written { operand, dtype: DType::F32 });
         let inputs = [q, k, v, g, beta];
@@ -91,16 +92,22 @@ impl Recurrent for ConvSpec {
     }
 
     fn extent(&self) -> Extent {
-        Extent { tile: CONV_TILE, groups: self.channels.div_ceil(4 * THREADS), token_work: WORK_PER_ELEMENT * self.channels,
-        state_shape: [self.width - 1, self.channels, 1], state_dtype: self.dtype }
+        Extent {
+            tile: CONV_TILE,
+            groups: self.channels.div_ceil(4 * THREADS),
+            token_work: WORK_PER_ELEMENT * self.channels,
+            state_shape: [self.width - 1, self.channels, 1],
+            state_dtype: self.dtype,
+        }
     }
 
     fn tensors<'a>(&self, args: ConvArgs<'a, WgpuMemory>) -> Tensors<'a> {
         let ConvArgs { batch, x, weight, bias, initial, out, states } = args;
-        let [x, weight, bias, initial] =
-            [Some(x), Some(weight), bias, initial].map(|input| Some(Input::new(input?, self.dtype)));
+        let [x, weight, bias, initial] = [Some(x), Some(weight), bias, initial]
+            .map(|input| Some(Input::new(input?, self.dtype)));
         let written = |operand| Written { operand, dtype: self.dtype };
-        let (inputs, out, states) = ([x, weight, bias, None, None], written(out), states.map(written));
+        let (inputs, out, states) =
+            ([x, weight, bias, None, None], written(out), states.map(written));
         Tensors { batch, inputs, by_token: 1, scale: 1.0, initial, out, states }
     }
 }
