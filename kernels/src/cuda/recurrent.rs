@@ -129,7 +129,7 @@ impl Recurrent for DeltaSpec {
         self.v_heads * self.v_dim.div_ceil(panel(self))
     }
 
-    fn tensors<'a>(&self, args: DeltaArgs<'a, CudaMemory>) -> Tensors<'a> {
+    fn tensors<'a>(&self, args: Self::Args<'a, CudaMemory>) -> Tensors<'a> {
         let DeltaArgs { batch: _, q, k, v, g, beta, scale, initial, out, states } = args;
         let [q, k, v] = [("q", q), ("k", k), ("v", v)].map(|(name, x)| (name, self.dtype, Some(x)));
         let inputs = [q, k, v, ("g", DType::F32, g), ("beta", DType::F32, beta)].map(Some);
@@ -157,7 +157,7 @@ impl Recurrent for ConvSpec {
         self.channels.div_ceil(THREADS)
     }
 
-    fn tensors<'a>(&self, args: ConvArgs<'a, CudaMemory>) -> Tensors<'a> {
+    fn tensors<'a>(&self, args: Self::Args<'a, CudaMemory>) -> Tensors<'a> {
         let ConvArgs { batch: _, x, weight, bias, initial, out, states } = args;
         let input = |name, given| Some((name, self.dtype, given));
         let inputs =

@@ -138,8 +138,8 @@ impl<'a> Tensors<'a> {
         let (mut written, mut earlier) = (<[_; 2]>::default(), None);
         for (place, part) in written.iter_mut().zip(parts.iter().flatten()) {
             let bound = part.in_place(limits)?;
-            let mut others = inputs.iter().chain([&earlier]).flatten();
-            if others.any(|other| Binding::share_a_buffer(other.view, bound.view)) {
+            let clashes = |other: &Bound<'_>| Binding::share_a_buffer(other.view, bound.view);
+            if inputs.iter().flatten().chain(&earlier).any(clashes) {
                 return None;
             }
             (*place, earlier) = ((part.span(), bound.placement), Some(bound));

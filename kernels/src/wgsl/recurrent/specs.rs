@@ -69,7 +69,7 @@ impl Recurrent for DeltaSpec {
         Extent { tile: WHOLE_SEQUENCE, groups, token_work, state_shape, state_dtype }
     }
 
-    fn tensors<'a>(&self, args: DeltaArgs<'a, WgpuMemory>) -> Tensors<'a> {
+    fn tensors<'a>(&self, args: Self::Args<'a, WgpuMemory>) -> Tensors<'a> {
         let DeltaArgs { batch, q, k, v, g, beta, scale, initial, out, states } = args;
         let [q, k, v] = [q, k, v].map(|input| Some(Input::new(input, self.dtype)));
         let [g, beta, initial] =
@@ -101,7 +101,7 @@ impl Recurrent for ConvSpec {
         }
     }
 
-    fn tensors<'a>(&self, args: ConvArgs<'a, WgpuMemory>) -> Tensors<'a> {
+    fn tensors<'a>(&self, args: Self::Args<'a, WgpuMemory>) -> Tensors<'a> {
         let ConvArgs { batch, x, weight, bias, initial, out, states } = args;
         let [x, weight, bias, initial] = [Some(x), Some(weight), bias, initial]
             .map(|input| Some(Input::new(input?, self.dtype)));
