@@ -68,14 +68,17 @@ struct Panel {
     });
   }
 
+  template <class Element>
+  DEVICE const Element* head_of(const Element* tensor, int input, int token, int index) const {
+    return params.inputs[input].at(tensor, item.row, item.first_token + token, index);
+  }
+
   // Every thread calls this, with a token that exists, for the sake of the shuffles.
   DEVICE void stage(const Inputs& inputs, int token, Token& staged) const {
-    const auto at = [&](auto* tensor, int input, int of_head) {
-      return params.inputs[input].at(tensor, item.row, item.first_token + token, of_head);
-    };
     const int key_head = TILES_HEADS ? head % K_HEADS : head / (V_HEADS / K_HEADS);
-    const T *q = at(inputs.q, 0, key_head), *k = at(inputs.k, 1, key_head);
-    const float* gates = at(inputs.gates, 3, head);
+    const T *q = head_of(inputs.q, 0, token, key_head), *k = head_of(inputs.k, 1, token, key_head);
+    const T* v = head_of(inputs.v, 2, token, head);
+    const float* gates = head_of(inputs.gates, 3, token, head);
     float qq = 0.0f, kk = 0.0f, qk = 0.0f;
     unrolled<OWN_QUADS>([&](int quad) {
       Quad query, key, decay;
@@ -92,14 +95,14 @@ struct Panel {
     });
     unrolled<PANEL / LANES>([&](int i) {
       const int own = i * LANES + own_lane();
-      staged.values[own] = at(inputs.v, 2, head)[min(first_column + own, V_DIM - 1)].widen();
+      staged.values[own] = v[min(first_column + own, V_DIM - 1)].widen();
     });
     const auto norm = [](float part) {
       return NORMALIZES ? 1.0f / sqrtf(sum_over_lanes<1, LANES>(part) + NORM_EPSILON) : 1.0f;
     };
     const Factors factors{params.scale * norm(qq), norm(kk), sum_over_lanes<1, LANES>(qk),
                           GATES_HEADS ? decay_of(*gates) : 1.0f,
-                          CORRECTS ? *at(inputs.betas, 4, head) : 1.0f};
+                          CORRECTS ? *head_of(inputs.betas, 4, token, head) : 1.0f};
     if (own_lane() == 0) staged.factors = factors;
   }
 

@@ -56,11 +56,17 @@ fn product_at(band: u32, step: u32) -> u32 {
     return band * SIDE * SCORE_PITCH + step * SIDE;
 }
 
+// naga allows a matrix under a condition only within a call, since it cannot tell that a whole
+// subgroup meets that condition.
+fn load_products(band: u32, step: u32) -> SumMatrix {
+    return coopLoadT<SumMatrix>(&products[product_at(band, step)], SCORE_PITCH);
+}
+
 fn multiply_keys(band: u32, adds: bool) {
     var dots: array<SumMatrix, KEY_STEPS>;
     if adds {
         for (var keys = 0u; keys < KEY_STEPS; keys++) {
-            dots[keys] = coopLoadT<SumMatrix>(&products[product_at(band, keys)], SCORE_PITCH);
+            dots[keys] = load_products(band, keys);
         }
     }
     for (var step = 0u; step < K_STEPS; step++) {
@@ -114,9 +120,8 @@ fn put_values(band: u32, first: u32) {
 
 fn take_values(band: u32, first: u32) {
     for (var step = 0u; step < KEY_STEPS; step++) {
-        let matrix = coopLoadT<SumMatrix>(&products[product_at(band, step)], SCORE_PITCH);
         if first + step < V_STEPS {
-            values[first + step] = matrix;
+            values[first + step] = load_products(band, step);
         }
     }
 }

@@ -99,7 +99,8 @@ pub fn build_pipeline() -> Outcome {
 
 /// With the options that wgpu gives a trusted module, on a device that bounds its own buffers.
 fn translate(module: &Module) -> Outcome<Vec<u32>> {
-    let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(module)?;
+    let info = Validator::new(ValidationFlags::all(), Capabilities::all()).validate(module);
+    let info = info.map_err(|error| format!("{error:?}"))?;
     let options = spv::Options {
         lang_version: (1, 6),
         force_loop_bounding: false,

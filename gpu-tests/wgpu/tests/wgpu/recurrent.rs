@@ -58,7 +58,7 @@ pub fn a_step_is_one_launch_unless_a_watchdog_would_end_it() -> Outcome {
     let zeros = |dtype, shape: &[usize]| DeviceTensor::zeros(runtime.device(), dtype, shape);
     let (k, v) = (zeros(spec.dtype, &[5000, 1, 256])?, zeros(spec.dtype, &[5000, 32, 256])?);
     let (mut out, mut states) =
-        (zeros(spec.dtype, v.shape())?, zeros(DType::F32, &[2, 32, 256, 256])?);
+        (zeros(spec.dtype, &[5000, 32, 256])?, zeros(DType::F32, &[2, 32, 256, 256])?);
     let mut launches = |tokens| -> Outcome<usize> {
         let batch =
             StateBatch::from_iter([StateSequence::new(tokens, 0), StateSequence::new(1, 1)]);
