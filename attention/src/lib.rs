@@ -142,4 +142,6 @@ pub mod backend {
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/sparse.md")]
 #[doc = include_str!("../../docs/quantized.md")]
+#[cfg_attr(feature = "cuda", doc = include_str!("../../docs/cuda.md"))]
+#[cfg_attr(feature = "wgpu", doc = include_str!("../../docs/wgpu.md"))]
 struct Guides;

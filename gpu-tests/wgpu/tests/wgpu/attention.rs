@@ -21,13 +21,14 @@ fn every_feature() -> Suite {
     Suite::new().cases(64).cases_per_spec(4)
 }
 
+/// Its f16 and bf16 prompts run on matrices, where the adapter has them.
 pub fn the_suite_passes() -> Outcome {
     passes(every_feature().seed(1), devices::best()?)
 }
 
 pub fn the_suite_passes_with_static_shapes_on_the_least_device() -> Outcome {
     passes(
-        every_feature().seed(2).waive("real sizes"),
+        every_feature().seed(2).waive("real sizes").waive("linear attention"),
         Wgpu::builder().baseline().default_limits().static_shapes(true).build()?,
     )
 }

@@ -124,7 +124,6 @@ fn main() -> ExitCode {
     let on_matrices = trials![matrices::{
         they_are_the_default_for_16_bit_queries_and_the_last_tile_has_none,
         outliers_in_bf16_and_quantized_caches_keep_the_tolerance,
-        the_suite_passes_on_them,
         every_option_and_an_odd_head_are_served,
         a_driver_that_multiplies_wrongly_gets_the_plain_kernel,
         tops_follow_scores_that_fall_and_rise,

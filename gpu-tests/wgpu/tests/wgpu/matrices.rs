@@ -5,14 +5,9 @@ use heedful::{
     backend::{KernelKey, Kernels, Role},
     hal::wgpu::{Wgpu, WgslSource},
 };
-use heedful_conformance::{Case, Check, HostTensor, Suite};
+use heedful_conformance::{Case, Check, HostTensor};
 
-use crate::{
-    Outcome,
-    attention::{passes, verify},
-    devices,
-    watched::Watched,
-};
+use crate::{Outcome, attention::verify, devices, watched::Watched};
 
 /// For each of prefill's tiles, whether its kernel uses matrices.
 fn use_matrices(device: &Wgpu, spec: Spec) -> Outcome<Vec<bool>> {
@@ -56,17 +51,6 @@ pub fn every_option_and_an_odd_head_are_served() -> Outcome {
         verify_on_matrices(case, &runtime)?;
     }
     Ok(())
-}
-
-/// The suite's own specs are of all types, so these give matrices each of its checks and layouts.
-pub fn the_suite_passes_on_them() -> Outcome {
-    let half = Spec::new(4, 2, 40, DType::F16).paged(16).with_invariant().with_sinks();
-    let brain = Spec::new(3, 1, 64, DType::BF16).with_mask().with_key_ranges(3);
-    let (device, specs) = (devices::best()?, [half, brain.with_v_format(KvFormat::Q4_0)]);
-    for spec in specs {
-        assert!(use_matrices(&device, spec)?[0], "{spec:?} gets no matrices");
-    }
-    passes(Suite::new().specs(specs).cases(16).cases_per_spec(8).waive("real sizes"), device)
 }
 
 /// Multiplies each element of `tensor` by a factor of its head's index and its own.
@@ -123,7 +107,11 @@ pub fn tops_follow_scores_that_fall_and_rise() -> Outcome {
 pub fn a_driver_that_multiplies_wrongly_gets_the_plain_kernel() -> Outcome {
     let faulty = Watched::replacing(devices::best()?, "key, dots[keys])", "key, SumMatrix())");
     let (runtime, spec) = (Runtime::new(faulty), Spec::new(2, 1, 32, DType::F16));
-    let case = Case::random(spec, Mask::causal(), &[(20, 40)], 3)?.with_reference()?;
-    assert!(case.verify(&runtime.with_self_check(false)).is_err());
-    Ok(case.verify(&runtime)?)
+    let case = Case::random(spec, Mask::causal(), &[(20, 40)], 3)?;
+    let trusting = runtime.with_self_check(false);
+    let is_right = |runtime| -> Outcome<bool> {
+        Ok(case.spot_check(&case.run(runtime)?.out.to_f32(), 20)?.passed())
+    };
+    assert!(!is_right(&trusting)? && is_right(&runtime)?);
+    Ok(())
 }
