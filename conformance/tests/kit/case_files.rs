@@ -170,7 +170,7 @@ fn a_bad_range_or_list_is_named() {
         (plain().zeros("key_indices", "I32", &[3, 4, 1]), "kv_heads = 2 or 1"),
         (plain().set("index_block", "4"), "index_block is 4, but key_indices is not given"),
         (plain().set("index_block", "0"), "index_block is \"0\""),
-        (plain().set("check", "cuts"), "check is cuts, but invariant is not set"),
+        (plain().set("check", "cuts"), "check is cuts, but the case is not invariant"),
     ]);
 }
 
@@ -229,7 +229,7 @@ fn a_bad_option_is_named() {
         (set("kv_layout", "DHN"), "kv_layout is \"DHN\""),
         (set("kv_layout", "HND"), "k and v are not paged"),
         (set("staging", "fused,bent"), "staging is \"bent\""),
-        (set("check", "append"), "check is append, but k and v are not paged"),
+        (set("check", "append"), "check is append, but the case is not paged"),
         (set("format_version", "2").zeros("new", "F32", &[1]), "format_version is \"2\""),
     ]);
 }

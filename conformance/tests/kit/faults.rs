@@ -206,8 +206,8 @@ fn a_weight_of_zero_on_a_hidden_infinity_is_caught() {
 
 #[test]
 fn an_append_that_turns_nan_into_a_number_is_caught() {
-    assert!(caught_among(Fault::AppendLosesANan, "q4_0").message.contains("holds a NaN"));
-    assert!(caught_among(Fault::AppendLosesANan, "i8").message.contains("should be NaN"));
+    assert!(caught_among(Fault::BlockLosesANan, "q4_0").message.contains("holds a NaN"));
+    assert!(caught_among(Fault::I8LosesANan, "i8").message.contains("should be NaN"));
 }
 
 #[test]

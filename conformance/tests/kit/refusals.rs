@@ -93,7 +93,7 @@ fn a_bad_spec_is_named() {
         (new(1025, 1, 4), "q_heads is 1025"),
         (new(2, 0, 4), "kv_heads is 0"),
         (new(3, 2, 4), "must be a multiple of kv_heads"),
-        (new(2, 1, 577), "head_dim is 577"),
+        (new(2, 1, 1025), "head_dim is 1025"),
         (with(plain.with_v_head_dim(0)), "v_head_dim is 0"),
         (with(plain.paged(0)), "page_size is 0"),
         (with(Spec::new(2, 1, 4, DType::F8E4M3)), "q is f8e4m3"),

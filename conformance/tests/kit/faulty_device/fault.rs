@@ -44,7 +44,8 @@ pub enum Fault {
     WildEntriesAreClamped,
     RepeatedEntriesCancel,
     HiddenValuesAreWeighed,
-    AppendLosesANan,
+    BlockLosesANan,
+    I8LosesANan,
     OneListForAllHeads,
     SkipsATileThatShowsOneKey,
     SharedPrefixChangesBits,
@@ -273,13 +274,17 @@ impl Fault {
         args: &mut AppendArgs<'_, [u8]>,
         new: &mut Option<Operand<HostBuffer>>,
     ) {
+        // An append does not know whether it is of K or of V, but its shapes tell its format.
+        let holds = |format: KvFormat| args.cache.shape[3] == format.stored_len(args.new.shape[3]);
+        let (is_q4_0, is_q8_0) = (holds(KvFormat::Q4_0), holds(KvFormat::Q8_0));
+        let is_i8 = args.scales.is_some() && [spec.k_dtype, spec.v_dtype] == [DType::I8; 2];
         match self {
-            Self::AppendLosesANan if spec.k_format != KvFormat::Elements => {
+            _ if self == Self::BlockLosesANan && is_q4_0 || self == Self::I8LosesANan && is_i8 => {
                 let elements = new.insert(copy(&args.new)).view.chunks_exact_mut(spec.dtype.size());
                 elements.filter(|x| spec.dtype.decode_all(x)[0].is_nan()).for_each(|x| x.fill(0));
             }
             Self::AppendIgnoresTheScale => args.scale = 1.0,
-            Self::Q8AppendMissesTies if spec.k_format == KvFormat::Q8_0 => args.scale *= LAST_BIT,
+            Self::Q8AppendMissesTies if is_q8_0 => args.scale *= LAST_BIT,
             _ => {}
         }
     }
