@@ -5,6 +5,8 @@ use heedful::{
     Sequence, Spec, Tensor, TensorMut,
 };
 
+use crate::assert_refused;
+
 struct Parts {
     attention: Attention<Cpu>,
     cache: KvCache<Cpu>,
@@ -42,12 +44,6 @@ impl Parts {
         let mut plan = self.attention.plan(&batch, Mask::causal())?;
         plan.run(inputs, TensorMut::from_slice(&mut [0.0], &[1, 1, 1])?)
     }
-}
-
-#[track_caller]
-fn assert_refused<T>(result: Result<T>, words: &str) {
-    let message = result.err().expect("it was accepted").to_string();
-    assert!(message.contains(words), "{message}");
 }
 
 #[test]

@@ -9,6 +9,8 @@ use heedful::{
     prefill::{self, Layout, Prompt},
 };
 
+use crate::assert_refused;
+
 const WINDOW: usize = 5;
 
 fn spec() -> Spec {
@@ -25,12 +27,6 @@ fn means(step: &mut Step<'_, Cpu>, layer: usize, values: &[f32]) -> Result<Vec<f
     let (q, v) = (Tensor::from_slice(&zeros, &shape)?, Tensor::from_slice(values, &shape)?);
     let mut out = zeros.clone();
     step.attend(layer, q, q, v, TensorMut::from_slice(&mut out, &shape)?).map(|()| out)
-}
-
-#[track_caller]
-fn assert_refused<T>(result: Result<T>, words: &str) {
-    let message = result.err().expect("it was accepted").to_string();
-    assert!(message.contains(words), "{message}");
 }
 
 #[test]

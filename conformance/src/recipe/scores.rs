@@ -104,7 +104,8 @@ fn per_score(
             let mut tiles =
                 Rng::with_seed(!first_seed ^ (band << 10 | (row % tiled_heads)) as u64).fork();
             let hidden_tiles: Vec<_> = (0..=filled / tile[1]).map(|_| tiles.u8(..3) > 0).collect();
-            let exception = (rng.usize(..(sequence.query_len * heads).clamp(2, 32)) == 0).then_some(edge);
+            let exception =
+                (rng.usize(..(sequence.query_len * heads).clamp(2, 32)) == 0).then_some(edge);
             for key in 0..filled {
                 let hidden = match pattern {
                     _ if recipe.hides_tiles => {

@@ -8,13 +8,14 @@ use std::{
 use heedful::{
     AppendPlan, AppendTensors, Result, copy_pages,
     dynamic::{AnyDevice, AnyMemory},
+    ensure,
 };
 
 use crate::{
     attention::heedful_attention,
     pointer::{Growable, array, create, given},
     runtime::{AnyRuntime, heedful_runtime},
-    status::{destroy, guard, heedful_status, require},
+    status::{destroy, guard, heedful_status},
     tensor::{Borrowed, Region, heedful_tensor},
 };
 
@@ -38,7 +39,7 @@ impl heedful_append_plan {
             regions.iter().flat_map(|a| written[1 - side].iter().map(move |b| (a, b)))
         {
             let ([own, others], name) = ([SIDES[side], SIDES[1 - side]], region.name);
-            require!(
+            ensure!(
                 !region.overlaps(other),
                 "the {own}' {name} shares memory with the {others}' {}, which it would overwrite",
                 other.name
@@ -90,7 +91,7 @@ pub unsafe extern "C" fn heedful_append_plan_create(
         let attention = &given("attention", attention)?.0;
         // SAFETY: the header's rules.
         let slots = unsafe { array("slot_mapping", slot_mapping, tokens) }?;
-        require!(
+        ensure!(
             padding_page >= HEEDFUL_NO_PAGE,
             "padding_page is {padding_page}, but must be a page or HEEDFUL_NO_PAGE"
         );

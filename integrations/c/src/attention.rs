@@ -2,13 +2,13 @@
 
 use std::mem::MaybeUninit;
 
-use heedful::{Attention, DType, KeyLists, KvFormat, Result, Spec, dynamic::AnyDevice};
+use heedful::{Attention, DType, KeyLists, KvFormat, Result, Spec, dynamic::AnyDevice, ensure};
 
 use crate::{
     dtype::{dtype, heedful_dtype, heedful_kv_format, kv_format},
     pointer::{Growable, create, given},
     runtime::heedful_runtime,
-    status::{destroy, heedful_status, require},
+    status::{destroy, heedful_status},
 };
 
 /// The heads, types and features of an attention layer. Layers that agree in these share plans.
@@ -58,7 +58,7 @@ unsafe impl Growable for heedful_spec {}
 
 impl heedful_spec {
     fn to_spec(self) -> Result<Spec> {
-        require!(
+        ensure!(
             self.index_block == 0 || self.key_indices != 0,
             "spec->index_block is {}, but key_indices is 0",
             self.index_block

@@ -2,11 +2,11 @@
 
 use std::mem::MaybeUninit;
 
-use heedful::{Batch, Result, Sequence};
+use heedful::{Batch, Result, Sequence, ensure};
 
 use crate::{
     pointer::{Growable, array, create, given},
-    status::{destroy, guard, heedful_status, require},
+    status::{destroy, guard, heedful_status},
 };
 
 /// The sequences of one step. Their lengths and pages are checked when it is planned.
@@ -66,7 +66,7 @@ pub(crate) fn flagged<T>(name: &str, flag: bool, value: T) -> Result<Option<T>>
 where
     T: Default + PartialEq + std::fmt::Debug,
 {
-    require!(flag || value == T::default(), "{name} is {value:?}, but has_{name} is false");
+    ensure!(flag || value == T::default(), "{name} is {value:?}, but has_{name} is false");
     Ok(flag.then_some(value))
 }
 

@@ -1,8 +1,6 @@
 //! Element types and the formats of K and V, as numbers that C can pass.
 
-use heedful::{DType, Error, KvFormat, Result};
-
-use crate::status::require;
+use heedful::{DType, Error, KvFormat, Result, ensure};
 
 /// The type of a tensor's elements.
 pub type heedful_dtype = u32;
@@ -64,7 +62,7 @@ pub(crate) fn dtype(owner: &str, field: &str, value: heedful_dtype) -> Result<DT
 
 /// The format of `tensor`, which is "k" or "v".
 pub(crate) fn kv_format(tensor: &str, value: heedful_kv_format, groups: usize) -> Result<KvFormat> {
-    require!(
+    ensure!(
         groups == 0 || value == HEEDFUL_FORMAT_SCALED,
         "spec->{tensor}_scale_groups is {groups}, but {tensor}_format is not HEEDFUL_FORMAT_SCALED"
     );

@@ -2,12 +2,12 @@
 
 use std::mem::MaybeUninit;
 
-use heedful::{Batch, KeyRanges, Result, hal::reserve};
+use heedful::{Batch, KeyRanges, Result, ensure, hal::reserve};
 
 use crate::{
     batch::heedful_batch,
     pointer::{array, given},
-    status::{guard, heedful_status, require},
+    status::{guard, heedful_status},
     tensor::{heedful_tensor, on_host},
 };
 
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn heedful_batch_set_spans(
         reserve(&mut by_sequence, seqs)?;
         by_sequence.resize(seqs, Vec::new());
         for (index, &[seq, start, end]) in spans.iter().enumerate() {
-            require!(seq < seqs, "spans[{index}][0] is {seq}, but the batch has {seqs} sequences");
+            ensure!(seq < seqs, "spans[{index}][0] is {seq}, but the batch has {seqs} sequences");
             by_sequence[seq].push(start..end);
         }
         KeyRanges::from_spans(batch, &by_sequence)

@@ -6,9 +6,9 @@ use std::{
     ptr, slice,
 };
 
-use heedful::{Error, Result};
+use heedful::{Error, Result, ensure};
 
-use crate::status::{guard, heedful_status, require};
+use crate::status::{guard, heedful_status};
 
 /// No struct will reach this size, so a larger one was never set.
 const MAX_STRUCT_SIZE: usize = 4096;
@@ -32,10 +32,10 @@ pub(crate) fn create<T>(
 }
 
 fn check_array<T>(name: &str, first: *const T, count: usize) -> Result<()> {
-    require!(!first.is_null(), "{name} is NULL, but has a length of {count}");
-    require!(first.is_aligned(), "{name} must be aligned to {} bytes", align_of::<T>());
+    ensure!(!first.is_null(), "{name} is NULL, but has a length of {count}");
+    ensure!(first.is_aligned(), "{name} must be aligned to {} bytes", align_of::<T>());
     let most = isize::MAX as usize / size_of::<T>();
-    require!(count <= most, "{name} has a length of {count}, which is too large to address");
+    ensure!(count <= most, "{name} has a length of {count}, which is too large to address");
     Ok(())
 }
 
@@ -104,7 +104,7 @@ pub(crate) unsafe trait Growable: Copy {
         // SAFETY: the caller's promise.
         let size = unsafe { pointer.cast::<usize>().read_unaligned() };
         let known = size.min(size_of::<Self>());
-        require!(
+        ensure!(
             (Self::FIRST_SIZE..=MAX_STRUCT_SIZE).contains(&size),
             "{name}->struct_size is {size}, but must be the struct's size, {}",
             size_of::<Self>()

@@ -82,16 +82,6 @@ fn status_of(error: &Error) -> heedful_status {
     }
 }
 
-/// Returns [`Error::Invalid`] with a formatted message unless the condition holds.
-macro_rules! require {
-    ($condition:expr, $($message:tt)+) => {
-        if !$condition {
-            return Err(heedful::Error::Invalid(format!($($message)+)));
-        }
-    };
-}
-pub(crate) use require;
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -9,6 +9,7 @@ use std::{
 use heedful::{
     Cpu, DType, Device, Error, Footprint, Outputs, Result, Tensor, TensorMut,
     dynamic::{AnyDevice, AnyMemory},
+    ensure,
     hal::{View, ViewMut},
 };
 
@@ -16,7 +17,6 @@ use crate::{
     buffer::{byte_range, heedful_buffer},
     dtype::{dtype, heedful_dtype},
     pointer::{Growable, given},
-    status::require,
 };
 
 /// A typed, strided view of memory. The last axis must be contiguous.
@@ -95,7 +95,7 @@ impl Borrowed {
         let layout = Layout::of(name, &tensor)?;
         let place = match NonNull::new(tensor.buffer) {
             Some(buffer) => {
-                require!(tensor.data.is_null(), "{name} has both data and a buffer");
+                ensure!(tensor.data.is_null(), "{name} has both data and a buffer");
                 Place::Buffer { buffer, bytes: byte_range(tensor.offset, layout.bytes) }
             }
             None => {
@@ -178,7 +178,7 @@ impl Borrowed {
                 (Place::Buffer { buffer: a, .. }, Place::Buffer { buffer: b, .. }) => a == b,
                 _ => false,
             };
-            require!(!shared, "{} is written, but shares memory with {}", self.name, other.name);
+            ensure!(!shared, "{} is written, but shares memory with {}", self.name, other.name);
         }
         Ok(())
     }
@@ -215,7 +215,7 @@ pub(crate) unsafe fn outputs<'a, 'i>(
 pub(crate) unsafe fn on_host<'a>(name: &str, tensor: *const heedful_tensor) -> Result<Tensor<'a>> {
     // SAFETY: the caller's promise.
     let tensor = unsafe { heedful_tensor::read(name, tensor) }?;
-    require!(tensor.buffer.is_null(), "{name} is in a buffer, but must be host data");
+    ensure!(tensor.buffer.is_null(), "{name} is in a buffer, but must be host data");
     let layout = Layout::of(name, &tensor)?;
     // SAFETY: the caller's promise.
     let view = View::new(unsafe { layout.at_data(name, &tensor)?.as_ref() });
@@ -257,7 +257,7 @@ struct Layout {
 impl Layout {
     fn of(name: &str, tensor: &heedful_tensor) -> Result<Self> {
         let (dtype, rank) = (dtype(name, "dtype", tensor.dtype)?, tensor.rank as usize);
-        require!((1..=4).contains(&rank), "{name}->rank is {rank}, but must be from 1 to 4");
+        ensure!((1..=4).contains(&rank), "{name}->rank is {rank}, but must be from 1 to 4");
         let (shape, mut strides) = (&tensor.shape[..rank], tensor.strides);
         if strides[..rank].iter().all(|&stride| stride == 0) {
             strides[rank - 1] = 1;
@@ -271,7 +271,7 @@ impl Layout {
             false => shape.iter().zip(strides).map(reach).fold(1, usize::saturating_add),
         };
         let bytes = elements.saturating_mul(dtype.size());
-        require!(
+        ensure!(
             isize::try_from(bytes).is_ok(),
             "{name} has shape {shape:?} and strides {:?}, which is too large to address",
             &strides[..rank]
@@ -284,13 +284,13 @@ impl Layout {
         if self.bytes == 0 {
             return Ok(NonNull::slice_from_raw_parts(NonNull::<u128>::dangling().cast(), 0));
         }
-        require!(!tensor.data.is_null(), "{name}->data is NULL");
+        ensure!(!tensor.data.is_null(), "{name}->data is NULL");
         let first = tensor.data.cast::<u8>().wrapping_add(tensor.offset);
         let end = tensor.data.addr().checked_add(byte_range(tensor.offset, self.bytes).end);
-        require!(end.is_some(), "{name} starts at {first:p}, and would pass the last address");
+        ensure!(end.is_some(), "{name} starts at {first:p}, and would pass the last address");
         // Blocks start with an f16.
         let alignment = if self.dtype == DType::U8 { 2 } else { self.dtype.size() };
-        require!(
+        ensure!(
             first.addr().is_multiple_of(alignment),
             "{name} starts at {first:p}, but must be aligned to {alignment} bytes"
         );

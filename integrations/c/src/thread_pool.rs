@@ -11,12 +11,9 @@ use std::{
     time::Duration,
 };
 
-use heedful::{Result, hal::cpu::Executor};
+use heedful::{Result, ensure, hal::cpu::Executor};
 
-use crate::{
-    pointer::{Growable, given},
-    status::require,
-};
+use crate::pointer::{Growable, given};
 
 const MAX_THREADS: usize = 1024;
 
@@ -60,7 +57,7 @@ unsafe impl Sync for CallersPool {}
 impl CallersPool {
     pub(crate) fn new(pool: heedful_thread_pool) -> Result<Self> {
         given("thread_pool->run", pool.run)?;
-        require!(
+        ensure!(
             (1..=MAX_THREADS).contains(&pool.threads),
             "thread_pool->threads is {}, but must be from 1 to {MAX_THREADS}",
             pool.threads
