@@ -33,6 +33,9 @@ pub struct Args {
     /// Use the latent form of a model such as DeepSeek's, as engines do in decode
     #[arg(long)]
     latent: bool,
+    /// Leave out a hybrid's linear layers
+    #[arg(long, requires = "model")]
+    softmax_only: bool,
     /// The type that the model runs in [default: the config's]
     #[arg(long, value_name = "TYPE")]
     dtype: Option<DType>,
@@ -94,8 +97,9 @@ impl Args {
             Some(path) => model::read(path, self.family.as_deref())?,
             None => replay::builtin_model()?,
         };
-        let Self { latent, dtype, kv_dtype, .. } = *self;
-        let model = Form { latent, dtype, kv_dtype, page_size: None }.apply(&model)?;
+        let Self { latent, softmax_only, dtype, kv_dtype, .. } = *self;
+        let model =
+            Form { latent, softmax_only, dtype, kv_dtype, page_size: None }.apply(&model)?;
         let Trace { requests, block_ids, unread_times } = self.read_trace(trace)?;
         let why_untimed = || unread_times.clone().unwrap_or("the trace has none".into());
         let is_timed = requests.iter().any(|request| !request.arrival.is_zero());

@@ -41,6 +41,9 @@ pub struct Form {
     /// Use the latent form of a model such as DeepSeek's, as engines do in decode
     #[arg(long, requires = "model")]
     pub latent: bool,
+    /// Leave out a hybrid's linear layers
+    #[arg(long, requires = "model")]
+    pub softmax_only: bool,
 }
 
 impl Args {
@@ -70,6 +73,7 @@ impl Form {
             }
             (false, false) => model,
         };
+        let model = if self.softmax_only { &model.softmax_only() } else { model };
         if model.layers().iter().any(|layer| layer.compressed.is_some()) {
             output::note("note: only each layer's window is run, and not its compressed entries");
         }

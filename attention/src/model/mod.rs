@@ -187,6 +187,12 @@ impl Model {
         Self::assemble(self.layers.iter().copied().cycle().take(count), self.origin.clone())
     }
 
+    /// The same model with its [linear layers](Self::linear) left out, for a device that lacks them.
+    #[must_use]
+    pub fn softmax_only(&self) -> Self {
+        Self::of_checked(self.layers.clone(), Origin { delta: None, ..self.origin.clone() })
+    }
+
     /// The same model with each spec changed, as by `|spec| spec.paged(16)`.
     pub fn map_specs(&self, change: impl Fn(Spec) -> Spec) -> Result<Self> {
         let layers = self.layers.iter().map(|&layer| layer.with_spec(change(layer.spec)));

@@ -56,7 +56,9 @@ fn a_replay_carries_their_states_however_few_pools_there_is_room_for() {
 }
 
 #[test]
-fn verify_checks_them() {
-    let summary = hybrid().rows("verify --model config.json --cases 2").pop().unwrap();
-    assert_eq!(summary["model_layers_passed"], 2);
+fn verify_checks_them_unless_they_are_left_out() {
+    let summary =
+        |flag| hybrid().rows(&format!("verify --model . --cases 2 {flag}")).pop().unwrap();
+    let passed = ["", "--softmax-only"].map(|flag| summary(flag)["model_layers_passed"].clone());
+    assert_eq!(passed, [2, 1]);
 }

@@ -47,6 +47,9 @@ pub struct Args {
     /// Use the latent form of a model such as DeepSeek's, as engines do in decode
     #[arg(long)]
     latent: bool,
+    /// Leave out a hybrid's linear layers
+    #[arg(long, requires = "model")]
+    softmax_only: bool,
 }
 
 /// The points of a sweep, and the model that they are of.
@@ -81,8 +84,10 @@ impl Args {
             page_sizes: axis(self.page_size.clone()),
             threads: axis(threads.iter().map(|&count| count.into()).collect()),
         };
-        let (latent, dtype, page_size) = (self.latent, self.dtype, self.page_size.first().copied());
-        let served = Form { latent, dtype, page_size, kv_dtype: None }.apply(&model)?;
+        let Self { latent, softmax_only, dtype, .. } = *self;
+        let page_size = self.page_size.first().copied();
+        let served =
+            Form { latent, softmax_only, dtype, page_size, kv_dtype: None }.apply(&model)?;
         Ok(Some(Swept { model: self.name(&served), points: sweep.points(&served)? }))
     }
 
