@@ -1,6 +1,7 @@
 //! The last few plans, for callers who bring their whole batch to every layer.
 
 use std::{
+    any::Any,
     borrow::Borrow,
     collections::VecDeque,
     fmt,
@@ -8,7 +9,10 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use crate::{Attention, Backend, Batch, Error, Mask, Plan, Result, Runtime, Spec};
+use crate::{
+    Attention, Backend, Batch, Error, Mask, Plan, Result, Runtime, Spec,
+    linear::{StateBatch, StatePlan, StateSpec},
+};
 
 /// Enough for the kinds of layer in a few models.
 const MAX_PLANS: usize = 16;
@@ -38,6 +42,8 @@ pub struct PlanCache<D: Backend, K = Batch> {
     runtime: Runtime<D>,
     /// Newest first. A plan that is in use is not here.
     idle: Mutex<VecDeque<Entry<D, K>>>,
+    /// The same for [`StatePlan`]s of any spec, which have no scratch to bound.
+    idle_state_plans: Mutex<VecDeque<Box<dyn Any + Send>>>,
 }
 
 type Entry<D, K> = Box<(K, Plan<D>)>;
@@ -75,7 +81,11 @@ impl<D: Backend> PlanCache<D> {
 impl<D: Backend, K: PartialEq> PlanCache<D, K> {
     /// An empty cache.
     pub fn new(runtime: &Runtime<D>) -> Self {
-        Self { runtime: runtime.clone(), idle: Mutex::default() }
+        Self {
+            runtime: runtime.clone(),
+            idle: Mutex::default(),
+            idle_state_plans: Mutex::default(),
+        }
     }
 
     /// The device and its programs.
@@ -122,6 +132,27 @@ impl<D: Backend, K: PartialEq> PlanCache<D, K> {
 }
 
 impl<D: Backend, K> PlanCache<D, K> {
+    /// Takes out the plan of [linear attention](crate::linear) that was
+    /// [kept](Self::keep_state_plan) for this spec and batch, if it is still here.
+    pub fn take_state_plan<S: StateSpec>(
+        &self,
+        spec: S,
+        batch: &StateBatch,
+    ) -> Option<StatePlan<D, S>> {
+        let mut idle = self.idle_state_plans.lock().unwrap_or_else(PoisonError::into_inner);
+        let index = idle.iter_mut().position(|plan| {
+            plan.downcast_mut::<StatePlan<D, S>>().is_some_and(|plan| plan.is_for(spec, batch))
+        })?;
+        idle.remove(index)?.downcast().ok().map(|plan| *plan)
+    }
+
+    /// Keeps a plan of this cache's [runtime](Self::runtime) for the step's other layers.
+    pub fn keep_state_plan<S: StateSpec>(&self, plan: StatePlan<D, S>) {
+        let mut idle = self.idle_state_plans.lock().unwrap_or_else(PoisonError::into_inner);
+        idle.truncate(MAX_PLANS - 1);
+        idle.push_front(Box::new(plan));
+    }
+
     fn idle(&self) -> MutexGuard<'_, VecDeque<Entry<D, K>>> {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -182,7 +213,10 @@ impl<D: Backend, K> fmt::Debug for CachedPlan<'_, D, K> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{DType, Inputs, Tensor, TensorMut};
+    use crate::{
+        DType, Inputs, Tensor, TensorMut,
+        linear::{CausalConv, ConvSpec, StateSequence},
+    };
 
     #[test]
     fn the_cache_stays_bounded_and_each_batch_gets_its_own_plan() -> Result<()> {
@@ -200,6 +234,20 @@ mod tests {
             }
             assert!(plans.idle().len() <= MAX_PLANS);
         }
+        Ok(())
+    }
+
+    #[test]
+    fn a_state_plan_is_found_only_by_its_own_spec_and_batch() -> Result<()> {
+        let plans = PlanCache::<_>::new(&Runtime::cpu()?);
+        let spec = ConvSpec::new(1, 2, DType::F32);
+        let batch = |slot| StateBatch::from_iter([StateSequence::new(1, slot)]);
+        for slot in 0..=MAX_PLANS {
+            plans.keep_state_plan(CausalConv::new(plans.runtime(), spec)?.plan(&batch(slot))?);
+        }
+        assert!(plans.take_state_plan(ConvSpec { bias: true, ..spec }, &batch(1)).is_none());
+        let found = [0, 1, 1].map(|slot| plans.take_state_plan(spec, &batch(slot)).is_some());
+        assert_eq!(found, [false, true, false]);
         Ok(())
     }
 

@@ -152,6 +152,14 @@ impl<D: Backend, S: StateSpec> StatePlan<D, S> {
         size_of_val(&**sequences) + size_of_val(&**saves) + self.lowered.bytes()
     }
 
+    /// Whether it holds just this batch for this spec.
+    pub(crate) fn is_for(&mut self, spec: S, batch: &StateBatch) -> bool {
+        self.spec.into() == spec.into()
+            && self.needs.is_some()
+            && check_batch(batch, &mut self.spare).is_ok()
+            && self.spare == self.batch
+    }
+
     /// Runs a layer on the arguments that `check` gives.
     ///
     /// # Safety
