@@ -4,7 +4,7 @@ import sys as _sys
 
 import _heedful_hook
 
-from . import key_ranges
+from . import key_ranges, linear
 from . import transformers as transformers
 from ._append import append
 from ._merge import merge_states
@@ -31,6 +31,7 @@ __all__ = [
     "disable",
     "enable",
     "key_ranges",
+    "linear",
     "merge_states",
     "save_case",
     "scaled_dot_product_attention",

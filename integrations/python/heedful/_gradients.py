@@ -20,8 +20,8 @@ _EXPRESSIBLE = {
 @torch.library.custom_op("heedful::no_backward", mutates_args=())  # type: ignore[untyped-decorator]
 def _no_backward(grad: torch.Tensor, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
     raise RuntimeError(
-        "Heedful has no backward pass for a Plan, merge_states, softcap, sinks, ALiBi or key lists: "
-        "train with PyTorch's own attention"
+        "Heedful has no backward pass for a Plan, merge_states, softcap, sinks, ALiBi, key lists or "
+        "linear attention: train with PyTorch's own attention"
     )
 
 

@@ -48,6 +48,21 @@ def append(
     heads_first: bool,
     padding_page: int | None,
 ) -> None: ...
+def delta_rule(
+    inputs: Sequence[AnyArray],
+    pools: Sequence[AnyArray],
+    slots: Call,
+    scale: AnyArray,
+    normalize_qk: bool,
+    value_major: bool,
+) -> AnyArray: ...
+def causal_conv(
+    inputs: Sequence[AnyArray],
+    pools: Sequence[AnyArray],
+    slots: Call,
+    silu: bool,
+    channel_major: bool,
+) -> AnyArray: ...
 def merge_states(outs: AnyArray, lses: AnyArray) -> list[AnyArray]: ...
 def save_case(
     path: str | PathLike[str], plan: Plan, qkv: Sequence[AnyArray], fields: Call, expected: AnyArray

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from . import _gradients, _native
+from . import _gradients, _native, _recurrence
 from ._arrays import Indices, Number, SupportsDLPack
 from ._call import NUMBERS, OPTIONS, Call, Layout, RowOptions, Rules, with_one_bias
+from .linear import StateBatch
 
 __all__: list[str] = []
 
@@ -26,6 +27,10 @@ _SCHEMAS: dict[Any, str] = {
     Number | None: "float? {}=None",
 }
 _QKV = dict.fromkeys("qkv", SupportsDLPack)
+_PLANNED_ON_HOST = (
+    *("plan", "attend"),
+    *("delta_rule_packed", "delta_rule_in_pool", "causal_conv_packed", "causal_conv_in_pool"),
+)
 # For each operator, the names of its arguments.
 _NAMES: dict[str, list[str]] = {}
 
@@ -60,7 +65,7 @@ def _define(
         mutates_args=mutated,
         device_types=("cpu", "cuda"),
         # The graphs that Inductor captures by itself would replay one step's plan for every other.
-        tags=[torch.Tag.cudagraph_unsafe] if name in ("plan", "attend") else [],
+        tags=[torch.Tag.cudagraph_unsafe] if name in _PLANNED_ON_HOST else [],
     )
     operator.register_fake(lambda *arguments: fake(**named(name, arguments)))
     return operator
@@ -142,6 +147,38 @@ _define("attend_rows_with_lse", _ROWS, 2, _attend_rows, _empty_state).register_a
     ),
 )
 
+_RULE = _QKV | {"g": None, "beta": None, "scale": Number | None}
+_RULE |= {"normalize_qk": bool, "value_major": bool}
+_RULE_IN_ROWS = _RULE | {"initial_state": None, "with_state": bool}
+_CONV = dict.fromkeys(("x", "weight"), SupportsDLPack) | {"bias": None, "silu": bool}
+_CONV_IN_ROWS = _CONV | {"initial_state": None}
+_POOL = dict.fromkeys(("states", *StateBatch._fields))
+_rule = 2, _recurrence.delta_rule, _recurrence.empty_out_and_state
+_conv = 1, _recurrence.causal_conv, lambda x, **_: x.new_empty(x.shape)
+for _operator in (
+    _define("delta_rule", _RULE_IN_ROWS, *_rule),
+    _define("delta_rule_packed", _RULE_IN_ROWS | {"cu_seqlens": None, "seq_idx": None}, *_rule),
+    _define("causal_conv", _CONV_IN_ROWS, *_conv),
+    _define("causal_conv_packed", _CONV_IN_ROWS | {"seq_idx": None}, *_conv),
+):
+    _operator.register_autograd(_gradients.refuse, setup_context=_gradients.remember_shapes)
+_define(
+    "delta_rule_in_pool",
+    _RULE | _POOL,
+    1,
+    _recurrence.delta_rule_in_pool,
+    lambda v, **_: v.new_empty(v.shape),
+    ("states",),
+)
+_define(
+    "causal_conv_in_pool",
+    _CONV | {"channel_major": bool} | _POOL,
+    1,
+    _recurrence.causal_conv_in_pool,
+    _conv[2],
+    ("states",),
+)
+
 # Programs that 0.2.0 exported hold this name, with these arguments.
 _STORED = (
     *("q", "k", "v", "token_major", "causal_offset", "scale", "attn_mask", "bias", "key_ranges"),
@@ -171,4 +208,12 @@ def _flops(operator: str, *arguments: Any) -> int:
 for _name in ("attend", "attend_rows_with_lse"):
     register_flop_formula(getattr(torch.ops.heedful, _name), get_raw=True)(
         lambda *arguments, out_val, name=_name: _flops(name, *arguments)
+    )
+for _name in ("delta_rule", "delta_rule_packed", "delta_rule_in_pool"):
+    register_flop_formula(getattr(torch.ops.heedful, _name))(
+        lambda q, k, v, *_, out_shape: 6 * v.numel() * k[-1]
+    )
+for _name in ("causal_conv", "causal_conv_packed", "causal_conv_in_pool"):
+    register_flop_formula(getattr(torch.ops.heedful, _name))(
+        lambda x, weight, *_, out_shape: 2 * x.numel() * weight[-1]
     )

@@ -11,6 +11,7 @@ mod error;
 mod gpu;
 mod indices;
 mod library;
+mod linear;
 mod merge;
 mod openmp;
 mod place;
@@ -27,6 +28,7 @@ mod _native {
         call::block_bytes,
         case_file::save_case,
         cpus::{forget_threads, set_num_threads},
+        linear::{causal_conv, delta_rule},
         merge::merge_states,
         place::{cpu_info, flag_outside},
         plan::{Plan, ranges_from_mask},

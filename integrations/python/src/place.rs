@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use heedful::{Device, Plan, Runtime, Spec, dynamic::AnyDevice};
+use heedful::{
+    Device, Plan, Runtime, Spec,
+    dynamic::AnyDevice,
+    linear::{Recurrence, StateBatch, StatePlan, StateSpec},
+};
 use pyo3::prelude::*;
 
 use crate::{
@@ -72,6 +76,33 @@ impl Place {
             run(&mut plan)?;
             if let Some(queue) = queue.filter(|_| self.is_captured()) {
                 queue.keep_for_graph(step, spec, call, plan.into_plan());
+            }
+            Ok(())
+        })
+    }
+
+    /// The same for the delta rule or its convolution.
+    pub fn with_state_plan<S: StateSpec + PartialEq>(
+        &self,
+        spec: S,
+        batch: &StateBatch,
+        run: impl FnOnce(&mut StatePlan<AnyDevice, S>) -> heedful::Result<()>,
+    ) -> Result<()> {
+        self.enter(|runtime, mut queue| {
+            if let Some(plan) = queue.as_mut().and_then(|x| x.captured_state_plan(spec, batch)) {
+                return Ok(run(plan)?);
+            }
+            let mut plan = match self.plans.take_state_plan(spec, batch) {
+                Some(plan) => plan,
+                None => {
+                    queue.as_ref().map_or(Ok(()), |queue| queue.check_may_prepare())?;
+                    Recurrence::new(runtime, spec)?.plan(batch)?
+                }
+            };
+            run(&mut plan)?;
+            match queue.filter(|_| self.is_captured()) {
+                Some(queue) => queue.keep_state_plan_for_graph(spec, batch, plan),
+                None => self.plans.keep_state_plan(plan),
             }
             Ok(())
         })

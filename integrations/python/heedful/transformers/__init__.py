@@ -8,6 +8,7 @@ def register() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     from ._attention import attention
+    from ._hybrid import serve_linear_layers
     from ._mask import step_mask
     from ._minimax import pass_padding_on
     from ._paged import serve_continuous_batching
@@ -18,4 +19,5 @@ def register() -> None:
     AttentionMaskInterface.register("heedful", step_mask)
     pass_padding_on()
     serve_continuous_batching()
+    serve_linear_layers()
     refuse_models_that_never_call()

@@ -2,7 +2,11 @@
 
 use std::sync::Arc;
 
-use heedful::{Plan, Spec, dynamic::AnyDevice};
+use heedful::{
+    Plan, Spec,
+    dynamic::AnyDevice,
+    linear::{StateBatch, StatePlan, StateSpec},
+};
 
 use super::Queue;
 use crate::{
@@ -55,6 +59,26 @@ impl Queue {
         plan: Plan<AnyDevice>,
     ) {
         self.state.graphs.push(Captured { step: Arc::clone(step), spec, plan, room: call.room() });
+    }
+
+    pub fn captured_state_plan<S: StateSpec + PartialEq>(
+        &mut self,
+        spec: S,
+        batch: &StateBatch,
+    ) -> Option<&mut StatePlan<AnyDevice, S>> {
+        self.state.state_plans.iter_mut().find_map(|kept| {
+            let (its_spec, its_batch, plan) = kept.downcast_mut::<(S, StateBatch, _)>()?;
+            (*its_spec == spec && its_batch == batch).then_some(plan)
+        })
+    }
+
+    pub fn keep_state_plan_for_graph<S: StateSpec>(
+        &mut self,
+        spec: S,
+        batch: &StateBatch,
+        plan: StatePlan<AnyDevice, S>,
+    ) {
+        self.state.state_plans.push(Box::new((spec, batch.clone(), plan)));
     }
 
     /// Puts `next` in the graphs of `step`. If one of them cannot hold it, nothing changes.

@@ -4,6 +4,7 @@ mod checks;
 mod graphs;
 
 use std::{
+    any::Any,
     path::PathBuf,
     ptr,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
@@ -35,6 +36,8 @@ struct Gpu {
 
 struct State {
     graphs: Vec<graphs::Captured>,
+    /// The graphs' plans of linear attention, each with its spec and batch.
+    state_plans: Vec<Box<dyn Any + Send>>,
     checks: checks::Checks,
 }
 
@@ -66,7 +69,8 @@ impl Gpu {
             let builder = Cuda::builder().index(name.index);
             let cuda =
                 dirs.into_iter().fold(builder, |builder, dir| builder.nvrtc_dir(dir)).build()?;
-            let state = State { graphs: Vec::new(), checks: checks::Checks::new(&cuda)? }.into();
+            let checks = checks::Checks::new(&cuda)?;
+            let state = State { graphs: Vec::new(), state_plans: Vec::new(), checks }.into();
             let plans = PlanCache::new(&Runtime::new(AnyDevice::new(cuda))).into();
             gpus.push(Box::leak(Box::new(Self { name, plans, state })));
         }
