@@ -7,12 +7,12 @@ import tempfile
 import time
 from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-Array = NDArray[Any]
+Array: TypeAlias = NDArray[Any]
 TYPES = {"float32": 0, "float16": 1, "int32": 26}
 BLOCKS = {"q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "q4_K": 12, "iq4_nl": 20}
 

@@ -10,7 +10,6 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -121,7 +120,16 @@ def prebuilt(name: str) -> Path:
 
 
 def pywhispercpp() -> Path:
-    install = ["-m", "pip", "install", "--only-binary", ":all:", "pywhispercpp==1.5.1", "--target"]
+    install = [
+        "-m",
+        "pip",
+        "install",
+        "--only-binary",
+        ":all:",
+        "--no-compile",
+        "pywhispercpp==1.5.1",
+        "--target",
+    ]
     return kept("pywhispercpp", lambda folder: run(sys.executable, *install, folder))
 
 
@@ -139,10 +147,11 @@ def source() -> Path:
     return kept("source", fetch)
 
 
-@cache
 def native(target: str, has_openmp: bool = True) -> Path:
     """The folder that holds `target`, built for this CPU."""
     build = HOME / ("build" if has_openmp else "build-without-openmp")
+    if any((build / "bin" / name).exists() for name in (target, f"lib{target}.so")):
+        return build / "bin"
     options = [f"-DLLAMA_{part}=OFF" for part in ("OPENSSL", "USE_PREBUILT_UI", "BUILD_EXAMPLES")]
     options += ["-DLLAMA_BUILD_APP=OFF", f"-DGGML_OPENMP={'ON' if has_openmp else 'OFF'}"]
     options += [f"-DCMAKE_PROJECT_llama.cpp_INCLUDE={HERE / 'quick-build.cmake'}"]

@@ -5,7 +5,7 @@ import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import gguf
 import numpy as np
@@ -13,7 +13,7 @@ from hosts import kept, run
 from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+Floats: TypeAlias = NDArray[np.float32]
 SENTENCE = "The weather today is cold, and it will rain in the evening."
 
 

@@ -1,6 +1,7 @@
 """Times a program with and without Heedful, in turns. Run it through ../check --speed.
 
-A gain is over the faster of ggml's two settings, with flash attention on and off.
+A gain is over the faster of ggml's two settings, with flash attention on and off. It is the median
+of the rounds, in each of which a side counts its best repetition.
 """
 
 import argparse
@@ -33,8 +34,18 @@ def checked(log: str, is_on: bool) -> str:
 
 
 def llama_bench(arguments: argparse.Namespace, is_on: bool, is_flash: bool) -> Speeds:
-    options = ["-m", str(MODELS[arguments.program]()), "-p", "512", "-n", "32", "-o", "jsonl"]
-    options += ["-d", arguments.depths, "-ctk", arguments.cache, "-r", "3", "-t", "2"]
+    options = ["-m", str(MODELS[arguments.program]()), "-p", "256", "-n", "32", "-o", "jsonl"]
+    options += [
+        "-d",
+        arguments.depths,
+        "-ctk",
+        arguments.cache,
+        "-r",
+        "3",
+        "--no-warmup",
+        "-t",
+        "2",
+    ]
     options += ["-fa", "on", "-ctv", arguments.cache] if is_flash else ["-fa", "off"]
     if arguments.program == "llama-layer":
         # Otherwise a model's last layer skips most of its work for all but a prompt's last token.
@@ -43,7 +54,7 @@ def llama_bench(arguments: argparse.Namespace, is_on: bool, is_flash: bool) -> S
     log = checked(run(*switch(is_on), *tool(host, "llama-bench"), *options), is_on)
     for test in map(json.loads, re.findall(r"^\{.*", log, re.MULTILINE)):
         name = f"{'prompt' if test['n_prompt'] else 'generation'} at depth {test['n_depth']}"
-        yield name, median(test["samples_ts"])
+        yield name, max(test["samples_ts"])
 
 
 def ollama(_: argparse.Namespace, is_on: bool, is_flash: bool) -> Speeds:
@@ -71,7 +82,7 @@ def tower(_: argparse.Namespace, is_on: bool, is_flash: bool) -> Speeds:
     options = ["-p", "What?", "-n", "1", "-t", "2", "-v", "-fa", "on" if is_flash else "off"]
     log = run(*switch(is_on), *tool("native", "llama-mtmd-cli"), *map(str, files), *options)
     times = re.findall(r"encod(?:ed|ing done) in (\d+) ms", checked(log, is_on))
-    yield "tower", 1e3 / median(map(float, times))
+    yield "tower", 1e3 / min(map(float, times))
 
 
 def main() -> None:
@@ -83,24 +94,26 @@ def main() -> None:
     parser.add_argument("--depths", default="0,4096", help="llama-bench's; default: %(default)s")
     parser.add_argument("--cache", default="f16", help="llama-bench's; default: %(default)s")
     parser.add_argument("--no-openmp", action="store_true", help="runs llama-bench without it")
+    parser.add_argument("--beside", default="flash,plain", help="ggml's settings; default: both")
     parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
     arguments = parser.parse_args()
     if arguments.program == "nodes":
+        os.environ["OMP_PROC_BIND"] = "true"  # Two threads that spin on one core take turns slowly.
         os.execv(hosts.HEEDFUL, [*switch(), sys.executable, str(hosts.HERE / "node_speed.py")])
 
     speeds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    settings = [*arguments.beside.split(","), "heedful"]
     for round_ in range(arguments.rounds):
-        for setting in list(SETTINGS)[:: -1 if round_ % 2 else 1]:
+        for setting in settings[:: -1 if round_ % 2 else 1]:
             for name, speed in programs[arguments.program](arguments, *SETTINGS[setting]):
+                print(f"{name}, {setting}: {speed:.4g} a second", flush=True)
                 speeds[name][setting].append(speed)
-    print("| A second | Flash attention on | Off | Heedful | Gain | In each round |")
-    print("|---|---:|---:|---:|---:|---|")
     for name, rounds in speeds.items():
-        fastest = max(rounds["flash"], rounds["plain"], key=median)
-        gains = [ours / ggmls for ours, ggmls in zip(rounds["heedful"], fastest, strict=True)]
-        medians = " | ".join(f"{median(rounds[setting]):.4g}" for setting in SETTINGS)
+        ours = rounds.pop("heedful")
+        setting, ggmls = max(rounds.items(), key=lambda each: median(each[1]))
+        gains = [a / b for a, b in zip(ours, ggmls, strict=True)]
         print(
-            f"| {name} | {medians} | {median(gains):.2f} | {' '.join(f'{g:.2f}' for g in gains)} |"
+            f"{name}: {median(gains):.2f} over {setting}, from {min(gains):.2f} to {max(gains):.2f}"
         )
 
 

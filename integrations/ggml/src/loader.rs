@@ -19,30 +19,30 @@ unsafe impl Send for Library {}
 unsafe impl Sync for Library {}
 
 impl Library {
+    /// The libraries in which the loader would have looked, without us.
+    pub const REST: Self = Self { handle: libc::RTLD_NEXT, path: c"this program" };
+
     /// The library whose code lies at `address`, even if it was opened with `RTLD_LOCAL`. For the
-    /// program itself, it is the libraries that come after this one.
+    /// program itself, it is the [rest](Self::REST).
     pub fn at(address: usize) -> Self {
-        let next = Self { handle: libc::RTLD_NEXT, path: c"this program" };
         // SAFETY: zeros are a valid `Dl_info`. Its name lives as long as the library, which `dlopen`
         // pins, and with `RTLD_NOLOAD` no code is loaded or run.
         unsafe {
             let mut info: libc::Dl_info = std::mem::zeroed();
             if libc::dladdr(address as _, &mut info) == 0 || *info.dli_fname == 0 {
-                return next;
+                return Self::REST;
             }
             match libc::dlopen(info.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD) {
-                handle if handle.is_null() => next,
+                handle if handle.is_null() => Self::REST,
                 handle => Self { handle, path: CStr::from_ptr(info.dli_fname) },
             }
         }
     }
 
-    /// Looks in the library and those that it needs, then in the rest of the process, as the loader
-    /// would without us.
+    /// Looks only in the library and those that it needs, so another ggml never answers for it.
     pub fn symbol(&self, name: &CStr) -> Option<NonNull<c_void>> {
-        // SAFETY: both handles are valid.
-        let find = |handle| NonNull::new(unsafe { libc::dlsym(handle, name.as_ptr()) });
-        find(self.handle).or_else(|| find(libc::RTLD_NEXT))
+        // SAFETY: the handle is valid.
+        NonNull::new(unsafe { libc::dlsym(self.handle, name.as_ptr()) })
     }
 
     /// # Safety

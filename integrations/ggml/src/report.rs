@@ -29,7 +29,6 @@ struct Tally {
 
 static TALLIES: Mutex<BTreeMap<&str, Tally>> = Mutex::new(BTreeMap::new());
 static HAS_SPOKEN: AtomicBool = AtomicBool::new(false);
-static SAW_SMALL_NODE: AtomicBool = AtomicBool::new(false);
 
 /// Tests have even the smallest nodes served, and are told at exit how many were.
 pub fn is_test() -> bool {
@@ -73,13 +72,6 @@ pub fn stays_out(library: &CStr, title: &str, why: &dyn Display) {
     say(format_args!("leaves {title} to the ggml in {}: {why}", library.to_string_lossy()));
 }
 
-pub fn too_small() {
-    // Every thread comes here, and must not fight for the cache line.
-    if !SAW_SMALL_NODE.load(Relaxed) {
-        SAW_SMALL_NODE.store(true, Relaxed);
-    }
-}
-
 pub fn flash_attention_is_off() {
     static IS_SAID: AtomicBool = AtomicBool::new(false);
     if !IS_SAID.load(Relaxed) && !IS_SAID.swap(true, Relaxed) {
@@ -109,9 +101,6 @@ extern "C" fn at_exit() {
 
 /// A ggml that is linked statically never calls us, and can be known only by the text in it.
 fn explain_silence() {
-    if SAW_SMALL_NODE.load(Relaxed) {
-        return say(format_args!("served nothing: every node was so small that ggml is as fast"));
-    }
     let (mut is_shared, mut is_static) = (false, false);
     loader::for_each_file(&mut |name, constants| {
         let holds = |text: &[u8]| constants.iter().any(|part| memmem::find(part, text).is_some());

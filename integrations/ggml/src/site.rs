@@ -1,9 +1,13 @@
 //! A place in some ggml that calls us, and what becomes of each call from it.
 
 use std::{
-    ffi::CStr,
+    ffi::{CStr, c_void},
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::OnceLock,
+    ptr,
+    sync::{
+        OnceLock,
+        atomic::{AtomicPtr, Ordering::Relaxed},
+    },
 };
 
 use crate::{
@@ -26,6 +30,9 @@ struct Site {
     original: Forward,
     /// `None` if this ggml has failed a check.
     host: OnceLock<Option<Host>>,
+    /// The threads whose node brought about the proof, until it is done. That node is tried however
+    /// small it is, so that the user hears at once whether Heedful serves this model.
+    first: AtomicPtr<c_void>,
     /// Sites are few and never removed, so they form a list that threads read with no lock.
     next: OnceLock<Box<Site>>,
 }
@@ -46,17 +53,50 @@ impl Site {
     fn new(caller: usize, symbol: &CStr) -> Self {
         let library = Library::at(caller);
         // SAFETY: it is only ever called with the registers that its own ggml passed.
-        let original = unsafe { library.function(symbol) };
+        let original =
+            unsafe { library.function(symbol).or_else(|_| Library::REST.function(symbol)) };
         // Without us, the loader would have ended the program for want of this function.
         let original = original.expect("a ggml has the functions that it calls");
-        Self { caller, library, original, host: OnceLock::new(), next: OnceLock::new() }
+        let (host, first, next) = Default::default();
+        Self { caller, library, original, host, first, next }
     }
 
     /// The host, if it passes `check`. One thread finds that out, while the others wait.
     fn host(&self, title: &str, check: impl FnOnce(&Host) -> Result<()>) -> Option<&Host> {
         let checked = || Host::new(self.library).and_then(|host| check(&host).map(|()| host));
-        let refuse = |why: &_| report::stays_out(self.library.path, title, why);
-        self.host.get_or_init(|| contained(checked).inspect_err(|why| refuse(why)).ok()).as_ref()
+        self.host
+            .get_or_init(|| {
+                contained(checked)
+                    .inspect_err(|why| report::stays_out(self.library.path, title, why))
+                    .ok()
+            })
+            .as_ref()
+    }
+
+    /// Whether the node is done. Each thread finds out alone that it is small, at no barrier.
+    fn compute<O: Operator>(&self, host: &Host, team: Team, node: &Node) -> bool {
+        let is_first = self.first.load(Relaxed) == team.pool();
+        let is_small = || contained(|| Ok(O::is_small(node, team.threads()))).unwrap_or(true);
+        if node.ne.contains(&0) || (!is_first && !report::is_test() && is_small()) {
+            return false;
+        }
+        let is_done = team.compute(|| {
+            let served = contained(|| {
+                let engine = Engine::of(team.threads())?;
+                // SAFETY: the result is this node's to write, and only the leader is here.
+                O::run(host, engine, node, unsafe { node.output() }?).map(|()| engine)
+            });
+            match &served {
+                Ok(engine) => report::served(O::TITLE, engine),
+                Err(why) => report::declined(O::TITLE, why),
+            }
+            served.is_ok()
+        });
+        if is_first {
+            // The whole team has read it, since they have just met at a barrier.
+            self.first.store(ptr::null_mut(), Relaxed);
+        }
+        is_done
     }
 }
 
@@ -83,37 +123,18 @@ pub unsafe extern "C" fn serve<O: Operator>(
     // SAFETY: the arguments are ggml's. They are taken for a node and its parameters only by the
     // proof, which is careful, and once that has passed.
     unsafe {
+        let prove = |host: &Host| {
+            proof::prove::<O>(host, &*node).map(|()| site.first.store((*params).pool, Relaxed))
+        };
         let is_done = !proof::witness(params, node)
-            && site.host(O::TITLE, |host| proof::prove::<O>(host, &*node)).is_some_and(|host| {
+            && site.host(O::TITLE, prove).is_some_and(|host| {
                 !host.wants_reference(params)
-                    && compute::<O>(host, Team::new(host, *params), &*node)
+                    && site.compute::<O>(host, Team::new(host, *params), &*node)
             });
         if !is_done {
             (site.original)(params, node, c, d, e, f);
         }
     }
-}
-
-/// Whether the node is done. Each thread finds out alone that it is small, so that costs no barrier.
-fn compute<O: Operator>(host: &Host, team: Team, node: &Node) -> bool {
-    let is_small = || O::is_small(node, team.threads());
-    if node.ne.contains(&0) || (!report::is_test() && contained(|| Ok(is_small())).unwrap_or(true))
-    {
-        report::too_small();
-        return false;
-    }
-    team.compute(|| {
-        let served = contained(|| {
-            let engine = Engine::of(team.threads())?;
-            // SAFETY: the result is this node's to write, and only the leader is here.
-            O::run(host, engine, node, unsafe { node.output() }?).map(|()| engine)
-        });
-        match &served {
-            Ok(engine) => report::served(O::TITLE, engine),
-            Err(why) => report::declined(O::TITLE, why),
-        }
-        served.is_ok()
-    })
 }
 
 /// Passes every softmax on. One over several heads shows that flash attention is off.

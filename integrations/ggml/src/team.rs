@@ -69,8 +69,9 @@ impl Team {
         self.params.threads as usize
     }
 
-    pub fn is_leader(&self) -> bool {
-        self.params.thread == 0
+    /// What tells this team from any other that is at work.
+    pub fn pool(&self) -> *mut c_void {
+        self.params.pool
     }
 
     /// Calls `lead` on the leader, where [`share`] then reaches the whole team. It must not panic.
@@ -79,7 +80,7 @@ impl Team {
         if self.threads() == 1 {
             return lead();
         }
-        if !self.is_leader() {
+        if self.params.thread != 0 {
             return self.follow();
         }
         LED.set(Some(self));

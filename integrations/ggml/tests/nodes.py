@@ -16,10 +16,9 @@ def native():
 
 
 @cache
-def ollama():
-    """Another version, with threads of its own instead of OpenMP's."""
-    folder = hosts.prebuilt("ollama") / "lib/ollama"
-    return Ggml(folder / "libggml-cpu-haswell.so")
+def whispers():
+    """Another version, whose operators have other numbers. A wheel gives it a name of its own."""
+    return Ggml(next(hosts.pywhispercpp().glob("*.libs/libggml-cpu*")))
 
 
 def check(graph, threads=2, is_served=True):
@@ -46,6 +45,7 @@ MASKS = {
     "window": mask_of(causal(70, 1024) & ~causal(70, 1024, 900)),
     "rows that see nothing": mask_of(causal(70, 512, 60)),
     "interleaved sequences": mask_of(np.arange(2000) % 4 == np.arange(4)[:, None]),
+    "sequences side by side": mask_of(np.arange(1200) // 100 == np.arange(30)[:, None] ** 2 // 80),
     "top-k": mask_of(top_k(40, 4099, 300)),
     "fine and dense": mask_of(top_k(80, 1024, 700) & causal(80, 1024, 800)),
     "numbers": mask_of(causal(70, 1024)) + normal(70, 1024),
@@ -96,13 +96,14 @@ def test_contexts_run_side_by_side():
 
 
 def test_two_ggmls_share_a_process():
-    graph, k = Graph(ollama()), normal(1, 2, 512, 64)
+    graph, k = Graph(whispers()), normal(1, 2, 512, 64)
     graph.attend(normal(1, 6, 64, 64), k, k, mask_of(causal(64, 512)))
     for each in [graph, attention(MASKS["causal"])] * 2:
         check(each)
 
 
-def test_the_smallest_nodes_go_to_ggml():
+def test_the_smallest_nodes_go_to_ggml_but_for_the_first():
+    check(attention(MASKS["causal"]))
     check(attention(mask_of(causal(1, 256, 5))), is_served=False)
 
 

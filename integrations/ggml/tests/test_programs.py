@@ -33,7 +33,7 @@ def test_nodes_agree_with_ggml():
 
 def test_ggmls_own_tests_pass():
     """In CI, those with few keys. All kinds of option and cache are among them."""
-    few = r"kv=113,.*,nb=(1|3|75),|n_slices=[23]|n_kv_max=[1-9]|^type="
+    few = r"kv=113,nb=(1|3|75),|nb=\d,n_slices=|n_seq_tokens=\d\d?,|ne_a="
     operators = ["-o", "FLASH_ATTN_EXT,GATED_DELTA_NET,SSM_CONV", "-p", "." if IS_ALL else few]
     command = [hosts.operator_tests(), "-b", "CPU", *operators, "-j", str(os.cpu_count())]
     log = run(*switch(), *command, HEEDFUL_GGML_TEST="1")
@@ -105,7 +105,7 @@ def test_an_old_ggml_is_left_alone_with_the_reason():
     [
         ({"OLLAMA_FLASH_ATTENTION": "1"}, SERVED),
         ({"OLLAMA_FLASH_ATTENTION": "1", "OLLAMA_NEW_ENGINE": "1"}, SERVED),
-        ({}, OFF),
+        ({"OLLAMA_FLASH_ATTENTION": "0"}, OFF),
     ],
     ids=["llama.cpp's engine", "its own engine", "flash attention off"],
 )
@@ -113,7 +113,8 @@ def test_ollama(variables, line, tmp_path):
     prompt, expected = max(CONTINUATIONS.items(), key=lambda each: len(each[0]))
     with hosts.ollama(models.smollm2(), tmp_path, True, **variables) as generate:
         assert generate(prompt, 8)["response"].startswith(expected)
-    assert (tmp_path / "log").read_text().count(line) == 1
+    (said,) = re.findall("Heedful .*", (tmp_path / "log").read_text())
+    assert line in said
 
 
 @on_request

@@ -13,8 +13,8 @@ use super::{Example, Fill, Operator};
 use crate::{Result, engine::Engine, ensure, host::Host, tensor::Node};
 
 /// With fewer, turning the rows of channels round costs more than ggml's plain loop.
-const FEWEST_TOKENS: usize = 8;
-const FEWEST_OUTPUTS_PER_THREAD: usize = 4096;
+const FEWEST_TOKENS: usize = 4;
+const FEWEST_OUTPUTS_PER_THREAD: usize = 8192;
 
 pub struct Convolution;
 

@@ -16,7 +16,7 @@ use super::{Example, Fill, Operator};
 use crate::{Result, engine::Engine, ensure, host::Host, tensor::Node};
 
 /// With fewer, moving the state in and out costs more than ggml's passes over it.
-const FEWEST_TOKENS: usize = 2;
+const FEWEST_TOKENS: usize = 3;
 /// An update is one element of a state, for one token.
 const FEWEST_UPDATES_PER_THREAD: usize = 1 << 15;
 

@@ -17,6 +17,7 @@ use heedful::{DType, KeyRanges, Tensor, f16};
 
 use crate::{
     Result, ensure,
+    report::is_test,
     team::for_each,
     tensor::{F16, Node},
 };
@@ -33,6 +34,8 @@ const STRIDE: usize = 32;
 /// fewer than this, or see less than one key in [`SPARSE`].
 const MANY_TOKENS: usize = 8;
 const SPARSE: usize = 4;
+/// Below this, ggml spends most of its time on the mask, which it reads again for every head.
+const VERY_SPARSE: usize = 64;
 
 /// The shape of a node's scores. A *row* is one token of one stream.
 #[derive(Clone, Copy)]
@@ -40,6 +43,8 @@ pub struct Scores {
     pub streams: usize,
     pub tokens: usize,
     pub heads: usize,
+    /// Query heads to a KV head.
+    pub group: usize,
     pub keys: usize,
 }
 
@@ -127,6 +132,11 @@ impl Scores {
 
         let mut sight = Sight::default();
         if is_shared && (is_sparse || (self.tokens < MANY_TOKENS && !has_numbers)) {
+            let gains = self.group > 1 || shown * VERY_SPARSE < self.rows() * self.keys;
+            ensure!(
+                gains || is_test(),
+                "it reads scattered cells faster, with one head to a KV head"
+            );
             sight.lists = Some(self.lists(mask, &surveys)?);
         } else {
             let ranges = sight.ranges.insert(KeyRanges::new());

@@ -3,25 +3,26 @@
 //! Q is `[dim, tokens, heads, streams]`, and each stream is a sequence. Its keys are a stream of the
 //! cache, or the cells that its list names. The mask alone says which of them each token sees.
 
+mod batch;
 mod mask;
 
 use std::{ffi::CStr, mem, sync::PoisonError};
 
-use heedful::{Batch, DType, Inputs, KvTypes, Mask, Sequence, Spec, Tensor, TensorMut};
+use heedful::{DType, Inputs, KvFormat, KvTypes, Mask, Spec, Tensor, TensorMut};
 use mask::{Scores, Sight};
 
 use super::{Example, Fill, Operator};
-use crate::{Result, engine::Engine, ensure, host::Host, tensor::Node};
+use crate::{Result, engine::Engine, ensure, host::Host, report::is_test, tensor::Node};
 
 const MASK: usize = 3;
 const SINKS: usize = 4;
 const CELLS: usize = 5;
 
 /// ggml does this many multiply-adds in the time that we take to plan a node.
-const FEWEST_PRODUCTS_PER_THREAD: usize = 1 << 15;
-/// What ggml spends on a visible key besides its products, and on a hidden one, in their units.
+const FEWEST_PRODUCTS_PER_THREAD: usize = 160_000;
+/// What ggml spends on a visible key besides its products, and on any entry of the mask, in their units.
 const PER_SHOWN_KEY: usize = 128;
-const PER_HIDDEN_KEY: usize = 16;
+const PER_KEY: usize = 16;
 
 pub struct FlashAttention;
 
@@ -54,13 +55,15 @@ impl Operator for FlashAttention {
     fn is_small(node: &Node, threads: usize) -> bool {
         let Ok([q, k]) = node.sources() else { return false };
         let scores = scores(node, q, k);
-        let (all, limit) = (scores.rows() * scores.keys, FEWEST_PRODUCTS_PER_THREAD * threads);
-        let work = |shown| {
-            scores.heads * (shown * (q.ne[0] + node.ne[0] + PER_SHOWN_KEY) + all * PER_HIDDEN_KEY)
+        // Most of what ggml spends on a KV head's first query head, we spend too.
+        let heads = scores.heads.saturating_sub(k.ne[2] * 3 / 4);
+        let (all, per_shown_key) =
+            (scores.rows() * scores.keys, q.ne[0] + node.ne[0] + PER_SHOWN_KEY);
+        let is_quick = |shown: usize| {
+            heads * (shown * per_shown_key + all * PER_KEY) < FEWEST_PRODUCTS_PER_THREAD * threads
         };
         // Only a short mask is counted.
-        work(0) < limit
-            && work(node.optional(MASK).map_or(all, |mask| scores.count_shown(mask))) < limit
+        is_quick(0) && is_quick(node.optional(MASK).map_or(all, |mask| scores.count_shown(mask)))
     }
 
     fn run(host: &Host, engine: &Engine, node: &Node, out: &mut [f32]) -> Result<()> {
@@ -68,21 +71,26 @@ impl Operator for FlashAttention {
         let sources = if host.has_cell_lists { 6 } else { 4 + usize::from(host.has_sinks) };
         node.check_known(sources, 4 + usize::from(host.has_top_k))?;
         let [q, k, v] = node.sources()?;
-        let [scale, max_bias, softcap] =
-            [0, 1, 2].map(|index| f32::from_bits(node.op_params[index]));
-        let scores = scores(node, q, k);
-        let (mut batch, is_paged) = match node.optional(CELLS) {
-            Some(cells) => listed_cells(scores, cells, k.ne[1])?,
-            None => (streams(scores, k.ne[3])?, false),
-        };
+        let [scale, max_bias, softcap] = [0, 1, 2].map(|at| f32::from_bits(node.op_params[at]));
         let types = KvTypes { k: host.cache_type(k)?, v: host.cache_type(v)? };
-
-        let cache = |name, tensor, stored| -> Result<_> {
-            let by_stream = Node::stored(tensor, name, stored)?.transpose(1, 2)?;
-            Ok(if is_paged { by_stream.transpose(0, 1)? } else { by_stream })
-        };
         let queries = q.input("Q", DType::F32)?.transpose(1, 2)?;
-        let mut inputs = Inputs::new(queries, cache("K", k, types.k)?, cache("V", v, types.v)?)
+        let (keys, values) = (k.stored("K", types.k)?, v.stored("V", types.v)?);
+
+        let scores = scores(node, q, k);
+        let spare_bias = || engine.spare_bias.lock().unwrap_or_else(PoisonError::into_inner);
+        let Sight { ranges, lists, bias } = match node.optional(MASK) {
+            Some(mask) => scores.read(mask, max_bias, || mem::take(&mut *spare_bias()))?,
+            None => Sight::default(),
+        };
+        let (mut batch, is_paged) = batch::of(scores, k, node.optional(CELLS), ranges.as_ref())?;
+        let tokens_together = if lists.is_some() { 1 } else { batch.shape().query_len };
+        check_gains(types, scores.group * tokens_together)?;
+
+        let cache = |tensor| match is_paged {
+            true => Tensor::transpose(tensor, 1, 2)?.transpose(0, 1),
+            false => Tensor::transpose(tensor, 1, 2),
+        };
+        let mut inputs = Inputs::new(queries, cache(keys)?, cache(values)?)
             .k_format(types.k.format)
             .v_format(types.v.format)
             .scale(scale);
@@ -93,25 +101,19 @@ impl Operator for FlashAttention {
             inputs =
                 inputs.sinks(Tensor::from_slice(sinks.contiguous("the sinks")?, &[scores.heads])?);
         }
-
-        let spare_bias = || engine.spare_bias.lock().unwrap_or_else(PoisonError::into_inner);
-        let sight = node
-            .optional(MASK)
-            .map(|mask| scores.read(mask, max_bias, || mem::take(&mut *spare_bias())));
-        let Sight { ranges, lists, bias } = sight.transpose()?.unwrap_or_default();
-        // The count of ranges is part of the spec, so it is rounded up to make few specs.
-        let key_ranges = ranges.as_ref().map(|ranges| ranges.most_per_query().next_power_of_two());
-        if let Some(ranges) = ranges {
-            batch.set_key_ranges(ranges);
-        }
         if let Some(lists) = &lists {
             inputs = inputs.key_indices(lists.tensor(scores)?);
         }
         if let Some(bias) = &bias {
             inputs = inputs.bias(bias.tensor(scores)?);
         }
+        let mut spec = Spec { page_size: is_paged.then_some(1), ..inputs.spec()? };
+        if let Some(ranges) = ranges {
+            // The count is rounded up to make few specs.
+            spec = spec.with_key_ranges(ranges.most_per_query().next_power_of_two());
+            batch.set_key_ranges(ranges);
+        }
 
-        let spec = Spec { key_ranges, page_size: is_paged.then_some(1), ..inputs.spec()? };
         let [dim, heads, tokens, streams] = node.ne;
         let out = TensorMut::from_slice(out, &[streams, tokens, heads, dim])?;
         engine.plans.plan(spec, Mask::full(), batch)?.run(inputs, out)?;
@@ -125,41 +127,17 @@ impl Operator for FlashAttention {
 fn scores(node: &Node, q: &Node, k: &Node) -> Scores {
     let [_, tokens, heads, streams] = q.ne;
     let keys = node.optional(CELLS).map_or(k.ne[1], |cells| cells.ne[0]);
-    Scores { streams, tokens, heads, keys }
+    Scores { streams, tokens, heads, group: heads / k.ne[2].max(1), keys }
 }
 
-fn sequence(scores: Scores, stream: usize) -> Sequence {
-    Sequence::new(scores.tokens, scores.keys).queries_at(stream, 0)
-}
-
-/// Neighbouring streams of Q may share one of the cache.
-fn streams(scores: Scores, cached: usize) -> Result<Batch> {
-    let streams = scores.streams;
-    ensure!(streams.is_multiple_of(cached), "Q has {streams} streams, but K has {cached}");
-    let place = |stream| sequence(scores, stream).keys_at(stream / (streams / cached), 0);
-    Ok((0..streams).map(place).collect())
-}
-
-/// The batch of streams that list their cells in a cache of `cached`, and whether it is paged.
-///
-/// A list is a block table with one key to a page. But llama.cpp's are mostly just one run, which
-/// is quicker to plan and to read. The mask hides padding, which is negative, so that may stand for
-/// any cell.
-fn listed_cells(scores: Scores, cells: &Node, cached: usize) -> Result<(Batch, bool)> {
-    cells.input("the list of cells", DType::I32)?;
-    let (shape, streams) = (&cells.ne[1..], scores.streams);
-    ensure!(shape == [streams, 1, 1], "there are {shape:?} lists of cells, for {streams} streams");
-    let lists = (0..streams).map(|stream| (sequence(scores, stream), cells.row([stream, 0, 0])));
-    let as_run = |(sequence, list): (Sequence, &[i32])| {
-        let first = usize::try_from(list[0]).ok().filter(|first| first + list.len() <= cached)?;
-        let follows = |(index, &cell): (usize, &i32)| (cell < 0) | (cell == (first + index) as i32);
-        let is_run = list.iter().enumerate().fold(true, |all, each| all & follows(each));
-        is_run.then(|| sequence.keys_at(0, first))
-    };
-    if let Some(batch) = lists.clone().map(as_run).collect() {
-        return Ok((batch, false));
-    }
-    let mut batch = Batch::new();
-    lists.for_each(|(each, list)| batch.push_paged(each, list.iter().map(|&cell| cell.max(0))));
-    Ok((batch, true))
+/// The rarer blocks are slow to widen, which pays only if a key then has several `readers`.
+fn check_gains(types: KvTypes, readers: usize) -> Result<()> {
+    use KvFormat::{Elements, Q4_0, Q8_0};
+    let is_quick = |format| matches!(format, Elements | Q8_0 | Q4_0);
+    let gains = readers >= 3 || (is_quick(types.k.format) && is_quick(types.v.format));
+    ensure!(
+        gains || is_test(),
+        "it decodes from a {types} cache faster, with so few heads to a KV head. Try q8_0 or q4_0"
+    );
+    Ok(())
 }
