@@ -3,6 +3,8 @@
 //! It is the innermost loop with the most products of matrices. Its cost is that of the shortest
 //! path which does a tile's work: an aligned tile, with no mask or rescale.
 
+use std::cmp::Reverse;
+
 /// What the search needs to know of an instruction set.
 pub struct Dialect {
     pub is_label: fn(&str) -> bool,
@@ -29,7 +31,9 @@ pub fn main_loop<'a>(lines: &[&'a str], dialect: &Dialect) -> Vec<&'a str> {
         (0..lines.len()).filter_map(|end| Some((jumps[end].filter(|&to| to < end)?, end)));
     let loops = Vec::from_iter(backward.filter(|each| products(each) > 0));
     let is_inner = |a: &(usize, usize)| !loops.iter().any(|b| b != a && a.0 <= b.0 && b.1 <= a.1);
-    let Some((start, end)) = loops.iter().copied().filter(is_inner).max_by_key(products) else {
+    // A jump back from code that was moved out of line looks like a longer loop.
+    let rank = |each: &(usize, usize)| (products(each), Reverse(each.1 - each.0));
+    let Some((start, end)) = loops.iter().copied().filter(is_inner).max_by_key(rank) else {
         return Vec::new();
     };
 

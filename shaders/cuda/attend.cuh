@@ -28,7 +28,9 @@ DEVICE bool sum_keys(Kernel& kernel, const StepView& step, const Work& work) {
 
   const bool has_rows = WARPS == 1 || kept(Kernel::first_row_of_warp() < work.rows);
   const auto sum_span = [&] {
-    const int end = JOINS_SPANS ? min(cursor.end, end_of_span(work, cursor.first)) : cursor.end;
+    // Through a shuffle, or the assembler would work it out again for every tile.
+    const int end = JOINS_SPANS ? shuffle(min(cursor.end, end_of_span(work, cursor.first)), 0, WARP)
+                                : cursor.end;
 #pragma unroll 1
     do {
       const int first = cursor.first;

@@ -43,7 +43,8 @@ pub fn tensor_cores_do_not_drift_over_a_long_prompt() -> Outcome {
     let runtime = Runtime::new(Edited::replacing(
         "KV_HEADS < list.size();",
         "KV_HEADS < min(list.size(), 1);",
-    )?);
+    )?)
+    .with_self_check(false);
     let case = case_of(DType::F16, tokens, &scores)?;
     let (out, expected) = (case.run(&runtime)?.out.to_f32(), case.reference_rows(&[(0, 0)])?.out);
     for (&found, expected) in out[(tokens - 1) * DIM..].iter().zip(expected) {
