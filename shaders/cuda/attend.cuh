@@ -106,5 +106,6 @@ DEVICE void attend(const StepView& step, const List<Item>& list) {
   kernel.clear();
   const bool finite_only = sum_keys(kernel, step, work);
   store_rows(kernel, step, work);
-  if (finite_only) add_non_finite_values(step, work);
+  // The item is read again, so that no register holds it through the loop for this.
+  if (finite_only) add_non_finite_values(step, Work(*kept(&list)));
 }
