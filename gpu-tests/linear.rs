@@ -24,7 +24,8 @@ pub trait Tested: StateSpec {
     fn run<'a, D: Backend>(
         &self,
         plan: &'a mut StatePlan<D, Self>,
-        inputs: (&[Tensor<'a, D::Memory>], Option<Tensor<'a, D::Memory>>),
+        given: &[Tensor<'a, D::Memory>],
+        initial: Option<Tensor<'a, D::Memory>>,
         outputs: [TensorMut<'a, D::Memory>; 2],
     ) -> Result<()>;
 }
@@ -48,7 +49,8 @@ impl Tested for DeltaSpec {
     fn run<'a, D: Backend>(
         &self,
         plan: &'a mut StatePlan<D, Self>,
-        (given, initial): (&[Tensor<'a, D::Memory>], Option<Tensor<'a, D::Memory>>),
+        given: &[Tensor<'a, D::Memory>],
+        initial: Option<Tensor<'a, D::Memory>>,
         [out, states]: [TensorMut<'a, D::Memory>; 2],
     ) -> Result<()> {
         let (g, beta) =
@@ -79,7 +81,8 @@ impl Tested for ConvSpec {
     fn run<'a, D: Backend>(
         &self,
         plan: &'a mut StatePlan<D, Self>,
-        (given, initial): (&[Tensor<'a, D::Memory>], Option<Tensor<'a, D::Memory>>),
+        given: &[Tensor<'a, D::Memory>],
+        initial: Option<Tensor<'a, D::Memory>>,
         [out, states]: [TensorMut<'a, D::Memory>; 2],
     ) -> Result<()> {
         let bias = self.bias.then_some(given[2]);
@@ -112,7 +115,7 @@ impl<D: Backend, S: Tested> Loaded<D, S> {
     ) -> Result<()> {
         let inputs = Vec::from_iter(self.inputs.iter().map(DeviceTensor::view));
         let outputs = self.outputs.each_mut().map(DeviceTensor::view_mut);
-        self.spec.run(plan, (&inputs, initial.map(DeviceTensor::view)), outputs)
+        self.spec.run(plan, &inputs, initial.map(DeviceTensor::view), outputs)
     }
 
     pub fn results(&self, device: &D) -> Outcome<[Vec<f32>; 2]> {

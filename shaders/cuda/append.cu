@@ -60,7 +60,7 @@ DEVICE void write_scaled(const Token& token) {
       }
       scale = max_over_lanes<1, WARP>(scale) / T::LARGEST;
       // An integer cannot hold a NaN, so its scale does.
-      if (IS_SAME<T, I8> && any_lane(has_nan)) scale = not_a_number();
+      if (any_lane(has_nan)) scale = not_a_number();
       if (lane() == 0) params.scales.at(token.computed_scales, 0, 0, first_head)[group] = scale;
     } else {
       scale = params.scales.at(token.given_scales, 0, 0, first_head)[group];

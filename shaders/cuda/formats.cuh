@@ -117,7 +117,7 @@ struct Q8_0 {
 
   DEVICE static Q8_0 of(const float (&values)[BLOCK_LEN], float factor) {
     const auto quant = [&](int j) {
-      return max(I8::saturate(roundf(values[j] * factor)).value, -127) & 0xff;
+      return I8::saturate(roundf(values[j] * factor)).value & 0xff;
     };
     Q8_0 block{};
     unrolled<16>([&](int i) { block.quants[i] = quant(2 * i) | quant(2 * i + 1) << 8; });

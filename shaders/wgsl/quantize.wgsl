@@ -11,7 +11,7 @@ fn group_values(share: Share, head: u32, columns: vec4u) -> vec4u {
 }
 
 // The bits of the group's first value of the largest magnitude. A NaN is larger than any, so that
-// it reaches the scale, unless the elements are floats and can hold it themselves.
+// it reaches the scale.
 fn extreme_of(share: Share) -> u32 {
     let own_head = vec2(share.index.z, share.index.z + 1u);
     let heads = select(own_head, vec2(0u, Q_HEADS), params.groups_span_heads != 0u);
@@ -19,10 +19,9 @@ fn extreme_of(share: Share) -> u32 {
     for (var head = heads.x; head < heads.y; head++) {
         for (var column = 0u; column < GROUP_LEN; column += 4u) {
             let bits = group_values(share, head, min(column + LANES_OF_QUAD, vec4(GROUP_LEN - 1u)));
-            let numbers = select(bits, vec4(0u), is_nan(bits) & vec4(K_TYPE.mantissa_bits != 0u));
             for (var lane = 0u; lane < 4u; lane++) {
-                let is_larger = (numbers[lane] & ~SIGN) > (extreme & ~SIGN);
-                extreme = select(extreme, numbers[lane], is_larger);
+                let is_larger = (bits[lane] & ~SIGN) > (extreme & ~SIGN);
+                extreme = select(extreme, bits[lane], is_larger);
             }
         }
     }
@@ -51,7 +50,7 @@ fn scale_of(share: Share) -> u32 {
 }
 
 fn q8_0_quants(values: vec4u, factor: vec4u) -> vec4u {
-    let scaled = max(tamed(multiply(values, factor)), vec4(-127.0));
+    let scaled = tamed(multiply(values, factor));
     let whole = trunc(scaled);
     return to_i8(whole + select(vec4(0.0), sign(scaled), abs(scaled - whole) >= vec4(0.5)));
 }

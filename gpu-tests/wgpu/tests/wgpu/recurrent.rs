@@ -42,7 +42,7 @@ pub fn the_output_may_share_a_buffer_with_an_input() -> Outcome {
         TensorMut::new(ViewMut::new(&mut written).slice(second.clone())?, spec.dtype, &shape)?;
     let inputs = [x, layer.inputs[1].view(), layer.inputs[2].view()];
     let mut plan = Recurrence::new(&runtime, spec)?.plan(&batch())?;
-    spec.run(&mut plan, (&inputs, None), [out, layer.outputs[1].view_mut()])?;
+    spec.run(&mut plan, &inputs, None, [out, layer.outputs[1].view_mut()])?;
 
     let mut found = vec![0; second.len()];
     device.read(View::new(&read).slice(second)?, &mut found)?;
