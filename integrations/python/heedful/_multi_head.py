@@ -17,6 +17,8 @@ from ._call import Layout, Rules
 _OPERATOR = "_native_multi_head_attention"
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _KEY_PADDING = 1
+# Its place among the arguments. The dispatcher leaves out the last ones if they are the defaults.
+_NEED_WEIGHTS = 10
 
 
 def override() -> torch.library.Library:
@@ -29,13 +31,15 @@ def override() -> torch.library.Library:
 
 
 def _kernel(own: Any, keys: Any, *arguments: Any) -> Any:
-    try:
-        out = _attend(*arguments)
-    except (NotImplementedError, TypeError, ValueError) as refusal:
-        _native.count_call(str(refusal))
-        return own.call_boxed(keys, *arguments)
-    _native.count_call(None)
-    return out, None
+    out, reason = None, "need_weights asks for the attention weights"
+    # That is the layer's default, so it is passed back with the least delay.
+    if len(arguments) > _NEED_WEIGHTS and not arguments[_NEED_WEIGHTS]:
+        try:
+            out = _attend(*arguments)
+        except (NotImplementedError, TypeError, ValueError) as refusal:
+            reason = str(refusal)
+    _native.count_call(reason if out is None else None)
+    return own.call_boxed(keys, *arguments) if out is None else (out, None)
 
 
 def _attend(
@@ -48,13 +52,11 @@ def _attend(
     qkv_bias: torch.Tensor,
     out_weight: torch.Tensor,
     out_bias: torch.Tensor,
-    mask: torch.Tensor | None = None,
-    need_weights: bool = True,
+    mask: torch.Tensor | None,
+    need_weights: bool,
     average_weights: bool = True,
     mask_type: int | None = None,
 ) -> torch.Tensor:
-    if need_weights:
-        raise NotImplementedError("need_weights asks for the attention weights")
     if query.dtype not in _FLOATS:
         raise NotImplementedError("query is not float32, float16 or bfloat16")
     is_usual = query is key is value and query.dim() == 3 and width <= heads * _native.MAX_HEAD_DIM

@@ -3,8 +3,9 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use heedful::{
-    Device, Plan, Runtime, Spec,
+    Cpu, Device, Plan, Runtime, Spec,
     dynamic::AnyDevice,
+    hal::cpu::CpuLimits,
     linear::{Recurrence, StateBatch, StatePlan, StateSpec},
 };
 use pyo3::prelude::*;
@@ -43,6 +44,10 @@ impl Place {
 
     pub fn cpu(team: Option<cpus::Team>) -> Result<Self> {
         Ok(Self { plans: cpus::plans(team)?, stream: None })
+    }
+
+    pub fn cpu_limits(&self) -> Option<&CpuLimits> {
+        self.plans.runtime().device().downcast_ref().map(Cpu::limits)
     }
 
     pub fn is_captured(&self) -> bool {

@@ -1,7 +1,6 @@
 """`heedful.enable()`: a program means what it meant, and Heedful does the work."""
 
 import math
-import os
 import subprocess
 import sys
 
@@ -44,9 +43,10 @@ def test_outputs_and_gradients_are_pytorchs(dtype, mask):
     close(*switched(lambda: gradients(torch_sdpa, q, k, v, **options)), dtype)
 
 
+@pytest.mark.parametrize("stored_dim", [8, 16])
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3)])
-def test_both_results_lie_in_memory_as_pytorchs_do(order):
-    q = torch.randn(3, 3, 3, 16).permute(order)[..., :8]
+def test_both_results_lie_in_memory_as_pytorchs_do(order, stored_dim):
+    q = torch.randn(3, 3, 3, stored_dim).permute(order)[..., :8]
     mask = torch.zeros(3, 3).index_fill(0, torch.tensor(1), -math.inf)
     ours, theirs = switched(lambda: OPERATOR(q, q, q, attn_mask=mask))
     torch.testing.assert_close(ours, theirs, check_stride=True)
@@ -69,6 +69,20 @@ def test_what_cannot_be_served_goes_back_with_its_reason():
     assert "query is not float32" in reasons and "head_dim is 2048" in reasons
     with heedful.enable(), pytest.raises(RuntimeError, match="dropout"):
         OPERATOR(q, q, q, 0.5)
+
+
+def test_a_call_on_which_pytorch_is_faster_goes_back():
+    q, k = torch.randn(1, 8, 512, 64), torch.randn(1, 8, 1, 64)
+    assert torch.equal(*switched(lambda: torch_sdpa(q, k, k), 0, 1))
+    assert "PyTorch is as fast on 4 keys or fewer" in heedful.stats()["reasons"]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_a_row_of_the_lowest_finite_bias_means_what_it_did(dtype):
+    """transformers hides keys so, and a padding token may see no other."""
+    q, k, v = torch.randn(3, 1, 2, 40, 32).to(dtype)
+    mask = torch.full((40, 40), torch.finfo(dtype).min, dtype=dtype).triu()
+    close(*switched(lambda: torch_sdpa(q, k, v, mask)), dtype)
 
 
 def test_pytorchs_own_samples_pass_forward_and_backward():
@@ -138,17 +152,12 @@ def test_the_switch_nests_and_is_listed():
     assert not is_on()
 
 
-@pytest.mark.parametrize("switch", ["", "1"])
-def test_only_the_environment_throws_it_and_in_silence(switch):
+def test_installing_the_package_does_not_even_load_it():
     code = """if True:
         import sys, torch
         q = torch.randn(1, 2, 3, 8)
         torch.nn.functional.scaled_dot_product_attention(q, q, q)
-        print(sys.modules["heedful"].stats()["served"] if "heedful" in sys.modules else "unloaded")
+        assert "heedful" not in sys.modules
+        assert "heedful" in torch.nn.attention.list_flash_attention_impls()
     """
-    command, environment = (
-        [sys.executable, "-I", "-c", code],
-        os.environ | {"HEEDFUL_TORCH": switch},
-    )
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-    assert (result.stdout.strip(), result.stderr) == (switch or "unloaded", "")
+    subprocess.run([sys.executable, "-I", "-c", code], check=True)

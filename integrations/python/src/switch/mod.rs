@@ -3,6 +3,7 @@
 //! The kernel is registered through PyTorch's stable C interface. One in Python would take the GIL,
 //! and cost more than a short decode does.
 
+mod losses;
 mod serve;
 mod shim;
 

@@ -4,7 +4,10 @@ use std::{borrow::Cow, slice, sync::Arc};
 
 use heedful::{DType, Error, Outputs, f16, hal::reserve};
 
-use super::shim::{self, Arguments, Tensor};
+use super::{
+    losses::loss,
+    shim::{self, Arguments, Tensor},
+};
 use crate::{
     array::{Array, Axes, Element, HOST},
     call::LayerInputs,
@@ -28,7 +31,7 @@ pub fn serve(arguments: &Arguments) -> Result<[Tensor; 2], Reason> {
         array.ok_or_else(|| Reason(format!("the last axis of {name} is not contiguous").into()))
     };
     let mut call = LayerInputs::new(view(q, "query")?, view(k, "key")?, view(v, "value")?);
-    let mut widened = Vec::new();
+    let (mut widened, has_mask) = (Vec::new(), attn_mask.is_some());
     if let Some(mask) = attn_mask {
         // SAFETY: `widened` is left alone while the call is in use.
         call.set_array(unsafe { as_float32(view(mask, "attn_mask")?, &mut widened) }?);
@@ -48,10 +51,14 @@ pub fn serve(arguments: &Arguments) -> Result<[Tensor; 2], Reason> {
     let step = Arc::new(StepRecord::in_rows(shape, &rows)?);
     let (spec, inputs) = call.inputs(&step)?;
     let place = Place::cpu(Some((shim::threads()?, shim::shim().openmp)))?;
+    if let Some(reason) = place.cpu_limits().and_then(|x| loss(x, &spec, shape, has_mask)) {
+        return Err(reason.into());
+    }
 
     let ([batch, tokens, _], heads) = (shape, spec.q_heads);
     // Inductor asserts these strides.
-    let (lse_tensor, lse) = Tensor::empty_f32([batch, heads, tokens], [tokens * heads, 1, heads])?;
+    let [sizes, strides] = [[batch, heads, tokens], [tokens * heads, 1, heads]];
+    let (lse_tensor, lse) = Tensor::empty_f32(sizes, strides)?;
     let out_tensor = q.empty_like()?;
     let mut out = view(&out_tensor, "the output")?;
     // SAFETY: both tensors are new, and `lse` is dense in this order.

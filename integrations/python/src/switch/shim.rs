@@ -10,7 +10,7 @@ use heedful::{DType, Error};
 use libloading::Library;
 
 use crate::{
-    array::{Array, Element, HOST},
+    array::{Array, Axes, Element, HOST},
     library::Torch,
     openmp::OpenMp,
 };
@@ -161,23 +161,34 @@ impl Tensor {
         mem::ManuallyDrop::new(self).0.expose_provenance() as Word
     }
 
+    fn empty(shape: &[i64], strides: &[i64], dtype: i32) -> heedful::Result<Self> {
+        let (rank, shape, strides) =
+            (shape.len().min(strides.len()), shape.as_ptr(), strides.as_ptr());
+        // SAFETY: both arrays have that many axes.
+        let empty = |shim: &Shim, new: &mut _| unsafe {
+            (shim.empty)(rank as i64, shape, strides, dtype, (shim.cpu)(), 0, new)
+        };
+        result(ptr::null_mut(), empty).map(Self)
+    }
+
     /// A new tensor, and its first element.
     pub fn empty_f32(shape: [usize; 3], strides: [usize; 3]) -> heedful::Result<(Self, *mut f32)> {
         let [shape, strides] = [shape, strides].map(|axes| axes.map(|axis| axis as i64));
-        // SAFETY: both arrays have three axes.
-        let empty = |shim: &Shim, new: &mut _| unsafe {
-            (shim.empty)(
-                3,
-                shape.as_ptr(),
-                strides.as_ptr(),
-                (shim.float32)(),
-                (shim.cpu)(),
-                0,
-                new,
-            )
-        };
-        let tensor = Self(result(ptr::null_mut(), empty)?);
+        // SAFETY: it gives a constant.
+        let tensor = Self::empty(&shape, &strides, unsafe { (shim().float32)() })?;
         tensor.data().map(|data| (tensor, data.cast()))
+    }
+
+    /// Its sizes, its strides, and PyTorch's code for its type.
+    fn layout(&self) -> heedful::Result<(&[i64], &[i64], i32)> {
+        // SAFETY: the sizes and strides are the tensor's own, and live as long as it does.
+        unsafe {
+            let rank = result(0, |shim, rank| (shim.rank)(self.0, rank))? as usize;
+            let sizes = result(ptr::null(), |shim, sizes| (shim.sizes)(self.0, sizes))?;
+            let strides = result(ptr::null(), |shim, strides| (shim.strides)(self.0, strides))?;
+            let dtype = result(0, |shim, code| (shim.dtype)(self.0, code))?;
+            Ok((slice::from_raw_parts(sizes, rank), slice::from_raw_parts(strides, rank), dtype))
+        }
     }
 
     fn data(&self) -> heedful::Result<*mut u8> {
@@ -186,6 +197,11 @@ impl Tensor {
     }
 
     pub fn empty_like(&self) -> heedful::Result<Self> {
+        // Finding an operator by its name would show in a short decode.
+        let (sizes, strides, dtype) = self.layout()?;
+        if is_dense(sizes, strides) {
+            return Self::empty(sizes, strides, dtype);
+        }
         // SAFETY: the operator takes a tensor and five options, which are all absent, and gives one.
         unsafe {
             let shared = Self(result(ptr::null_mut(), |shim, new| (shim.share)(self.0, new))?);
@@ -203,25 +219,24 @@ impl Tensor {
     ///
     /// The result must not outlive the tensor.
     pub unsafe fn array(&self, name: &'static str) -> heedful::Result<Option<Array>> {
-        // SAFETY: the sizes, strides and memory are the tensor's own, and live as long as it does.
-        unsafe {
-            let rank = result(0, |shim, rank| (shim.rank)(self.0, rank))? as usize;
-            let sizes = result(ptr::null(), |shim, sizes| (shim.sizes)(self.0, sizes))?;
-            let strides = result(ptr::null(), |shim, strides| (shim.strides)(self.0, strides))?;
-            let element = match result(0, |shim, code| (shim.dtype)(self.0, code))? {
-                code if code == (shim().float32)() => Element::Known(DType::F32),
-                code if code == (shim().bfloat16)() => Element::Known(DType::BF16),
-                code if code == (shim().float16)() => Element::Known(DType::F16),
-                _ => {
-                    return Err(Error::Unsupported(format!(
-                        "{name} is not float32, float16 or bfloat16"
-                    )));
-                }
-            };
-            let [sizes, strides] = [sizes, strides].map(|axes| slice::from_raw_parts(axes, rank));
-            Ok(Array::new(name, (element, HOST), self.data()?, sizes, strides))
-        }
+        let (sizes, strides, code) = self.layout()?;
+        let Shim { float32, bfloat16, float16, .. } = *shim();
+        let types = [(float32, DType::F32), (bfloat16, DType::BF16), (float16, DType::F16)];
+        // SAFETY: each function gives a constant.
+        let Some((_, dtype)) = types.into_iter().find(|(own, _)| code == unsafe { own() }) else {
+            return Err(Error::Unsupported(format!("{name} is not float32, float16 or bfloat16")));
+        };
+        // SAFETY: the memory is the tensor's own, and lives as long as it does.
+        Ok(unsafe { Array::new(name, (Element::Known(dtype), HOST), self.data()?, sizes, strides) })
     }
+}
+
+/// Whether the elements fill their memory with no gap or repeat, in some order of the axes.
+fn is_dense(sizes: &[i64], strides: &[i64]) -> bool {
+    let mut axes: Axes<_> = strides.iter().zip(sizes).filter(|(_, size)| **size != 1).collect();
+    axes.sort_unstable();
+    let outward = |inner, (&stride, size): (&i64, &i64)| (stride == inner).then(|| inner * size);
+    axes.into_iter().try_fold(1, outward).is_some()
 }
 
 impl Drop for Tensor {
