@@ -94,11 +94,6 @@ def empty_lse(like: AnyArray, shape: tuple[int, ...]) -> AnyArray:
     return full(shape, -math.inf, dtype=library.float32)
 
 
-def plain_tensor() -> AnyArray:
-    torch = sys.modules["torch"]
-    return torch.frombuffer(bytearray(1), dtype=torch.uint8)
-
-
 def current_stream(index: int) -> tuple[int, bool]:
     """Its handle, and whether it is being captured."""
     torch = sys.modules["torch"]

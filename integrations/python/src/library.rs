@@ -2,8 +2,10 @@
 
 use std::path::PathBuf;
 
-use dlpark::python::consumer::exchange::ExchangeApi;
-use pyo3::{call::PyCallArgs, prelude::*, sync::PyOnceLock};
+use dlpark::ffi::{
+    DLPackDLTensorFromPyObjectNoSync, DLPackExchangeAPI, DLPackExchangeAPIHeader, DLTensor,
+};
+use pyo3::{call::PyCallArgs, prelude::*, sync::PyOnceLock, types::PyCapsule};
 
 use crate::openmp::OpenMp;
 
@@ -24,7 +26,8 @@ pub fn ask<'py>(
 pub struct Torch {
     /// `Tensor` and `Parameter`, whose memory is their meaning.
     plain_types: [Py<PyAny>; 2],
-    exchange: Option<ExchangeApi>,
+    fill_view: DLPackDLTensorFromPyObjectNoSync,
+    is_neg: Py<PyAny>,
     pub empty_like: Py<PyAny>,
     pub get_num_threads: Py<PyAny>,
     /// The extension module, through which PyTorch's C symbols are found.
@@ -32,21 +35,15 @@ pub struct Torch {
     pub openmp: Option<OpenMp>,
 }
 
-// SAFETY: DLPack's exchange API is a constant table that lives as long as the process.
-unsafe impl Send for Torch {}
-// SAFETY: as above.
-unsafe impl Sync for Torch {}
-
 impl Torch {
     pub fn load(py: Python<'_>) -> PyResult<&'static Self> {
         TORCH.get_or_try_init(py, || {
             let torch = py.import("torch")?;
             let (tensor, nn) = (torch.getattr("Tensor")?, torch.getattr("nn")?);
             let extension: PathBuf = torch.getattr("_C")?.getattr("__file__")?.extract()?;
-            // The table is an attribute of the type, but is looked up from an object.
-            let sample = ask(py, "plain_tensor", ())?;
             Ok(Self {
-                exchange: ExchangeApi::from_object(sample.as_borrowed())?,
+                fill_view: fill_view(&tensor),
+                is_neg: tensor.getattr("is_neg")?.unbind(),
                 plain_types: [tensor.unbind(), nn.getattr("Parameter")?.unbind()],
                 empty_like: torch.getattr("empty_like")?.unbind(),
                 get_num_threads: torch.getattr("get_num_threads")?.unbind(),
@@ -56,12 +53,38 @@ impl Torch {
         })
     }
 
-    /// What views a plain tensor without making a capsule.
-    pub fn exchange_for(
-        object: &Bound<'_, PyAny>,
-    ) -> Option<(&'static Self, &'static ExchangeApi)> {
-        let (torch, kind) = (TORCH.get(object.py())?, object.get_type_ptr().cast());
-        let is_plain = torch.plain_types.iter().any(|plain| plain.as_ptr() == kind);
-        Some((torch, torch.exchange.as_ref().filter(|_| is_plain)?))
+    /// Views a plain tensor without making a capsule, or asking for a stream.
+    ///
+    /// The view is valid until Python code runs.
+    pub fn view(object: &Bound<'_, PyAny>) -> PyResult<Option<(&'static Self, DLTensor)>> {
+        let (py, kind) = (object.py(), object.get_type_ptr().cast());
+        let is_plain = |torch: &&Self| torch.plain_types.iter().any(|own| own.as_ptr() == kind);
+        let Some(torch @ Self { fill_view: Some(fill_view), .. }) = TORCH.get(py).filter(is_plain)
+        else {
+            return Ok(None);
+        };
+        if torch.is_neg.bind(py).call1((object,))?.is_truthy()? {
+            return Ok(None);
+        }
+        let mut view = DLTensor::default();
+        // SAFETY: the object is a tensor, and this thread has the GIL.
+        if unsafe { fill_view(object.as_ptr().cast(), &mut view) } != 0 {
+            // The general way says better what is wrong.
+            drop(PyErr::take(py));
+            return Ok(None);
+        }
+        Ok(Some((torch, view)))
+    }
+}
+
+/// The function of DLPack's exchange API, if the type has the version that is known here.
+fn fill_view(tensor: &Bound<'_, PyAny>) -> DLPackDLTensorFromPyObjectNoSync {
+    let capsule = tensor.getattr("__dlpack_c_exchange_api__").ok()?;
+    let table =
+        capsule.cast::<PyCapsule>().ok()?.pointer_checked(Some(c"dlpack_exchange_api")).ok()?;
+    // SAFETY: a capsule of this name holds a constant table, whose header every version shares.
+    unsafe {
+        (table.cast::<DLPackExchangeAPIHeader>().as_ref().version.major == 1).then_some(())?;
+        table.cast::<DLPackExchangeAPI>().as_ref().dltensor_from_py_object_no_sync
     }
 }

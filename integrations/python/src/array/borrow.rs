@@ -77,16 +77,15 @@ impl Array {
     /// `None` if kernels cannot follow its strides.
     pub fn view(name: &'static str, object: &Bound<'_, PyAny>) -> Result<Option<Self>> {
         let py = object.py();
-        if let Some((torch, exchange)) = Torch::exchange_for(object)
-            && !object.call_method0(intern!(py, "is_neg"))?.is_truthy()?
-            && let Ok(Ok(array)) =
-                exchange.with_tensor_view_no_sync(object.as_borrowed(), |view, _| {
-                    // SAFETY: the view's shape and strides are valid while it is lent.
-                    unsafe { TensorRef::from_raw(view) }.map(|view| Self::of(name, view))
-                })
+        if let Some((torch, view)) = Torch::view(object)?
+            // SAFETY: no Python code runs while its shape and strides are read.
+            && let Ok(view) = unsafe { TensorRef::from_raw(&view) }
         {
-            let object = Some(object.clone().unbind());
-            return Ok(array?.map(|array| Self { torch: Some(torch), object, ..array }));
+            let mut array = Self::of(name, view);
+            if let Ok(Some(array)) = &mut array {
+                (array.torch, array.object) = (Some(torch), Some(object.clone().unbind()));
+            }
+            return array;
         }
         let (object, is_tensor): (Bound<'_, PyAny>, bool) =
             ask(py, "readable", (name, object))?.extract()?;
