@@ -32,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     add("files", nargs="*", type=Path, metavar="WORKLOADS.json", help="default: those that ship")
     add("--only", action="append", metavar="NAME", help="just this workload; may be repeated")
     add("--peer", action="append", choices=LIBRARIES, help="just this peer; may be repeated")
-    add("--function", metavar="FILE.py:NAME", help="also time a function: see docs/python.md")
+    add("--function", metavar="FILE.py:NAME", help="also time a function: docs/python-kernels.md")
     add("--threads", type=positive, default=2, metavar="N", help="for every side (default: 2)")
     add("--rounds", type=positive, default=3, metavar="N", help="turns for each side (default: 3)")
     add("--seconds", type=float, default=0.4, metavar="S", help="length of a turn (default: 0.4)")
