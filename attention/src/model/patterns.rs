@@ -174,6 +174,12 @@ impl Config<'_> {
         let activation = self.fields.text("hidden_act")?.unwrap_or("silu");
         // Kimi K3's SiTU gates one input by another, so only its feed-forward layers can have it.
         let conv = ConvSpec { silu: matches!(activation, "silu" | "swish" | "situ"), ..conv };
+        if !conv.silu {
+            let path = self.fields.path("hidden_act");
+            self.note(format!(
+                "{path} is {activation:?}, so the caller applies it after the convolution"
+            ));
+        }
         match check_spec(&rule).and(check_spec(&conv)) {
             Ok(()) => self.origin.delta = Some((conv, rule)),
             Err(why) => self.note(format!("the delta rule cannot be served: {why}")),

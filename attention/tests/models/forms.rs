@@ -132,6 +132,8 @@ fn a_hybrids_linear_layers_have_its_familys_sizes() {
         assert!(rule.gate == gate && rule.normalize_qk && conv.silu && model.notes().is_empty());
     }
     assert_eq!(read("minimax", "").unwrap().linear(), None);
+    let gelu = read("qwen3_next", r#""hidden_act": "gelu""#).unwrap();
+    assert!(!gelu.linear().unwrap().conv.silu && gelu.notes()[0].contains("hidden_act"));
     let too_large = read("qwen3_next", r#""linear_key_head_dim": 512"#).unwrap();
     assert!(too_large.linear().is_none() && too_large.notes()[0].contains("k_dim is 512"));
 }

@@ -57,3 +57,13 @@ fn a_device_or_architecture_with_no_sources_is_refused_and_nothing_is_written() 
     }
     assert!(!folder.path("out").exists());
 }
+
+#[test]
+fn linear_workloads_have_programs_too() {
+    let folder = Folder::with("w.json", include_str!("../../../benches/workloads/linear.json"));
+    let lines = folder.rows(&format!("{SOURCES} --device cuda --arch sm_90"));
+    for name in ["delta-prompt", "conv-decode"] {
+        let line = lines.iter().find(|line| line["workload"] == name).unwrap();
+        assert!(folder.read(line["file"].as_str().unwrap()).contains("__global__"));
+    }
+}
