@@ -13,6 +13,9 @@ pub const LEN: usize = 32;
 /// What the codes of `iq4_nl` stand for.
 const LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
 
+/// A one in each byte.
+const ONES: u64 = u64::MAX / 255;
+
 /// The largest f16. A block that would need more saturates, where ggml's would be infinite.
 const LARGEST: f32 = 65_504.0;
 
@@ -50,23 +53,38 @@ impl Coding {
     pub fn unpack(self, block: &[u8]) -> Unpacked {
         let half = |at: usize| u16::from_le_bytes([block[at], block[at + 1]]);
         let (head, low) = block.split_last_chunk::<{ LEN / 2 }>().expect("the block is whole");
-        let mut codes: [u8; LEN] = bytemuck::cast([low.map(|x| x & 15), low.map(|x| x >> 4)]);
-        if let Self::Centred { bits: 5 } | Self::FromLeast { bits: 5 } = self {
-            let fifths: [u8; 4] = *head.last_chunk().expect("the block is whole");
-            // The product copies a byte eight times, and the mask leaves each copy its own bit.
-            let spread =
-                fifths.map(|bits| (u64::from(bits) * (u64::MAX / 255)) & 0x8040_2010_0804_0201);
-            for (code, bit) in codes.iter_mut().zip(bytemuck::cast::<_, [u8; LEN]>(spread)) {
-                *code |= if bit == 0 { 0 } else { 16 };
+        if self == Self::Bytes {
+            let integers = *block.last_chunk::<LEN>().expect("the block is whole");
+            return Unpacked { d: half(0), m: 0, integers: bytemuck::cast(integers) };
+        }
+        // Eight codes at a time, each in a byte of a word.
+        let [first, second]: [u64; 2] = bytemuck::cast(*low);
+        let mut words = [first, second, first >> 4, second >> 4];
+        for (index, word) in words.iter_mut().enumerate() {
+            *word &= 15 * ONES;
+            if let Self::Centred { bits: 5 } | Self::FromLeast { bits: 5 } = self {
+                // The product copies a byte eight times, the mask leaves each copy its own bit,
+                // and the sum carries that bit to the top.
+                let own = (u64::from(head[head.len() - 4 + index]) * ONES) & 0x8040_2010_0804_0201;
+                *word |= ((own + 127 * ONES) >> 3) & (16 * ONES);
+            }
+            match self {
+                // With each byte's top bit set, none borrows from the next.
+                Self::Centred { bits } => {
+                    *word = ((*word | (128 * ONES)) - (ONES << (bits - 1))) ^ (128 * ONES);
+                }
+                Self::Table => {
+                    let codes = std::mem::take(word);
+                    for shift in (0..64).step_by(8) {
+                        let level = LEVELS[(codes >> shift) as usize % 16];
+                        *word |= u64::from(level.cast_unsigned()) << shift;
+                    }
+                }
+                _ => {}
             }
         }
-        let (m, integers) = match self {
-            Self::Bytes => (0, from_fn(|j| block[2 + j].cast_signed())),
-            Self::Centred { bits } => (0, codes.map(|q| q.cast_signed() - (1 << (bits - 1)))),
-            Self::FromLeast { .. } => (half(2), codes.map(u8::cast_signed)),
-            Self::Table => (0, codes.map(|q| LEVELS[usize::from(q % 16)])),
-        };
-        Unpacked { d: half(0), m, integers }
+        let m = if let Self::FromLeast { .. } = self { half(2) } else { 0 };
+        Unpacked { d: half(0), m, integers: bytemuck::cast(words) }
     }
 
     pub fn decode(self, block: &[u8]) -> [f32; LEN] {

@@ -345,23 +345,20 @@ impl<'a> Stored<'a> {
         to: &mut [[S::Vector; 2]],
         stride: usize,
     ) {
-        let per_block = BLOCK_LEN / (2 * S::LANES);
+        use Coding::{Centred, FromLeast, Table};
         simd.enter(
             #[inline(always)]
             move || {
                 if let Some(coding) = self.format.coding() {
-                    for (index, block) in row.chunks_exact(coding.bytes()).enumerate() {
-                        let Unpacked { d, m, integers } = coding.unpack(block);
-                        let (d, m) = (simd.splat_f16(d), simd.splat_f16(m));
-                        for pair in 0..per_block {
-                            // SAFETY: a block has this many pairs of integers.
-                            let [a, b] =
-                                unsafe { I8::pair(simd, integers.as_ptr().cast(), pair, d) };
-                            to[(index * per_block + pair) * stride] =
-                                [simd.mul_add(a, d, m), simd.mul_add(b, d, m)];
-                        }
-                    }
-                    return;
+                    // A coding that is a constant is unpacked in two thirds of the time.
+                    let to = (to, stride);
+                    return match coding {
+                        FromLeast { bits: 4 } => unpack(simd, FromLeast { bits: 4 }, row, to),
+                        FromLeast { bits: 5 } => unpack(simd, FromLeast { bits: 5 }, row, to),
+                        Centred { bits: 5 } => unpack(simd, Centred { bits: 5 }, row, to),
+                        Table => unpack(simd, Table, row, to),
+                        _ => unpack(simd, coding, row, to),
+                    };
                 }
                 // The narrowest level has four lanes.
                 let mut room = [MaybeUninit::uninit(); MAX_BLOCKS * BLOCK_LEN / 8];
@@ -380,6 +377,27 @@ impl<'a> Stored<'a> {
                 to.iter_mut().step_by(stride).zip(wide).for_each(|(to, pair)| *to = *pair);
             },
         );
+    }
+}
+
+/// Widens a row of blocks into every `stride`th of `to`.
+#[inline(always)]
+fn unpack<S: Simd>(
+    simd: S,
+    coding: Coding,
+    row: &[u8],
+    (to, stride): (&mut [[S::Vector; 2]], usize),
+) {
+    let per_block = BLOCK_LEN / (2 * S::LANES);
+    for (index, block) in row.chunks_exact(coding.bytes()).enumerate() {
+        let Unpacked { d, m, integers } = coding.unpack(block);
+        let (d, m) = (simd.splat_f16(d), simd.splat_f16(m));
+        for pair in 0..per_block {
+            // SAFETY: a block has this many pairs of integers.
+            let [a, b] = unsafe { I8::pair(simd, integers.as_ptr().cast(), pair, d) };
+            to[(index * per_block + pair) * stride] =
+                [simd.mul_add(a, d, m), simd.mul_add(b, d, m)];
+        }
     }
 }
 
