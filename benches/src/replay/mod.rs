@@ -58,7 +58,7 @@ pub struct Progress {
 /// Checks the model against the device, warms up, and serves `requests` in order.
 ///
 /// Whatever cannot work is refused before the first step. An output that differs from the
-/// reference is an [`Error::SelfCheck`]. Afterwards `runtime` is warm,
+/// reference is a [`SelfCheck`](heedful::Error::SelfCheck) error. Afterwards `runtime` is warm,
 /// and logs a warning for each new program.
 pub fn run<D: Backend>(
     runtime: &Runtime<D>,

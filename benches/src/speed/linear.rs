@@ -80,7 +80,8 @@ impl LinearWork {
     }
 
     pub fn host_bytes(&self) -> u128 {
-        sizes::shape(&self.seqs).query_len as u128 * CHECK_BYTES_PER_TOKEN
+        let downloaded = self.spec.out().bytes() + self.spec.out().len() * size_of::<f32>();
+        sizes::shape(&self.seqs).query_len as u128 * (CHECK_BYTES_PER_TOKEN + downloaded as u128)
     }
 
     pub fn case(&self) -> Result<LinearCase> {
