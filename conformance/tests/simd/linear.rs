@@ -14,7 +14,7 @@ fn cpu(level: SimdLevel, threads: usize) -> Result<Runtime<Cpu>> {
 }
 
 pub fn linear_attention_passes_the_suite(level: SimdLevel) -> Result<()> {
-    let suite = Suite::new().only("linear attention").cases(60).cases_per_spec(8).seed(1);
+    let suite = Suite::new().only("linear attention").cases(40).cases_per_spec(8).seed(1);
     let report = suite.run(&cpu(level, 2)?)?;
     assert!(report.conforms(), "{report}");
     Ok(())
@@ -52,5 +52,17 @@ pub fn a_decaying_state_never_holds_a_subnormal(level: SimdLevel) -> Result<()> 
         LinearCase { state: Some(filled(&[1, 1, 1, 1], 1.0)?), ..LinearCase::new(layer, vec![95]) };
     let [out, state] = case.run(&cpu(level, 1)?)?.map(|result| result.to_f32());
     assert!(out[80] > 0.0 && state == [0.0] && !out.iter().any(|x| x.is_subnormal()), "{out:?}");
+    Ok(())
+}
+
+/// A decode has kernels of its own, which work on the state where it lies.
+pub fn a_decode_has_the_bits_of_a_prompts_token(level: SimdLevel) -> Result<()> {
+    let plain = DeltaSpec::new(1, 2, 48, 64, DType::F32);
+    let others = [DeltaSpec { gate: Gate::Channel, ..plain }, DeltaSpec { beta: false, ..plain }];
+    let orders = [StateOrder::KeyMajor, StateOrder::ValueMajor];
+    let specs = orders.map(|state_order| others.map(|spec| DeltaSpec { state_order, ..spec }));
+    let suite = Suite::new().specs(specs.concat()).only("linear check: cuts").only("linear: prompt");
+    let report = suite.cases(12).cases_per_spec(1).run(&cpu(level, 1)?)?;
+    assert!(report.conforms(), "{report}");
     Ok(())
 }

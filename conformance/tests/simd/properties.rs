@@ -31,6 +31,7 @@ pub const ALL: &[(&str, Property)] = named![
     linear_attention_passes_the_suite,
     a_states_bits_do_not_depend_on_the_thread_count,
     a_decaying_state_never_holds_a_subnormal,
+    a_decode_has_the_bits_of_a_prompts_token,
     the_largest_heads_are_right_in_every_format,
 ];
 

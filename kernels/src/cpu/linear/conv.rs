@@ -18,6 +18,7 @@ use super::{
 use crate::{
     ConvArgs, ConvSpec,
     cpu::{
+        lookahead::{Lookahead, Queue, Row},
         math::exp,
         simd::{MAX_LANES, Simd, lacks, with_simd},
         workspace::Workspace,
@@ -26,6 +27,9 @@ use crate::{
 
 const STRIP: usize = 256;
 const CHUNK: usize = 32;
+
+/// Vectors whose sums are kept in registers together.
+const GROUP: usize = 4;
 
 /// Moving an element in and out takes about as long as this many multiply-adds.
 const WORK_PER_ELEMENT: usize = 16;
@@ -49,7 +53,7 @@ impl Kernel for ConvSpec {
         Extent {
             heads: 1,
             columns: self.channels,
-            column_step: 4 * MAX_LANES,
+            column_step: GROUP * MAX_LANES,
             work: WORK_PER_ELEMENT,
         }
     }
@@ -68,9 +72,13 @@ fn source<S: Simd>(spec: &ConvSpec) -> CpuSource {
     CpuSource::new(run::<S>, bytes)
 }
 
-/// The weights, the bias, the window and one row of outputs.
-fn buffers<'a, S: Simd>(workspace: &mut Workspace<'a>, width: usize) -> [&'a mut [S::Vector]; 4] {
-    [width, 1, width - 1 + CHUNK, 1].map(|rows| workspace.take(rows * STRIP / S::LANES))
+/// The weights, the bias, the window and one row of outputs, and a queue for `x` and `out`.
+fn buffers<'a, S: Simd>(
+    workspace: &mut Workspace<'a>,
+    width: usize,
+) -> ([&'a mut [S::Vector]; 4], &'a mut [Row]) {
+    let rows = [width, 1, width - 1 + CHUNK, 1].map(|rows| workspace.take(rows * STRIP / S::LANES));
+    (rows, workspace.take(STRIP + CHUNK))
 }
 
 /// # Safety
@@ -88,10 +96,11 @@ fn convolve<S: Simd>(
     workspace: &mut [u8],
 ) {
     let (simd, row, history) = (S::token(), share.sequence.row as usize, spec.width - 1);
-    let [weights, bias, window, outs] = buffers::<S>(&mut Workspace::new(workspace), spec.width);
+    let ([weights, bias, window, outs], queue) =
+        buffers::<S>(&mut Workspace::new(workspace), spec.width);
     for first in share.columns.clone().step_by(STRIP) {
         let channels = STRIP.min(share.columns.end - first);
-        let pitch = channels.div_ceil(S::LANES);
+        let pitch = channels.div_ceil(S::LANES).next_multiple_of(GROUP);
         let part = |outer: usize, rows: Range<usize>| Part {
             origin: [outer, rows.start, first, 0],
             axes: [1, 2],
@@ -109,14 +118,17 @@ fn convolve<S: Simd>(
 
         let mut chunks = share.chunks(CHUNK).peekable();
         while let Some(chunk) = chunks.next() {
-            let next = chunks.peek().map_or(0..0, |next| next.tokens.clone());
-            let (count, ahead) = (chunk.tokens.len(), inputs.x.part(part(row, next.clone())));
+            let (count, mut queue) = (chunk.tokens.len(), Queue::new(queue));
+            if let Some(next) = chunks.peek().map(|next| part(row, next.tokens.clone())) {
+                inputs.x.part(next).enqueue(&mut queue);
+                share.out.part(next).enqueue(&mut queue);
+            }
+            let ahead = &mut queue.paced(count * pitch / GROUP);
             let new = inputs.x.part(part(row, chunk.tokens.clone()));
             new.read(simd, &mut window[history * pitch..], pitch);
             for (index, token) in chunk.tokens.enumerate() {
-                ahead.prefetch(index, count);
                 let taps = &window[index * pitch..][..spec.width * pitch];
-                filter(simd, spec.silu, taps, weights, bias, &mut outs[..pitch]);
+                filter(simd, spec.silu, taps, weights, bias, &mut outs[..pitch], ahead);
                 share.out.write(simd, part(row, token..token + 1), outs, pitch);
             }
             window.copy_within(count * pitch..(count + history) * pitch, 0);
@@ -135,20 +147,26 @@ fn filter<S: Simd>(
     weights: &[S::Vector],
     bias: &[S::Vector],
     outs: &mut [S::Vector],
+    ahead: &mut Lookahead<'_>,
 ) {
     simd.enter(
         #[inline(always)]
         || {
-            let pitch = outs.len();
-            outs.copy_from_slice(&bias[..pitch]);
-            for (taps, weights) in taps.chunks_exact(pitch).zip(weights.chunks_exact(pitch)) {
-                for ((sum, &x), &weight) in outs.iter_mut().zip(taps).zip(weights) {
-                    *sum = simd.mul_add(x, weight, *sum);
+            let [taps, weights, bias] =
+                [taps, weights, bias].map(|rows| rows.as_chunks::<GROUP>().0);
+            let outs = outs.as_chunks_mut::<GROUP>().0;
+            let (pitch, weights) = (outs.len(), &weights[..taps.len()]);
+            for (group, out) in outs.iter_mut().enumerate() {
+                ahead.step();
+                let (mut sums, mut tap) = (bias[group], group);
+                while tap < taps.len() {
+                    for i in 0..GROUP {
+                        sums[i] = simd.mul_add(taps[tap][i], weights[tap][i], sums[i]);
+                    }
+                    tap += pitch;
                 }
-            }
-            if has_silu {
-                for y in outs {
-                    *y = silu(simd, *y);
+                for i in 0..GROUP {
+                    out[i] = if has_silu { silu(simd, sums[i]) } else { sums[i] };
                 }
             }
         },

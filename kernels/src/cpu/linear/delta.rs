@@ -11,7 +11,7 @@
 //! A pass holds `u`, `out` and the prediction for each of the panel's vectors, and four broadcasts.
 //! So a panel is four vectors wide with 32 registers, and two with 16.
 
-use std::ops::Range;
+use std::{array::from_fn, ops::Range};
 
 use heedful_hal::{
     DeviceError,
@@ -19,12 +19,14 @@ use heedful_hal::{
 };
 
 use super::{
-    matrix::{Input, Matrix, Part},
-    plan::{Extent, Kernel, Share, Shared, run_block},
+    matrix::{Input, Part, ROWS_TO_A_STEP},
+    one_token::{self, Token},
+    plan::{Extent, Kernel, SHORT, Share, Shared, run_block},
 };
 use crate::{
     DType, DeltaArgs, DeltaSpec, Gate, StateOrder,
     cpu::{
+        lookahead::{Lookahead, Queue, Row},
         math::exp,
         simd::{Simd, lacks, lanes, with_simd},
         workspace::Workspace,
@@ -33,6 +35,7 @@ use crate::{
 
 /// Tokens that are widened at a time. Each chunk costs a panel half a pass more.
 const CHUNK: usize = 32;
+const _: () = assert!(SHORT <= CHUNK, "the queue must hold all of a short sequence's tokens");
 
 const fn panel_vectors<S: Simd>() -> usize {
     S::REGISTERS / 8
@@ -107,18 +110,19 @@ struct Staged<'a, S: Simd, const W: usize> {
     values: &'a mut [[S::Vector; W]],
 }
 
-/// The tokens' buffers, and the panels one after another.
+/// The tokens' buffers, the panels one after another, and a queue for five tensors and two states.
 fn buffers<'a, S: Simd, const W: usize>(
     workspace: &mut Workspace<'a>,
     spec: &DeltaSpec,
     columns: usize,
-) -> (Staged<'a, S, W>, &'a mut [[S::Vector; W]]) {
+) -> (Staged<'a, S, W>, &'a mut [[S::Vector; W]], &'a mut [Row]) {
     let (k_pitch, panels) = (spec.k_dim.div_ceil(S::LANES), columns.div_ceil(W * S::LANES));
     let [q, k, decay] = [(); 3].map(|()| workspace.take((CHUNK + 1) * k_pitch));
     let [beta, gates] = [(); 2].map(|()| workspace.take(CHUNK.div_ceil(S::LANES)));
     let [values, state] =
         [CHUNK, spec.k_dim].map(|rows| workspace.take(rows * panels * W).as_chunks_mut().0);
-    (Staged { k_pitch, q, k, decay, beta, gates, panels, values }, state)
+    let queue = workspace.take(5 * CHUNK + 2 * spec.k_dim.max(columns));
+    (Staged { k_pitch, q, k, decay, beta, gates, panels, values }, state, queue)
 }
 
 /// Where a block's share lies in the tensors.
@@ -156,6 +160,10 @@ impl Place<'_> {
         }
     }
 
+    fn whole_state(&self, slot: usize) -> Part {
+        self.state(slot, 0, self.columns.len())
+    }
+
     /// A slot's `panel`th panel of `width` columns, with a row for each key channel.
     fn state(&self, slot: usize, panel: usize, width: usize) -> Part {
         let start = self.columns.start + panel * width;
@@ -179,40 +187,87 @@ fn recur<S: Simd, const W: usize>(
 ) {
     let (simd, width) = (S::token(), W * S::LANES);
     let (row, columns) = (share.sequence.row as usize, share.columns.clone());
-    let (mut staged, state) = buffers::<S, W>(&mut Workspace::new(workspace), spec, columns.len());
-    let place = Place { spec, row, head: share.head, columns };
+    let (mut staged, state, queue) =
+        buffers::<S, W>(&mut Workspace::new(workspace), spec, columns.len());
+    let place = |head| Place { spec, row, head, columns: columns.clone() };
+    let is_decode = (share.sequence.tokens, share.saves.len()) == (1, 1)
+        && share.sequence.start().is_some()
+        && one_token::suits::<S>(spec.k_dim, columns.len());
+    if is_decode && spec.state_order == StateOrder::ValueMajor {
+        // Its rows are read side by side, which no hardware prefetcher follows.
+        let mut queue = Queue::new(queue);
+        enqueue_head(&mut queue, inputs, share, &place(share.heads.start));
+        queue.paced(0).step();
+    }
+    for head in share.heads.clone() {
+        if is_decode {
+            let mut queue = Queue::new(queue);
+            if head + 1 < share.heads.end {
+                enqueue_head(&mut queue, inputs, share, &place(head + 1));
+            }
+            let ahead = queue.paced(one_token::steps::<S>(spec.k_dim, columns.len()));
+            staged.decode(simd, inputs, share, &place(head), state.as_flattened_mut(), ahead);
+            continue;
+        }
+        let (here, mut chunks, mut is_first) = (place(head), share.chunks(CHUNK).peekable(), true);
+        while let Some(chunk) = chunks.next() {
+            let (tokens, is_last, mut queue) =
+                (&chunk.tokens, chunks.peek().is_none(), Queue::new(queue));
+            if let Some(next) = chunks.peek() {
+                enqueue_tokens(&mut queue, inputs, share, &here, &next.tokens);
+            } else if head + 1 < share.heads.end {
+                enqueue_head(&mut queue, inputs, share, &place(head + 1));
+            }
+            let passes = usize::from(is_first) + 1 + tokens.len() + chunk.saves.len();
+            let ahead =
+                &mut queue.paced(passes * staged.panels * spec.k_dim.div_ceil(ROWS_TO_A_STEP));
 
-    let (mut chunks, mut is_first) = (share.chunks(CHUNK).peekable(), true);
-    while let Some(chunk) = chunks.next() {
-        let next = chunks.peek().map_or(0..0, |next| next.tokens.clone());
-        staged.fill(simd, inputs, &place, &chunk.tokens);
-        for index in 0..staged.panels {
-            // With one chunk, no panel is needed again, so all take the place that is in L1.
-            let home = if is_first && next.is_empty() { 0 } else { index };
-            let panel = &mut state[home * spec.k_dim..][..spec.k_dim];
-            if is_first {
-                match share.start(|slot| place.state(slot, index, width)) {
-                    Some(start) => start.read(simd, panel.as_flattened_mut(), W),
-                    None => bytemuck::fill_zeroes(panel.as_flattened_mut()),
+            staged.fill(simd, inputs, &here, tokens);
+            for index in 0..staged.panels {
+                // With one chunk, no panel is needed again, so all take the place that is in L1.
+                let home = if is_first && is_last { 0 } else { index };
+                let panel = &mut state[home * spec.k_dim..][..spec.k_dim];
+                if is_first {
+                    match share.start(|slot| here.state(slot, index, width)) {
+                        Some(start) => start.read_panel(simd, panel, ahead),
+                        None => bytemuck::fill_zeroes(panel.as_flattened_mut()),
+                    }
+                }
+                staged.advance(simd, panel, index, tokens.len(), spec.beta, ahead);
+                for save in chunk.saves {
+                    let part = here.state(save.slot as usize, index, width);
+                    share.states.write_panel(simd, part, panel, ahead);
                 }
             }
-            let (keys, values) = (place.keys(&next), place.values(&next));
-            let ahead = [
-                inputs.q.part(keys),
-                inputs.k.part(keys),
-                inputs.v.part(values),
-                share.out.part(place.values(&chunk.tokens)),
-            ];
-            staged.advance(simd, panel, index, chunk.tokens.len(), spec.beta, &ahead);
-            for save in chunk.saves {
-                let part = place.state(save.slot as usize, index, width);
-                share.states.write(simd, part, panel.as_flattened(), W);
-            }
+            let outs = staged.values.as_flattened();
+            share.out.write(simd, here.values(tokens), outs, staged.panels * W);
+            is_first = false;
         }
-        let outs = staged.values.as_flattened();
-        share.out.write(simd, place.values(&chunk.tokens), outs, staged.panels * W);
-        is_first = false;
     }
+}
+
+/// Adds the rows that some tokens read and write.
+fn enqueue_tokens(
+    queue: &mut Queue<'_>,
+    inputs: &Inputs<'_>,
+    share: &Share<'_>,
+    place: &Place<'_>,
+    tokens: &Range<usize>,
+) {
+    let (keys, values) = (place.keys(tokens), place.values(tokens));
+    let gates = inputs.g.map(|g| g.part(place.gates(tokens)));
+    let others =
+        [inputs.q.part(keys), inputs.k.part(keys), inputs.v.part(values), share.out.part(values)];
+    others.iter().chain(&gates).for_each(|matrix| matrix.enqueue(queue));
+}
+
+/// Adds all that one head of a [short](SHORT) sequence touches, but for its saves on the way.
+fn enqueue_head(queue: &mut Queue<'_>, inputs: &Inputs<'_>, share: &Share<'_>, place: &Place<'_>) {
+    enqueue_tokens(queue, inputs, share, place, &share.tokens());
+    let whole = |slot| place.whole_state(slot);
+    let target = share.saves.last().map(|save| save.slot as usize).filter(|_| !share.is_in_place());
+    let states = [share.start(whole), target.map(|slot| share.states.part(whole(slot)))];
+    states.iter().flatten().for_each(|state| state.enqueue(queue));
 }
 
 impl<S: Simd, const W: usize> Staged<'_, S, W> {
@@ -262,7 +317,35 @@ impl<S: Simd, const W: usize> Staged<'_, S, W> {
         );
     }
 
-    /// Takes the `index`th panel through `tokens` tokens, and fetches its share of what is `ahead`.
+    /// Takes a head through its one token, from the state that it has to the one that it saves.
+    fn decode(
+        &mut self,
+        simd: S,
+        inputs: &Inputs<'_>,
+        share: &mut Share<'_>,
+        place: &Place<'_>,
+        scratch: &mut [S::Vector],
+        ahead: Lookahead<'_>,
+    ) {
+        let (spec, tokens) = (place.spec, &share.tokens());
+        self.fill(simd, inputs, place, tokens);
+        let (beta, values) =
+            (spec.beta.then(|| lanes(self.beta)[0]), self.values.as_flattened_mut());
+        let token = Token { q: self.q, k: self.k, decay: self.decay, beta, values };
+        let stored = |slot| match spec.state_order {
+            StateOrder::KeyMajor => place.whole_state(slot),
+            StateOrder::ValueMajor => place.whole_state(slot).transposed(),
+        };
+        let from = share.start(stored).expect("a decode has a state").rows();
+        let states = (from, share.states.rows_mut(stored(share.saves[0].slot as usize)));
+        match spec.state_order {
+            StateOrder::KeyMajor => one_token::key_major(simd, token, states, scratch, ahead),
+            StateOrder::ValueMajor => one_token::value_major(simd, token, states, scratch, ahead),
+        }
+        share.out.write(simd, place.values(tokens), self.values.as_flattened(), 0);
+    }
+
+    /// Takes the `index`th panel through `tokens` tokens.
     fn advance(
         &mut self,
         simd: S,
@@ -270,7 +353,7 @@ impl<S: Simd, const W: usize> Staged<'_, S, W> {
         index: usize,
         tokens: usize,
         corrects: bool,
-        ahead: &[Matrix<'_>],
+        lookahead: &mut Lookahead<'_>,
     ) {
         if tokens == 0 {
             return;
@@ -281,11 +364,10 @@ impl<S: Simd, const W: usize> Staged<'_, S, W> {
         simd.enter(
             #[inline(always)]
             || {
-                let mut predicted = begin(simd, panel, &decay[row(0)], &k[row(0)]);
+                // A copy can stay in registers.
+                let mut ahead = *lookahead;
+                let mut predicted = begin(simd, panel, &decay[row(0)], &k[row(0)], &mut ahead);
                 for token in 0..tokens {
-                    for matrix in ahead {
-                        matrix.prefetch(index * tokens + token, self.panels * tokens);
-                    }
                     let value = &mut self.values[token * self.panels + index];
                     let mut u = *value;
                     if corrects {
@@ -296,8 +378,9 @@ impl<S: Simd, const W: usize> Staged<'_, S, W> {
                     }
                     let (this, next) = (row(token), row(token + 1));
                     let factors = [&k[this.clone()], &q[this], &decay[next.clone()], &k[next]];
-                    [*value, predicted] = pass(simd, panel, u, factors);
+                    [*value, predicted] = pass(simd, panel, u, factors, &mut ahead);
                 }
+                *lookahead = ahead;
             },
         );
     }
@@ -320,14 +403,21 @@ fn begin<S: Simd, const W: usize>(
     panel: &mut [[S::Vector; W]],
     decay: &[f32],
     k: &[f32],
+    ahead: &mut Lookahead<'_>,
 ) -> [S::Vector; W] {
     let mut predicted = [simd.zero(); W];
-    for ((row, &decay), &k) in panel.iter_mut().zip(decay).zip(k) {
-        for i in 0..W {
-            row[i] = simd.mul(simd.splat(decay), row[i]);
-            predicted[i] = simd.mul_add(simd.splat(k), row[i], predicted[i]);
-        }
-    }
+    each_row(
+        panel,
+        [decay, k],
+        ahead,
+        #[inline(always)]
+        |row, [decay, k]| {
+            for i in 0..W {
+                row[i] = simd.mul(simd.splat(decay), row[i]);
+                predicted[i] = simd.mul_add(simd.splat(k), row[i], predicted[i]);
+            }
+        },
+    );
     predicted
 }
 
@@ -337,17 +427,45 @@ fn pass<S: Simd, const W: usize>(
     simd: S,
     panel: &mut [[S::Vector; W]],
     u: [S::Vector; W],
-    [k, q, next_decay, next_k]: [&[f32]; 4],
+    factors: [&[f32]; 4],
+    ahead: &mut Lookahead<'_>,
 ) -> [[S::Vector; W]; 2] {
     let [mut out, mut predicted] = [[simd.zero(); W]; 2];
-    let factors = k.iter().zip(q).zip(next_decay.iter().zip(next_k));
-    for (row, ((&k, &q), (&next_decay, &next_k))) in panel.iter_mut().zip(factors) {
-        for i in 0..W {
-            let updated = simd.mul_add(simd.splat(k), u[i], row[i]);
-            out[i] = simd.mul_add(simd.splat(q), updated, out[i]);
-            row[i] = simd.mul(simd.splat(next_decay), updated);
-            predicted[i] = simd.mul_add(simd.splat(next_k), row[i], predicted[i]);
+    each_row(
+        panel,
+        factors,
+        ahead,
+        #[inline(always)]
+        |row, [k, q, next_decay, next_k]| {
+            for i in 0..W {
+                let updated = simd.mul_add(simd.splat(k), u[i], row[i]);
+                out[i] = simd.mul_add(simd.splat(q), updated, out[i]);
+                row[i] = simd.mul(simd.splat(next_decay), updated);
+                predicted[i] = simd.mul_add(simd.splat(next_k), row[i], predicted[i]);
+            }
+        },
+    );
+    [out, predicted]
+}
+
+/// Gives `visit` each row in turn, with its entry of each of `factors`.
+#[inline(always)]
+fn each_row<R, const N: usize>(
+    rows: &mut [R],
+    factors: [&[f32]; N],
+    ahead: &mut Lookahead<'_>,
+    mut visit: impl FnMut(&mut R, [f32; N]),
+) {
+    let (groups, rest) = rows.as_chunks_mut::<ROWS_TO_A_STEP>();
+    let count = groups.len();
+    let grouped: [&[[f32; ROWS_TO_A_STEP]]; N] = from_fn(|n| &factors[n].as_chunks().0[..count]);
+    for (group, rows) in groups.iter_mut().enumerate() {
+        ahead.step();
+        for (i, row) in rows.iter_mut().enumerate() {
+            visit(row, from_fn(|n| grouped[n][group][i]));
         }
     }
-    [out, predicted]
+    for (row, i) in rest.iter_mut().zip(count * ROWS_TO_A_STEP..) {
+        visit(row, from_fn(|n| factors[n][i]));
+    }
 }

@@ -11,10 +11,13 @@ use crate::{
     DType, Operand,
     cpu::{
         element::{narrow, widen},
-        lookahead::LINE_BYTES,
-        simd::{Simd, VectorBytes, lanes, prefetch},
+        lookahead::{Lookahead, Queue},
+        simd::{Simd, VectorBytes, lanes},
     },
 };
+
+/// Rows of a panel that are moved or passed over between two steps of a [`Lookahead`].
+pub const ROWS_TO_A_STEP: usize = 4;
 
 /// A tensor's type, and its strides in bytes.
 #[derive(Clone, Copy)]
@@ -40,6 +43,14 @@ pub struct Part {
     pub axes: [usize; 2],
     /// How many rows and columns it has.
     pub shape: [usize; 2],
+}
+
+impl Part {
+    /// The same elements, with rows as columns.
+    pub fn transposed(self) -> Self {
+        let ([a, b], [rows, columns]) = (self.axes, self.shape);
+        Self { axes: [b, a], shape: [columns, rows], ..self }
+    }
 }
 
 /// A tensor that no block writes.
@@ -85,7 +96,42 @@ impl Output {
     pub fn write<S: Simd>(&mut self, simd: S, part: Part, from: &[S::Vector], pitch: usize) {
         // SAFETY: `new`'s contract lets this block write the part, and `&mut self` keeps it from
         // reading meanwhile.
-        unsafe { self.part(part).write(simd, from, pitch) }
+        unsafe { self.part(part).write(simd, from, pitch, || ()) }
+    }
+
+    /// A part whose rows are contiguous f32, to write a vector at a time.
+    #[inline]
+    pub fn rows_mut<S: Simd>(&self, part: Part) -> RowsMut<'_, S> {
+        RowsMut(self.part(part).rows())
+    }
+
+    /// The reverse of [`Matrix::read_panel`].
+    pub fn write_panel<S: Simd, const W: usize>(
+        &mut self,
+        simd: S,
+        part: Part,
+        panel: &[[S::Vector; W]],
+        ahead: &mut Lookahead<'_>,
+    ) {
+        let matrix = self.part(part);
+        if !matrix.has_rows_of::<[S::Vector; W]>() {
+            // SAFETY: as for `write`.
+            return unsafe { matrix.write(simd, panel.as_flattened(), W, each_tile::<W>(ahead)) };
+        }
+        simd.enter(
+            #[inline(always)]
+            || {
+                for (group, rows) in panel[..matrix.shape[0]].chunks(ROWS_TO_A_STEP).enumerate() {
+                    ahead.step();
+                    for (row, &vectors) in (group * ROWS_TO_A_STEP..).zip(rows) {
+                        // SAFETY: as for `write`, and the vectors are just the row's size.
+                        unsafe {
+                            matrix.at(row, 0).cast::<[S::Vector; W]>().write_unaligned(vectors)
+                        }
+                    }
+                }
+            },
+        );
     }
 }
 
@@ -100,7 +146,7 @@ pub struct Matrix<'a> {
     borrow: PhantomData<&'a [u8]>,
 }
 
-impl Matrix<'_> {
+impl<'a> Matrix<'a> {
     #[inline]
     fn new(bytes: *mut [u8], Layout { dtype, strides }: Layout, part: Part) -> Self {
         let (mut shape, mut first) = ([0; 2], bytes.cast::<u8>());
@@ -125,6 +171,14 @@ impl Matrix<'_> {
         self.strides[1] == self.dtype.size()
     }
 
+    /// Whether each row is f32, and has just the bytes of an `R`.
+    #[inline(always)]
+    fn has_rows_of<R>(&self) -> bool {
+        self.dtype == DType::F32
+            && self.has_contiguous_rows()
+            && self.shape[1] * size_of::<f32>() == size_of::<R>()
+    }
+
     /// The rows and columns that can be transposed in registers, in tiles of the given shape.
     #[inline(always)]
     fn transposable(&self, [rows, columns]: [usize; 2]) -> [usize; 2] {
@@ -135,22 +189,62 @@ impl Matrix<'_> {
         }
     }
 
-    /// Starts to fetch the `index`th of `shares` equal shares of the elements.
+    /// The whole vectors of its rows, which must be contiguous f32.
     #[inline]
-    pub fn prefetch(&self, index: usize, shares: usize) {
+    pub fn rows<S: Simd>(self) -> Rows<'a, S> {
+        assert!(self.dtype == DType::F32 && self.has_contiguous_rows());
+        let shape = [self.shape[0], self.shape[1] / S::LANES];
+        Rows { first: self.first.cast(), shape, stride: self.strides[0], borrow: PhantomData }
+    }
+
+    /// Adds its runs to `queue`: at most as many as it has rows, or columns if those are the runs.
+    #[inline]
+    pub fn enqueue(&self, queue: &mut Queue<'_>) {
         let inner = usize::from(self.has_contiguous_rows());
-        if self.strides[inner] != self.dtype.size() {
-            return;
-        }
-        let (runs, run_bytes) = (self.shape[1 - inner], self.shape[inner] * self.dtype.size());
-        for run in runs * index / shares..runs * (index + 1) / shares {
-            let start = self.first.addr() + run * self.strides[1 - inner];
-            (start & !(LINE_BYTES - 1)..start + run_bytes).step_by(LINE_BYTES).for_each(prefetch);
+        if self.strides[inner] == self.dtype.size() {
+            let (runs, stride) = (0..self.shape[1 - inner], self.strides[1 - inner]);
+            let starts = runs.map(|run| self.first.addr() + run * stride);
+            queue.extend(starts, self.shape[inner] * self.dtype.size());
         }
     }
 
     /// Widens the rows into `to`, `pitch` vectors apart. A row's last vector ends in zeros.
     pub fn read<S: Simd>(&self, simd: S, to: &mut [S::Vector], pitch: usize) {
+        self.read_by_tiles(simd, to, pitch, || ());
+    }
+
+    /// Like [`read`](Self::read), for a panel of a state, whose traffic is all that a decode does.
+    pub fn read_panel<S: Simd, const W: usize>(
+        &self,
+        simd: S,
+        panel: &mut [[S::Vector; W]],
+        ahead: &mut Lookahead<'_>,
+    ) {
+        if !self.has_rows_of::<[S::Vector; W]>() {
+            return self.read_by_tiles(simd, panel.as_flattened_mut(), W, each_tile::<W>(ahead));
+        }
+        simd.enter(
+            #[inline(always)]
+            || {
+                for (group, rows) in panel[..self.shape[0]].chunks_mut(ROWS_TO_A_STEP).enumerate() {
+                    ahead.step();
+                    for (row, vectors) in (group * ROWS_TO_A_STEP..).zip(rows) {
+                        // SAFETY: the vectors are just the row's size.
+                        *vectors =
+                            unsafe { self.at(row, 0).cast::<[S::Vector; W]>().read_unaligned() };
+                    }
+                }
+            },
+        );
+    }
+
+    fn read_by_tiles<S: Simd>(
+        &self,
+        simd: S,
+        to: &mut [S::Vector],
+        pitch: usize,
+        mut at_tile: impl FnMut(),
+    ) {
         let [rows, columns] = self.shape;
         simd.enter(
             #[inline(always)]
@@ -168,6 +262,7 @@ impl Matrix<'_> {
                 for (index, column) in (0..columns).step_by(S::LANES).enumerate() {
                     let tiled_rows = if column < tiled[1] { tiled[0] } else { 0 };
                     for row in (0..tiled_rows).step_by(4) {
+                        at_tile();
                         // SAFETY: the tile is whole, and its columns are contiguous f32.
                         let tile = unsafe {
                             transposed(simd, self.at(row, column).cast(), self.strides[1] / 4)
@@ -191,7 +286,13 @@ impl Matrix<'_> {
     /// # Safety
     ///
     /// The elements may be written, and nothing else reads them meanwhile.
-    unsafe fn write<S: Simd>(&self, simd: S, from: &[S::Vector], pitch: usize) {
+    unsafe fn write<S: Simd>(
+        &self,
+        simd: S,
+        from: &[S::Vector],
+        pitch: usize,
+        mut at_tile: impl FnMut(),
+    ) {
         let [rows, columns] = self.shape;
         simd.enter(
             #[inline(always)]
@@ -208,6 +309,7 @@ impl Matrix<'_> {
                 let (tiled, stride) = (self.transposable([S::LANES; 2]), pitch * S::LANES);
                 for column in (0..tiled[1]).step_by(4) {
                     for row in (0..tiled[0]).step_by(S::LANES) {
+                        at_tile();
                         let tile = &lanes(from)[row * stride + column..];
                         let tile = tile[..(S::LANES - 1) * stride + 4].as_ptr();
                         // SAFETY: the slice holds the tile, and each vector's place is a run of
@@ -248,6 +350,74 @@ impl Matrix<'_> {
             4 => lanes.for_each(|lane| copy(self.at(row, column + lane), 4 * lane, 4)),
             _ => lanes.for_each(|lane| copy(self.at(row, column + lane), 2 * lane, 2)),
         }
+    }
+}
+
+/// A [`Matrix`] as rows of vectors.
+pub struct Rows<'a, S: Simd> {
+    first: *mut S::Vector,
+    shape: [usize; 2],
+    /// In bytes.
+    stride: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+/// Rows that may be written. They may be the very ones that a [`Rows`] reads, as cells may.
+pub struct RowsMut<'a, S: Simd>(Rows<'a, S>);
+
+impl<S: Simd> Rows<'_, S> {
+    /// How many rows there are, and vectors in each.
+    #[inline(always)]
+    pub fn shape(&self) -> [usize; 2] {
+        self.shape
+    }
+
+    /// The address of a vector, which `rows - 1` more must follow down its column.
+    #[inline(always)]
+    fn column(&self, row: usize, rows: usize, index: usize) -> *mut S::Vector {
+        assert!(row <= self.shape[0] && rows <= self.shape[0] - row && index < self.shape[1]);
+        self.first.wrapping_byte_add(row * self.stride).wrapping_add(index)
+    }
+
+    /// The `index`th vector of `N` rows from `row`.
+    #[inline(always)]
+    pub fn get<const N: usize>(&self, row: usize, index: usize) -> [S::Vector; N] {
+        let first = self.column(row, N, index);
+        // SAFETY: `column` has checked that they are the matrix's.
+        std::array::from_fn(|i| unsafe { first.byte_add(i * self.stride).read_unaligned() })
+    }
+
+    /// Four columns, from a multiple of four, of `LANES` rows from `row`.
+    #[inline(always)]
+    pub fn transposed(&self, simd: S, row: usize, column: usize) -> [S::Vector; 4] {
+        let vector = self.column(row, S::LANES, column / S::LANES).cast::<f32>();
+        // SAFETY: `column` has checked the vectors, and the four lanes lie in them.
+        unsafe { transposed(simd, vector.add(column % S::LANES / 4 * 4), self.stride / 4) }
+    }
+}
+
+impl<S: Simd> RowsMut<'_, S> {
+    /// The reverse of [`Rows::get`].
+    #[inline(always)]
+    pub fn set<const N: usize>(&mut self, row: usize, index: usize, vectors: [S::Vector; N]) {
+        let first = self.0.column(row, N, index);
+        for (i, vector) in vectors.into_iter().enumerate() {
+            // SAFETY: they are an `Output`'s, which this block may write, and no reference to its
+            // bytes outlives a call.
+            unsafe { first.byte_add(i * self.0.stride).write_unaligned(vector) }
+        }
+    }
+}
+
+/// What to call at each transposed tile of four vectors, to step as often as a plain copy does.
+#[inline(always)]
+fn each_tile<const W: usize>(ahead: &mut Lookahead<'_>) -> impl FnMut() {
+    let mut vectors = 0usize;
+    move || {
+        if vectors.is_multiple_of(ROWS_TO_A_STEP * W) {
+            ahead.step();
+        }
+        vectors += 4;
     }
 }
 

@@ -21,6 +21,10 @@ use crate::{
 /// Reading and writing a state takes about as long as this many tokens.
 const TOKENS_PER_STATE: usize = 4;
 
+/// A sequence this short is bound by its state's traffic. A block then takes several heads, so that
+/// it can fetch each one's state while it works on the one before.
+pub const SHORT: usize = 8;
+
 /// No block should have more than this share of a thread's work, or the others would wait for it.
 const BLOCKS_PER_THREAD: usize = 4;
 
@@ -40,7 +44,7 @@ pub trait Kernel: Operator<Batch = CheckedStateBatch> {
 /// The size of a sequence's state.
 #[derive(Clone, Copy)]
 pub struct Extent {
-    /// Equal parts that always get blocks of their own.
+    /// Equal parts, of which a block takes one at a time.
     pub heads: usize,
     /// The columns of each.
     pub columns: usize,
@@ -92,10 +96,21 @@ struct Plan<D: CpuDevice, K> {
 
 #[derive(Default)]
 struct Schedule {
-    /// A sequence's index and some of its columns, longest first. Each has a block for every head.
-    items: Vec<(usize, Range<usize>)>,
-    heads: usize,
+    /// One for each block, longest first.
+    items: Vec<Item>,
     size: Size,
+}
+
+#[derive(Clone)]
+struct Item {
+    sequence: usize,
+    heads: Range<usize>,
+    columns: Range<usize>,
+}
+
+/// `0..count`, in runs of `run`.
+fn runs(count: usize, run: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    (0..count).step_by(run).map(move |start| start..count.min(start + run))
 }
 
 impl Schedule {
@@ -112,16 +127,19 @@ impl Schedule {
         let blocks = if threads == 1 { 1 } else { threads * BLOCKS_PER_THREAD };
 
         self.items.clear();
-        for index in 0..sequences.len() {
-            let parts = cost(index).saturating_mul(blocks).div_ceil(total.saturating_mul(heads));
-            let width = columns.div_ceil(parts).next_multiple_of(column_step);
-            reserve(&mut self.items, parts)?;
-            let starts = (0..columns).step_by(width);
-            self.items.extend(starts.map(|start| (index, start..columns.min(start + width))));
+        for (sequence, &CheckedStateSequence { tokens, .. }) in sequences.iter().enumerate() {
+            let parts = cost(sequence).saturating_mul(blocks).div_ceil(total);
+            let group = if tokens as usize <= SHORT { (heads / parts).max(1) } else { 1 };
+            let width = columns.div_ceil(parts.div_ceil(heads)).next_multiple_of(column_step);
+            let (groups, widths) = (runs(heads, group), runs(columns, width));
+            reserve(&mut self.items, groups.len() * widths.len())?;
+            for heads in groups {
+                let item = |columns| Item { sequence, heads: heads.clone(), columns };
+                self.items.extend(widths.clone().map(item));
+            }
         }
-        self.items.sort_by_key(|(index, columns)| Reverse(cost(*index) * columns.len()));
-        self.heads = heads;
-        self.size = Size::new(limits, self.items.len().saturating_mul(heads), work);
+        self.items.sort_by_key(|it| Reverse(cost(it.sequence) * it.heads.len() * it.columns.len()));
+        self.size = Size::new(limits, self.items.len(), work);
         launch::check_blocks(self.size.blocks).map(drop)
     }
 }
@@ -167,11 +185,11 @@ struct Params<'a, 'm, K: Kernel> {
     states: Layout,
 }
 
-/// One block's work: some columns of one head of one sequence.
+/// One block's work: some columns of some heads of one sequence.
 pub struct Share<'a> {
     pub sequence: CheckedStateSequence,
     pub saves: &'a [Save],
-    pub head: usize,
+    pub heads: Range<usize>,
     pub columns: Range<usize>,
     pub out: Output,
     pub states: Output,
@@ -190,6 +208,18 @@ impl<'a> Share<'a> {
     pub fn start(&self, part: impl FnOnce(usize) -> Part) -> Option<Matrix<'_>> {
         let part = part(self.sequence.start()?);
         Some(self.initial.map_or_else(|| self.states.part(part), |initial| initial.part(part)))
+    }
+
+    /// Whether the sequence leaves its last state where it found its first.
+    pub fn is_in_place(&self) -> bool {
+        let last = self.saves.last().map(|save| save.slot as usize);
+        self.initial.is_none() && last == self.sequence.start()
+    }
+
+    /// The indices of its tokens in their row.
+    pub fn tokens(&self) -> Range<usize> {
+        let first = self.sequence.first_token as usize;
+        first..first + self.sequence.tokens as usize
     }
 
     /// All of its tokens, at most `most` at a time. An empty sequence has one empty chunk.
@@ -212,21 +242,20 @@ impl<'a> Share<'a> {
 /// # Safety
 ///
 /// The block is one of a launch that a plan for `K` made, and `kernel` touches only its share's
-/// head and columns, in its sequence's tokens and slots.
+/// heads and columns, in its sequence's tokens and slots.
 pub unsafe fn run_block<K: Kernel>(
     block: Block<'_>,
     kernel: fn(&K, &K::Inputs<'_>, &mut Share<'_>, &mut [u8]),
 ) {
     // SAFETY: the launch was given these parameters.
     let params: &Params<'_, '_, K> = unsafe { params_of(&block) };
-    let (index, Schedule { items, heads, .. }) = (block.index[0] as usize, params.schedule);
-    let (sequence, columns) = items[index / heads].clone();
+    let Item { sequence, heads, columns } = params.schedule.items[block.index[0] as usize].clone();
     let sequence = params.batch.sequences[sequence];
     // SAFETY: the contract is the caller's.
     let [out, states] = unsafe {
         [Output::new(&block.outputs[0], params.out), Output::new(&block.outputs[1], params.states)]
     };
     let (saves, initial) = (sequence.saves(params.batch), params.initial);
-    let mut share = Share { sequence, saves, head: index % heads, columns, out, states, initial };
+    let mut share = Share { sequence, saves, heads, columns, out, states, initial };
     subnormals::flushed(&mut || kernel(&params.spec, &params.inputs, &mut share, block.workspace));
 }
