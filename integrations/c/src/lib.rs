@@ -15,6 +15,7 @@ mod batch;
 mod buffer;
 mod dtype;
 mod key_ranges;
+mod linear;
 mod merge;
 mod plan;
 mod pointer;

@@ -184,27 +184,38 @@ impl Borrowed {
     }
 }
 
-/// `out` and `lse`, once they are known to be apart from each other and from `inputs`.
+/// `out` and a `second` output, once they are known to be apart from each other and from `inputs`.
 ///
 /// # Safety
 ///
 /// Both may be written, and `inputs` are all the other tensors that are in use.
+pub(crate) unsafe fn written<'a, 'i>(
+    out: &'a mut Borrowed,
+    second: &'a mut Option<Borrowed>,
+    inputs: impl Iterator<Item = &'i Borrowed> + Clone,
+) -> Result<(TensorMut<'a, AnyMemory>, Option<TensorMut<'a, AnyMemory>>)> {
+    out.check_apart(inputs.clone())?;
+    out.check_apart(&*second)?;
+    second.iter().try_for_each(|second| second.check_apart(inputs.clone()))?;
+    // SAFETY: the caller's promise, and the checks above.
+    unsafe {
+        Ok((out.tensor_mut()?, second.as_mut().map(|second| second.tensor_mut()).transpose()?))
+    }
+}
+
+/// Attention's outputs, as [`written`] gives them.
+///
+/// # Safety
+///
+/// As there.
 pub(crate) unsafe fn outputs<'a, 'i>(
     out: &'a mut Borrowed,
     lse: &'a mut Option<Borrowed>,
     inputs: impl Iterator<Item = &'i Borrowed> + Clone,
 ) -> Result<Outputs<'a, AnyMemory>> {
-    out.check_apart(inputs.clone())?;
-    out.check_apart(&*lse)?;
-    lse.iter().try_for_each(|lse| lse.check_apart(inputs.clone()))?;
-    // SAFETY: the caller's promise, and the checks above.
-    unsafe {
-        let outputs = Outputs::new(out.tensor_mut()?);
-        Ok(match lse {
-            Some(lse) => outputs.lse(lse.tensor_mut()?),
-            None => outputs,
-        })
-    }
+    // SAFETY: the caller's promise.
+    let (out, lse) = unsafe { written(out, lse, inputs) }?;
+    Ok(lse.into_iter().fold(Outputs::new(out), Outputs::lse))
 }
 
 /// A tensor that is on the host whatever the device.

@@ -1,0 +1,131 @@
+//! The causal convolution.
+
+use std::mem::MaybeUninit;
+
+use heedful::{
+    dynamic::AnyDevice,
+    linear::{ConvInputs, ConvPlan, ConvSpec},
+};
+
+use super::{
+    batch::heedful_state_batch,
+    plan::{if_given, new_plan},
+};
+use crate::{
+    dtype::{dtype, heedful_dtype},
+    plan::heedful_bucket,
+    pointer::{Growable, create, given},
+    runtime::heedful_runtime,
+    status::{destroy, guard, heedful_status},
+    tensor::{Borrowed, heedful_tensor, written},
+};
+
+/// The sizes, type and options of a causal depthwise convolution.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct heedful_conv_spec {
+    pub struct_size: usize,
+    pub channels: usize,
+    /// How many tokens an output reads, its own included.
+    pub width: usize,
+    /// The type of every tensor, the states included.
+    pub dtype: heedful_dtype,
+    /// Whether layers give a bias.
+    pub bias: bool,
+    /// Whether SiLU follows.
+    pub silu: bool,
+}
+
+// SAFETY: it is as the trait asks.
+unsafe impl Growable for heedful_conv_spec {}
+
+/// What one layer of the convolution reads. These tensors, and its states, may have any strides.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct heedful_conv_inputs {
+    pub struct_size: usize,
+    /// `[tokens, channels]`, or with an axis of rows before that.
+    pub x: *const heedful_tensor,
+    /// `[channels, width]`. The last weight is the newest token's.
+    pub weight: *const heedful_tensor,
+    /// `[channels]`, just when the spec has a bias.
+    pub bias: *const heedful_tensor,
+    /// A second pool, which is only read. Unless it is NULL, sequences start from its slots.
+    pub initial: *const heedful_tensor,
+}
+
+// SAFETY: it is as the trait asks.
+unsafe impl Growable for heedful_conv_inputs {}
+
+/// A step of the convolution. Run it for each layer of its kind.
+pub struct heedful_conv_plan(ConvPlan<AnyDevice>);
+
+/// Checks a spec and a step's batch, and prepares them to run, as `heedful_plan_create` does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heedful_conv_plan_create(
+    runtime: Option<&heedful_runtime>,
+    spec: *const heedful_conv_spec,
+    batch: Option<&heedful_state_batch>,
+    bucket: *const heedful_bucket,
+    plan: Option<&mut MaybeUninit<*mut heedful_conv_plan>>,
+) -> heedful_status {
+    // SAFETY: the header's rules.
+    create("plan", plan, || unsafe {
+        let spec = heedful_conv_spec::read("spec", spec)?;
+        let heedful_conv_spec { channels, width, bias, silu, .. } = spec;
+        let spec =
+            ConvSpec { channels, width, dtype: dtype("spec", "dtype", spec.dtype)?, bias, silu };
+        new_plan(runtime, spec, batch, bucket).map(heedful_conv_plan)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn heedful_conv_plan_destroy(plan: Option<Box<heedful_conv_plan>>) {
+    destroy(plan);
+}
+
+/// Replaces the batch, as `heedful_plan_refill` does.
+#[unsafe(no_mangle)]
+pub extern "C" fn heedful_conv_plan_refill(
+    plan: Option<&mut heedful_conv_plan>,
+    batch: Option<&heedful_state_batch>,
+) -> heedful_status {
+    guard(|| given("plan", plan)?.0.refill(&given("batch", batch)?.0))
+}
+
+/// Computes one layer, and updates its states. On a GPU this only queues the work.
+///
+/// `out` is like `x`. `states` is the layer's pool, `[slots, width - 1, channels]`: each sequence's
+/// last inputs, oldest first. It may be NULL if the batch names no slot of it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn heedful_conv_plan_run(
+    plan: Option<&mut heedful_conv_plan>,
+    inputs: *const heedful_conv_inputs,
+    out: *const heedful_tensor,
+    states: *const heedful_tensor,
+) -> heedful_status {
+    guard(|| {
+        let plan = &mut given("plan", plan)?.0;
+        // SAFETY: the header's rules.
+        let (layer, device) =
+            (unsafe { heedful_conv_inputs::read("inputs", inputs) }?, plan.runtime().device());
+        // SAFETY: as above.
+        let borrow = |name, tensor| unsafe { Borrowed::new(name, tensor, device) };
+        // SAFETY: as above.
+        let optional = |name, tensor| unsafe { Borrowed::optional(name, tensor, device) };
+
+        let required @ [x, weight] = &[borrow("x", layer.x)?, borrow("weight", layer.weight)?];
+        let options @ [bias, initial] =
+            &[optional("bias", layer.bias)?, optional("initial", layer.initial)?];
+        let (mut out, mut states) = (borrow("out", out)?, optional("states", states)?);
+        let read = required.iter().chain(options.iter().flatten());
+        // SAFETY: the header says that these two are written, and `read` is all the others.
+        let (out, states) = unsafe { written(&mut out, &mut states, read) }?;
+        let (x, weight) = (x.tensor()?, weight.tensor()?);
+        plan.run(
+            ConvInputs { x, weight, bias: if_given(bias)?, initial: if_given(initial)? },
+            out,
+            states,
+        )
+    })
+}
