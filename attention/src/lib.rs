@@ -144,4 +144,5 @@ pub mod backend {
 #[doc = include_str!("../../docs/quantized.md")]
 #[cfg_attr(feature = "cuda", doc = include_str!("../../docs/cuda.md"))]
 #[cfg_attr(feature = "wgpu", doc = include_str!("../../docs/wgpu.md"))]
+#[doc = include_str!("../../docs/linear.md")]
 struct Guides;

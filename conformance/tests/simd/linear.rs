@@ -61,7 +61,8 @@ pub fn a_decode_has_the_bits_of_a_prompts_token(level: SimdLevel) -> Result<()> 
     let others = [DeltaSpec { gate: Gate::Channel, ..plain }, DeltaSpec { beta: false, ..plain }];
     let orders = [StateOrder::KeyMajor, StateOrder::ValueMajor];
     let specs = orders.map(|state_order| others.map(|spec| DeltaSpec { state_order, ..spec }));
-    let suite = Suite::new().specs(specs.concat()).only("linear check: cuts").only("linear: prompt");
+    let suite =
+        Suite::new().specs(specs.concat()).only("linear check: cuts").only("linear: prompt");
     let report = suite.cases(12).cases_per_spec(1).run(&cpu(level, 1)?)?;
     assert!(report.conforms(), "{report}");
     Ok(())

@@ -150,7 +150,7 @@ impl<O: Spoil> OperatorKernels<Faulty, O> for LinearFault {
         programs: Vec<Compiled<Faulty, O>>,
     ) -> Result<Box<dyn OperatorPlan<Faulty, O>>> {
         let programs =
-            programs.into_iter().map(|Compiled { key, program }| Compiled { key, program });
+            programs.iter().map(|it| Compiled { key: it.key, program: it.program.clone() });
         let (operators, spec) = (CpuSource::operators(cpu), spec.spoilt(*self));
         let on_cpu = operators.require(cpu)?.new_plan(cpu, &spec, bucket, programs.collect())?;
         Ok(Box::new(Plan {
