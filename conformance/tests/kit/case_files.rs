@@ -213,6 +213,16 @@ fn a_file_that_release_0_1_wrote_opens_whole_and_passes() {
 }
 
 #[test]
+fn a_file_that_release_0_2_wrote_opens_whole_and_passes() {
+    let case = Case::from_reader(&include_bytes!("case-0.2.safetensors")[..]).unwrap();
+    let spec = Spec::new(2, 1, 32, DType::F16).paged(4).with_kv_dtype(DType::I8);
+    let spec = spec.with_k_format(KvFormat::Q8_0).with_v_format(KvFormat::Scaled { groups: 2 });
+    assert_eq!(case.spec(), Ok(spec.with_key_ranges(2).with_key_lists(3, 2).with_invariant()));
+    assert!(case.check == Some(Check::Cuts) && case.expected_out.is_some());
+    assert_eq!(case.verify(&Runtime::cpu().unwrap()), Ok(()));
+}
+
+#[test]
 fn a_bad_option_is_named() {
     let set = |key, value: &str| File::plain().set(key, value);
     assert_refused([
