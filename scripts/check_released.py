@@ -7,6 +7,7 @@ for C. After a release, put its commit in `scripts/released`.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -70,6 +71,8 @@ def main() -> int:
         run(*rustc, release / "examples.rs")
         run(release / "examples")
 
+        # The port reads its own version, which cargo would have given it.
+        os.environ["CARGO_PKG_VERSION"] = RELEASE
         name = "heedful_static_shape"
         run(*rustc, "--crate-type=rlib", f"--crate-name={name}", release / PORT / "src/lib.rs")
         port = f"--extern={name}={release}/lib{name}.rlib"
