@@ -83,7 +83,7 @@ def _empty_states(
 ) -> AnyArray:
     import torch
 
-    count = v.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    count = v.shape[0] if cu_seqlens is None else cu_seqlens[1:].shape[0]
     dims = (v.shape[3], k.shape[3]) if value_major else (k.shape[3], v.shape[3])
     return v.new_empty(count if with_state else 0, v.shape[2], *dims, dtype=torch.float32)
 

@@ -15,7 +15,7 @@ import traceback
 import torch
 
 import heedful
-from heedful import flash_attn
+from heedful import fla, flash_attn, linear
 
 CHECKS = []
 HEADS, KV_HEADS, DIM, PAGES, PAGE_SIZE = 4, 2, 64, 12, 8
@@ -243,6 +243,30 @@ def a_graph_outlives_the_shapes_that_came_after_it(gpu):
     theirs[0].neg_()
     replay()
     close(host(out), sdpa(-q, k, v))
+
+
+@check
+def linear_attention_updates_its_pools_and_is_captured(gpu):
+    def layer(x, weight, g, beta, conv_pool, pool):
+        batch = linear.StateBatch([0, 1, 4], [2, 0], [2, -1])
+        q, k, v = linear.causal_conv(x, weight, None, conv_pool, batch).view(4, 3, 2, 16).unbind(1)
+        out = linear.delta_rule(q, k, v, g, beta, pool, batch, normalize_qk=True)
+        rows = (y[None] for y in (q, k, v, g, beta))
+        return out, *fla.chunk_gated_delta_rule(*rows, None, pool[:1], True, True), conv_pool, pool
+
+    gates, pools = (
+        (-torch.rand(4, 2), torch.rand(4, 2)),
+        (random(3, 3, 96), torch.ones(3, 2, 16, 16)),
+    )
+    ours = random(4, 96), random(96, 4), *gates, *pools
+    theirs = gpu.put(*ours)
+    close(host(layer(*theirs)), list(layer(*ours)))
+    results, replay = gpu.capture(lambda: layer(*theirs))
+    # These push every other plan out of the cache.
+    for rows in range(1, 18):
+        linear.causal_conv(theirs[0], theirs[1], None, None, linear.StateBatch([0] * rows + [4]))
+    replay()
+    close(host(results), list(layer(*ours)))
 
 
 @check
