@@ -1,6 +1,6 @@
 # Builds the C API with cargo, as heedful::shared and heedful::static, and installs it.
 cmake_minimum_required(VERSION 3.21)
-project(heedful VERSION 0.1.0 LANGUAGES C)
+project(heedful VERSION 0.3.0 LANGUAGES C)
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)

@@ -2,6 +2,6 @@
 cmake_minimum_required(VERSION 3.21)
 project(heedful-example LANGUAGES C)
 
-find_package(heedful 0.1 REQUIRED)
+find_package(heedful 0.3 REQUIRED)
 add_executable(generate generate.c)
 target_link_libraries(generate PRIVATE heedful::static)
