@@ -107,7 +107,10 @@ def _add_tokenizer(writer: Any) -> int:
     kinds = [gguf.TokenType.NORMAL, gguf.TokenType.CONTROL]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(numbers, key=numbers.get))
+    tokens = sorted(numbers, key=numbers.get)
+    # Two control tokens that chat never uses become those that an image tower needs.
+    tokens[3:5] = ["<fake_token_around_image>", "<global-img>"]
+    writer.add_token_list(tokens)
     writer.add_token_types([kinds[number in special] for number in range(len(numbers))])
     writer.add_add_bos_token(False)
     gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
