@@ -1,5 +1,5 @@
-# Sourced by the checks of the C API and of the ggml plug-in. It puts CMake and Ninja on the path,
-# in a virtual environment outside the checkout, and sets the flags of their tests.
+# Sourced by the check of the C API. It puts CMake and Ninja on the path,
+# in a virtual environment outside the checkout, and sets the flags of its tests.
 tools=${HEEDFUL_TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/heedful/tools}
 [ -x "$tools/cmake/bin/python" ] || python3 -m venv "$tools/cmake"
 export PATH=$tools/cmake/bin:$PATH CMAKE_GENERATOR=Ninja PIP_DISABLE_PIP_VERSION_CHECK=1
