@@ -57,7 +57,8 @@ def _hook_layers(module: torch.nn.Module, config: Any) -> None:
 def _wrap_functions_of(kind: type) -> bool:
     """Whether the class calls any function that Heedful serves, in a file with the delta rule."""
     file = getattr(inspect.unwrap(vars(kind).get("forward", kind)), "__globals__", {})
-    if file.keys().isdisjoint(_RULES):
+    # Remote code that copies an older layout hands no keywords on, and lacks this function.
+    if "causal_conv1d_forward" not in file or file.keys().isdisjoint(_RULES):
         return False
     served: dict[str, Callable[..., Any]] = dict.fromkeys(_RULES, _rule)
     served |= {"causal_conv1d_forward": _convolve_with_cache, "causal_conv1d_fn": _convolve_dilated}
