@@ -79,7 +79,9 @@ def _attend(
     if mask is not None:
         # Whatever is not zero hides a key.
         mask = unrepeated(mask[:, None, None] if mask_type == _KEY_PADDING else mask) == 0
-    qkv = linear(query, qkv_weight, qkv_bias).unflatten(2, (3 * heads, -1))
-    q, k, v = qkv.transpose(1, 2).chunk(3, 1)
+    # On a few tokens, `unflatten` and `chunk` would take as long as the attention.
+    batch, tokens, _ = query.shape
+    qkv = linear(query, qkv_weight, qkv_bias).view(batch, tokens, 3 * heads, -1)
+    q, k, v = qkv.transpose(1, 2).split_with_sizes((heads, heads, heads), 1)
     state = _native.attend(None, q, k, v, {"token_major": True, "mask": mask})
     return linear(state[0].flatten(2), out_weight, out_bias)
