@@ -96,6 +96,8 @@ impl Args {
     ) -> Outcome {
         let suite = self.suite().specs(model.into_iter().flat_map(Model::specs));
         if let Some(folder) = &self.save_cases {
+            // The files are for one kernel, so they are all of one operator.
+            let suite = if self.only.is_empty() { suite.waive("linear attention") } else { suite };
             return self.save_cases(&suite, runtime, folder, options);
         }
         let layers = model.map(|model| check_layers(runtime, model)).transpose()?;

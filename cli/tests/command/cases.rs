@@ -169,8 +169,22 @@ fn strict_requires_every_claimed_feature_unless_the_run_is_narrowed() {
 #[test]
 fn saved_cases_pass_when_they_are_run() {
     let folder = Folder::new();
-    assert_eq!(folder.run("verify --cases 3 --save-cases new/cases").code, 0);
-    assert_eq!(statuses(&folder.run("run new --json")), ["passed"; 3]);
+    assert_eq!(folder.run("verify --cases 8 --waive real-sizes --save-cases new/cases").code, 0);
+    assert_eq!(statuses(&folder.run("run new --json")), ["passed"; 8]);
+    // The eighth case of a run is linear, but a kernel of softmax could not read it.
+    Case::read(folder.path("new/cases/seed0-case7.safetensors")).unwrap();
+}
+
+#[test]
+fn a_case_of_the_delta_rule_gives_its_out_and_its_state() {
+    let folder = Folder::new();
+    assert_eq!(folder.run("verify --cases 1 --only delta-rule --save-cases cases").code, 0);
+    let rows = folder.rows("run cases --out-dir results");
+    assert!(rows[0]["state_share_of_tolerance"].as_f64().unwrap() < 1.0, "{rows:?}");
+    let bytes = fs::read(folder.path("results/seed0-case0.safetensors")).unwrap();
+    let results = SafeTensors::deserialize(&bytes).unwrap();
+    assert_eq!(results.tensor("out").unwrap().shape()[1..], [4, 16]);
+    assert_eq!(results.tensor("state").unwrap().shape()[1..], [4, 32, 16]);
 }
 
 #[test]

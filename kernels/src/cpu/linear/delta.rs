@@ -90,6 +90,8 @@ unsafe fn run<S: Simd, const W: usize>(block: Block<'_>) {
     unsafe { run_block::<DeltaSpec>(block, recur::<S, W>) }
 }
 
+type PanelRow<S, const W: usize> = [<S as Simd>::Vector; W];
+
 /// A chunk's tokens in f32, a row for each.
 struct Staged<'a, S: Simd, const W: usize> {
     /// Vectors in a row of `q`, `k` and `decay`.
@@ -115,7 +117,7 @@ fn buffers<'a, S: Simd, const W: usize>(
     workspace: &mut Workspace<'a>,
     spec: &DeltaSpec,
     columns: usize,
-) -> (Staged<'a, S, W>, &'a mut [[S::Vector; W]], &'a mut [Row]) {
+) -> (Staged<'a, S, W>, &'a mut [PanelRow<S, W>], &'a mut [Row]) {
     let (k_pitch, panels) = (spec.k_dim.div_ceil(S::LANES), columns.div_ceil(W * S::LANES));
     let [q, k, decay] = [(); 3].map(|()| workspace.take((CHUNK + 1) * k_pitch));
     let [beta, gates] = [(); 2].map(|()| workspace.take(CHUNK.div_ceil(S::LANES)));
