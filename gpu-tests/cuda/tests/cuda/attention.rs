@@ -20,7 +20,8 @@ pub fn check<D: Backend>(case: Case, runtime: &Runtime<D>) -> Outcome {
 }
 
 pub fn the_suite_passes() -> Outcome {
-    let report = Suite::new().waive("real sizes").cases(64).cases_per_spec(4).run(&runtime()?)?;
+    // One case in eight is of linear attention, so sixteen specs of attention meet every feature.
+    let report = Suite::new().waive("real sizes").cases(73).cases_per_spec(4).run(&runtime()?)?;
     assert!(report.conforms(), "{report}");
     Ok(())
 }

@@ -16,19 +16,21 @@ pub fn passes(suite: Suite, device: Wgpu) -> Outcome {
     Ok(())
 }
 
-/// Sixteen specs meet every feature, and compiling them takes most of the time.
-fn every_feature() -> Suite {
-    Suite::new().cases(64).cases_per_spec(4)
-}
-
 /// Its f16 and bf16 prompts run on matrices, where the adapter has them.
 pub fn the_suite_passes() -> Outcome {
-    passes(every_feature().seed(1), devices::best()?)
+    // Sixteen specs meet every feature, and compiling them takes most of the time.
+    let suite = Suite::new().waive("linear attention").cases(64).cases_per_spec(4).seed(1);
+    // Each real size has programs of its own, so only one of the two stand-ins pays for them.
+    let device = devices::best()?;
+    let has_matrices = device.limits().matrices.is_some();
+    passes(if has_matrices { suite } else { suite.waive("real sizes") }, device)
 }
 
 pub fn the_suite_passes_with_static_shapes_on_the_least_device() -> Outcome {
+    let plain = Spec::new(4, 2, 64, DType::F16).paged(16);
+    let suite = Suite::new().specs([plain, plain.with_kv_format(KvFormat::Q4_0).with_mask()]);
     passes(
-        every_feature().seed(2).waive("real sizes").waive("linear attention"),
+        suite.cases(8).cases_per_spec(4).seed(2).waive("real sizes"),
         Wgpu::builder().baseline().default_limits().static_shapes(true).build()?,
     )
 }

@@ -82,6 +82,7 @@ fn main() -> ExitCode {
             a_grid_may_pass_65535_workgroups,
         },
         recurrent::{
+            the_suite_passes,
             heads_and_widths_of_every_size_agree_with_the_cpu,
             small_bindings_change_no_bit,
             the_output_may_share_a_buffer_with_an_input,

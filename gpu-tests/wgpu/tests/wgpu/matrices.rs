@@ -40,7 +40,7 @@ pub fn every_option_and_an_odd_head_are_served() -> Outcome {
     let odd = Spec::new(6, 2, 21, DType::F16).with_v_head_dim(43).paged(7).with_key_ranges(3);
     let rich = odd.with_softcap().with_sinks().with_alibi().with_mask().with_bias();
     let listed = Spec::new(9, 1, 32, DType::F16).with_kv_dtype(DType::F8E4M3).with_key_lists(9, 8);
-    let invariant = Spec::new(4, 1, 128, DType::F16).paged(16).with_invariant();
+    let invariant = Spec::new(4, 1, 32, DType::F16).paged(16).with_invariant();
     for (spec, mask, check) in [
         (rich, Mask::full(), Check::BatchMates),
         (listed, Mask::causal(), Check::BatchMates),

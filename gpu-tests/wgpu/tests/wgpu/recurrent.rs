@@ -5,12 +5,20 @@ use heedful::{
     hal::{View, ViewMut, wgpu::v31},
     linear::{DeltaInputs, DeltaRule, DeltaSpec, Gate, Recurrence, StateBatch, StateSequence},
 };
+use heedful_conformance::Suite;
 
 use crate::{
-    Outcome, devices,
+    Outcome,
+    attention::passes,
+    devices,
     linear::{self, Loaded, Tested, awkward_conv, awkward_delta, batch, results},
     watched::Watched,
 };
+
+/// Nine specs meet every option.
+pub fn the_suite_passes() -> Outcome {
+    passes(Suite::new().only("linear attention").cases(9).cases_per_spec(4), devices::best()?)
+}
 
 pub fn heads_and_widths_of_every_size_agree_with_the_cpu() -> Outcome {
     linear::heads_and_widths_of_every_size_agree_with_the_cpu(&devices::runtime(devices::least()?))
