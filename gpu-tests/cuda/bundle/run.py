@@ -90,8 +90,8 @@ def bench(shapes: Path, device: str) -> list[str]:
 
 
 def run_checks(emulated: bool, failures: Path, shapes: Path) -> list[Step]:
-    # Sixteen specs meet every feature, and compiling them takes most of the time.
-    in_full = ["--cases", "128", "--cases-per-spec", "8", "--strict"]
+    # Sixteen specs meet every feature of attention, and one case in eight is of linear attention.
+    in_full = ["--cases", "146", "--cases-per-spec", "8", "--strict"]
     cases = ["--cases", "8", "--waive", "real-sizes"] if emulated else in_full
     verify = [HEEDFUL, "verify", *cases, "--out-dir", str(failures)]
     commands = {
