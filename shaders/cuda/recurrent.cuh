@@ -14,8 +14,9 @@ struct alignas(16) Item {
 };
 
 // A bucket fixes the grid. Blocks past the count leave at once.
-struct alignas(sizeof(Item)) Table {
+struct Table {
   int count;
+  char unused[sizeof(Item) - sizeof(int)];
 
   DEVICE Item item(int index) const { return reinterpret_cast<const Item*>(this + 1)[index]; }
 

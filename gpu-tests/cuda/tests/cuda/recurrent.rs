@@ -16,7 +16,7 @@ pub fn heads_and_widths_of_every_size_agree_with_the_cpu() -> Outcome {
 }
 
 fn check_replay(spec: impl Tested) -> Outcome {
-    let (runtime, bucket) = (runtime()?, Bucket::new(8, TOKENS, TOKENS, TOKENS));
+    let (runtime, bucket) = (runtime()?, Bucket::new(9, TOKENS, TOKENS, TOKENS));
     let (cuda, mut layer) = (runtime.device(), Loaded::new(runtime.device(), spec)?);
     let mut plan = Recurrence::new(&runtime, spec)?.plan_in(bucket, &StateBatch::new())?;
     let mut graph = cuda.capture(|| layer.run(&mut plan, None))?;
