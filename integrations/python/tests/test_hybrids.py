@@ -1,7 +1,7 @@
 """transformers' models that have the delta rule, against their own code."""
 
-import copy
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -103,7 +103,7 @@ def test_rejected_drafts_are_rolled_back():
 
 def test_only_the_model_that_asks_is_served(served):
     ours, theirs = hybrid("qwen3_5_text"), hybrid("qwen3_5_text", implementation="sdpa")
-    twin, inputs = copy.deepcopy(ours), padded()
+    twin, inputs = pickle.loads(pickle.dumps(ours)), padded()
     ours.set_attn_implementation("sdpa")
     for model, calls in ((theirs, 0), (ours, 0), (twin, 2)):
         model(**inputs)

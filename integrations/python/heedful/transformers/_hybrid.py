@@ -7,6 +7,7 @@ wrapped to look for it.
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -65,16 +66,26 @@ def _wrap_functions_of(kind: type) -> bool:
     methods = [inspect.unwrap(x) for x in vars(kind).values() if inspect.isfunction(x)]
     called = served.keys() & {name for method in methods for name in method.__code__.co_names}
     for name in called:
-        if not hasattr(file[name], "heedful_replaces"):
-            file[name] = _either(file[name], served[name])
+        _wrap(file["__name__"], name, served[name])
     return bool(called)
 
 
+@functools.cache
+def _wrap(file: str, name: str, ours: Callable[..., Any]) -> None:
+    theirs = getattr(sys.modules[file], name)
+    if isinstance(theirs, torch.nn.Module):
+        # The package `kernels` has made it the one of its class, which pickles find by this name.
+        kind = type(theirs)
+        kind.forward = _either(kind.forward, lambda _, *args, **kwargs: ours(*args, **kwargs))
+    else:
+        setattr(sys.modules[file], name, _either(theirs, ours))
+
+
 def _either(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(theirs)
     def either(*args: Any, heedful: bool = False, **kwargs: Any) -> Any:
         return (ours if heedful else theirs)(*args, **kwargs)
 
-    vars(either)["heedful_replaces"] = theirs
     return either
 
 
