@@ -89,7 +89,7 @@ def bench(shapes: Path, device: str) -> list[str]:
     return [HEEDFUL, "bench", str(shapes), "--device", device, "--seconds", "0.2", "--json"]
 
 
-def run_checks(emulated: bool, failures: Path, shapes: Path) -> list[Step]:
+def run_checks(emulated: bool, failures: Path, benches: dict[str, list[str]]) -> list[Step]:
     # Sixteen specs meet every feature of attention, and one case in eight is of linear attention.
     in_full = ["--cases", "146", "--cases-per-spec", "8", "--strict"]
     cases = ["--cases", "8", "--waive", "real-sizes"] if emulated else in_full
@@ -102,8 +102,8 @@ def run_checks(emulated: bool, failures: Path, shapes: Path) -> list[Step]:
         "quantized formats": [TESTS, "formats::"],
         "long sums and invariance": [TESTS, "long_sums::"],
         "the delta rule and its convolution": [TESTS, "recurrent::"],
-        # This also leaves the benchmark's programs in the disk cache.
-        "the workloads, without graphs": bench(shapes, "cuda"),
+        # These also leave the benchmarks' programs in the disk caches.
+        **{f"the workloads on {name}": command for name, command in benches.items()},
         "verify on cuda": [*verify, "--device", "cuda"],
         "verify on wgpu": [*verify, "--device", "wgpu"],
         "PyTorch's CUDA tensors": [sys.executable, str(HERE / "cuda_checks.py")],
@@ -146,9 +146,12 @@ def speed_table(names: list[str], ours: Step, torch: Step) -> list[str]:
 
 
 def wgpu_table(devices: Step, default: Step, plain: Step) -> list[str]:
-    adapter = next((line for line in devices.json_lines() if line["device"] == "wgpu"), {})
+    adapters = (
+        line.get("details", {}) for line in devices.json_lines() if line["device"] == "wgpu"
+    )
+    matrices = next(adapters, {}).get("matrices", "unknown")
     rows = [
-        f"\nOn wgpu, with planning. Its matrices: {adapter.get('matrices', 'unknown')}.\n",
+        f"\nOn wgpu, with planning. Its matrices: {matrices}.\n",
         "| Workload | TFLOP/s | GB/s | Speed-up on the plain kernel |",
         "|---|---|---|---|",
     ]
@@ -180,16 +183,20 @@ def run_all(out: Path) -> int:
     dense, linear = workloads.dense(emulated), workloads.linear(emulated)
     shapes = dense + workloads.sparse_and_quantized(emulated) + linear
     path = saved("workloads.json", shapes)
-    checks = run_checks(emulated, out, path)
+    prefills = workloads.prefills_for_wgpu(emulated)
+    plainly = ["env", "HEEDFUL_WGPU=no-matrices"]
+    benches = {
+        "cuda": bench(path, "cuda"),
+        "wgpu": bench(saved("wgpu.json", prefills + linear), "wgpu"),
+        "wgpu without matrices": [*plainly, *bench(saved("plain.json", prefills), "wgpu")],
+    }
+    checks = run_checks(emulated, out, benches)
 
     ours = run("Heedful's graphs", ["env", f"HEEDFUL_CUDA_TIME={path}", TESTS], BENCH_LIMIT)
     peer = [sys.executable, str(HERE / "torch_peer.py"), str(saved("dense.json", dense))]
     torch = run("PyTorch's graphs", [*peer, "cpu" if emulated else "cuda"], TORCH_LIMIT)
 
-    prefills = workloads.prefills_for_wgpu(emulated)
-    wgpu = run("wgpu", bench(saved("wgpu.json", prefills + linear), "wgpu"), WGPU_LIMIT)
-    plainly = ["env", "HEEDFUL_WGPU=no-matrices", *bench(saved("plain.json", prefills), "wgpu")]
-    plain = run("wgpu without matrices", plainly, WGPU_LIMIT)
+    wgpu, plain = (run(x, benches[x], WGPU_LIMIT) for x in ("wgpu", "wgpu without matrices"))
 
     steps = [devices, *checks, ours, torch, wgpu, plain]
     speeds = speed_table([shape["name"] for shape in shapes], ours, torch)

@@ -43,10 +43,12 @@ fn time(runtime: &Runtime<Cuda>, workload: &Workload) -> heedful::Result<Value> 
         cuda.sync()?;
         Ok(1e3 * start.elapsed().as_secs_f64() / (REPLAYS_IN_A_SAMPLE * workload.layers()) as f64)
     };
-    // The first warms up, and leaves the outputs that are checked.
+    // The first warms up.
     layer_ms()?;
-    step.verify()?;
     let mut samples = (0..SAMPLES).map(|_| layer_ms()).collect::<Result<Vec<_>, _>>()?;
+    // A check may replace the plans and the states, so no replay follows it.
+    drop(graph);
+    step.verify()?;
     samples.sort_by(f64::total_cmp);
     let median_ms = samples[SAMPLES / 2];
     let rate = |count: u64| 1e-6 * count as f64 / median_ms;
