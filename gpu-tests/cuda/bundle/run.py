@@ -146,10 +146,8 @@ def speed_table(names: list[str], ours: Step, torch: Step) -> list[str]:
 
 
 def wgpu_table(devices: Step, default: Step, plain: Step) -> list[str]:
-    adapters = (
-        line.get("details", {}) for line in devices.json_lines() if line["device"] == "wgpu"
-    )
-    matrices = next(adapters, {}).get("matrices", "unknown")
+    adapter = next((line for line in devices.json_lines() if line["device"] == "wgpu"), {})
+    matrices = adapter.get("details", {}).get("matrices", "unknown")
     rows = [
         f"\nOn wgpu, with planning. Its matrices: {matrices}.\n",
         "| Workload | TFLOP/s | GB/s | Speed-up on the plain kernel |",
