@@ -20,10 +20,18 @@ pub fn passes(suite: Suite, device: Wgpu) -> Outcome {
 pub fn the_suite_passes() -> Outcome {
     // Sixteen specs meet every feature, and compiling them takes most of the time.
     let suite = Suite::new().waive("linear attention").cases(64).cases_per_spec(4).seed(1);
-    // Each real size has programs of its own, so only one of the two stand-ins pays for them.
-    let device = devices::best()?;
-    let has_matrices = device.limits().matrices.is_some();
-    passes(if has_matrices { suite } else { suite.waive("real sizes") }, device)
+    passes(suite, devices::best()?)
+}
+
+/// This is short enough for a driver that compiles slowly.
+pub fn the_suite_passes_in_part_without_matrices() -> Outcome {
+    let plain = Spec::new(4, 2, 64, DType::F16).paged(16);
+    let sparse = Spec::new(2, 1, 32, DType::BF16).with_bias().with_key_ranges(3);
+    let suite = Suite::new().specs([plain, sparse.with_kv_format(KvFormat::Q8_0)]);
+    passes(
+        suite.cases(16).cases_per_spec(8).seed(3).waive("real sizes"),
+        Wgpu::builder().without_matrices().build()?,
+    )
 }
 
 pub fn the_suite_passes_with_static_shapes_on_the_least_device() -> Outcome {

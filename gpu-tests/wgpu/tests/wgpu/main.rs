@@ -56,6 +56,7 @@ fn main() -> ExitCode {
         },
         attention::{
             the_suite_passes,
+            the_suite_passes_in_part_without_matrices,
             the_suite_passes_with_static_shapes_on_the_least_device,
             subgroups_and_f16_change_no_bit,
             every_tile_candidate_is_right,
