@@ -134,10 +134,10 @@ fn scores(node: &Node, q: &Node, k: &Node) -> Scores {
 fn check_gains(types: KvTypes, readers: usize) -> Result<()> {
     use KvFormat::{Elements, Q4_0, Q8_0};
     let is_quick = |format| matches!(format, Elements | Q8_0 | Q4_0);
-    let gains = readers >= 3 || (is_quick(types.k.format) && is_quick(types.v.format));
+    let gains = readers > 1 || (is_quick(types.k.format) && is_quick(types.v.format));
     ensure!(
         gains || is_test(),
-        "it decodes from a {types} cache faster, with so few heads to a KV head. Try q8_0 or q4_0"
+        "it decodes from a {types} cache faster, with one head to a KV head. Try q8_0 or q4_0"
     );
     Ok(())
 }
