@@ -9,7 +9,7 @@
 //! ```
 //!
 //! A pass holds `u`, `out` and the prediction for each of the panel's vectors, and four broadcasts.
-//! So a panel is four vectors wide with 32 registers, and two with 16.
+//! So a panel is at most four vectors wide with 32 registers, and two with 16.
 
 use std::{array::from_fn, ops::Range};
 
@@ -21,7 +21,7 @@ use heedful_hal::{
 use super::{
     matrix::{Input, Part, ROWS_TO_A_STEP},
     one_token::{self, Token},
-    plan::{Extent, Kernel, SHORT, Share, Shared, run_block},
+    plan::{Chunk, Extent, Kernel, Share, Shared, run_block, runs},
 };
 use crate::{
     DType, DeltaArgs, DeltaSpec, Gate, StateOrder,
@@ -34,11 +34,23 @@ use crate::{
 };
 
 /// Tokens that are widened at a time. Each chunk costs a panel half a pass more.
-const CHUNK: usize = 32;
-const _: () = assert!(SHORT <= CHUNK, "the queue must hold all of a short sequence's tokens");
+const CHUNK: usize = 64;
+
+/// Neighbouring heads take each chunk in turn, since a token's row of them shares a page: one head
+/// alone would miss the TLB at every row. This many bytes of their states wait in L2 meanwhile.
+const STATE_BYTES_TOGETHER: usize = 512 << 10;
+
+fn heads_together(spec: &DeltaSpec) -> usize {
+    (STATE_BYTES_TOGETHER / (size_of::<f32>() * spec.k_dim * spec.v_dim))
+        .clamp(1, spec.v_heads.min(8))
+}
+
+/// With 128 key channels, such a panel takes 16 KiB, and leaves L1 room for the tokens.
+const MAX_PANEL_COLUMNS: usize = 32;
 
 const fn panel_vectors<S: Simd>() -> usize {
-    S::REGISTERS / 8
+    let (in_registers, in_l1) = (S::REGISTERS / 8, MAX_PANEL_COLUMNS / S::LANES);
+    if in_registers < in_l1 { in_registers } else { in_l1 }
 }
 
 pub struct Inputs<'a> {
@@ -112,7 +124,7 @@ struct Staged<'a, S: Simd, const W: usize> {
     values: &'a mut [[S::Vector; W]],
 }
 
-/// The tokens' buffers, the panels one after another, and a queue for five tensors and two states.
+/// The tokens' buffers, some heads' panels, and a queue for five tensors and two states.
 fn buffers<'a, S: Simd, const W: usize>(
     workspace: &mut Workspace<'a>,
     spec: &DeltaSpec,
@@ -121,8 +133,8 @@ fn buffers<'a, S: Simd, const W: usize>(
     let (k_pitch, panels) = (spec.k_dim.div_ceil(S::LANES), columns.div_ceil(W * S::LANES));
     let [q, k, decay] = [(); 3].map(|()| workspace.take((CHUNK + 1) * k_pitch));
     let [beta, gates] = [(); 2].map(|()| workspace.take(CHUNK.div_ceil(S::LANES)));
-    let [values, state] =
-        [CHUNK, spec.k_dim].map(|rows| workspace.take(rows * panels * W).as_chunks_mut().0);
+    let [values, state] = [CHUNK, heads_together(spec) * spec.k_dim]
+        .map(|rows| workspace.take(rows * panels * W).as_chunks_mut().0);
     let queue = workspace.take(5 * CHUNK + 2 * spec.k_dim.max(columns));
     (Staged { k_pitch, q, k, decay, beta, gates, panels, values }, state, queue)
 }
@@ -195,39 +207,39 @@ fn recur<S: Simd, const W: usize>(
     let is_decode = (share.sequence.tokens, share.saves.len()) == (1, 1)
         && share.sequence.start().is_some()
         && one_token::suits::<S>(spec.k_dim, columns.len());
-    if is_decode && spec.state_order == StateOrder::ValueMajor {
+    let (together, whole) = (heads_together(spec), share.chunks(CHUNK));
+    let turns = runs(share.heads.clone(), together).flat_map(|heads| {
+        whole.clone().flat_map(move |chunk| heads.clone().map(move |head| (head, chunk.clone())))
+    });
+    let mut turns = turns.map(|(head, chunk)| (place(head), chunk)).peekable();
+    if let Some((first, chunk)) =
+        turns.peek().filter(|_| is_decode && spec.state_order == StateOrder::ValueMajor)
+    {
         // Its rows are read side by side, which no hardware prefetcher follows.
         let mut queue = Queue::new(queue);
-        enqueue_head(&mut queue, inputs, share, &place(share.heads.start));
+        enqueue(&mut queue, inputs, share, first, chunk);
         queue.paced(0).step();
     }
-    for head in share.heads.clone() {
-        if is_decode {
-            let mut queue = Queue::new(queue);
-            if head + 1 < share.heads.end {
-                enqueue_head(&mut queue, inputs, share, &place(head + 1));
-            }
-            let ahead = queue.paced(one_token::steps::<S>(spec.k_dim, columns.len()));
-            staged.decode(simd, inputs, share, &place(head), state.as_flattened_mut(), ahead);
-            continue;
+    while let Some((here, Chunk { tokens, saves, is_first, is_last })) = turns.next() {
+        let mut queue = Queue::new(queue);
+        if let Some((next, chunk)) = turns.peek() {
+            enqueue(&mut queue, inputs, share, next, chunk);
         }
-        let (here, mut chunks, mut is_first) = (place(head), share.chunks(CHUNK).peekable(), true);
-        while let Some(chunk) = chunks.next() {
-            let (tokens, is_last, mut queue) =
-                (&chunk.tokens, chunks.peek().is_none(), Queue::new(queue));
-            if let Some(next) = chunks.peek() {
-                enqueue_tokens(&mut queue, inputs, share, &here, &next.tokens);
-            } else if head + 1 < share.heads.end {
-                enqueue_head(&mut queue, inputs, share, &place(head + 1));
-            }
-            let passes = usize::from(is_first) + 1 + tokens.len() + chunk.saves.len();
+        staged.fill(simd, inputs, &here, &tokens);
+        if is_decode {
+            let ahead = queue.paced(one_token::steps::<S>(spec.k_dim, columns.len()));
+            staged.decode(simd, share, &here, state.as_flattened_mut(), ahead);
+        } else {
+            let passes = usize::from(is_first) + 1 + tokens.len() + saves.len();
             let ahead =
                 &mut queue.paced(passes * staged.panels * spec.k_dim.div_ceil(ROWS_TO_A_STEP));
-
-            staged.fill(simd, inputs, &here, tokens);
             for index in 0..staged.panels {
                 // With one chunk, no panel is needed again, so all take the place that is in L1.
-                let home = if is_first && is_last { 0 } else { index };
+                let home = if is_first && is_last {
+                    0
+                } else {
+                    here.head % together * staged.panels + index
+                };
                 let panel = &mut state[home * spec.k_dim..][..spec.k_dim];
                 if is_first {
                     match share.start(|slot| here.state(slot, index, width)) {
@@ -235,41 +247,44 @@ fn recur<S: Simd, const W: usize>(
                         None => bytemuck::fill_zeroes(panel.as_flattened_mut()),
                     }
                 }
-                staged.advance(simd, panel, index, tokens.len(), spec.beta, ahead);
-                for save in chunk.saves {
+                let advance = match spec.gate {
+                    Gate::Channel => Staged::advance::<true>,
+                    Gate::Head | Gate::None => Staged::advance::<false>,
+                };
+                advance(&mut staged, simd, panel, index, tokens.len(), spec.beta, ahead);
+                for save in saves {
                     let part = here.state(save.slot as usize, index, width);
                     share.states.write_panel(simd, part, panel, ahead);
                 }
             }
-            let outs = staged.values.as_flattened();
-            share.out.write(simd, here.values(tokens), outs, staged.panels * W);
-            is_first = false;
         }
+        share.out.write(
+            simd,
+            here.values(&tokens),
+            staged.values.as_flattened(),
+            staged.panels * W,
+        );
     }
 }
 
-/// Adds the rows that some tokens read and write.
-fn enqueue_tokens(
+/// Adds all that one head touches in a chunk, but for saves on the way.
+fn enqueue(
     queue: &mut Queue<'_>,
     inputs: &Inputs<'_>,
     share: &Share<'_>,
     place: &Place<'_>,
-    tokens: &Range<usize>,
+    chunk: &Chunk<'_>,
 ) {
-    let (keys, values) = (place.keys(tokens), place.values(tokens));
-    let gates = inputs.g.map(|g| g.part(place.gates(tokens)));
-    let others =
+    let (keys, values) = (place.keys(&chunk.tokens), place.values(&chunk.tokens));
+    let always =
         [inputs.q.part(keys), inputs.k.part(keys), inputs.v.part(values), share.out.part(values)];
-    others.iter().chain(&gates).for_each(|matrix| matrix.enqueue(queue));
-}
-
-/// Adds all that one head of a [short](SHORT) sequence touches, but for its saves on the way.
-fn enqueue_head(queue: &mut Queue<'_>, inputs: &Inputs<'_>, share: &Share<'_>, place: &Place<'_>) {
-    enqueue_tokens(queue, inputs, share, place, &share.tokens());
-    let whole = |slot| place.whole_state(slot);
-    let target = share.saves.last().map(|save| save.slot as usize).filter(|_| !share.is_in_place());
-    let states = [share.start(whole), target.map(|slot| share.states.part(whole(slot)))];
-    states.iter().flatten().for_each(|state| state.enqueue(queue));
+    let target = chunk.saves.last().filter(|_| chunk.is_last && !share.is_in_place());
+    let sometimes = [
+        inputs.g.map(|g| g.part(place.gates(&chunk.tokens))),
+        chunk.is_first.then(|| share.start(|slot| place.whole_state(slot))).flatten(),
+        target.map(|save| share.states.part(place.whole_state(save.slot as usize))),
+    ];
+    always.iter().chain(sometimes.iter().flatten()).for_each(|matrix| matrix.enqueue(queue));
 }
 
 impl<S: Simd, const W: usize> Staged<'_, S, W> {
@@ -323,14 +338,12 @@ impl<S: Simd, const W: usize> Staged<'_, S, W> {
     fn decode(
         &mut self,
         simd: S,
-        inputs: &Inputs<'_>,
-        share: &mut Share<'_>,
+        share: &Share<'_>,
         place: &Place<'_>,
         scratch: &mut [S::Vector],
         ahead: Lookahead<'_>,
     ) {
-        let (spec, tokens) = (place.spec, &share.tokens());
-        self.fill(simd, inputs, place, tokens);
+        let spec = place.spec;
         let (beta, values) =
             (spec.beta.then(|| lanes(self.beta)[0]), self.values.as_flattened_mut());
         let token = Token { q: self.q, k: self.k, decay: self.decay, beta, values };
@@ -344,11 +357,10 @@ impl<S: Simd, const W: usize> Staged<'_, S, W> {
             StateOrder::KeyMajor => one_token::key_major(simd, token, states, scratch, ahead),
             StateOrder::ValueMajor => one_token::value_major(simd, token, states, scratch, ahead),
         }
-        share.out.write(simd, place.values(tokens), self.values.as_flattened(), 0);
     }
 
     /// Takes the `index`th panel through `tokens` tokens.
-    fn advance(
+    fn advance<const CHANNEL_GATES: bool>(
         &mut self,
         simd: S,
         panel: &mut [[S::Vector; W]],
@@ -380,7 +392,8 @@ impl<S: Simd, const W: usize> Staged<'_, S, W> {
                     }
                     let (this, next) = (row(token), row(token + 1));
                     let factors = [&k[this.clone()], &q[this], &decay[next.clone()], &k[next]];
-                    [*value, predicted] = pass(simd, panel, u, factors, &mut ahead);
+                    [*value, predicted] =
+                        pass::<S, W, CHANNEL_GATES>(simd, panel, u, factors, &mut ahead);
                 }
                 *lookahead = ahead;
             },
@@ -425,7 +438,7 @@ fn begin<S: Simd, const W: usize>(
 
 /// Gives this token's output and the next one's prediction.
 #[inline(always)]
-fn pass<S: Simd, const W: usize>(
+fn pass<S: Simd, const W: usize, const CHANNEL_GATES: bool>(
     simd: S,
     panel: &mut [[S::Vector; W]],
     u: [S::Vector; W],
@@ -433,12 +446,16 @@ fn pass<S: Simd, const W: usize>(
     ahead: &mut Lookahead<'_>,
 ) -> [[S::Vector; W]; 2] {
     let [mut out, mut predicted] = [[simd.zero(); W]; 2];
+    // A head's one gate stays in a register.
+    let [_, _, head_decay, _] = factors;
+    let head_decay = head_decay[0];
     each_row(
         panel,
         factors,
         ahead,
         #[inline(always)]
-        |row, [k, q, next_decay, next_k]| {
+        |row, [k, q, channel_decay, next_k]| {
+            let next_decay = if CHANNEL_GATES { channel_decay } else { head_decay };
             for i in 0..W {
                 let updated = simd.mul_add(simd.splat(k), u[i], row[i]);
                 out[i] = simd.mul_add(simd.splat(q), updated, out[i]);

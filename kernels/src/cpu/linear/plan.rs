@@ -21,10 +21,6 @@ use crate::{
 /// Reading and writing a state takes about as long as this many tokens.
 const TOKENS_PER_STATE: usize = 4;
 
-/// A sequence this short is bound by its state's traffic. A block then takes several heads, so that
-/// it can fetch each one's state while it works on the one before.
-pub const SHORT: usize = 8;
-
 /// No block should have more than this share of a thread's work, or the others would wait for it.
 const BLOCKS_PER_THREAD: usize = 4;
 
@@ -108,9 +104,9 @@ struct Item {
     columns: Range<usize>,
 }
 
-/// `0..count`, in runs of `run`.
-fn runs(count: usize, run: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
-    (0..count).step_by(run).map(move |start| start..count.min(start + run))
+/// `all`, in runs of `run`.
+pub fn runs(all: Range<usize>, run: usize) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    all.clone().step_by(run).map(move |start| start..all.end.min(start + run))
 }
 
 impl Schedule {
@@ -127,11 +123,11 @@ impl Schedule {
         let blocks = if threads == 1 { 1 } else { threads * BLOCKS_PER_THREAD };
 
         self.items.clear();
-        for (sequence, &CheckedStateSequence { tokens, .. }) in sequences.iter().enumerate() {
+        for sequence in 0..sequences.len() {
             let parts = cost(sequence).saturating_mul(blocks).div_ceil(total);
-            let group = if tokens as usize <= SHORT { (heads / parts).max(1) } else { 1 };
             let width = columns.div_ceil(parts.div_ceil(heads)).next_multiple_of(column_step);
-            let (groups, widths) = (runs(heads, group), runs(columns, width));
+            let (groups, widths) =
+                (runs(0..heads, (heads / parts).max(1)), runs(0..columns, width));
             reserve(&mut self.items, groups.len() * widths.len())?;
             for heads in groups {
                 let item = |columns| Item { sequence, heads: heads.clone(), columns };
@@ -197,10 +193,13 @@ pub struct Share<'a> {
 }
 
 /// Some consecutive tokens of a sequence, and the saves that follow the last of them.
+#[derive(Clone)]
 pub struct Chunk<'a> {
     /// Indices in the sequence's row.
     pub tokens: Range<usize>,
     pub saves: &'a [Save],
+    pub is_first: bool,
+    pub is_last: bool,
 }
 
 impl<'a> Share<'a> {
@@ -216,14 +215,8 @@ impl<'a> Share<'a> {
         self.initial.is_none() && last == self.sequence.start()
     }
 
-    /// The indices of its tokens in their row.
-    pub fn tokens(&self) -> Range<usize> {
-        let first = self.sequence.first_token as usize;
-        first..first + self.sequence.tokens as usize
-    }
-
     /// All of its tokens, at most `most` at a time. An empty sequence has one empty chunk.
-    pub fn chunks(&self, most: usize) -> impl Iterator<Item = Chunk<'a>> + use<'a> {
+    pub fn chunks(&self, most: usize) -> impl Iterator<Item = Chunk<'a>> + Clone + use<'a> {
         let (first, tokens) = (self.sequence.first_token as usize, self.sequence.tokens as usize);
         let (mut saves, mut next) = (self.saves, Some(0));
         std::iter::from_fn(move || {
@@ -232,7 +225,12 @@ impl<'a> Share<'a> {
             let due;
             (due, saves) = saves.split_at(saves.partition_point(|save| save.after as usize <= end));
             next = (end < tokens).then_some(end);
-            Some(Chunk { tokens: first + start..first + end, saves: due })
+            Some(Chunk {
+                tokens: first + start..first + end,
+                saves: due,
+                is_first: start == 0,
+                is_last: end == tokens,
+            })
         })
     }
 }
