@@ -111,6 +111,25 @@ pub fn padded_rows(rows: usize) -> usize {
     }
 }
 
+/// What a batch asks of the two kernels.
+#[derive(Default)]
+struct Load {
+    decode_keys: usize,
+    decode_work: usize,
+    /// A prompt's rows count once for each split that its prefix is worth.
+    prompt_rows: usize,
+    fewest_rows: usize,
+    /// The sequences among which prefill's blocks are shared out.
+    sharers: usize,
+}
+
+impl Load {
+    fn add_decodes(&mut self, count: usize, keys: usize, work: usize) {
+        self.decode_keys += count * keys;
+        self.decode_work = self.decode_work.saturating_add(work.saturating_mul(count));
+    }
+}
+
 /// What a schedule is made for, besides its batch.
 #[derive(Debug, Clone, Copy)]
 pub struct Blocking {
@@ -166,26 +185,32 @@ impl Blocking {
         (ROWS_PER_KEY * keys).next_multiple_of(SHORT_TILE_ROWS).max(SHORT_TILE_ROWS)
     }
 
-    pub fn policy(&self, batch: &CheckedBatch) -> Policy {
-        let (spec, shape) = (&self.spec, self.shape);
-        let (mut decode_keys, mut decode_work) = (0usize, 0usize);
-        let (mut prompts, mut prompt_rows, mut fewest_rows) = (0usize, 0usize, self.prefill.rows);
-        for sequence in batch.sequences.iter().filter(|sequence| sequence.queries.len > 0) {
-            let (tokens, (rows, keys)) = (sequence.queries.len, self.rows_and_keys(sequence));
-            if spec.key_lists.is_some() || shape.decodes(rows, keys) {
-                let lists = if spec.key_lists.is_some() { tokens } else { 1 };
-                decode_keys += lists * keys;
-                decode_work =
-                    decode_work.saturating_add(self.work(rows, keys).saturating_mul(lists));
+    fn load(&self, batch: &CheckedBatch) -> Load {
+        let mut load = Load { fewest_rows: self.prefill.rows, ..Load::default() };
+        let sequences = batch.sequences.iter().filter(|sequence| sequence.queries.len > 0);
+        let sequences = sequences.map(|each| (each.queries.len, self.rows_and_keys(each)));
+        if self.spec.key_lists.is_some() {
+            // Each token decodes over a list of its own.
+            for (tokens, (rows, keys)) in sequences {
+                load.add_decodes(tokens, keys, self.work(rows, keys));
+            }
+            return Load { sharers: batch.sequences.len(), ..load };
+        }
+        for (tokens, (rows, keys)) in sequences {
+            if self.shape.decodes(rows, keys) {
+                load.add_decodes(1, keys, self.work(rows, keys));
             } else {
-                (prompts, fewest_rows) = (prompts + 1, fewest_rows.min(rows));
-                prompt_rows += rows * (keys.saturating_sub(tokens) / KEYS_WORTH_A_SPLIT).max(1);
+                (load.sharers, load.fewest_rows) = (load.sharers + 1, load.fewest_rows.min(rows));
+                load.prompt_rows +=
+                    rows * (keys.saturating_sub(tokens) / KEYS_WORTH_A_SPLIT).max(1);
             }
         }
-        if spec.key_lists.is_some() {
-            prompts = batch.sequences.len();
-        }
+        load
+    }
 
+    pub fn policy(&self, batch: &CheckedBatch) -> Policy {
+        let (spec, shape) = (&self.spec, self.shape);
+        let Load { decode_keys, decode_work, prompt_rows, fewest_rows, sharers } = self.load(batch);
         let blocks = self.blocks_wanted();
         let rows = match prompt_rows.saturating_mul(spec.kv_heads).div_ceil(blocks) {
             0 => self.prefill.rows,
@@ -198,7 +223,7 @@ impl Blocking {
             shared_rows: self.prefill.rows,
             split_keys: self.prefill.keys.next_power_of_two().max(shape.softmax_keys)..=UNSPLIT,
             keys_per_row: 0,
-            items_wanted: blocks.div_ceil(prompts.max(1)),
+            items_wanted: blocks.div_ceil(sharers.max(1)),
             few_rows: Some(FewRows::TakeHeads { at_most: FEW_ROWS, heads_at_once }),
             joins_within_item: false,
         };
