@@ -8,13 +8,15 @@ use crate::{
     AppendPlan, Backend, Batch, Bucket, Mask, MergePlan, Plan, Result, Runtime, Spec,
     bucket::BucketSet,
     limits::{MAX_PAGES, MAX_TOKENS, check_bucket, check_range, check_spec},
-    runtime::Subject,
-    self_check::vouched,
+    operator::Served,
+    runtime::{AnyKey, Subject, erased},
+    self_check::{check_attention, vouched},
 };
 
 /// Attention of one [`Spec`] on one device. It is cheap to make and to clone.
 ///
 /// Make one for each kind of layer in a model, and [`plan`](Self::plan) with it in every step.
+/// With another operator's spec, it is a layer of [linear attention](crate::linear).
 ///
 /// ```
 /// use heedful::{Attention, Batch, DType, Mask, Runtime, Sequence, Spec};
@@ -29,17 +31,17 @@ use crate::{
 /// let plan = attention.plan(&batch, Mask::causal())?;
 /// # Ok::<(), heedful::Error>(())
 /// ```
-pub struct Attention<D: Backend> {
+pub struct Attention<D: Backend, S = Spec> {
     runtime: Runtime<D>,
-    spec: Spec,
+    spec: S,
     buckets: Option<BucketSet>,
 }
 
-impl<D: Backend> Attention<D> {
+impl<D: Backend, S: Served> Attention<D, S> {
     /// Refuses here a spec that is invalid, or that the device could not run later.
-    pub fn new(runtime: &Runtime<D>, spec: Spec) -> Result<Self> {
-        check_spec(&spec)?;
-        runtime.keys(Operation::Attend, &spec, &Bucket::new(1, 2, 2, 2))?;
+    pub fn new(runtime: &Runtime<D>, spec: S) -> Result<Self> {
+        spec.check()?;
+        spec.keys(runtime, &Bucket::new(1, 2, 2, 2))?;
         Ok(Self { runtime: runtime.clone(), spec, buckets: None })
     }
 
@@ -49,13 +51,13 @@ impl<D: Backend> Attention<D> {
     /// compile every program ahead. A bucket that the device could not run is refused here.
     pub fn with_buckets(self, buckets: &BucketSet) -> Result<Self> {
         for bucket in buckets.buckets() {
-            self.runtime.keys(Operation::Attend, &self.spec, bucket)?;
+            self.spec.keys(&self.runtime, bucket)?;
         }
         Ok(Self { buckets: Some(buckets.clone()), ..self })
     }
 
     /// The kind of layer.
-    pub fn spec(&self) -> Spec {
+    pub fn spec(&self) -> S {
         self.spec
     }
 
@@ -64,6 +66,26 @@ impl<D: Backend> Attention<D> {
         &self.runtime
     }
 
+    /// The bucket that `plan` uses for a batch of this [`shape`](Batch::shape).
+    pub fn bucket_for(&self, shape: &Bucket) -> Result<Bucket> {
+        if let Some(buckets) = &self.buckets {
+            return buckets.select(shape);
+        }
+        check_bucket(shape)?;
+        let [seqs, tokens, keys] =
+            [shape.seqs, shape.tokens, shape.keys].map(usize::next_power_of_two);
+        Ok(match shape.query_len {
+            0 | 1 => Bucket::new(seqs, seqs, 1, keys),
+            _ => Bucket::new(seqs, tokens, tokens, keys),
+        })
+    }
+
+    pub(crate) fn vouched(&self) -> Result<Runtime<D>> {
+        vouched(&self.runtime, Subject::Layer(self.spec.into()))
+    }
+}
+
+impl<D: Backend> Attention<D> {
     /// Checks a step's batch and prepares it to run, compiling if its bucket is new.
     ///
     /// # Errors
@@ -119,15 +141,6 @@ impl<D: Backend> Attention<D> {
         MergePlan::new(&vouched(&self.runtime, Subject::Merge(self.spec))?, self.spec, capacity)
     }
 
-    fn vouched(&self) -> Result<Runtime<D>> {
-        vouched(&self.runtime, Subject::Layer(self.spec.into()))
-    }
-
-    /// The bucket that [`plan`](Self::plan) uses for a batch of this [`shape`](Batch::shape).
-    pub fn bucket_for(&self, shape: &Bucket) -> Result<Bucket> {
-        bucket_for(self.buckets.as_ref(), shape)
-    }
-
     fn token_capacity(&self, tokens: usize) -> Result<usize> {
         if let Some(buckets) = &self.buckets {
             return buckets.token_capacity(tokens);
@@ -137,26 +150,27 @@ impl<D: Backend> Attention<D> {
     }
 }
 
-/// The bucket of a set, or without one, sizes that are powers of two.
-pub(crate) fn bucket_for(buckets: Option<&BucketSet>, shape: &Bucket) -> Result<Bucket> {
-    if let Some(buckets) = buckets {
-        return buckets.select(shape);
+impl Served for Spec {
+    fn check(&self) -> Result<()> {
+        check_spec(self)
     }
-    check_bucket(shape)?;
-    let [seqs, tokens, keys] = [shape.seqs, shape.tokens, shape.keys].map(usize::next_power_of_two);
-    Ok(match shape.query_len {
-        0 | 1 => Bucket::new(seqs, seqs, 1, keys),
-        _ => Bucket::new(seqs, tokens, tokens, keys),
-    })
+
+    fn keys<D: Backend>(&self, runtime: &Runtime<D>, bucket: &Bucket) -> Result<Vec<AnyKey>> {
+        runtime.keys(Operation::Attend, self, bucket).map(erased)
+    }
+
+    fn self_check<D: Backend>(&self, runtime: &Runtime<D>) -> Result<()> {
+        check_attention(runtime, *self)
+    }
 }
 
-impl<D: Backend> Clone for Attention<D> {
+impl<D: Backend, S: Copy> Clone for Attention<D, S> {
     fn clone(&self) -> Self {
         Self { runtime: self.runtime.clone(), spec: self.spec, buckets: self.buckets.clone() }
     }
 }
 
-impl<D: Backend> fmt::Debug for Attention<D> {
+impl<D: Backend, S: fmt::Debug> fmt::Debug for Attention<D, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Attention").field("spec", &self.spec).finish_non_exhaustive()
     }

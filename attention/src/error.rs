@@ -89,15 +89,24 @@ impl Shortage {
     }
 }
 
-/// Returns [`Error::Invalid`] with a formatted message unless the condition holds.
+/// Returns [`Error::Invalid`] with a formatted message.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! bail {
+    ($($message:tt)+) => {
+        return Err($crate::Error::Invalid(format!($($message)+)))
+    };
+}
+
+/// The same, unless the condition holds.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! ensure {
     ($condition:expr, $($message:tt)+) => {
         let holds: bool = $condition;
         if !holds {
-            return Err($crate::Error::Invalid(format!($($message)+)));
+            $crate::bail!($($message)+);
         }
     };
 }
-pub(crate) use ensure;
+pub(crate) use {bail, ensure};

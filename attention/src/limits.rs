@@ -1,6 +1,6 @@
 //! The largest sizes that Heedful accepts. Anything larger is refused before memory is allocated.
 
-use std::ops::RangeInclusive;
+use std::{fmt::Display, ops::RangeInclusive};
 
 use crate::{Bucket, DType, Error, Result, Spec, error::ensure, stored::Stored};
 
@@ -23,9 +23,20 @@ pub const MAX_LISTED_KEYS: usize = 1 << 25;
 /// The magnitude of a query offset or a key offset.
 pub const MAX_OFFSET: i64 = 1 << 60;
 
-pub(crate) fn check_range(field: &str, value: usize, range: RangeInclusive<usize>) -> Result<()> {
+/// Refuses a `value` outside its `range`, by the name of its `field`.
+pub fn check_range<T: PartialOrd + Display>(
+    field: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<()> {
     let (min, max) = (range.start(), range.end());
     ensure!(range.contains(&value), "{field} is {value}, but must be from {min} to {max}");
+    Ok(())
+}
+
+pub(crate) fn check_float(field: &str, dtype: DType) -> Result<()> {
+    let is_known = matches!(dtype, DType::F32 | DType::F16 | DType::BF16);
+    ensure!(is_known, "{field} is {dtype}, but must be f32, f16 or bf16");
     Ok(())
 }
 
@@ -41,10 +52,7 @@ pub fn check_spec(spec: &Spec) -> Result<()> {
     check_range("head_dim", spec.head_dim, 1..=MAX_HEAD_DIM)?;
     check_range("v_head_dim", spec.v_head_dim, 1..=MAX_HEAD_DIM)?;
     check_range("page_size", spec.page_size.unwrap_or(1), 1..=MAX_KEYS)?;
-    ensure!(
-        matches!(dtype, DType::F32 | DType::F16 | DType::BF16),
-        "the dtype of q is {dtype}, but must be f32, f16 or bf16"
-    );
+    check_float("the dtype of q", dtype)?;
     Stored::of(spec).iter().try_for_each(Stored::check)?;
     let ranges = spec.key_ranges.unwrap_or(0);
     check_range("the number of key_ranges of a query", ranges, 0..=MAX_KEY_RANGES)?;

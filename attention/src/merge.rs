@@ -5,7 +5,7 @@ use std::fmt;
 use heedful_kernels::{Compiled, Kernels, MergeArgs, Operation};
 
 use crate::{
-    Backend, Bucket, Outputs, Result, Runtime, Spec, Tensor,
+    Backend, Outputs, Result, Runtime, Spec, Tensor,
     error::ensure,
     limits::{MAX_SEQS, check_range},
     tensor::{
@@ -40,7 +40,7 @@ pub struct MergePlan<D: Backend> {
 impl<D: Backend> MergePlan<D> {
     pub(crate) fn new(runtime: &Runtime<D>, spec: Spec, capacity: usize) -> Result<Self> {
         let programs =
-            runtime.programs(Operation::Merge, &spec, &Bucket::new(0, capacity, 0, 0))?;
+            runtime.compiled(runtime.keys_for_tokens(Operation::Merge, &spec, capacity)?)?;
         Ok(Self { runtime: runtime.clone(), spec, capacity, programs })
     }
 

@@ -1,65 +1,45 @@
-//! What the runtime asks of each operator besides attention, and the way from an [`AnySpec`] to it.
+//! What the runtime asks of each operator, and the way from an [`AnySpec`] to it.
 
-use heedful_kernels::{KernelKey, Operator};
+use std::fmt;
 
-use crate::{AnySpec, Backend, Bucket, Cpu, DType, Result, Runtime};
-
-/// Each result of a case, after its name.
-pub type Known = Vec<(&'static str, Vec<f32>)>;
+use crate::{AnySpec, Backend, Bucket, Result, Runtime, runtime::AnyKey};
 
 /// The part of an operator that lies above the devices.
-pub trait Served: Operator + Into<AnySpec> {
+pub trait Served: Copy + fmt::Debug + Into<AnySpec> {
     /// Refuses a spec that no device could serve.
     fn check(&self) -> Result<()>;
 
-    /// The type whose tolerance its results have.
-    fn dtype(&self) -> DType;
+    /// The programs of a plan in `bucket`, or why the device cannot run one.
+    fn keys<D: Backend>(&self, runtime: &Runtime<D>, bucket: &Bucket) -> Result<Vec<AnyKey>>;
 
-    /// The named results of a small case, which the self-check compares with the CPU's.
-    fn known_case<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Known>;
+    /// Compares the device with the CPU on a small known case.
+    fn self_check<D: Backend>(&self, runtime: &Runtime<D>) -> Result<()>;
 }
 
-/// The same, and the names of its programs, for a spec whose type is not known.
-pub(crate) trait AnyServed<D: Backend> {
-    /// Checks the spec too.
-    fn keys(&self, runtime: &Runtime<D>, bucket: &Bucket) -> Result<Vec<KernelKey<AnySpec>>>;
-
-    fn dtype(&self) -> DType;
-
-    /// The known case's results on the device, and then on the CPU.
-    fn known_cases(&self, runtime: &Runtime<D>, cpu: &Runtime<Cpu>) -> Result<[Known; 2]>;
-}
-
-impl<D: Backend, O: Served> AnyServed<D> for O {
-    fn keys(&self, runtime: &Runtime<D>, bucket: &Bucket) -> Result<Vec<KernelKey<AnySpec>>> {
-        self.check()?;
-        let keys = runtime.kernels()?.keys(runtime.device(), self, bucket)?;
-        Ok(keys.into_iter().map(KernelKey::erased).collect())
-    }
-
-    fn dtype(&self) -> DType {
-        Served::dtype(self)
-    }
-
-    fn known_cases(&self, runtime: &Runtime<D>, cpu: &Runtime<Cpu>) -> Result<[Known; 2]> {
-        Ok([self.known_case(runtime)?, self.known_case(cpu)?])
-    }
-}
-
-/// A spec as the runtime serves it. Attention has tiles, appends and merges, and so a way of its own.
-pub(crate) enum Kind<'a, D: Backend> {
-    Attention(&'a crate::Spec),
-    Other(&'a dyn AnyServed<D>),
-}
-
-macro_rules! kind_of {
+macro_rules! served_by_variant {
     ($($variant:ident($spec:ty)),+) => {
-        pub(crate) fn kind_of<D: Backend>(spec: &AnySpec) -> Kind<'_, D> {
-            match spec {
-                AnySpec::Attention(spec) => Kind::Attention(spec),
-                $(AnySpec::$variant(spec) => Kind::Other(spec),)+
+        impl Served for AnySpec {
+            fn check(&self) -> Result<()> {
+                match self {
+                    Self::Attention(spec) => spec.check(),
+                    $(Self::$variant(spec) => spec.check(),)+
+                }
+            }
+
+            fn keys<D: Backend>(&self, on: &Runtime<D>, bucket: &Bucket) -> Result<Vec<AnyKey>> {
+                match self {
+                    Self::Attention(spec) => spec.keys(on, bucket),
+                    $(Self::$variant(spec) => spec.keys(on, bucket),)+
+                }
+            }
+
+            fn self_check<D: Backend>(&self, runtime: &Runtime<D>) -> Result<()> {
+                match self {
+                    Self::Attention(spec) => spec.self_check(runtime),
+                    $(Self::$variant(spec) => spec.self_check(runtime),)+
+                }
             }
         }
     };
 }
-heedful_kernels::operators!(kind_of);
+heedful_kernels::operators!(served_by_variant);

@@ -64,7 +64,7 @@ impl<D: Backend> Plan<D> {
         check_bucket(&bucket)?;
         check_fits(&shape, &bucket)?;
 
-        let programs = runtime.programs(Operation::Attend, &spec, &bucket)?;
+        let programs = runtime.compiled(runtime.keys(Operation::Attend, &spec, &bucket)?)?;
         let mut lowered = D::Source::new_plan(runtime.device(), &spec, &bucket, programs)?;
         D::Source::lower(runtime.device(), &mut lowered, &checked)?;
         let (runtime, spare, needs) = (runtime.clone(), CheckedBatch::default(), Some(needs));

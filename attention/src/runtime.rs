@@ -18,7 +18,11 @@ use crate::{
 };
 
 /// The name of any operator's program.
-type AnyKey = KernelKey<AnySpec>;
+pub(crate) type AnyKey = KernelKey<AnySpec>;
+
+pub(crate) fn erased<S: Copy + Into<AnySpec>>(keys: Vec<KernelKey<S>>) -> Vec<AnyKey> {
+    keys.into_iter().map(KernelKey::erased).collect()
+}
 
 /// A device and its program cache, shared by every layer of a model. Clones share both.
 ///
@@ -174,13 +178,15 @@ impl<D: Backend> Runtime<D> {
         Ok(D::Source::keys(self.device(), operation, spec, bucket, &tiles)?)
     }
 
-    pub(crate) fn programs(
+    /// The programs of an append or a merge, which has a number of tokens and no batch.
+    pub(crate) fn keys_for_tokens(
         &self,
         operation: Operation,
         spec: &Spec,
-        bucket: &Bucket,
-    ) -> Result<Vec<Compiled<D>>> {
-        self.compiled(self.keys(operation, spec, bucket)?)
+        tokens: usize,
+    ) -> Result<Vec<KernelKey>> {
+        // Released ports read that number from a bucket.
+        self.keys(operation, spec, &Bucket { tokens, ..Bucket::default() })
     }
 
     /// The device's kernels for an operator besides attention.
@@ -245,8 +251,11 @@ impl<D: Backend> Runtime<D> {
         if let Some(program) = lock(&self.shared.checked_programs).remove(key) {
             return Ok(program);
         }
-        let source = key.source(self.device(), &self.shared.operators)?;
-        Ok(self.device().compile(&source)?)
+        Ok(self.device().compile(&self.source(key)?)?)
+    }
+
+    pub(crate) fn source(&self, key: &AnyKey) -> Result<D::Source> {
+        Ok(key.source(self.device(), &self.shared.operators)?)
     }
 }
 

@@ -2,14 +2,13 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use heedful_kernels::{KernelKey, Operation};
+use heedful_kernels::{Operation, Role};
 
 use crate::{
-    AnySpec, Backend, Bucket, LateCompile, Result, Runtime, Spec,
+    AnySpec, Attention, Backend, Bucket, LateCompile, Result, Runtime,
     bucket::BucketSet,
-    limits::check_spec,
-    operator::{Kind, kind_of},
-    runtime::Subject,
+    operator::Served,
+    runtime::{AnyKey, Subject, erased},
     self_check::vouched,
 };
 
@@ -49,21 +48,6 @@ impl<'a> WarmUp<'a> {
     pub fn on_progress(self, report: impl FnMut(usize, usize) + 'a) -> Self {
         Self { on_progress: Box::new(report), ..self }
     }
-
-    /// Everything that an [`Attention`](crate::Attention) with these buckets can ask for.
-    fn requests(&self, spec: &Spec, buckets: &BucketSet) -> Vec<(Operation, Bucket)> {
-        let mut requests =
-            Vec::from_iter(buckets.buckets().iter().map(|&b| (Operation::Attend, b)));
-        for &tokens in buckets.token_capacities() {
-            let bucket = Bucket::new(0, tokens, 0, 0);
-            if spec.page_size.is_some() {
-                requests
-                    .extend([(Operation::AppendKeys, bucket), (Operation::AppendValues, bucket)]);
-            }
-            requests.extend(self.merges.then_some((Operation::Merge, bucket)));
-        }
-        requests
-    }
 }
 
 impl Default for WarmUp<'_> {
@@ -94,40 +78,21 @@ impl<D: Backend> Runtime<D> {
         mut options: WarmUp<'_>,
     ) -> Result<()> {
         let specs = BTreeSet::from_iter(specs.into_iter().map(Into::into));
-        let (mut requests, mut others, mut keys) = (Vec::new(), Vec::new(), BTreeSet::new());
+        specs.iter().try_for_each(Served::check)?;
+        let subjects =
+            Vec::from_iter(specs.into_iter().flat_map(|spec| subjects(spec, options.merges)));
         // What is unsupported is refused before the slow part.
-        for any_spec in &specs {
-            match kind_of(any_spec) {
-                Kind::Attention(spec) => {
-                    check_spec(spec)?;
-                    for (operation, bucket) in options.requests(spec, buckets) {
-                        self.keys(operation, spec, &bucket)?;
-                        requests.push((operation, spec, bucket));
-                    }
-                }
-                Kind::Other(operator) => {
-                    for bucket in buckets.buckets() {
-                        keys.extend(operator.keys(self, bucket)?);
-                    }
-                    others.push(Subject::Layer(*any_spec));
-                }
-            }
+        for &subject in &subjects {
+            self.keys_of(subject, buckets.buckets())?;
         }
-        let vouched_for_good = |subject| {
+        let mut keys = BTreeSet::new();
+        for subject in subjects {
             if !options.self_check {
                 self.settle(subject)?;
             }
             let runtime = vouched(self, subject)?;
-            self.settle(subject).map(|()| runtime)
-        };
-        others.into_iter().try_for_each(|subject| vouched_for_good(subject).map(drop))?;
-        for (operation, spec, bucket) in requests {
-            let subject = match operation {
-                Operation::Merge => Subject::Merge(*spec),
-                _ => Subject::Layer((*spec).into()),
-            };
-            let needed = vouched_for_good(subject)?.keys(operation, spec, &bucket)?;
-            keys.extend(needed.into_iter().map(KernelKey::erased));
+            self.settle(subject)?;
+            keys.extend(runtime.keys_of(subject, buckets.buckets())?);
         }
         (options.on_progress)(0, keys.len());
         for (key, done) in keys.iter().zip(1..) {
@@ -136,5 +101,46 @@ impl<D: Backend> Runtime<D> {
         }
         self.finish_warm_up(options.late_compile);
         Ok(())
+    }
+
+    /// The source of each program that a layer needs for a batch of this shape, merges included.
+    pub fn sources(&self, spec: AnySpec, shape: &Bucket) -> Result<Vec<(Role, D::Source)>> {
+        let (bucket, mut sources) = (Attention::new(self, spec)?.bucket_for(shape)?, Vec::new());
+        for subject in subjects(spec, true) {
+            for key in self.keys_of(subject, &[bucket])? {
+                sources.push((key.role, self.source(&key)?));
+            }
+        }
+        Ok(sources)
+    }
+
+    /// Everything that plans of `subject` in these buckets can ask for.
+    fn keys_of(&self, subject: Subject, buckets: &[Bucket]) -> Result<Vec<AnyKey>> {
+        let mut keys = Vec::new();
+        for bucket in buckets {
+            if let Subject::Layer(spec) = subject {
+                keys.extend(spec.keys(self, bucket)?);
+            }
+            let (spec, operations) = match subject {
+                Subject::Layer(AnySpec::Attention(spec)) if spec.page_size.is_some() => {
+                    (spec, &[Operation::AppendKeys, Operation::AppendValues][..])
+                }
+                Subject::Layer(_) => continue,
+                Subject::Merge(spec) => (spec, &[Operation::Merge][..]),
+            };
+            for &operation in operations {
+                keys.extend(erased(self.keys_for_tokens(operation, &spec, bucket.tokens)?));
+            }
+        }
+        Ok(keys)
+    }
+}
+
+fn subjects(spec: AnySpec, merges: bool) -> Vec<Subject> {
+    match spec {
+        AnySpec::Attention(attention) if merges => {
+            vec![Subject::Layer(spec), Subject::Merge(attention)]
+        }
+        _ => vec![Subject::Layer(spec)],
     }
 }

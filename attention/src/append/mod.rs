@@ -10,7 +10,7 @@ use heedful_kernels::{AppendArgs, Compiled, Kernels, Operation, Slot};
 pub use tensors::AppendTensors;
 
 use crate::{
-    Backend, Bucket, Error, Result, Runtime, Spec, error::ensure, ledger::Slots, limits::MAX_PAGES,
+    Backend, Error, Result, Runtime, Spec, error::ensure, ledger::Slots, limits::MAX_PAGES,
     stored::Stored,
 };
 
@@ -64,10 +64,10 @@ impl<D: Backend> AppendPlan<D> {
         padding_page: Option<usize>,
     ) -> Result<Self> {
         let page_size = crate::limits::page_size(&spec)?;
-        let bucket = Bucket::new(0, capacity, 0, 0);
+        let programs = |side| runtime.compiled(runtime.keys_for_tokens(side, &spec, capacity)?);
         Ok(Self {
-            keys: runtime.programs(Operation::AppendKeys, &spec, &bucket)?,
-            values: runtime.programs(Operation::AppendValues, &spec, &bucket)?,
+            keys: programs(Operation::AppendKeys)?,
+            values: programs(Operation::AppendValues)?,
             slots: crate::tensor::alloc(runtime.device(), capacity * size_of::<Slot>())?,
             runtime: runtime.clone(),
             spec,

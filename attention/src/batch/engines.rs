@@ -10,7 +10,7 @@ use heedful_kernels::CheckedSequence;
 use super::{Batch, Sequence};
 use crate::{
     Error, Feature, KvFormat, Result, Spec,
-    error::ensure,
+    error::{bail, ensure},
     limits::{MAX_KEYS, MAX_SEQS, MAX_TOKENS, check_range, page_size},
 };
 
@@ -192,10 +192,10 @@ pub(super) fn check_order_cannot_matter(
     let hides = sequence.visible != (0..sequence.keys.len);
     let feature = spec.features().find(|feature| !is_harmless(feature)).map(Feature::name);
     feature.or(hides.then_some("a window or chunk that hides keys")).map_or(Ok(()), |feature| {
-        Err(Error::Invalid(format!(
+        bail!(
             "the contiguous layout has lost the order of row {seq}'s blocks, but {feature} needs \
              it: use Batch::from_gaudi with a block_list"
-        )))
+        )
     })
 }
 

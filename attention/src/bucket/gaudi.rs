@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, path::Path};
 use super::{BucketSet, MAX_BUCKETS, file::parse_file};
 use crate::{
     Bucket, Error, Result,
-    error::ensure,
+    error::{bail, ensure},
     limits::{MAX_KEYS, MAX_SEQS, MAX_TOKENS, check_bucket, check_range},
     write_atomically,
 };
@@ -155,7 +155,7 @@ impl Parser<'_> {
             [stop] => (0, stop, 1),
             [start, stop] => (start, stop, 1),
             [start, stop, step] => (start, stop, step),
-            _ => return Err(Error::Invalid("a range must be range(start, stop[, step])".into())),
+            _ => bail!("a range must be range(start, stop[, step])"),
         };
         ensure!(step > 0, "a range's step is 0, but must be at least 1");
         let values = (start..stop).step_by(step);

@@ -5,7 +5,7 @@ use std::{iter::successors, str::FromStr};
 use super::MAX_BUCKETS;
 use crate::{
     Error, Result,
-    error::ensure,
+    error::{bail, ensure},
     limits::{MAX_KEYS, MAX_SEQS, check_range},
 };
 
@@ -134,8 +134,7 @@ impl Ladder {
         for length in lengths.into_iter().filter(|&length| length > 0) {
             let Some(rounded) = self.round_up(length) else {
                 let top = self.values.last().unwrap_or(&0);
-                let message = format!("a length is {length}, but the ladder ends at {top}");
-                return Err(Error::Invalid(message));
+                bail!("a length is {length}, but the ladder ends at {top}");
             };
             real += length as u128;
             extra += (rounded - length) as u128;
@@ -167,10 +166,10 @@ impl FromStr for Ladder {
             ("padding-aware", &[min, step, max, pad_max, pad_percent]) => {
                 Self::padding_aware(min, step, max, pad_max, pad_percent)
             }
-            _ => Err(Error::Invalid(format!(
+            _ => bail!(
                 "the ladder is {text:?}, but must be linear:MIN,STEP,MAX, \
                  exponential:MIN,STEP,MAX,LIMIT or padding-aware:MIN,STEP,MAX,PAD_MAX,PAD_PERCENT"
-            ))),
+            ),
         }
     }
 }

@@ -24,8 +24,16 @@ pub struct BucketSet {
     costs: CostModel,
     /// The cheapest first.
     buckets: Arc<[Bucket]>,
-    /// The buckets' distinct `tokens`, rising.
+    /// The buckets' distinct `tokens`, rising: the sizes of appends and merges.
     token_capacities: Arc<[usize]>,
+}
+
+/// A set that serves only the empty batch.
+impl Default for BucketSet {
+    fn default() -> Self {
+        let (limits, costs) = Default::default();
+        Self { limits, costs, buckets: [limits].into(), token_capacities: [0].into() }
+    }
 }
 
 impl BucketSet {
@@ -91,14 +99,9 @@ impl BucketSet {
         Ok(*self.buckets.iter().find(|bucket| bucket.covers(shape)).unwrap_or(limits))
     }
 
-    /// The sizes that appends and merges are compiled for.
-    pub(crate) fn token_capacities(&self) -> &[usize] {
-        &self.token_capacities
-    }
-
     /// A padded rectangle's slots outnumber its real tokens, so these may pass the limits.
     pub(crate) fn token_capacity(&self, tokens: usize) -> Result<usize> {
-        let capacities = self.token_capacities();
+        let capacities = &self.token_capacities;
         let largest = capacities[capacities.len() - 1];
         ensure!(
             tokens <= largest,

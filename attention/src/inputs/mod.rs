@@ -7,7 +7,11 @@ pub(crate) use check::{cache_axes, check_divisor};
 use heedful_hal::Memory;
 pub use outputs::Outputs;
 
-use crate::{Error, KeyLists, KvFormat, Result, Spec, Tensor, error::ensure, ledger::Ledger};
+use crate::{
+    KeyLists, KvFormat, Result, Spec, Tensor,
+    error::{bail, ensure},
+    ledger::Ledger,
+};
 
 /// What one layer attends over. Give just the optional inputs that its [`Spec`] turns on.
 ///
@@ -237,9 +241,9 @@ impl<M: Memory + ?Sized> StoredInput<'_, M> {
 fn heads_and_dim<M: Memory + ?Sized>(name: &str, tensor: &Tensor<'_, M>) -> Result<[usize; 2]> {
     match *tensor.shape() {
         [_, heads, dim] | [_, _, heads, dim] => Ok([heads, dim]),
-        ref shape => Err(Error::Invalid(format!(
+        ref shape => bail!(
             "{name} has shape {shape:?}, but must have 3 or 4 axes that end with heads and dim"
-        ))),
+        ),
     }
 }
 

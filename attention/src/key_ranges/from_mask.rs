@@ -6,8 +6,8 @@ use half::{bf16, f16};
 
 use super::KeyRanges;
 use crate::{
-    DType, Error, Result, Tensor,
-    error::ensure,
+    DType, Result, Tensor,
+    error::{bail, ensure},
     limits::{MAX_KEYS, MAX_TOKENS, check_range},
 };
 
@@ -51,8 +51,7 @@ impl KeyRanges {
                 find_runs(row, most, runs, shows, |x| f32::from_le_bytes(x) == f32::NEG_INFINITY)
             },
             other => {
-                let message = format!("mask is {other}, but must be bool, f32, f16 or bf16");
-                return Err(Error::Invalid(message));
+                bail!("mask is {other}, but must be bool, f32, f16 or bf16");
             }
         };
         let ([rows, tokens, keys], [row_stride, token_stride, key_stride]) = match (
@@ -62,9 +61,9 @@ impl KeyRanges {
             (&[tokens, keys], &[outer, inner]) => ([1, tokens, keys], [0, outer, inner]),
             (&[rows, tokens, keys], &[a, b, c]) => ([rows, tokens, keys], [a, b, c]),
             (shape, _) => {
-                return Err(Error::Invalid(format!(
+                bail!(
                     "mask has shape {shape:?}, but must be [tokens, keys] or [rows, tokens, keys]"
-                )));
+                );
             }
         };
         ensure!(

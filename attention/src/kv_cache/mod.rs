@@ -7,7 +7,7 @@ use side::Side;
 
 use crate::{
     AppendPlan, Attention, Backend, DeviceTensor, Error, Inputs, Result, Spec, Tensor,
-    error::ensure,
+    error::{bail, ensure},
     inputs::check_divisor,
     ledger::Ledger,
     limits::{MAX_PAGES, check_range, check_spec, page_size},
@@ -163,7 +163,7 @@ impl<D: Backend> KvCache<D> {
             (None, None) => None,
             (None, Some(_)) => return Err(has_no_values("v")),
             (Some(_), None) => {
-                return Err(Error::Invalid("the cache is not latent, so needs v too".into()));
+                bail!("the cache is not latent, so needs v too");
             }
         };
         plan.write(self.k.appending(k)?, values)

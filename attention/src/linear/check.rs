@@ -1,12 +1,12 @@
 //! Checking a batch once a step, and then each layer's tensors against it in constant time.
 
 use heedful_hal::reserve;
-use heedful_kernels::{CheckedStateBatch, CheckedStateSequence, Save};
+use heedful_kernels::{CheckedStateBatch, CheckedStateSequence, Operand, Save};
 
 use super::StateBatch;
 use crate::{
-    DType, Error, Result,
-    error::ensure,
+    Result,
+    error::{bail, ensure},
     limits::{MAX_PAGES, MAX_SEQS, MAX_TOKENS, check_range},
     tensor::Axis,
 };
@@ -141,7 +141,13 @@ impl Needs {
     }
 
     /// Checks every slot against the number that its pool has, if that pool was given.
-    pub fn check_pools(&self, initial: Option<usize>, states: Option<usize>) -> Result<()> {
+    pub fn check_pools<R, W>(
+        &self,
+        initial: &Option<Operand<R>>,
+        states: &Option<Operand<W>>,
+    ) -> Result<()> {
+        let initial = initial.as_ref().map(|pool| pool.shape[0]);
+        let states = states.as_ref().map(|pool| pool.shape[0]);
         let read = if initial.is_some() { ("initial", initial) } else { ("states", states) };
         let written = ("states", states);
         for (last, verb, (pool, slots)) in
@@ -153,23 +159,16 @@ impl Needs {
                 Some(slots) => format!("{pool} has {slots} slots"),
                 None => format!("{pool} was not given"),
             };
-            let message = format!("sequence {sequence} {verb} state slot {slot}, but {lack}");
-            return Err(Error::Invalid(message));
+            bail!("sequence {sequence} {verb} state slot {slot}, but {lack}");
         }
         match self.race.filter(|_| initial.is_none()) {
-            Some((Use { slot, sequence }, writer)) => Err(Error::Invalid(format!(
+            Some((Use { slot, sequence }, writer)) => bail!(
                 "sequence {sequence} starts from state slot {slot}, but sequence {writer} writes \
                  it in the same step: copy it to another slot first"
-            ))),
+            ),
             None => Ok(()),
         }
     }
-}
-
-pub(super) fn check_dtype(dtype: DType) -> Result<()> {
-    let is_known = matches!(dtype, DType::F32 | DType::F16 | DType::BF16);
-    ensure!(is_known, "dtype is {dtype}, but must be f32, f16 or bf16");
-    Ok(())
 }
 
 /// An optional input, which must be given just when the spec turns it on.

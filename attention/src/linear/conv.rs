@@ -1,18 +1,20 @@
 //! One layer of the causal convolution: its tensors, and their checks.
 
 use heedful_hal::Memory;
-use heedful_kernels::{CheckedStateBatch, ConvArgs, Operand};
+use heedful_kernels::{CheckedStateBatch, ConvArgs, Operand, Operator};
 
 use super::{
     ConvSpec, Recurrence, StatePlan, StateSpec,
-    check::{Needs, check_dtype, just_when},
-    known_case::{self, SLOTS, TOKENS, spread},
+    check::{Needs, just_when},
+    known_case::{self, SLOTS, TOKENS},
 };
 use crate::{
-    Backend, DType, DeviceTensor, Result, Runtime, Tensor, TensorMut,
+    Backend, Bucket, DeviceTensor, Result, Runtime, Tensor, TensorMut,
     error::ensure,
-    limits::check_range,
-    operator::{Known, Served},
+    limits::{check_float, check_range},
+    operator::Served,
+    runtime::{AnyKey, erased},
+    self_check::{Noise, Results, cpu},
     tensor::{
         Axis::{Any, Exactly},
         Form,
@@ -111,10 +113,7 @@ impl<'a, M: Memory + ?Sized> ConvInputs<'a, M> {
         let pool = [Any("slots"), Exactly("width - 1", spec.width - 1), channels];
         let initial = initial.map(|initial| initial.operand(form("initial", pool))).transpose()?;
         let states = states.map(|states| states.operand(form("states", pool))).transpose()?;
-        needs.check_pools(
-            initial.map(|pool| pool.shape[0]),
-            states.as_ref().map(|pool| pool.shape[0]),
-        )?;
+        needs.check_pools(&initial, &states)?;
         Ok(ConvArgs { batch, x, weight, bias, initial, out, states })
     }
 }
@@ -147,25 +146,28 @@ impl Served for ConvSpec {
     fn check(&self) -> Result<()> {
         check_range("channels", self.channels, 1..=MAX_CHANNELS)?;
         check_range("width", self.width, 1..=MAX_CONV_WIDTH)?;
-        check_dtype(self.dtype)
+        check_float("dtype", self.dtype)
     }
 
-    fn dtype(&self) -> DType {
-        self.dtype
+    fn keys<D: Backend>(&self, runtime: &Runtime<D>, bucket: &Bucket) -> Result<Vec<AnyKey>> {
+        Ok(erased(runtime.kernels()?.keys(runtime.device(), self, bucket)?))
     }
 
-    fn known_case<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Known> {
-        let spec = *self;
-        let mut plan = CausalConv::new(runtime, spec)?.plan(&known_case::batch())?;
-        let (device, ConvSpec { channels, width, dtype, .. }) = (runtime.device(), spec);
-        let tensor = |shape: &[usize], seed| spread(device, (dtype, shape), seed, [-1.0, 1.0]);
-        let (x, weight) = (tensor(&[TOKENS, channels], 1)?, tensor(&[channels, width], 2)?);
-        let (bias, mut states) =
-            (tensor(&[channels], 3)?, tensor(&[SLOTS, width - 1, channels], 4)?);
-        let mut out = DeviceTensor::zeros(device, dtype, &[TOKENS, channels])?;
-        let bias = spec.bias.then(|| bias.view());
-        let inputs = ConvInputs { bias, ..ConvInputs::new(x.view(), weight.view()) };
-        plan.run(inputs, out.view_mut(), states.view_mut())?;
-        Ok(vec![("out", out.to_f32(device)?), ("states", states.to_f32(device)?)])
+    fn self_check<D: Backend>(&self, runtime: &Runtime<D>) -> Result<()> {
+        known_case::compare(Self::NAME, self.dtype, known(runtime, *self)?, known(&cpu()?, *self)?)
     }
+}
+
+fn known<D: Backend>(runtime: &Runtime<D>, spec: ConvSpec) -> Result<Results> {
+    let mut plan = CausalConv::new(runtime, spec)?.plan(&known_case::batch())?;
+    let (device, ConvSpec { channels, width, dtype, .. }) = (runtime.device(), spec);
+    let mut noise = Noise::new(device);
+    let mut tensor = |shape: &[usize]| noise.tensor(dtype, shape, |x| x);
+    let (x, weight) = (tensor(&[TOKENS, channels])?, tensor(&[channels, width])?);
+    let (bias, mut states) = (tensor(&[channels])?, tensor(&[SLOTS, width - 1, channels])?);
+    let mut out = DeviceTensor::zeros(device, dtype, &[TOKENS, channels])?;
+    let bias = spec.bias.then(|| bias.view());
+    let inputs = ConvInputs { bias, ..ConvInputs::new(x.view(), weight.view()) };
+    plan.run(inputs, out.view_mut(), states.view_mut())?;
+    Ok([out.to_f32(device)?, states.to_f32(device)?])
 }

@@ -1,18 +1,20 @@
 //! One layer of the delta rule: its tensors, and their checks.
 
 use heedful_hal::Memory;
-use heedful_kernels::{CheckedStateBatch, DeltaArgs};
+use heedful_kernels::{CheckedStateBatch, DeltaArgs, Operator};
 
 use super::{
     DeltaSpec, Gate, Recurrence, StateOrder, StatePlan, StateSpec,
-    check::{Needs, check_dtype, just_when},
-    known_case::{self, SLOTS, TOKENS, spread},
+    check::{Needs, just_when},
+    known_case::{self, SLOTS, TOKENS},
 };
 use crate::{
-    Backend, DType, DeviceTensor, Result, Runtime, Tensor, TensorMut,
+    Backend, Bucket, DType, DeviceTensor, Result, Runtime, Tensor, TensorMut,
     error::ensure,
-    limits::{MAX_HEADS, check_range},
-    operator::{Known, Served},
+    limits::{MAX_HEADS, check_float, check_range},
+    operator::Served,
+    runtime::{AnyKey, erased},
+    self_check::{Noise, Results, cpu},
     tensor::{
         Axis::{Any, Exactly},
         Form,
@@ -118,10 +120,7 @@ impl<'a, M: Memory + ?Sized> DeltaInputs<'a, M> {
         };
         let initial = initial.map(|initial| initial.operand(pool("initial"))).transpose()?;
         let states = states.map(|states| states.operand(pool("states"))).transpose()?;
-        needs.check_pools(
-            initial.map(|pool| pool.shape[0]),
-            states.as_ref().map(|pool| pool.shape[0]),
-        )?;
+        needs.check_pools(&initial, &states)?;
         Ok(DeltaArgs { batch, q, k, v, g, beta, scale, initial, out, states })
     }
 }
@@ -162,35 +161,39 @@ impl Served for DeltaSpec {
         );
         check_range("k_dim", self.k_dim, 1..=MAX_STATE_DIM)?;
         check_range("v_dim", self.v_dim, 1..=MAX_STATE_DIM)?;
-        check_dtype(self.dtype)
+        check_float("dtype", self.dtype)
     }
 
-    fn dtype(&self) -> DType {
-        self.dtype
+    fn keys<D: Backend>(&self, runtime: &Runtime<D>, bucket: &Bucket) -> Result<Vec<AnyKey>> {
+        Ok(erased(runtime.kernels()?.keys(runtime.device(), self, bucket)?))
     }
 
-    fn known_case<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Known> {
-        let spec = *self;
-        let mut plan = DeltaRule::new(runtime, spec)?.plan(&known_case::batch())?;
-        let (device, DeltaSpec { k_heads, v_heads, k_dim, v_dim, dtype, .. }) =
-            (runtime.device(), spec);
-        // Keys of about unit length keep the state from growing.
-        let key = (k_dim as f32).sqrt().recip();
-        let q = spread(device, (dtype, &[TOKENS, k_heads, k_dim]), 1, [-1.0, 1.0])?;
-        let k = spread(device, (dtype, &[TOKENS, k_heads, k_dim]), 2, [-key, key])?;
-        let v = spread(device, (dtype, &[TOKENS, v_heads, v_dim]), 3, [-1.0, 1.0])?;
-        let gates = if spec.gate == Gate::Channel { k_dim } else { 1 };
-        let g = spread(device, (DType::F32, &[TOKENS, v_heads, gates]), 4, [-1.0, 0.0])?;
-        let beta = spread(device, (DType::F32, &[TOKENS, v_heads]), 5, [0.0, 1.0])?;
-        let pool = [&[SLOTS][..], &spec.state_shape()].concat();
-        let mut states = spread(device, (DType::F32, &pool), 6, [-key, key])?;
-        let mut out = DeviceTensor::zeros(device, dtype, &[TOKENS, v_heads, v_dim])?;
-        let inputs = DeltaInputs {
-            g: (spec.gate != Gate::None).then(|| g.view()),
-            beta: spec.beta.then(|| beta.view()),
-            ..DeltaInputs::new(q.view(), k.view(), v.view())
-        };
-        plan.run(inputs, out.view_mut(), states.view_mut())?;
-        Ok(vec![("out", out.to_f32(device)?), ("states", states.to_f32(device)?)])
+    fn self_check<D: Backend>(&self, runtime: &Runtime<D>) -> Result<()> {
+        known_case::compare(Self::NAME, self.dtype, known(runtime, *self)?, known(&cpu()?, *self)?)
     }
+}
+
+fn known<D: Backend>(runtime: &Runtime<D>, spec: DeltaSpec) -> Result<Results> {
+    let mut plan = DeltaRule::new(runtime, spec)?.plan(&known_case::batch())?;
+    let (device, DeltaSpec { k_heads, v_heads, k_dim, v_dim, dtype, .. }) =
+        (runtime.device(), spec);
+    let mut noise = Noise::new(device);
+    // Keys of about unit length keep the state from growing.
+    let key = (k_dim as f32).sqrt().recip();
+    let q = noise.tensor(dtype, &[TOKENS, k_heads, k_dim], |x| x)?;
+    let k = noise.tensor(dtype, &[TOKENS, k_heads, k_dim], |x| key * x)?;
+    let v = noise.tensor(dtype, &[TOKENS, v_heads, v_dim], |x| x)?;
+    let gates = if spec.gate == Gate::Channel { k_dim } else { 1 };
+    let g = noise.tensor(DType::F32, &[TOKENS, v_heads, gates], |x| -x.abs())?;
+    let beta = noise.tensor(DType::F32, &[TOKENS, v_heads], f32::abs)?;
+    let pool = [&[SLOTS][..], &spec.state_shape()].concat();
+    let mut states = noise.tensor(DType::F32, &pool, |x| key * x)?;
+    let mut out = DeviceTensor::zeros(device, dtype, &[TOKENS, v_heads, v_dim])?;
+    let inputs = DeltaInputs {
+        g: (spec.gate != Gate::None).then(|| g.view()),
+        beta: spec.beta.then(|| beta.view()),
+        ..DeltaInputs::new(q.view(), k.view(), v.view())
+    };
+    plan.run(inputs, out.view_mut(), states.view_mut())?;
+    Ok([out.to_f32(device)?, states.to_f32(device)?])
 }

@@ -2,7 +2,10 @@
 //! state on the way, and a decode in place.
 
 use super::{StateBatch, StateSequence};
-use crate::{Backend, DType, DeviceTensor, Result};
+use crate::{
+    DType, Result,
+    self_check::{Results, compare_values},
+};
 
 pub(super) const TOKENS: usize = 6;
 pub(super) const SLOTS: usize = 3;
@@ -14,18 +17,8 @@ pub(super) fn batch() -> StateBatch {
     batch
 }
 
-/// Values that are spread over `range`, in an order that `seed` decides.
-pub(super) fn spread<D: Backend>(
-    device: &D,
-    (dtype, shape): (DType, &[usize]),
-    seed: u32,
-    [low, high]: [f32; 2],
-) -> Result<DeviceTensor<D>> {
-    let mut bits = seed;
-    let value = || {
-        bits = bits.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
-        low + (high - low) * (bits >> 8) as f32 / (1 << 24) as f32
-    };
-    let values = Vec::from_iter(std::iter::repeat_with(value).take(shape.iter().product()));
-    DeviceTensor::from_f32(device, dtype, shape, &values)
+/// Compares `out` and `states` with what the CPU gave.
+pub(super) fn compare(operator: &str, dtype: DType, got: Results, expected: Results) -> Result<()> {
+    compare_values(&format!("{operator}'s out"), dtype, &got[0], &expected[0])?;
+    compare_values(&format!("{operator}'s states"), dtype, &got[1], &expected[1])
 }

@@ -9,14 +9,10 @@ use super::{
     check::{Needs, check_batch},
 };
 use crate::{
-    Backend, Bucket, Error, Result, Runtime,
-    attention::bucket_for,
-    bucket::BucketSet,
+    Attention, Backend, Bucket, Error, Result, Runtime,
     limits::check_bucket,
     operator::Served,
     plan::{check_fits, unfilled},
-    runtime::Subject,
-    self_check::vouched,
 };
 
 /// The spec of an operator that carries states: [`DeltaSpec`](super::DeltaSpec) or
@@ -24,44 +20,15 @@ use crate::{
 pub trait StateSpec: Served + Operator<Batch = CheckedStateBatch> {}
 
 /// Checks that `spec` is one that Heedful could serve, given a device that has its operator.
-pub fn check_spec(spec: &impl StateSpec) -> Result<()> {
+pub fn check_spec(spec: &impl Served) -> Result<()> {
     spec.check()
 }
 
 /// A kind of layer on a device, and the maker of its plans: a [`DeltaRule`](super::DeltaRule) or a
 /// [`CausalConv`](super::CausalConv). It is cheap to make and to clone.
-pub struct Recurrence<D: Backend, S> {
-    runtime: Runtime<D>,
-    spec: S,
-    buckets: Option<BucketSet>,
-}
+pub type Recurrence<D, S> = Attention<D, S>;
 
 impl<D: Backend, S: StateSpec> Recurrence<D, S> {
-    /// Refuses here a spec that is invalid, or that the device could not run later.
-    pub fn new(runtime: &Runtime<D>, spec: S) -> Result<Self> {
-        spec.check()?;
-        runtime.kernels()?.keys(runtime.device(), &spec, &Bucket::new(1, 2, 2, 2))?;
-        Ok(Self { runtime: runtime.clone(), spec, buckets: None })
-    }
-
-    /// Rounds every plan up to one of `buckets`, as [`Attention`](crate::Attention::with_buckets) does.
-    pub fn with_buckets(self, buckets: &BucketSet) -> Result<Self> {
-        for bucket in buckets.buckets() {
-            self.runtime.kernels()?.keys(self.runtime.device(), &self.spec, bucket)?;
-        }
-        Ok(Self { buckets: Some(buckets.clone()), ..self })
-    }
-
-    /// The kind of layer.
-    pub fn spec(&self) -> S {
-        self.spec
-    }
-
-    /// The device and its programs.
-    pub fn runtime(&self) -> &Runtime<D> {
-        &self.runtime
-    }
-
     /// Checks a step's batch and prepares it to run, compiling if its bucket is new.
     ///
     /// # Errors
@@ -70,11 +37,6 @@ impl<D: Backend, S: StateSpec> Recurrence<D, S> {
     /// runs out, or the device fails its [self-check](Runtime).
     pub fn plan(&self, batch: &StateBatch) -> Result<StatePlan<D, S>> {
         self.plan_by(batch, |shape| self.bucket_for(shape))
-    }
-
-    /// The bucket that [`plan`](Self::plan) uses for a batch of this [`shape`](StateBatch::shape).
-    pub fn bucket_for(&self, shape: &Bucket) -> Result<Bucket> {
-        bucket_for(self.buckets.as_ref(), shape)
     }
 
     /// Like [`plan`](Self::plan), in a bucket of the caller's choice.
@@ -91,12 +53,12 @@ impl<D: Backend, S: StateSpec> Recurrence<D, S> {
         // The batch is checked first, so that a bad one compiles and allocates nothing.
         let mut checked = CheckedStateBatch::default();
         let needs = Some(check_batch(batch, &mut checked)?);
-        let (shape, spec) = (batch.shape(), self.spec);
+        let (shape, spec) = (batch.shape(), self.spec());
         let bucket = bucket(&shape)?;
         check_bucket(&bucket)?;
         check_fits(&shape, &bucket)?;
 
-        let runtime = vouched(&self.runtime, Subject::Layer(spec.into()))?;
+        let runtime = self.vouched()?;
         let (device, kernels) = (runtime.device(), runtime.kernels()?);
         let programs = runtime.compiled(kernels.keys(device, &spec, &bucket)?)?;
         let mut lowered = kernels.new_plan(device, &spec, &bucket, programs)?;
@@ -172,18 +134,6 @@ impl<D: Backend, S: StateSpec> StatePlan<D, S> {
         let args = check(&self.spec, &self.batch, self.needs.as_ref().ok_or_else(unfilled)?)?;
         // SAFETY: `needs` is set only once a checked batch has been lowered; the rest is the caller's.
         unsafe { self.lowered.run(self.runtime.device(), args) }.map_err(Error::from)
-    }
-}
-
-impl<D: Backend, S: Copy> Clone for Recurrence<D, S> {
-    fn clone(&self) -> Self {
-        Self { runtime: self.runtime.clone(), spec: self.spec, buckets: self.buckets.clone() }
-    }
-}
-
-impl<D: Backend, S: fmt::Debug> fmt::Debug for Recurrence<D, S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Recurrence").field("spec", &self.spec).finish_non_exhaustive()
     }
 }
 

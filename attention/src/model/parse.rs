@@ -11,7 +11,7 @@ use super::{
     fields::{Fields, abridged},
     unread::Unread,
 };
-use crate::{Error, Result};
+use crate::{Error, Result, error::bail};
 
 /// `read_as` names the family whose rules serve if the config's own type is unknown.
 pub(super) fn parse(text: &str, read_as: Option<&str>) -> Result<(Vec<Layer>, Origin)> {
@@ -34,9 +34,7 @@ pub(super) fn parse(text: &str, read_as: Option<&str>) -> Result<(Vec<Layer>, Or
     let stated = format!("{} is {stated}", fields.path("model_type"));
     let name = match (own, read_as) {
         (Some(own), Some(other)) if own != other => {
-            let message =
-                format!("{stated}, which has rules of its own: do not read it as {other}");
-            return Err(Error::Invalid(message));
+            bail!("{stated}, which has rules of its own: do not read it as {other}");
         }
         _ => own.or(read_as).ok_or_else(|| {
             Error::Unsupported(format!(

@@ -5,7 +5,7 @@ use heedful_kernels::{Kernels, Operation, Phase};
 
 use super::{Layer, Model};
 use crate::{
-    Attention, Backend, Bucket, Error, Mask, Result, Runtime,
+    Attention, Backend, Error, Mask, Result, Runtime,
     error::ensure,
     limits::{MAX_KEYS, check_range},
 };
@@ -53,7 +53,7 @@ impl Model {
             Attention::new(runtime, kind.spec)?;
             if kind.spec.page_size.is_some() {
                 for operation in [Operation::AppendKeys, Operation::AppendValues] {
-                    runtime.keys(operation, &kind.spec, &Bucket::new(0, 1, 0, 0))?;
+                    runtime.keys_for_tokens(operation, &kind.spec, 1)?;
                 }
             }
         }

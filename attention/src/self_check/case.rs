@@ -27,8 +27,8 @@ pub(super) fn bucket() -> Bucket {
     Bucket::new(4, 64, 64, 4096)
 }
 
-/// `out` and `lse`.
-pub(super) type Results = [Vec<f32>; 2];
+/// `out`, and `lse` or the states.
+pub(crate) type Results = [Vec<f32>; 2];
 
 /// The step's results, and the same once the decode has run again alone. Where a prompt may be cut
 /// anywhere, so has the prompt's last row.
@@ -38,7 +38,7 @@ pub(super) fn attend<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<[Re
     let mut plan = Plan::new(runtime, spec, &batch, Mask::causal(), |_| Ok(bucket()))?;
     let tokens = batch.shape().tokens;
 
-    let mut noise = Noise { device, state: 1 };
+    let mut noise = Noise::new(device);
     let shape = [tokens, spec.q_heads, spec.head_dim];
     let mut q = noise.values(&shape, |x| 3.0 * x);
     // WGSL does not promise that a NaN reaches a result.
@@ -92,7 +92,7 @@ pub(super) fn attend<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<[Re
 /// The merge of two states with one that is empty.
 pub(super) fn merge<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<Results> {
     let (device, plan) = (runtime.device(), MergePlan::new(runtime, spec, 1)?);
-    let (mut noise, heads) = (Noise { device, state: 1 }, spec.q_heads);
+    let (mut noise, heads) = (Noise::new(device), spec.q_heads);
     let outs = noise.tensor(spec.dtype, &[3, 1, heads, spec.v_head_dim], |x| x)?;
     let mut lses = noise.values(&[2, heads], |x| x);
     lses.resize(3 * heads, f32::NEG_INFINITY);
@@ -150,13 +150,17 @@ fn key_lists<D: Backend>(
 }
 
 /// Numbers from -1 to 1, by xorshift.
-struct Noise<'a, D> {
+pub(crate) struct Noise<'a, D> {
     device: &'a D,
     state: u32,
 }
 
-impl<D: Backend> Noise<'_, D> {
-    fn values(&mut self, shape: &[usize], change: fn(f32) -> f32) -> Vec<f32> {
+impl<'a, D: Backend> Noise<'a, D> {
+    pub fn new(device: &'a D) -> Self {
+        Self { device, state: 1 }
+    }
+
+    fn values(&mut self, shape: &[usize], change: impl Fn(f32) -> f32) -> Vec<f32> {
         let next = || {
             self.state ^= self.state << 13;
             self.state ^= self.state >> 17;
@@ -166,11 +170,11 @@ impl<D: Backend> Noise<'_, D> {
         std::iter::repeat_with(next).take(shape.iter().product()).collect()
     }
 
-    fn tensor(
+    pub fn tensor(
         &mut self,
         dtype: DType,
         shape: &[usize],
-        change: fn(f32) -> f32,
+        change: impl Fn(f32) -> f32,
     ) -> Result<DeviceTensor<D>> {
         DeviceTensor::from_f32(self.device, dtype, shape, &self.values(shape, change))
     }

@@ -6,13 +6,14 @@ mod case;
 
 use std::{panic::resume_unwind, thread};
 
-use case::{Results, attend};
+use case::attend;
+pub(crate) use case::{Noise, Results};
 use heedful_hal::{DeviceError, DeviceKind};
 use heedful_kernels::Operation;
 
 use crate::{
     AnySpec, Backend, Cpu, DType, DeviceTensor, Error, MergePlan, Products, Result, Runtime, Spec,
-    operator::{AnyServed, Kind, kind_of},
+    operator::Served,
     runtime::{Subject, Verdict},
 };
 
@@ -58,10 +59,7 @@ fn judge<D: Backend>(runtime: &Runtime<D>, subject: Subject) -> Result<Verdict> 
 fn run<D: Backend>(runtime: &Runtime<D>, subject: Subject) -> Result<()> {
     let check = || {
         let of_subject = || match subject {
-            Subject::Layer(spec) => match kind_of(&spec) {
-                Kind::Attention(&spec) => check_attention(runtime, spec),
-                Kind::Other(operator) => check_operator(runtime, spec.operator(), operator),
-            },
+            Subject::Layer(spec) => spec.self_check(runtime),
             Subject::Merge(spec) => check_merge(runtime, spec),
         };
         // What a device declines, it cannot get wrong.
@@ -101,7 +99,7 @@ fn check_long_loop<D: Backend>(runtime: &Runtime<D>) -> Result<()> {
     compare(&what, &out.to_f32(device)?, &[1.0], 1e-2, 0.0)
 }
 
-fn check_attention<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<()> {
+pub(crate) fn check_attention<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<()> {
     let page_size = spec.page_size.map(|size| size.min(MAX_PAGE_SIZE));
     let key_ranges = spec.key_ranges.map(|most| most.max(case::KEY_RANGES));
     let spec = Spec { page_size, key_ranges, ..spec };
@@ -116,27 +114,24 @@ fn check_merge<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<()> {
     compare_results("a merge", spec, &case::merge(runtime, spec)?, &case::merge(&cpu()?, spec)?)
 }
 
-fn check_operator<D: Backend>(
-    runtime: &Runtime<D>,
-    name: &str,
-    operator: &dyn AnyServed<D>,
+/// Compares one result of a case whose inputs are of `dtype`.
+pub(crate) fn compare_values(
+    what: &str,
+    dtype: DType,
+    got: &[f32],
+    expected: &[f32],
 ) -> Result<()> {
-    let [got, expected] = operator.known_cases(runtime, &cpu()?)?;
-    got.iter().zip(expected).try_for_each(|((result, got), (_, expected))| {
-        let tolerance = tolerance(operator.dtype());
-        compare(&format!("{name}'s {result}"), got, &expected, tolerance, rms(&expected))
-    })
+    compare(what, got, expected, tolerance(dtype), rms(expected))
 }
 
-fn cpu() -> Result<Runtime<Cpu>> {
+pub(crate) fn cpu() -> Result<Runtime<Cpu>> {
     let cpu = Cpu::builder().threads(1).products(Products::F32);
     Ok(Runtime::new(cpu.build()?))
 }
 
 fn compare_results(what: &str, spec: Spec, got: &Results, expected: &Results) -> Result<()> {
-    let (tolerance, rms) = (tolerance(spec.dtype), rms(&expected[0]));
-    compare(&format!("{what}'s out"), &got[0], &expected[0], tolerance, rms)?;
-    compare(&format!("{what}'s lse"), &got[1], &expected[1], tolerance, 1.0)
+    compare_values(&format!("{what}'s out"), spec.dtype, &got[0], &expected[0])?;
+    compare(&format!("{what}'s lse"), &got[1], &expected[1], tolerance(spec.dtype), 1.0)
 }
 
 /// Twice the stated tolerance, since the CPU may use its own share.

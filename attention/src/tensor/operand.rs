@@ -131,16 +131,10 @@ impl<'a, M: Memory + ?Sized> Tensor<'a, M> {
 
     /// The view of a tensor with one f32 for each query head.
     pub(crate) fn per_head(&self, name: &str, q_heads: usize) -> Result<View<'a, M>> {
-        let (dtype, shape) = (self.dtype, self.shape());
-        ensure!(dtype == DType::F32, "{name} is {dtype}, but must be f32");
-        ensure!(
-            shape == [q_heads],
-            "{name} has shape {shape:?}, but must be [q_heads = {q_heads}]"
-        );
-        let stride = self.strides()[0];
+        let vector = self.vector(name, DType::F32, Axis::Exactly("q_heads", q_heads))?;
+        let stride = vector.strides[2];
         ensure!(stride == 1 || q_heads == 1, "{name} has stride {stride}, but must have stride 1");
-        let elements = self.layout.elements();
-        Ok(self.view.slice(elements.start * dtype.size()..elements.end * dtype.size())?)
+        Ok(vector.view)
     }
 }
 

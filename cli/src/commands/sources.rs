@@ -6,11 +6,7 @@
 use std::{collections::HashSet, fs, path::PathBuf};
 
 use comfy_table::Cell;
-use heedful::{
-    AnySpec, Attention, Backend, Bucket, Error, Runtime, Spec,
-    backend::{KernelKey, Kernels, Operation, Role},
-    linear::{Recurrence, StateSpec},
-};
+use heedful::{Backend, Error, backend::Role};
 use heedful_benches::speed::Workload;
 use serde_json::json;
 
@@ -119,58 +115,13 @@ fn programs<'a, D: Backend>(
     let (runtime, mut programs) = (device::tuned(device, options)?, Vec::new());
     for workload in workloads {
         let name = workload.name();
-        let sources = sources(&runtime, workload)
+        let sources = runtime
+            .sources(workload.spec(), &workload.shape())
             .map_err(|error| Failure::about(format_args!("workload {name:?}"), error));
         let program = |(role, source)| Program { workload: name, role, text: text(source) };
         programs.extend(sources?.into_iter().map(program));
     }
     Ok(programs)
-}
-
-fn sources<D: Backend>(
-    runtime: &Runtime<D>,
-    workload: &Workload,
-) -> heedful::Result<Vec<(Role, D::Source)>> {
-    match workload.spec() {
-        AnySpec::Attention(spec) => attention_sources(runtime, spec, workload.shape()),
-        AnySpec::DeltaRule(spec) => linear_sources(runtime, spec, workload.shape()),
-        AnySpec::CausalConv(spec) => linear_sources(runtime, spec, workload.shape()),
-    }
-}
-
-fn linear_sources<D: Backend, S: StateSpec>(
-    runtime: &Runtime<D>,
-    spec: S,
-    shape: Bucket,
-) -> heedful::Result<Vec<(Role, D::Source)>> {
-    let (device, bucket) = (runtime.device(), Recurrence::new(runtime, spec)?.bucket_for(&shape)?);
-    let operators = D::Source::operators(device);
-    let kernels = operators.require::<S>(device)?;
-    let source = |key: KernelKey<S>| Ok((key.role, kernels.source(device, &key)?));
-    kernels.keys(device, &spec, &bucket)?.into_iter().map(source).collect()
-}
-
-fn attention_sources<D: Backend>(
-    runtime: &Runtime<D>,
-    spec: Spec,
-    shape: Bucket,
-) -> heedful::Result<Vec<(Role, D::Source)>> {
-    let device = runtime.device();
-    let of_tokens = Bucket::new(0, shape.tokens.next_power_of_two(), 0, 0);
-    let mut operations =
-        vec![(Operation::Attend, Attention::new(runtime, spec)?.bucket_for(&shape)?)];
-    operations.push((Operation::Merge, of_tokens));
-    if spec.page_size.is_some() {
-        operations
-            .extend([Operation::AppendKeys, Operation::AppendValues].map(|it| (it, of_tokens)));
-    }
-    let (tiles, mut sources) = (runtime.tuning().tiles(device, &spec), Vec::new());
-    for (operation, bucket) in operations {
-        for key in D::Source::keys(device, operation, &spec, &bucket, &tiles)? {
-            sources.push((key.role, D::Source::source(device, &key)?));
-        }
-    }
-    Ok(sources)
 }
 
 fn role_name(role: Role) -> String {
