@@ -116,6 +116,34 @@ impl HostTensor {
         Self::from_bytes(self.dtype, &[&[indices.len()], &self.shape[1..]].concat(), parts.concat())
     }
 
+    /// The tensor with its last two axes swapped.
+    pub(crate) fn transposed(&self) -> Result<Self> {
+        let (mut shape, size, width) = (self.shape.clone(), self.dtype.size(), self.row_len());
+        let (rank, mut bytes) = (shape.len(), Vec::new());
+        shape.swap(rank - 2, rank - 1);
+        for matrix in self.bytes.chunks((shape[rank - 1] * self.row_bytes()).max(1)) {
+            for column in 0..width {
+                bytes.extend(matrix.chunks(size).skip(column).step_by(width).flatten());
+            }
+        }
+        Self::from_bytes(self.dtype, &shape, bytes)
+    }
+
+    /// Refuses another type, by the name that a case file gives the tensor.
+    pub(crate) fn check_dtype(&self, name: &str, wanted: DType) -> Result<()> {
+        ensure!(self.dtype == wanted, "{name} is {}, but must be {wanted}", self.dtype);
+        Ok(())
+    }
+
+    pub(crate) fn wrong_shape(&self, name: &str, axes: &str) -> Error {
+        Error::Invalid(format!("{name} has shape {:?}, but must be [{axes}]", self.shape))
+    }
+
+    /// The sizes of a tensor that must have just these `axes`.
+    pub(crate) fn sizes<const N: usize>(&self, name: &str, axes: &str) -> Result<[usize; N]> {
+        self.shape().try_into().map_err(|_| self.wrong_shape(name, axes))
+    }
+
     /// Rounds `value` into one element of the `row`th run along the last axis.
     pub(crate) fn set(&mut self, row: usize, column: usize, value: f32) {
         let (size, bits) = (self.dtype.size(), self.dtype.encode(value).to_le_bytes());
@@ -143,6 +171,11 @@ impl HostTensor {
     fn row_bytes(&self) -> usize {
         self.row_len() * self.dtype.size()
     }
+}
+
+/// The indices of three axes of these sizes, in the order of a contiguous tensor.
+pub(crate) fn in_order([a, b, c]: [usize; 3]) -> impl Iterator<Item = [usize; 3]> {
+    (0..a * b * c).map(move |row| [row / c / b, row / c % b, row % c])
 }
 
 pub(crate) fn unit_uniform(rng: &mut fastrand::Rng) -> f32 {

@@ -16,6 +16,7 @@ mod any_case;
 mod blocks;
 mod case;
 mod checks;
+mod descend;
 mod file;
 mod host_tensor;
 pub mod linear;

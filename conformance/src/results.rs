@@ -12,6 +12,10 @@ pub struct Results {
 }
 
 impl Results {
+    pub(crate) fn named(&self) -> [(&'static str, &HostTensor); 2] {
+        [("out", &self.out), ("lse", &self.lse)]
+    }
+
     /// Compares `out`, then `lse`, with the case's expected values, where it has them.
     pub fn compare(&self, case: &Case) -> [Option<Comparison>; 2] {
         let (dtype, lse) = (self.out.dtype(), case.judged_lse());

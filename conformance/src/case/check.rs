@@ -1,12 +1,12 @@
 //! Checks that a case's fields agree. Errors use the names and shapes of a case file.
 
 use heedful::{
-    DType, Error, KeyLists, KvLayout, Result, Spec,
+    DType, KeyLists, KvLayout, Result, Spec, bail,
     limits::{MAX_HEAD_DIM, MAX_HEADS, MAX_KEYS, MAX_OFFSET, MAX_PAGES, MAX_SEQS, check_spec},
 };
 
 use super::Placed;
-use crate::{Case, CaseSequence, HostTensor, ensure, visibility};
+use crate::{Case, CaseSequence, ensure, visibility};
 
 impl Case {
     /// Checks the whole case, and gives the kind of layer that it needs.
@@ -27,21 +27,17 @@ impl Case {
             Some(KvLayout::HeadMajor) => ("k_cache", "v_cache", "pages, kv_heads, page_size"),
             Some(_) => ("k_cache", "v_cache", "pages, page_size, kv_heads"),
         };
-        let &[_, q_heads, head_dim] = self.q.shape() else {
-            return Err(wrong_shape("q", &self.q, "tokens, q_heads, head_dim"));
-        };
+        let [_, q_heads, head_dim] = self.q.sizes("q", "tokens, q_heads, head_dim")?;
         let (page_size, kv_heads) = match (self.paged, self.k.shape()) {
             (None, &[_, kv_heads, _]) => (None, kv_heads),
             (Some(KvLayout::HeadMajor), &[_, kv_heads, page_size, _])
             | (Some(_), &[_, page_size, kv_heads, _]) => (Some(page_size), kv_heads),
-            _ => return Err(wrong_shape(k, &self.k, &format!("{axes}, head_dim"))),
+            _ => return Err(self.k.wrong_shape(k, &format!("{axes}, head_dim"))),
         };
         let k_outer = &self.k.shape()[..self.k.shape().len() - 1];
         if self.v.shape().split_last().is_none_or(|(_, v_outer)| v_outer != k_outer) {
             let (k_shape, v_shape) = (self.k.shape(), self.v.shape());
-            return Err(Error::Invalid(format!(
-                "{v} has shape {v_shape:?}, but must match {k}'s {k_shape:?} in {axes}"
-            )));
+            bail!("{v} has shape {v_shape:?}, but must match {k}'s {k_shape:?} in {axes}");
         }
         let [k_side, v_side] = self.sides();
         let ((k_format, k_dim), (v_format, v_head_dim)) = (k_side.check(k)?, v_side.check(v)?);
@@ -98,13 +94,13 @@ impl Case {
     /// The most ranges that a query has, if the case has key ranges.
     pub(super) fn check_key_ranges(&self) -> Result<Option<usize>> {
         let Some(ranges) = &self.key_ranges else { return Ok(None) };
-        check_dtype("key_ranges", ranges, DType::I32)?;
+        ranges.check_dtype("key_ranges", DType::I32)?;
         let tokens = self.shape().tokens;
         let count = match *ranges.shape() {
             [held, count, 2] if held == tokens => count,
             _ => {
                 let axes = format!("tokens = {tokens}, ranges, 2");
-                return Err(wrong_shape("key_ranges", ranges, &axes));
+                return Err(ranges.wrong_shape("key_ranges", &axes));
             }
         };
         for row in 0..ranges.rows() {
@@ -125,14 +121,14 @@ impl Case {
             ensure!(block == 1, "index_block is {block}, but key_indices is not given");
             return Ok(None);
         };
-        check_dtype("key_indices", lists, DType::I32)?;
+        lists.check_dtype("key_indices", DType::I32)?;
         match *lists.shape() {
             [held, heads, entries] if held == tokens && (heads == kv_heads || heads == 1) => {
                 Ok(Some(KeyLists { entries, index_block: block }))
             }
             _ => {
                 let axes = format!("tokens = {tokens}, kv_heads = {kv_heads} or 1, entries");
-                Err(wrong_shape("key_indices", lists, &axes))
+                Err(lists.wrong_shape("key_indices", &axes))
             }
         }
     }
@@ -214,9 +210,9 @@ impl Case {
         let (tokens, q_heads) = (self.q.shape()[0], spec.q_heads);
         for (name, tensor) in [("sinks", &self.sinks), ("alibi_slopes", &self.alibi_slopes)] {
             let Some(tensor) = tensor else { continue };
-            check_dtype(name, tensor, DType::F32)?;
+            tensor.check_dtype(name, DType::F32)?;
             if tensor.shape() != [q_heads] {
-                return Err(wrong_shape(name, tensor, &format!("q_heads = {q_heads}")));
+                return Err(tensor.wrong_shape(name, &format!("q_heads = {q_heads}")));
             }
         }
         let longest = self.longest_seq_len();
@@ -224,13 +220,13 @@ impl Case {
             [("mask", &self.mask_tensor, DType::Bool), ("bias", &self.bias, DType::F32)]
         {
             let Some(tensor) = tensor else { continue };
-            check_dtype(name, tensor, dtype)?;
+            tensor.check_dtype(name, dtype)?;
             if !matches!(tensor.shape(), &[rows, heads, keys]
                 if rows == tokens && (heads == q_heads || heads == 1) && keys >= longest)
             {
                 let axes =
                     format!("tokens = {tokens}, q_heads = {q_heads} or 1, keys >= {longest}");
-                return Err(wrong_shape(name, tensor, &axes));
+                return Err(tensor.wrong_shape(name, &axes));
             }
         }
         for (name, values, wanted) in [
@@ -242,13 +238,4 @@ impl Case {
         }
         Ok(())
     }
-}
-
-fn check_dtype(name: &str, tensor: &HostTensor, wanted: DType) -> Result<()> {
-    ensure!(tensor.dtype() == wanted, "{name} is {}, but must be {wanted}", tensor.dtype());
-    Ok(())
-}
-
-fn wrong_shape(name: &str, tensor: &HostTensor, axes: &str) -> Error {
-    Error::Invalid(format!("{name} has shape {:?}, but must be [{axes}]", tensor.shape()))
 }

@@ -44,11 +44,7 @@ impl Side<'_> {
             return Ok(KvFormat::Elements);
         };
         let (dtype, shape, given) = (elements.dtype(), elements.shape(), scales.shape());
-        ensure!(
-            scales.dtype() == DType::F32,
-            "{side}_scales is {}, but must be f32",
-            scales.dtype()
-        );
+        scales.check_dtype(&format!("{side}_scales"), DType::F32)?;
         ensure!(
             dtype.size() == 1,
             "{side}_scales is given, but {name} is {dtype}: only i8 and the 8-bit floats take scales"

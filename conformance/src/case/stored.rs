@@ -4,7 +4,7 @@ use fastrand::Rng;
 use heedful::{DType, KvFormat, KvLayout, Result, Spec};
 
 use super::Placed;
-use crate::{Case, HostTensor, blocks};
+use crate::{Case, HostTensor, blocks, host_tensor::in_order};
 
 /// A page, an index in it and a KV head. Without a cache, all keys are in page 0.
 pub(crate) type Address = [usize; 3];
@@ -80,9 +80,7 @@ impl Case {
             }
             let shape = [&self.k.shape()[..self.k.shape().len() - 1], &[scales.row_len()]].concat();
             let mut spread = HostTensor::poison(DType::F32, &shape)?;
-            let [_, page_size, heads] = self.extent(&self.k);
-            for row in 0..spread.rows() {
-                let address = [row / heads / page_size, row / heads % page_size, row % heads];
+            for address in in_order(self.extent(&self.k)) {
                 let (from, to) = (self.row_at(scales, address), self.row_at(&spread, address));
                 spread.row_mut(to).copy_from_slice(scales.row(from));
             }

@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use heedful::{Backend, Result, Runtime};
+use heedful::{Backend, Result};
 
-use super::same_bits::require_same;
+use super::same_bits::SameBits;
 use crate::{
-    Case, Results,
+    Case,
     case::{Piece, Placed},
     visibility::own_key,
 };
@@ -16,11 +16,8 @@ use crate::{
 const PIECES: usize = 4;
 
 /// Runs sampled pieces as decode, as speculation and as chunks, with and without their old keys.
-pub(super) fn check<D: Backend>(
-    case: &Case,
-    runtime: &Runtime<D>,
-    results: &Results,
-) -> Result<()> {
+pub(super) fn check<D: Backend>(same_bits: &SameBits<'_, D>) -> Result<()> {
+    let case = same_bits.case;
     let placed: Vec<_> = case.placed().collect();
     let seqs: Vec<_> = (0..placed.len()).filter(|&s| placed[s].sequence.query_len > 0).collect();
     if seqs.is_empty() {
@@ -44,7 +41,7 @@ pub(super) fn check<D: Backend>(
                 format!("queries {queries:?} of sequence {seq} on keys {keys:?}")
             });
             let how = format!("in a step of {}", cuts.collect::<Vec<_>>().join(", "));
-            require_same(case, results, step, &case.select(step)?.run(runtime)?, &how)?;
+            same_bits.in_pieces(step, &how)?;
         }
     }
     Ok(())

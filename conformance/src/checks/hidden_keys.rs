@@ -33,7 +33,7 @@ pub(super) fn check<D: Backend>(case: &Case, runtime: &Runtime<D>, before: &Resu
             let [lse, old_lse] = [&after, before].map(|it| unseeing(&it.lse, 1));
             let out = compare_out(spec.dtype, &out, &wide(old_out));
             let lse = compare_lse(spec.dtype, &lse, &wide(old_lse));
-            require(&after, [Some(out), Some(lse)]).map_err(|why| {
+            require(after.named(), [Some(out), Some(lse)]).map_err(|why| {
                 let v = v.unwrap_or_default();
                 Error::SelfCheck(format!("{why}, with {v} in a key that this row does not see"))
             })?;

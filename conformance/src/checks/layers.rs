@@ -27,7 +27,7 @@ pub(super) fn check<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Result<()>
     }
     for (index, (layer, outputs)) in layers.iter().zip(&outputs).enumerate() {
         let judged = layer.download(outputs, &all);
-        match judged.and_then(|results| require(&results, results.compare(&cases[index]))) {
+        match judged.and_then(|results| require(results.named(), results.compare(&cases[index]))) {
             Err(Error::SelfCheck(why)) => {
                 return Err(Error::SelfCheck(format!("in layer {index} of one plan, {why}")));
             }

@@ -6,9 +6,9 @@ use heedful::{Attention, Backend, DType, Result, Runtime};
 use super::require;
 use crate::{
     Case, HostTensor, Reference, compare_lse, compare_out,
-    host_tensor::{POISON, unit_uniform},
+    host_tensor::{in_order, unit_uniform},
     reference::Softmax,
-    staging::{Image, Place, ROOMY_TOKENS, StagedOutputs},
+    staging::{Guarded, ROOMY_TOKENS, StagedOutputs, stage_in_order},
 };
 
 pub(super) fn check<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Result<()> {
@@ -18,24 +18,23 @@ pub(super) fn check<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Result<()>
     let mut rng = Rng::with_seed(case.shape().keys as u64);
     for states in [2, rng.usize(..2), rng.usize(3..10)] {
         let (outs, lses) = draw_states(spec.dtype, [states, tokens, heads, dim], &mut rng)?;
-        let upload = |tensor: &HostTensor, dim| -> Result<_> {
-            let place = Place::of_tokens(tensor.dtype(), [states, tokens, heads, dim], staging);
-            let mut image = Image::new([&place], POISON, staging)?;
-            image.store_in_order(&place, tensor);
-            Ok((place, image.upload(device)?))
+        let upload = |tensor| {
+            Guarded::new(device, stage_in_order(tensor, [states, tokens, heads], staging)?)
         };
-        let ((outs_at, outs_in), (lses_at, lses_in)) = (upload(&outs, dim)?, upload(&lses, 1)?);
+        let (outs_in, lses_in) = (upload(&outs)?, upload(&lses)?);
         let expected = merged(&outs.to_f32(), &lses.to_f32(), tokens * heads, dim);
 
         let with_lse = (states != 2 || rng.bool()) && case.asks_for_lse();
         let mut outputs = StagedOutputs::new(device, spec.dtype, [1, tokens, heads, dim], staging)?;
-        let (outs, lses) = (outs_at.tensor(&*outs_in)?, lses_at.tensor(&*lses_in)?.select(3, 0)?);
-        plan.merge_states(outs, lses, outputs.outputs(with_lse)?)?;
-        let rows = || (0..tokens * heads).map(|row| [0, row / heads, row % heads]);
-        let results = outputs.download(device, rows)?;
+        plan.merge_states(
+            outs_in.view()?,
+            lses_in.view()?.select(3, 0)?,
+            outputs.outputs(with_lse)?,
+        )?;
+        let results = outputs.download(device, || in_order([1, tokens, heads]))?;
         let out = compare_out(spec.dtype, &results.out.to_f32(), &expected.out);
         let lse = compare_lse(DType::F32, &results.lse.to_f32(), &expected.lse);
-        require(&results, [Some(out), with_lse.then_some(lse)])?;
+        require(results.named(), [Some(out), with_lse.then_some(lse)])?;
     }
     Ok(())
 }

@@ -9,10 +9,9 @@ mod merge;
 mod require;
 mod same_bits;
 
-use heedful::{Backend, DType, Error, Result, Runtime, Spec};
+use heedful::{Backend, DType, Result, Runtime, Spec};
 pub use kinds::Check;
-use require::require;
-pub(crate) use require::unflatten;
+pub(crate) use require::{found_by, require, require_bits};
 
 use crate::{Case, Results, ensure, tolerance::compare};
 
@@ -47,33 +46,31 @@ impl Check {
 impl Case {
     /// Runs the case, compares with its expected values, and makes its [`check`](Self::check).
     ///
-    /// A wrong result is an [`Error::SelfCheck`] that says what is wrong.
+    /// A wrong result is an [`Error::SelfCheck`](heedful::Error::SelfCheck) that says what is wrong.
     pub fn verify<D: Backend>(&self, runtime: &Runtime<D>) -> Result<()> {
         self.judge(runtime, &self.run(runtime)?)
     }
 
     /// Like [`verify`](Self::verify), given the results of [`run`](Self::run).
     pub fn judge<D: Backend>(&self, runtime: &Runtime<D>, results: &Results) -> Result<()> {
-        require(results, results.compare(self))?;
+        require(results.named(), results.compare(self))?;
         let Some(check) = self.check else { return Ok(()) };
         let runtime = &runtime.with_self_check(false);
+        let same_bits = same_bits::SameBits { case: self, runtime, results };
         let outcome = match check {
             Check::Exact => self.check_exact(results),
-            Check::BatchMates => same_bits::whatever_the_batch_mates(self, runtime, results),
-            Check::PageOrder => same_bits::whatever_the_page_order(self, runtime, results),
-            Check::Bucket => same_bits::whatever_the_bucket(self, runtime, results),
-            Check::Layout => same_bits::whatever_the_layout(self, runtime, results),
-            Check::Refill => same_bits::whatever_the_plan_ran_before(self, runtime, results),
+            Check::BatchMates => same_bits.whatever_the_batch_mates(),
+            Check::PageOrder => same_bits.whatever_the_page_order(),
+            Check::Bucket => same_bits.whatever_the_bucket(),
+            Check::Layout => same_bits.whatever_the_layout(),
+            Check::Refill => same_bits.whatever_the_plan_ran_before(),
             Check::Append => append::check(self, runtime),
             Check::Merge => merge::check(self, runtime),
             Check::Layers => layers::check(self, runtime),
             Check::HiddenKeys => hidden_keys::check(self, runtime, results),
-            Check::Cuts => cuts::check(self, runtime, results),
+            Check::Cuts => cuts::check(&same_bits),
         };
-        outcome.map_err(|error| match error {
-            Error::SelfCheck(why) => Error::SelfCheck(format!("the {check} check fails: {why}")),
-            other => other,
-        })
+        outcome.map_err(|error| found_by(check, error))
     }
 
     fn check_exact(&self, results: &Results) -> Result<()> {
@@ -85,6 +82,6 @@ impl Case {
         let (out, lse) = (results.out.to_f32(), results.lse.to_f32());
         let out = |expected: &Vec<f64>| compare(&out, expected, last_place + EXACT_TOLERANCE, 0.0);
         let lse = |expected: &Vec<f64>| compare(&lse, expected, EXACT_TOLERANCE, 1.0);
-        require(results, [self.expected_out.as_ref().map(out), self.judged_lse().map(lse)])
+        require(results.named(), [self.expected_out.as_ref().map(out), self.judged_lse().map(lse)])
     }
 }

@@ -5,7 +5,7 @@
 
 use std::{collections::BTreeMap, io::Read};
 
-use heedful::{DType, Error, Result};
+use heedful::{DType, Error, Result, bail};
 use safetensors::{Dtype, tensor::TensorInfo};
 use serde_json::{Map, Value};
 
@@ -89,12 +89,12 @@ fn read_up_to(reader: &mut impl Read, len: u64) -> Result<Vec<u8>> {
 fn strings(metadata: Value) -> Result<BTreeMap<String, String>> {
     let string = |(key, value)| match value {
         Value::String(text) => Ok((key, text)),
-        other => Err(Error::Invalid(format!("{key} is {other}, but metadata must be strings"))),
+        other => bail!("{key} is {other}, but metadata must be strings"),
     };
     match metadata {
         Value::Null => Ok(BTreeMap::new()),
         Value::Object(entries) => entries.into_iter().map(string).collect(),
-        _ => Err(Error::Invalid("__metadata__ must be a JSON object of strings".into())),
+        _ => bail!("__metadata__ must be a JSON object of strings"),
     }
 }
 

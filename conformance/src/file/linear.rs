@@ -3,8 +3,9 @@
 use std::{collections::BTreeMap, path::Path};
 
 use heedful::{
-    DType, Error, Result,
+    DType, Result,
     backend::Operator,
+    bail,
     hal::by_name,
     linear::{ConvSpec, DeltaSpec, HeadMap},
     write_atomically,
@@ -85,10 +86,10 @@ fn apply(case: &mut LinearCase, key: &str, text: &str) -> Result<()> {
                 LinearTensors::Delta(_) => "scale, normalize_qk, head_map",
                 LinearTensors::Conv(_) => "silu",
             };
-            return Err(Error::Invalid(format!(
+            bail!(
                 "the metadata key {key:?} is unknown: the keys are operation, {own}, staging, \
                  check, format and format_version"
-            )));
+            );
         }
     }
     Ok(())
@@ -98,39 +99,20 @@ impl LinearCase {
     /// Checks the case, and gives the bytes of its file. [`AnyCase`](crate::AnyCase) reads it.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let (_, states) = self.spec()?.states(self.lengths.len());
-        let (operation, inputs, own_options) = match &self.layer {
-            LinearTensors::Delta(DeltaTensors {
-                q,
-                k,
-                v,
-                g,
-                beta,
-                scale,
-                normalize_qk,
-                head_map,
-            }) => (
+        let (operation, own_options) = match &self.layer {
+            LinearTensors::Delta(DeltaTensors { scale, normalize_qk, head_map, .. }) => (
                 DeltaSpec::NAME,
-                vec![
-                    ("q", Some(q)),
-                    ("k", Some(k)),
-                    ("v", Some(v)),
-                    ("g", g.as_ref()),
-                    ("beta", beta.as_ref()),
-                ],
                 vec![
                     ("scale", scale.map(options::spelling)),
                     ("normalize_qk", normalize_qk.then(|| "true".into())),
                     ("head_map", (*head_map != HeadMap::Grouped).then(|| head_map.to_string())),
                 ],
             ),
-            LinearTensors::Conv(ConvTensors { x, weight, bias, silu }) => (
-                ConvSpec::NAME,
-                vec![("x", Some(x)), ("weight", Some(weight)), ("bias", bias.as_ref())],
-                vec![("silu", Some(silu.to_string()))],
-            ),
+            LinearTensors::Conv(it) => (ConvSpec::NAME, vec![("silu", Some(it.silu.to_string()))]),
         };
         let mut tensors = write::Tensors::default();
-        for (name, tensor) in inputs.into_iter().chain([("state", self.state.as_ref())]) {
+        for (name, tensor) in self.layer.named().into_iter().chain([("state", self.state.as_ref())])
+        {
             tensor.map_or(Ok(()), |tensor| tensors.add(name, tensor))?;
         }
         let mut start = 0;

@@ -12,6 +12,7 @@ use container::Container;
 use heedful::{
     Error, Result,
     backend::Operator,
+    bail,
     linear::{ConvSpec, DeltaSpec},
     write_atomically,
 };
@@ -28,9 +29,9 @@ impl Case {
     pub fn from_reader(reader: impl Read) -> Result<Self> {
         match AnyCase::from_reader(reader)? {
             AnyCase::Attention(case) => Ok(case),
-            AnyCase::Linear(_) => Err(Error::Invalid(
-                "the case is of linear attention, but must be of softmax attention".into(),
-            )),
+            AnyCase::Linear(_) => {
+                bail!("the case is of linear attention, but must be of softmax attention")
+            }
         }
     }
 

@@ -5,7 +5,7 @@ use std::{
     fmt::Display,
 };
 
-use heedful::{Error, KvFormat, KvLayout, Result, hal::by_name};
+use heedful::{Error, KvFormat, KvLayout, Result, bail, hal::by_name};
 use strum::VariantArray;
 
 use crate::Case;
@@ -72,8 +72,7 @@ pub(super) fn apply(case: &mut Case, key: &str, text: &str) -> Result<()> {
         "format" | VERSION_KEY => {}
         _ => {
             let keys = Case::OPTIONS;
-            let message = format!("the metadata key {key:?} is unknown: the keys are {keys}");
-            return Err(Error::Invalid(message));
+            bail!("the metadata key {key:?} is unknown: the keys are {keys}");
         }
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use heedful::{DType, Error, KvLayout, Result, limits::MAX_SEQS};
+use heedful::{DType, Error, KvLayout, Result, bail, limits::MAX_SEQS};
 use safetensors::Dtype;
 
 use super::{
@@ -104,10 +104,10 @@ impl Tensors {
         let any_of =
             |names: &[&'static str]| names.iter().copied().find(|&n| self.0.contains_key(n));
         match (any_of(&["k", "v"]), any_of(&["k_cache", "v_cache", "block_table"])) {
-            (Some(plain), Some(paged)) => Err(Error::Invalid(format!(
+            (Some(plain), Some(paged)) => bail!(
                 "both {plain} and {paged} are given, but a case has either k and v, or k_cache, \
                  v_cache and block_table"
-            ))),
+            ),
             (_, paged) => Ok(paged.is_some()),
         }
     }
@@ -122,7 +122,7 @@ impl Tensors {
         let Some((_, ours)) = allowed().find(|&(stored, _)| stored == dtype) else {
             let names: Vec<_> = allowed().map(|(stored, _)| stored.to_string()).collect();
             let names = names.join(" or ");
-            return Err(Error::Invalid(format!("{name} is {dtype}, but must be {names}")));
+            bail!("{name} is {dtype}, but must be {names}");
         };
         HostTensor::from_bytes(ours, &shape, bytes).map(Some)
     }
@@ -135,7 +135,7 @@ impl Tensors {
                 bytes.as_chunks().0.iter().map(|&b| i32::from_le_bytes(b).into()).collect()
             }
             Dtype::I64 => bytes.as_chunks().0.iter().map(|&b| i64::from_le_bytes(b)).collect(),
-            _ => return Err(Error::Invalid(format!("{name} is {dtype}, but must be I32 or I64"))),
+            _ => bail!("{name} is {dtype}, but must be I32 or I64"),
         };
         Ok(Some((shape, values)))
     }
@@ -203,7 +203,7 @@ impl Tensors {
             _ if dtype == Dtype::F64 => {
                 Ok(Some(bytes.as_chunks().0.iter().map(|&b| f64::from_le_bytes(b)).collect()))
             }
-            _ => Err(Error::Invalid(format!("{name} is {dtype}, but must be a float"))),
+            _ => bail!("{name} is {dtype}, but must be a float"),
         }
     }
 }

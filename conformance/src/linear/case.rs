@@ -189,12 +189,27 @@ impl LinearCase {
     }
 }
 
+impl LinearTensors {
+    /// Each input, after its name in a file.
+    pub(crate) fn named(&self) -> Vec<(&'static str, Option<&HostTensor>)> {
+        match self {
+            Self::Delta(DeltaTensors { q, k, v, g, beta, .. }) => ["q", "k", "v", "g", "beta"]
+                .into_iter()
+                .zip([Some(q), Some(k), Some(v), g.as_ref(), beta.as_ref()])
+                .collect(),
+            Self::Conv(ConvTensors { x, weight, bias, .. }) => {
+                vec![("x", Some(x)), ("weight", Some(weight)), ("bias", bias.as_ref())]
+            }
+        }
+    }
+}
+
 impl DeltaTensors {
     fn spec(&self, tokens: usize, state_order: StateOrder) -> Result<DeltaSpec> {
         let Self { q, k, v, g, beta, scale: _, normalize_qk, head_map } = self;
         let (keys, values) = ("tokens, k_heads, k_dim", "tokens, v_heads, v_dim");
         let ([_, k_heads, k_dim], [_, v_heads, v_dim]) =
-            (sizes("q", q, keys)?, sizes("v", v, values)?);
+            (q.sizes("q", keys)?, v.sizes("v", values)?);
         let gate = match g.as_ref().map(HostTensor::row_len) {
             None => Gate::None,
             Some(1) => Gate::Head,
@@ -236,8 +251,8 @@ impl DeltaTensors {
 impl ConvTensors {
     fn spec(&self, tokens: usize) -> Result<ConvSpec> {
         let Self { x, weight, bias, silu } = self;
-        let [_, channels] = sizes("x", x, "tokens, channels")?;
-        let ([_, width], dtype) = (sizes("weight", weight, "channels, width")?, x.dtype());
+        let [_, channels] = x.sizes("x", "tokens, channels")?;
+        let ([_, width], dtype) = (weight.sizes("weight", "channels, width")?, x.dtype());
         let spec = ConvSpec { channels, width, dtype, bias: bias.is_some(), silu: *silu };
         check_spec(&spec)?;
         require_tokens("x", x, tokens)?;
@@ -245,12 +260,6 @@ impl ConvTensors {
         bias.iter().try_for_each(|bias| require("bias", bias, dtype, &[channels], "channels"))?;
         Ok(spec)
     }
-}
-
-fn sizes<const N: usize>(name: &str, tensor: &HostTensor, axes: &str) -> Result<[usize; N]> {
-    let shape = tensor.shape();
-    ensure!(shape.len() == N, "{name} has shape {shape:?}, but must be [{axes}]");
-    Ok(std::array::from_fn(|axis| shape[axis]))
 }
 
 fn require_tokens(name: &str, tensor: &HostTensor, tokens: usize) -> Result<()> {
@@ -271,6 +280,5 @@ fn require(
         shape == wanted,
         "{name} has shape {shape:?}, but must be [{axes}], which is {wanted:?}"
     );
-    ensure!(tensor.dtype() == dtype, "{name} is {}, but must be {dtype}", tensor.dtype());
-    Ok(())
+    tensor.check_dtype(name, dtype)
 }

@@ -1,15 +1,16 @@
 //! Judges a device on one case.
 
 use heedful::{
-    Backend, Error, Result, Runtime,
+    Backend, Result, Runtime,
     linear::{StateBatch, StateSequence},
 };
 
-use super::{LinearCase, LinearCheck, LinearStaging, LinearTensors, staged::Staged};
-use crate::{Comparison, HostTensor, checks::unflatten, compare_out, ensure};
-
-/// The names of a case's results.
-const NAMES: [&str; 2] = ["out", "state"];
+use super::{DeltaTensors, LinearCase, LinearCheck, LinearStaging, LinearTensors, staged::Staged};
+use crate::{
+    Comparison, HostTensor,
+    checks::{found_by, require, require_bits},
+    compare_out, ensure,
+};
 
 /// Where sequences are cut, if they are longer: a decode, and parts within and over usual tiles.
 const CUTS: [usize; 5] = [1, 3, 4, 41, 128];
@@ -20,7 +21,7 @@ const MAX_CHECKED_SEQS: usize = 1 << 10;
 impl LinearCase {
     /// Uploads the case, runs it, and downloads the output and the final states.
     ///
-    /// A write to anything else is an [`Error::SelfCheck`].
+    /// A write to anything else is an [`Error::SelfCheck`](heedful::Error::SelfCheck).
     pub fn run<D: Backend>(&self, runtime: &Runtime<D>) -> Result<[HostTensor; 2]> {
         // Expected values are a better judge than the self-check, and say where a fault lies.
         let trusting = self.expected_out.as_ref().map(|_| runtime.with_self_check(false));
@@ -31,7 +32,7 @@ impl LinearCase {
 
     /// Runs the case, compares with its expected values, and makes its [`check`](Self::check).
     ///
-    /// A wrong result is an [`Error::SelfCheck`] that says what is wrong.
+    /// A wrong result is an [`Error::SelfCheck`](heedful::Error::SelfCheck) that says what is wrong.
     pub fn verify<D: Backend>(&self, runtime: &Runtime<D>) -> Result<()> {
         self.judge(runtime, &self.run(runtime)?)
     }
@@ -44,16 +45,7 @@ impl LinearCase {
 
     /// Like [`verify`](Self::verify), given the results of [`run`](Self::run).
     pub fn judge<D: Backend>(&self, runtime: &Runtime<D>, results: &[HostTensor; 2]) -> Result<()> {
-        for ((name, result), comparison) in NAMES.iter().zip(results).zip(self.compare(results)) {
-            if let Some(Comparison { index, actual, expected, .. }) =
-                comparison.filter(|it| !it.passed())
-            {
-                let at = unflatten(index, result.shape());
-                return Err(Error::SelfCheck(format!(
-                    "{name}{at:?} is {actual:?}, but should be {expected:?}"
-                )));
-            }
-        }
+        require(named(results), self.compare(results))?;
         let Some(check) = self.check else { return Ok(()) };
         let (runtime, seqs) = (&runtime.with_self_check(false), self.lengths.len());
         ensure!(
@@ -68,10 +60,7 @@ impl LinearCase {
             LinearCheck::Forks => self.check_forks(runtime),
             LinearCheck::Layers => same(self.after_another_layer(runtime)),
         };
-        outcome.map_err(|error| match error {
-            Error::SelfCheck(why) => Error::SelfCheck(format!("the {check} check fails: {why}")),
-            other => other,
-        })
+        outcome.map_err(|error| found_by(check, error))
     }
 
     fn one_by_one<D: Backend>(&self, runtime: &Runtime<D>) -> Result<[HostTensor; 2]> {
@@ -96,14 +85,9 @@ impl LinearCase {
         let mut staged = Staged::new(runtime, self, 0)?;
         let (mut plan, mut first) = (staged.plan(&staged.sequences().collect())?, 0);
         for (index, cut) in CUTS.into_iter().chain([usize::MAX]).enumerate() {
-            let due = self
-                .lengths
-                .iter()
-                .enumerate()
-                .filter(|&(_, &length)| first == 0 || length > first);
-            let batch = due
-                .map(|(seq, &length)| staged.part(seq, first, length.min(cut) - first))
-                .collect();
+            let due = self.lengths.iter().zip(0..).filter(|&(&len, _)| first == 0 || len > first);
+            let part = |(&len, seq): (&usize, _)| staged.part(seq, first, len.min(cut) - first);
+            let batch = due.map(part).collect();
             plan.refill(&batch)?;
             staged.run(&mut plan, &batch)?;
             staged.drop_second_pool();
@@ -128,7 +112,12 @@ impl LinearCase {
             let seqs = || self.longer_than(CUTS[index]);
             let saved = saving.states(seqs().map(|seq| slots.save(seq, index)))?;
             let left = cut.states(seqs().map(|seq| cut.slots().end(seq)))?;
-            same_bits(&format!("after {} tokens, state", CUTS[index]), &saved, &left)
+            require_bits(
+                ("state", &left),
+                0..,
+                &saved,
+                &format!("when saved after {} tokens", CUTS[index]),
+            )
         })?;
         saving.results()
     }
@@ -149,15 +138,9 @@ impl LinearCase {
     fn after_another_layer<D: Backend>(&self, runtime: &Runtime<D>) -> Result<[HostTensor; 2]> {
         let mut other = self.clone();
         let tensors = match &mut other.layer {
-            LinearTensors::Delta(it) => {
-                it.scale = Some(0.37);
-                vec![
-                    Some(&mut it.q),
-                    Some(&mut it.k),
-                    Some(&mut it.v),
-                    it.g.as_mut(),
-                    it.beta.as_mut(),
-                ]
+            LinearTensors::Delta(DeltaTensors { q, k, v, g, beta, scale, .. }) => {
+                *scale = Some(0.37);
+                vec![Some(q), Some(k), Some(v), g.as_mut(), beta.as_mut()]
             }
             LinearTensors::Conv(it) => {
                 vec![Some(&mut it.x), Some(&mut it.weight), it.bias.as_mut()]
@@ -176,17 +159,11 @@ impl LinearCase {
     }
 }
 
-fn same_results(again: &[HostTensor; 2], first: &[HostTensor; 2]) -> Result<()> {
-    (0..2).try_for_each(|i| same_bits(NAMES[i], &again[i], &first[i]))
+fn named([out, state]: &[HostTensor; 2]) -> [(&str, &HostTensor); 2] {
+    [("out", out), ("state", state)]
 }
 
-fn same_bits(name: &str, again: &HostTensor, first: &HostTensor) -> Result<()> {
-    let differs = |(a, b): &(f32, f32)| a.to_bits() != b.to_bits() && !(a.is_nan() && b.is_nan());
-    let mut pairs = again.to_f32().into_iter().zip(first.to_f32()).enumerate();
-    pairs.find(|(_, pair)| differs(pair)).map_or(Ok(()), |(index, (is, was))| {
-        let at = unflatten(index, first.shape());
-        Err(Error::SelfCheck(format!(
-            "{name}{at:?} is {is:?}, but must have the same bits as {was:?}"
-        )))
-    })
+fn same_results(again: &[HostTensor; 2], first: &[HostTensor; 2]) -> Result<()> {
+    let same = |(first, again)| require_bits(first, 0.., again, "when run the other way");
+    named(first).into_iter().zip(again).try_for_each(same)
 }

@@ -13,7 +13,7 @@
 mod case;
 mod checks;
 mod draw;
-mod laid;
+
 mod recipe;
 mod reference;
 mod rows;

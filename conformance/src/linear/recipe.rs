@@ -11,7 +11,7 @@ use heedful::{
 use super::{
     ConvTensors, DeltaTensors, LinearCase, LinearCheck, LinearSpec, LinearStaging, LinearTensors,
 };
-use crate::{HostTensor, host_tensor::unit_uniform};
+use crate::{HostTensor, descend::descend, host_tensor::unit_uniform};
 
 /// Each try may compile, so a failure is shrunk only so far.
 const MAX_TRIES: usize = 150;
@@ -87,19 +87,7 @@ impl LinearRecipe {
 
     /// The simplest recipe like this one that still `fails`.
     pub fn smallest(mut self, mut fails: impl FnMut(&Self) -> bool) -> Self {
-        let (mut tries, mut before) = (0..MAX_TRIES, None);
-        while before.replace(self.clone()).as_ref() != Some(&self) {
-            for edit in EDITS {
-                loop {
-                    let mut smaller = self.clone();
-                    edit(&mut smaller);
-                    if smaller == self || tries.next().is_none() || !fails(&smaller) {
-                        break;
-                    }
-                    self = smaller;
-                }
-            }
-        }
+        descend(&mut self, |_| EDITS, (MAX_TRIES, |_| 1), &mut fails);
         self
     }
 

@@ -6,20 +6,19 @@
 use std::collections::BTreeSet;
 
 use heedful::{
-    Backend, Bucket, Error, Result, Runtime,
+    Backend, Bucket, Result, Runtime,
+    backend::Span,
     linear::{
-        CausalConv, ConvInputs, ConvPlan, DeltaInputs, DeltaPlan, DeltaRule, Recurrence,
-        StateBatch, StatePlan, StateSequence, StateSpec,
+        ConvInputs, ConvPlan, DeltaInputs, DeltaPlan, Recurrence, StateBatch, StatePlan,
+        StateSequence, StateSpec,
     },
 };
 
-use super::{
-    LinearCase, LinearSpec,
-    LinearStaging::*,
-    LinearTensors,
-    laid::{Laid, Layout},
+use super::{LinearCase, LinearSpec, LinearStaging::*, LinearTensors};
+use crate::{
+    HostTensor, Staging,
+    staging::{Guarded, Place, TokenMap, roomy_bucket, stage_in_order, stage_tokens},
 };
-use crate::{HostTensor, staging::roomy_bucket};
 
 pub(super) enum Plan<D: Backend> {
     Delta(DeltaPlan<D>),
@@ -40,43 +39,16 @@ pub(super) struct Staged<'a, D: Backend> {
     runtime: &'a Runtime<D>,
     spec: LinearSpec,
     /// Q, K, V, `g` and `beta`, or `x`, `weight` and `bias`.
-    inputs: Vec<Option<Laid<D>>>,
-    out: Laid<D>,
-    states: Laid<D>,
-    initial: Option<Laid<D>>,
-    places: Places,
+    inputs: Vec<Option<Guarded<D>>>,
+    out: Guarded<D>,
+    states: Guarded<D>,
+    initial: Option<Guarded<D>>,
+    tokens: TokenMap,
     slots: Slots,
-    /// What `states` held at first, and the slots that steps have named as targets since.
-    pool: HostTensor,
+    /// The slots that steps have named as targets.
     written: BTreeSet<usize>,
-    is_fresh: Vec<bool>,
-}
-
-/// Where the tokens lie.
-struct Places {
-    /// The tensors' leading axes: tokens, or rows and tokens.
-    shape: Vec<usize>,
-    /// The row of each sequence, and the index of its first token there.
-    starts: Vec<[usize; 2]>,
-    /// The flat index of each of the case's tokens.
-    tokens: Vec<usize>,
-}
-
-impl Places {
-    fn of(case: &LinearCase) -> Self {
-        let (lengths, mut packed) = (&case.lengths, 0);
-        let width = lengths.iter().max().map_or(0, |longest| longest + 1);
-        let is_padded = case.staging.contains(&Padded);
-        let starts = Vec::from_iter(lengths.iter().enumerate().map(|(seq, &length)| {
-            packed += length;
-            if is_padded { [seq, width - length] } else { [0, packed - length] }
-        }));
-        let tokens = starts.iter().zip(lengths);
-        let tokens =
-            tokens.flat_map(|(&[row, start], &length)| (row * width + start..).take(length));
-        let shape = if is_padded { vec![lengths.len(), width] } else { vec![packed] };
-        Self { shape, tokens: tokens.collect(), starts }
-    }
+    /// The sequences that start from a state, in order.
+    continued: Vec<usize>,
 }
 
 /// Which slots each sequence has.
@@ -109,44 +81,50 @@ impl<'a, D: Backend> Staged<'a, D> {
     /// The pool has room for each sequence to save `saves` states on its way.
     pub fn new(runtime: &'a Runtime<D>, case: &'a LinearCase, saves: usize) -> Result<Self> {
         let (spec, device, seqs) = (case.spec()?, runtime.device(), case.lengths.len());
-        let (places, has) = (Places::of(case), |staging| case.staging.contains(&staging));
-        let plain = Layout { transposed: false, strided: has(Strided) };
-        let transposable = Layout { transposed: has(Transposed), ..plain };
-        let by_token = |tensor: &HostTensor, layout| {
-            Laid::new(
-                device,
-                &scatter(tensor, &places.shape, places.tokens.iter().copied().enumerate())?,
-                layout,
-            )
-        };
-        let inputs = match &case.layer {
-            LinearTensors::Delta(it) => {
-                [Some(&it.q), Some(&it.k), Some(&it.v), it.g.as_ref(), it.beta.as_ref()]
-                    .map(|tensor| tensor.map(|tensor| by_token(tensor, plain)))
-                    .into()
+        let has = |staging| case.staging.contains(&staging);
+        let ways = [
+            (Padded, Staging::PaddedLeft),
+            (Strided, Staging::OddStrides),
+            (Strided, Staging::Misaligned),
+        ];
+        let staging =
+            &ways.into_iter().filter_map(|(ours, way)| has(ours).then_some(way)).collect();
+        let tokens = TokenMap::new(case.lengths.clone(), staging);
+        let stage = |name, tensor: &HostTensor| match name {
+            "weight" | "bias" => stage_in_order(tensor, [1, 1, tensor.rows()], staging),
+            "x" if has(Transposed) => {
+                let channels = tensor.row_len();
+                let place = Place::new(tensor.dtype(), tokens.shape(channels, 1), true, staging);
+                place.holding(tensor, tokens.all_indices(channels), staging)
             }
-            LinearTensors::Conv(it) => vec![
-                Some(by_token(&it.x, transposable)),
-                Some(Laid::new(device, &it.weight, plain)),
-                it.bias.as_ref().map(|bias| Laid::new(device, bias, plain)),
-            ],
+            _ => stage_tokens(tensor, &tokens, staging),
         };
-        let inputs = inputs.into_iter().map(Option::transpose).collect::<Result<_>>()?;
-        let out = Laid::new(device, &scatter(case.like_out(), &places.shape, [])?, plain)?;
+        let inputs = case.layer.named().into_iter().map(|(name, tensor)| {
+            tensor.map(|tensor| Guarded::new(device, stage(name, tensor)?)).transpose()
+        });
+        let (inputs, like) = (inputs.collect::<Result<_>>()?, case.like_out());
+        let out =
+            Guarded::new(device, stage("out", &HostTensor::poison(like.dtype(), like.shape())?)?)?;
 
         let slots = Slots { seqs, saves, is_moved: has(Moved) };
-        let is_fresh = |seq| {
-            case.state.as_ref().is_none_or(|state| entry(state, seq).iter().all(|&byte| byte == 0))
+        let (dtype, shape) = spec.states(0);
+        let none = HostTensor::poison(dtype, &shape)?;
+        let state = case.state.as_ref().unwrap_or(&none);
+        let is_set = |state: HostTensor| state.bytes().iter().any(|&byte| byte != 0);
+        let is_continued = |&seq: &usize| state.gather(&[seq]).is_ok_and(is_set);
+        let continued = Vec::from_iter((0..state.shape()[0]).filter(is_continued));
+        let pool = |seqs: &[usize]| {
+            let states = as_stored(case, state.gather(seqs)?)?;
+            let [.., heads, rows, len] = [&[1], &states.shape()[1..]].concat()[..] else {
+                unreachable!("a state is a matrix")
+            };
+            let place = Place::new(dtype, [slots.count(), heads, rows, len], false, staging);
+            let rows = rows_of(place, seqs.iter().map(|&seq| slots.start(seq)));
+            Guarded::new(device, place.holding(&states, rows, staging)?)
         };
-        let is_fresh = Vec::from_iter((0..seqs).map(is_fresh));
-        let (dtype, shape) = spec.states(slots.count());
-        let blank = HostTensor::poison(dtype, &shape)?;
-        let starts = (0..seqs).filter(|&seq| !is_fresh[seq]).map(|seq| (seq, slots.start(seq)));
-        let filled = scatter(case.state.as_ref().unwrap_or(&blank), &shape[..1], starts)?;
-        let (pool, initial) = if has(SecondPool) { (blank, Some(filled)) } else { (filled, None) };
-        let initial =
-            initial.map(|initial| Laid::new(device, &initial, transposable)).transpose()?;
-        let (states, written) = (Laid::new(device, &pool, transposable)?, BTreeSet::new());
+        let initial = has(SecondPool).then(|| pool(&continued)).transpose()?;
+        let states = pool(if has(SecondPool) { &[] } else { &continued })?;
+        let written = BTreeSet::new();
         Ok(Self {
             case,
             runtime,
@@ -155,11 +133,10 @@ impl<'a, D: Backend> Staged<'a, D> {
             out,
             states,
             initial,
-            places,
+            tokens,
             slots,
-            pool,
             written,
-            is_fresh,
+            continued,
         })
     }
 
@@ -169,9 +146,9 @@ impl<'a, D: Backend> Staged<'a, D> {
 
     /// Some of a sequence's tokens. Unless they are its first, they continue where it was left.
     pub fn part(&self, seq: usize, first: usize, tokens: usize) -> StateSequence {
-        let ([row, start], end) = (self.places.starts[seq], self.slots.end(seq));
+        let (Span { row, start, .. }, end) = (self.tokens.spans[seq], self.slots.end(seq));
         let from = match first {
-            0 => (!self.is_fresh[seq]).then_some(self.slots.start(seq)),
+            0 => self.continued.binary_search(&seq).is_ok().then_some(self.slots.start(seq)),
             _ => Some(end),
         };
         StateSequence { tokens, from, to: Some(end), place: Some([row, start + first]) }
@@ -185,12 +162,8 @@ impl<'a, D: Backend> Staged<'a, D> {
     pub fn plan(&self, batch: &StateBatch) -> Result<Plan<D>> {
         let roomy = self.case.staging.contains(&RoomyBucket).then(|| roomy_bucket(&batch.shape()));
         Ok(match self.spec {
-            LinearSpec::Delta(spec) => {
-                Plan::Delta(plan(DeltaRule::new(self.runtime, spec)?, roomy, batch)?)
-            }
-            LinearSpec::Conv(spec) => {
-                Plan::Conv(plan(CausalConv::new(self.runtime, spec)?, roomy, batch)?)
-            }
+            LinearSpec::Delta(spec) => Plan::Delta(plan(self.runtime, spec, roomy, batch)?),
+            LinearSpec::Conv(spec) => Plan::Conv(plan(self.runtime, spec, roomy, batch)?),
         })
     }
 
@@ -199,28 +172,29 @@ impl<'a, D: Backend> Staged<'a, D> {
         for (sequence, saves) in batch.sequences() {
             self.written.extend(saves.iter().map(|&(_, slot)| slot).chain(sequence.to));
         }
-        let views = self.inputs.iter().map(|input| input.as_ref().map(Laid::view).transpose());
+        let views = self.inputs.iter().map(|input| input.as_ref().map(Guarded::view).transpose());
         let views = views.collect::<Result<Vec<_>>>()?;
-        let mut initial = self.initial.as_ref().map(Laid::view).transpose()?;
-        let (out, mut states) = (self.out.view_mut()?, self.states.view_mut()?);
+        let initial = self.initial.as_ref().map(Guarded::view).transpose()?;
+        let (out, states) = (self.out.view_mut()?, self.states.view_mut()?);
         match (plan, &self.case.layer, &views[..]) {
             (
                 Plan::Delta(plan),
-                LinearTensors::Delta(tensors),
+                LinearTensors::Delta(it),
                 &[Some(q), Some(k), Some(v), g, beta],
             ) => {
-                if self.case.staging.contains(&Transposed) {
-                    initial = initial.map(|initial| initial.transpose(2, 3)).transpose()?;
-                    states = states.transpose(2, 3)?;
-                }
-                plan.run(
-                    DeltaInputs { q, k, v, g, beta, scale: tensors.scale, initial },
-                    out,
-                    states,
-                )
+                let beta = beta.map(|beta| beta.select(2, 0)).transpose()?;
+                plan.run(DeltaInputs { q, k, v, g, beta, scale: it.scale, initial }, out, states)
             }
             (Plan::Conv(plan), _, &[Some(x), Some(weight), bias]) => {
-                plan.run(ConvInputs { x, weight, bias, initial }, out, states)
+                // Each tensor is staged with four axes, and loses those that only make up the number.
+                let is_transposed = self.case.staging.contains(&Transposed);
+                let (spare, last) = if is_transposed { (3, 1) } else { (2, 2) };
+                let (x, weight) = (x.select(spare, 0)?, weight.select(0, 0)?.select(0, 0)?);
+                let bias =
+                    bias.map(|it| it.select(0, 0)?.select(0, 0)?.select(0, 0)).transpose()?;
+                let initial = initial.map(|it| it.select(1, 0)?.transpose(last, 2)).transpose()?;
+                let states = states.select(1, 0)?.transpose(last, 2)?;
+                plan.run(ConvInputs { x, weight, bias, initial }, out.select(2, 0)?, states)
             }
             _ => unreachable!("the plan and the inputs are the layer's"),
         }
@@ -236,61 +210,43 @@ impl<'a, D: Backend> Staged<'a, D> {
         self.initial = None;
     }
 
-    /// What these slots now hold.
+    /// What these slots, which steps have written, now hold.
     pub fn states(&self, slots: impl IntoIterator<Item = usize>) -> Result<HostTensor> {
-        let pool = self.states.download(self.runtime.device(), "states")?;
-        let mut others = (0..self.slots.count()).filter(|slot| !self.written.contains(slot));
-        match others.find(|&slot| entry(&pool, slot) != entry(&self.pool, slot)) {
-            None => pool.gather(&Vec::from_iter(slots)),
-            Some(slot) => Err(Error::SelfCheck(format!(
-                "state slot {slot} was written, but no sequence saves to it, so it must be left alone"
-            ))),
-        }
+        let written = Vec::from_iter(self.written.iter().copied());
+        let (place, (_, shape)) = (self.states.place, self.spec.states(written.len()));
+        let stored = [&shape[..shape.len() - 2], &place.shape[2..]].concat();
+        let rows = rows_of(place, written.iter().copied());
+        let pool = self.states.download(self.runtime.device(), "states", rows, &stored)?;
+        let index = |slot| written.partition_point(|&other| other < slot);
+        as_stored(self.case, pool.gather(&Vec::from_iter(slots.into_iter().map(index)))?)
     }
 
     /// The packed output, and the sequences' latest states.
     pub fn results(&self) -> Result<[HostTensor; 2]> {
-        let (out, like) = (self.out.download(self.runtime.device(), "out")?, self.case.like_out());
-        let flat = [&[self.places.shape.iter().product()], &like.shape()[1..]].concat();
-        let packed = HostTensor::from_bytes(out.dtype(), &flat, out.bytes().to_vec())?
-            .gather(&self.places.tokens)?;
-        if scatter(&packed, &self.places.shape, self.places.tokens.iter().copied().enumerate())?
-            != out
-        {
-            let why =
-                "a token of out that belongs to no sequence was written, but must be left alone";
-            return Err(Error::SelfCheck(why.into()));
-        }
-        Ok([packed, self.states((0..self.slots.seqs).map(|seq| self.slots.end(seq)))?])
+        let rows = self.tokens.all_indices(self.out.place.shape[2]);
+        let out =
+            self.out.download(self.runtime.device(), "out", rows, self.case.like_out().shape())?;
+        Ok([out, self.states((0..self.slots.seqs).map(|seq| self.slots.end(seq)))?])
     }
 }
 
 fn plan<D: Backend, S: StateSpec>(
-    layer: Recurrence<D, S>,
+    runtime: &Runtime<D>,
+    spec: S,
     bucket: Option<Bucket>,
     batch: &StateBatch,
 ) -> Result<StatePlan<D, S>> {
+    let layer = Recurrence::new(runtime, spec)?;
     bucket.map_or_else(|| layer.plan(batch), |bucket| layer.plan_in(bucket, batch))
 }
 
-/// The bytes at one index of the first axis.
-fn entry(tensor: &HostTensor, index: usize) -> &[u8] {
-    let bytes = tensor.bytes().len() / tensor.shape()[0];
-    &tensor.bytes()[index * bytes..][..bytes]
+/// States as the pool holds them, from those of a case, or the other way round.
+fn as_stored(case: &LinearCase, states: HostTensor) -> Result<HostTensor> {
+    if case.staging.contains(&Transposed) { states.transposed() } else { Ok(states) }
 }
 
-/// A tensor with `leading` in place of the first axis. It is poison, but for the entries that are
-/// moved there `(from, to)`.
-fn scatter(
-    tensor: &HostTensor,
-    leading: &[usize],
-    moves: impl IntoIterator<Item = (usize, usize)>,
-) -> Result<HostTensor> {
-    let shape = [leading, &tensor.shape()[1..]].concat();
-    let mut bytes = HostTensor::poison(tensor.dtype(), &shape)?.bytes().to_vec();
-    for (from, to) in moves {
-        let entry = entry(tensor, from);
-        bytes[to * entry.len()..][..entry.len()].copy_from_slice(entry);
-    }
-    HostTensor::from_bytes(tensor.dtype(), &shape, bytes)
+/// The rows of these slots of a pool.
+fn rows_of(pool: Place, slots: impl Iterator<Item = usize>) -> impl Iterator<Item = [usize; 3]> {
+    let [_, heads, rows, _] = pool.shape;
+    slots.flat_map(move |slot| (0..heads * rows).map(move |row| [slot, row / rows, row % rows]))
 }

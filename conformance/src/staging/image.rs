@@ -3,12 +3,12 @@
 use std::{collections::BTreeSet, ops::Range};
 
 use heedful::{
-    DType, Device, Error, Result, Tensor, TensorMut,
+    DType, Device, Result, Tensor, TensorMut,
     hal::{DeviceError, Memory, View, ViewMut},
 };
 
-use super::{Staging, TokenMap};
-use crate::{HostTensor, ensure};
+use super::Staging;
+use crate::{HostTensor, ensure, host_tensor::POISON};
 
 /// Unused bytes at each end of a buffer. So many keep any alignment that a device may like.
 const GUARD_BYTES: usize = 256;
@@ -66,13 +66,6 @@ impl Place {
         self.byte_strides[0]
     }
 
-    /// The same elements, with the second and third axes swapped.
-    pub fn transposed(mut self) -> Self {
-        self.shape.swap(1, 2);
-        self.byte_strides.swap(1, 2);
-        self
-    }
-
     /// Puts the tensors in one buffer, taking turns at each index of `axis`, which is 0 or 1.
     pub fn interleave(places: &mut [Self], axis: usize) {
         let align = places.iter().map(|place| alignment(place.dtype)).max().unwrap_or(1);
@@ -101,6 +94,23 @@ impl Place {
         TensorMut::strided(view, self.dtype, &self.device_shape(), &self.strides())
     }
 
+    /// How many elements a byte of the buffer lies after the tensor's first.
+    pub fn element_at(&self, byte: usize) -> i64 {
+        (byte as i64 - self.first_byte as i64).div_euclid(self.dtype.size() as i64)
+    }
+
+    /// A buffer of poison, with the tensor's first rows at these indices.
+    pub fn holding(
+        self,
+        tensor: &HostTensor,
+        rows: impl Iterator<Item = [usize; 3]>,
+        staging: &BTreeSet<Staging>,
+    ) -> Result<(Self, Image)> {
+        let mut image = Image::new([&self], POISON, staging)?;
+        image.store(&self, rows, tensor);
+        Ok((self, image))
+    }
+
     fn device_shape(&self) -> [usize; 4] {
         let [outer, a, b, c] = self.shape;
         [self.skipped + outer, a, b, c]
@@ -114,7 +124,7 @@ impl Place {
         self.skipped.saturating_mul(self.outer_stride())
     }
 
-    fn strides(&self) -> [usize; 4] {
+    pub fn strides(&self) -> [usize; 4] {
         self.byte_strides.map(|bytes| bytes / self.dtype.size())
     }
 
@@ -180,20 +190,16 @@ impl Image {
         &mut self.bytes[place.row(index)]
     }
 
-    /// Copies in a packed `[tokens, heads, dim]` tensor.
-    pub fn store_tokens(&mut self, place: &Place, map: &TokenMap, tensor: &HostTensor) {
-        let indices = (0..map.spans.len()).flat_map(|seq| map.indices(seq, place.shape[2]));
-        for (row, index) in indices.enumerate() {
-            self.row_mut(place, index).copy_from_slice(tensor.row(row));
-        }
-    }
-
-    /// Copies in a tensor's first rows, as many as the place has.
-    pub fn store_in_order(&mut self, place: &Place, tensor: &HostTensor) {
-        let [rows, tokens, heads, _] = place.shape;
-        for row in 0..rows * tokens * heads {
-            let index = [row / heads / tokens, row / heads % tokens, row % heads];
-            self.row_mut(place, index).copy_from_slice(tensor.row(row));
+    /// Copies a tensor's first rows to these indices.
+    pub fn store(
+        &mut self,
+        place: &Place,
+        rows: impl Iterator<Item = [usize; 3]>,
+        tensor: &HostTensor,
+    ) {
+        for (row, index) in rows.enumerate() {
+            let target = self.row_mut(place, index);
+            target.copy_from_slice(&tensor.bytes()[row * target.len()..][..target.len()]);
         }
     }
 
@@ -207,32 +213,12 @@ impl Image {
         self.skipped..self.skipped.saturating_add(self.bytes.len())
     }
 
-    /// Downloads a buffer that began as this image, and gives the bytes of the `written` rows.
-    ///
-    /// Fails if any other byte has changed.
-    pub fn written_rows<D: Device>(
-        &self,
-        device: &D,
-        buffer: &D::Buffer,
-        (name, place): (&str, &Place),
-        written: impl Iterator<Item = [usize; 3]>,
-    ) -> Result<Vec<u8>> {
-        let (mut after, mut rows) = (self.clone(), Vec::new());
-        device.read(View::new(&**buffer).slice(self.on_device())?, &mut after.bytes)?;
-        for index in written {
-            rows.extend_from_slice(after.row(place, index));
-            after.row_mut(place, index).copy_from_slice(self.row(place, index));
-        }
-        if after.bytes == self.bytes {
-            return Ok(rows);
-        }
-        let byte = after.bytes.iter().zip(&self.bytes).take_while(|(a, b)| a == b).count();
-        let element = (byte as i64 - place.first_byte as i64).div_euclid(place.dtype.size() as i64);
-        Err(Error::SelfCheck(format!(
-            "memory that must be left alone was written, {element} elements from the start of \
-             {name}, whose shape is {:?} and whose strides are {:?}",
-            place.shape,
-            place.strides()
-        )))
+    pub fn download<D: Device>(&mut self, device: &D, buffer: &D::Buffer) -> Result<()> {
+        Ok(device.read(View::new(&**buffer).slice(self.on_device())?, &mut self.bytes)?)
+    }
+
+    pub fn first_difference(&self, other: &Self) -> Option<usize> {
+        let position = || self.bytes.iter().zip(&other.bytes).position(|(a, b)| a != b);
+        if self.bytes == other.bytes { None } else { position() }
     }
 }

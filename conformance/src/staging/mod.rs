@@ -1,5 +1,6 @@
 //! Puts a case's tensors in device memory the way that real callers hold them, with poison between.
 
+mod guarded;
 mod image;
 mod kinds;
 mod outputs;
@@ -7,13 +8,17 @@ mod tokens;
 
 use std::collections::BTreeSet;
 
+pub(crate) use guarded::Guarded;
 use heedful::{Bucket, Device, Inputs, KvLayout, Result};
 pub(crate) use image::{Image, Place};
 pub use kinds::Staging;
 pub(crate) use outputs::StagedOutputs;
 pub(crate) use tokens::TokenMap;
 
-use crate::{Case, HostTensor, host_tensor::POISON};
+use crate::{
+    Case, HostTensor,
+    host_tensor::{POISON, in_order},
+};
 
 /// The capacities of [`Staging::RoomyBucket`], which every drawn batch fits.
 pub(crate) const ROOMY_SEQS: usize = 8;
@@ -57,7 +62,7 @@ impl<'a, D: Device> StagedInputs<'a, D> {
             images.push(image);
             Ok(Some((place, images.len() - 1)))
         };
-        let per_head = |tensor: &HostTensor| stage_unsplit(tensor, 1, staging);
+        let per_head = |tensor: &HostTensor| stage_in_order(tensor, [1, 1, 1], staging);
         let per_score = |tensor: &HostTensor| stage_scores(tensor, &queries, staging);
         let per_token = |tensor: &HostTensor| stage_tokens(tensor, &queries, staging);
         let per_key = |tensor: &HostTensor| stage_scales(tensor, case, keys.as_ref());
@@ -134,8 +139,8 @@ fn stage_qkv(
     let tensors = [(&case.q, Some(queries)), (&case.k, keys), (&case.v, keys)];
     for ((place, buffer), (tensor, map)) in located.into_iter().zip(tensors) {
         match map {
-            Some(map) => images[buffer].store_tokens(&place, map, tensor),
-            None => store_cache(&mut images[buffer], &place, case, tensor),
+            Some(map) => images[buffer].store(&place, map.all_indices(place.shape[2]), tensor),
+            None => images[buffer].store(&place, cache_rows(case, place), tensor),
         }
     }
     Ok(located)
@@ -168,9 +173,12 @@ pub(crate) fn far_pages(case: &Case) -> usize {
     u32::MAX as usize / k.min(v) + 1
 }
 
-fn store_cache(image: &mut Image, place: &Place, case: &Case, cache: &HostTensor) {
+/// The indices of a cache's rows, in the order in which its case holds them.
+fn cache_rows(case: &Case, place: Place) -> impl Iterator<Item = [usize; 3]> {
     let head_major = case.paged == Some(KvLayout::HeadMajor);
-    image.store_in_order(&if head_major { place.transposed() } else { *place }, cache);
+    let [pages, page_size, heads, _] = place.shape;
+    let extent = if head_major { [pages, heads, page_size] } else { [pages, page_size, heads] };
+    in_order(extent).map(move |[page, a, b]| if head_major { [page, b, a] } else { [page, a, b] })
 }
 
 fn stage_scores(
@@ -181,7 +189,7 @@ fn stage_scores(
     let heads = tensor.shape()[1];
     let repeats = || (heads..tensor.rows()).all(|row| tensor.row(row) == tensor.row(row % heads));
     if staging.contains(&Staging::Broadcast) && tensor.rows() > 0 && repeats() {
-        return stage_unsplit(tensor, heads, staging);
+        return stage_in_order(tensor, [1, 1, heads], staging);
     }
     stage_tokens(tensor, queries, staging)
 }
@@ -193,7 +201,9 @@ fn stage_scales(
     keys: Option<&TokenMap>,
 ) -> Result<(Place, Image)> {
     match keys {
-        Some(_) if scales.shape()[0] == 1 => stage_unsplit(scales, scales.rows(), &case.staging),
+        Some(_) if scales.shape()[0] == 1 => {
+            stage_in_order(scales, [1, 1, scales.rows()], &case.staging)
+        }
         Some(keys) => stage_tokens(scales, keys, &case.staging),
         None => stage_cache(case, scales),
     }
@@ -202,32 +212,26 @@ fn stage_scales(
 /// Stages a cache or its scales in a buffer of their own.
 pub(crate) fn stage_cache(case: &Case, tensor: &HostTensor) -> Result<(Place, Image)> {
     let place = cache_place(case, tensor);
-    let mut image = Image::new([&place], POISON, &case.staging)?;
-    store_cache(&mut image, &place, case, tensor);
-    Ok((place, image))
+    place.holding(tensor, cache_rows(case, place), &case.staging)
 }
 
-/// Stages a packed `[tokens, heads, dim]` tensor where `map` puts its tokens.
-fn stage_tokens(
+/// Stages a packed `[tokens, heads, dim]` or `[tokens, dim]` tensor where `map` puts its tokens.
+pub(crate) fn stage_tokens(
     tensor: &HostTensor,
     map: &TokenMap,
     staging: &BTreeSet<Staging>,
 ) -> Result<(Place, Image)> {
-    let shape = map.shape(tensor.shape()[1], tensor.row_len());
-    let place = Place::of_tokens(tensor.dtype(), shape, staging);
-    let mut image = Image::new([&place], POISON, staging)?;
-    image.store_tokens(&place, map, tensor);
-    Ok((place, image))
+    let heads = if let [_, heads, _] = *tensor.shape() { heads } else { 1 };
+    let place = Place::of_tokens(tensor.dtype(), map.shape(heads, tensor.row_len()), staging);
+    place.holding(tensor, map.all_indices(heads), staging)
 }
 
-/// Stages a tensor's first `rows` rows as `[1, 1, rows, ..]`.
-fn stage_unsplit(
+/// Stages as many of a tensor's first rows as three outer axes of these sizes hold.
+pub(crate) fn stage_in_order(
     tensor: &HostTensor,
-    rows: usize,
+    [a, b, c]: [usize; 3],
     staging: &BTreeSet<Staging>,
 ) -> Result<(Place, Image)> {
-    let place = Place::of_tokens(tensor.dtype(), [1, 1, rows, tensor.row_len()], staging);
-    let mut image = Image::new([&place], POISON, staging)?;
-    image.store_in_order(&place, tensor);
-    Ok((place, image))
+    let place = Place::of_tokens(tensor.dtype(), [a, b, c, tensor.row_len()], staging);
+    place.holding(tensor, in_order([a, b, c]), staging)
 }

@@ -4,22 +4,15 @@ use std::collections::BTreeSet;
 
 use heedful::{DType, Device, Outputs, Result};
 
-use super::{Image, Place, Staging};
-use crate::{HostTensor, Results};
+use super::{Guarded, Image, Place, Staging};
+use crate::Results;
 
 /// What outputs hold before a run: huge or NaN in every type, and unlike the inputs' poison.
 const UNWRITTEN: u8 = 0x7F;
 
 pub(crate) struct StagedOutputs<D: Device> {
-    dtype: DType,
     out: Guarded<D>,
     lse: Guarded<D>,
-}
-
-struct Guarded<D: Device> {
-    place: Place,
-    before: Image,
-    buffer: D::Buffer,
 }
 
 impl<D: Device> StagedOutputs<D> {
@@ -30,17 +23,16 @@ impl<D: Device> StagedOutputs<D> {
         shape: [usize; 4],
         staging: &BTreeSet<Staging>,
     ) -> Result<Self> {
-        let guarded = |dtype, dim| -> Result<_> {
+        let guarded = |dtype, dim| {
             let place = Place::of_tokens(dtype, [shape[0], shape[1], shape[2], dim], staging);
-            let before = Image::new([&place], UNWRITTEN, staging)?;
-            Ok(Guarded { buffer: before.upload(device)?, place, before })
+            Guarded::new(device, (place, Image::new([&place], UNWRITTEN, staging)?))
         };
-        Ok(Self { dtype, out: guarded(dtype, shape[3])?, lse: guarded(DType::F32, 1)? })
+        Ok(Self { out: guarded(dtype, shape[3])?, lse: guarded(DType::F32, 1)? })
     }
 
     pub fn outputs(&mut self, with_lse: bool) -> Result<Outputs<'_, D::Memory>> {
-        let outputs = Outputs::new(self.out.place.tensor_mut(&mut *self.out.buffer)?);
-        let lse = self.lse.place.tensor_mut(&mut *self.lse.buffer)?.select(3, 0)?;
+        let outputs = Outputs::new(self.out.view_mut()?);
+        let lse = self.lse.view_mut()?.select(3, 0)?;
         Ok(if with_lse { outputs.lse(lse) } else { outputs })
     }
 
@@ -50,14 +42,11 @@ impl<D: Device> StagedOutputs<D> {
         device: &D,
         rows: impl Fn() -> I,
     ) -> Result<Results> {
-        let bytes = |name, Guarded { place, before, buffer }: &Guarded<D>| {
-            before.written_rows(device, buffer, (name, place), rows())
-        };
         let [_, _, heads, dim] = self.out.place.shape;
         let shape = [rows().count() / heads, heads, dim];
         Ok(Results {
-            out: HostTensor::from_bytes(self.dtype, &shape, bytes("out", &self.out)?)?,
-            lse: HostTensor::from_bytes(DType::F32, &shape[..2], bytes("lse", &self.lse)?)?,
+            out: self.out.download(device, "out", rows(), &shape)?,
+            lse: self.lse.download(device, "lse", rows(), &shape[..2])?,
         })
     }
 }

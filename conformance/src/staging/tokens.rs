@@ -46,6 +46,11 @@ impl TokenMap {
         [self.rows, self.width, heads, dim]
     }
 
+    /// The [`indices`](Self::indices) of all sequences.
+    pub fn all_indices(&self, heads: usize) -> impl Iterator<Item = [usize; 3]> {
+        (0..self.spans.len()).flat_map(move |seq| self.indices(seq, heads))
+    }
+
     /// The `[row, token, head]` of each of a sequence's rows, in the order of a packed tensor.
     pub fn indices(&self, seq: usize, heads: usize) -> impl Iterator<Item = [usize; 3]> + use<> {
         let Span { row, start, len } = self.spans[seq];

@@ -6,7 +6,7 @@
 use heedful::{DType, KvFormat, KvLayout, Spec};
 
 use super::real_sizes;
-use crate::{CaseSequence, Recipe, Staging, Values, strategies::SWITCHES};
+use crate::{CaseSequence, Recipe, Staging, Values, descend::descend, strategies::SWITCHES};
 
 /// Tries that reuse the failing case's programs, and tries that may compile new ones.
 const MAX_BATCH_TRIES: usize = 300;
@@ -23,37 +23,11 @@ const KEYS_PER_TRY: usize = 1 << 12;
 type Edits = Vec<Box<dyn Fn(&mut Recipe)>>;
 
 pub(super) fn smallest(mut recipe: Recipe, mut fails: impl FnMut(&Recipe) -> bool) -> Recipe {
-    descend(&mut recipe, batch_edits, MAX_BATCH_TRIES, &mut fails);
-    descend(&mut recipe, |_| spec_edits(), MAX_SPEC_TRIES, &mut fails);
-    descend(&mut recipe, batch_edits, MAX_BATCH_TRIES, &mut fails);
+    descend(&mut recipe, batch_edits, (MAX_BATCH_TRIES, cost), &mut fails);
+    descend(&mut recipe, |_| spec_edits(), (MAX_SPEC_TRIES, cost), &mut fails);
+    descend(&mut recipe, batch_edits, (MAX_BATCH_TRIES, cost), &mut fails);
     let mut fitted = recipe.clone();
     if fitted.staging.remove(&Staging::RoomyBucket) && fails(&fitted) { fitted } else { recipe }
-}
-
-/// Repeats each edit while the failure stays, until none helps or the tries run out.
-fn descend(
-    recipe: &mut Recipe,
-    edits: fn(&Recipe) -> Edits,
-    mut tries: usize,
-    fails: &mut impl FnMut(&Recipe) -> bool,
-) {
-    let mut before = None;
-    while before.replace(recipe.clone()).as_ref() != Some(recipe) {
-        for edit in edits(recipe) {
-            while tries > 0 {
-                let mut smaller = recipe.clone();
-                edit(&mut smaller);
-                if smaller == *recipe {
-                    break;
-                }
-                tries = tries.saturating_sub(cost(&smaller));
-                if !fails(&smaller) {
-                    break;
-                }
-                *recipe = smaller;
-            }
-        }
-    }
 }
 
 fn cost(recipe: &Recipe) -> usize {

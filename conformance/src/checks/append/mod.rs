@@ -11,8 +11,7 @@ use heedful::{
 use crate::{
     Case, HostTensor, Staging,
     case::{Address, Side},
-    host_tensor::POISON,
-    staging::{Image, Place, ROOMY_TOKENS, far_pages, stage_cache},
+    staging::{Guarded, Image, Place, ROOMY_TOKENS, far_pages, stage_cache, stage_in_order},
 };
 
 /// One step's appends.
@@ -23,14 +22,6 @@ struct Appends<'a, D: Backend> {
     plan: AppendPlan<D>,
     /// Each token that is not skipped, with its page and its index in the page.
     written: Vec<(usize, [usize; 2])>,
-}
-
-/// A cache or its scales on the device, and what it held before.
-struct Target<D: Backend> {
-    name: String,
-    place: Place,
-    before: Image,
-    buffer: D::Buffer,
 }
 
 pub(super) fn check<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Result<()> {
@@ -66,27 +57,24 @@ impl<D: Backend> Appends<'_, D> {
         let (Self { case, spec, device, .. }, is_k) = (self, side.name == "k");
         let dim = if is_k { spec.head_dim } else { spec.v_head_dim };
         let new = values::draw(spec.dtype, [case.q.shape()[0], spec.kv_heads, dim], side, rng)?;
-        let (new_place, new_image) = stage_new(case, &new)?;
-        let new_buffer = new_image.upload(*device)?;
-        let mut cache = self.stage(format!("{}_cache", side.name), side.elements)?;
+        let staged_new = Guarded::new(*device, stage_new(case, &new)?)?;
+        let stage = |tensor| Guarded::new(*device, stage_cache(case, tensor)?);
+        let mut cache = stage(side.elements)?;
         let old_scales = side
             .scales
             .map(|like| values::draw_scales(like, case.shares_scales(like), side, rng))
             .transpose()?;
-        let scales =
-            old_scales.as_ref().map(|old| self.stage(format!("{}_scales", side.name), old));
-        let mut scales = scales.transpose()?;
+        let mut scales = old_scales.as_ref().map(stage).transpose()?;
 
-        let target = cache.place.tensor_mut(&mut *cache.buffer)?;
         let mut tensors =
-            AppendTensors::new(new_place.tensor(&*new_buffer)?, target).scale(side.scale);
+            AppendTensors::new(staged_new.view()?, cache.view_mut()?).scale(side.scale);
         if let Some(scales) = &mut scales {
-            tensors = tensors.scales(scales.place.tensor_mut(&mut *scales.buffer)?);
+            tensors = tensors.scales(scales.view_mut()?);
         }
         let (keys, values) = if is_k { (Some(tensors), None) } else { (None, Some(tensors)) };
         self.plan.write(keys, values)?;
 
-        let stored = self.written_rows(&cache)?;
+        let stored = self.written_rows(&format!("{}_cache", side.name), &cache)?;
         let used_scales =
             old_scales.zip(scales).map(|(old, scales)| self.used_scales(side, &new, &old, &scales));
         let used_scales = used_scales.transpose()?;
@@ -107,16 +95,17 @@ impl<D: Backend> Appends<'_, D> {
         side: Side<'_>,
         new: &HostTensor,
         old: &HostTensor,
-        target: &Target<D>,
+        target: &Guarded<D>,
     ) -> Result<Vec<Vec<f32>>> {
-        let (case, kv_heads) = (self.case, self.spec.kv_heads);
+        let (case, kv_heads, name) =
+            (self.case, self.spec.kv_heads, format!("{}_scales", side.name));
         let [pages, page_size, heads] = case.extent(old);
         if [pages, page_size] != case.extent(side.elements)[..2] {
-            target.read(self.device, std::iter::empty())?;
+            target.download(self.device, &name, std::iter::empty(), &[0])?;
             let given = |(_, address)| old.values(case.row_at(old, address)).collect();
             return Ok(self.rows(kv_heads).map(given).collect());
         }
-        let (computed, sharing) = (self.written_rows(target)?, kv_heads / heads);
+        let (computed, sharing) = (self.written_rows(&name, target)?, kv_heads / heads);
         let mut used = Vec::new();
         for (row, (token, [page, index, head])) in self.rows(heads).enumerate() {
             let scales: Vec<_> = computed.values(row).collect();
@@ -137,22 +126,10 @@ impl<D: Backend> Appends<'_, D> {
         })
     }
 
-    fn written_rows(&self, target: &Target<D>) -> Result<HostTensor> {
+    fn written_rows(&self, name: &str, target: &Guarded<D>) -> Result<HostTensor> {
         let [_, _, heads, len] = target.place.shape;
-        let bytes = target.read(self.device, self.rows(heads).map(|(_, address)| address))?;
-        HostTensor::from_bytes(target.place.dtype, &[self.written.len() * heads, len], bytes)
-    }
-
-    fn stage(&self, name: String, tensor: &HostTensor) -> Result<Target<D>> {
-        let (place, before) = stage_cache(self.case, tensor)?;
-        Ok(Target { name, place, buffer: before.upload(self.device)?, before })
-    }
-}
-
-impl<D: Backend> Target<D> {
-    /// The bytes of these rows. Fails if any other byte has changed.
-    fn read(&self, device: &D, rows: impl Iterator<Item = Address>) -> Result<Vec<u8>> {
-        self.before.written_rows(device, &self.buffer, (&self.name, &self.place), rows)
+        let rows = self.rows(heads).map(|(_, address)| address);
+        target.download(self.device, name, rows, &[self.written.len() * heads, len])
     }
 }
 
@@ -170,12 +147,9 @@ fn draw_slots(tokens: usize, held: usize, rng: &mut Rng) -> Vec<i64> {
 
 /// A padded case gets its new tokens in two rows, if they divide.
 fn stage_new(case: &Case, new: &HostTensor) -> Result<(Place, Image)> {
-    let [tokens, heads, dim] = [0, 1, 2].map(|axis| new.shape()[axis]);
+    let [tokens, heads] = [0, 1].map(|axis| new.shape()[axis]);
     let padded = [Staging::PaddedLeft, Staging::PaddedRight, Staging::Scattered];
     let in_rows = padded.iter().any(|staging| case.staging.contains(staging));
     let rows = if in_rows && tokens.is_multiple_of(2) { 2 } else { 1 };
-    let place = Place::of_tokens(new.dtype(), [rows, tokens / rows, heads, dim], &case.staging);
-    let mut image = Image::new([&place], POISON, &case.staging)?;
-    image.store_in_order(&place, new);
-    Ok((place, image))
+    stage_in_order(new, [rows, tokens / rows, heads], &case.staging)
 }
