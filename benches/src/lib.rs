@@ -7,15 +7,7 @@ pub mod replay;
 pub mod speed;
 pub mod trace;
 
-use std::{fmt::Display, ops::RangeInclusive};
-
-use heedful::{Error, KvTypes, Result, Spec};
-
-fn within<T: PartialOrd + Display>(field: &str, value: T, range: RangeInclusive<T>) -> Result<()> {
-    let (min, max) = (range.start(), range.end());
-    let refusal = || Error::Invalid(format!("{field} is {value}, but must be from {min} to {max}"));
-    range.contains(&value).then_some(()).ok_or_else(refusal)
-}
+use heedful::{KvTypes, Spec};
 
 /// The size of one key and its value in all the KV heads. In the latent form, V is a part of K.
 fn key_bytes(spec: &Spec, latent: bool) -> usize {

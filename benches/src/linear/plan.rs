@@ -31,14 +31,6 @@ impl<D: Backend> LinearPlan<D> {
         })
     }
 
-    /// Refuses a spec that the device cannot serve, and compiles nothing.
-    pub fn admit(runtime: &Runtime<D>, spec: LinearSpec) -> Result<()> {
-        match spec {
-            LinearSpec::DeltaRule(spec) => Recurrence::new(runtime, spec).map(drop),
-            LinearSpec::CausalConv(spec) => Recurrence::new(runtime, spec).map(drop),
-        }
-    }
-
     /// `inputs` are those [by token](LinearSpec::by_token), as `[rows, tokens, heads, dim]`, and
     /// then the [weights](LinearSpec::weights), as `[heads, dim]`.
     pub fn run<'a>(

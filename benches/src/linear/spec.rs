@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use heedful::{
     AnySpec, DType, Device, DeviceTensor, Result,
-    linear::{ConvSpec, DeltaSpec, Gate, check_spec},
+    linear::{ConvSpec, DeltaSpec, Gate},
     model::LinearLayers,
     parse_json,
 };
@@ -49,13 +49,6 @@ impl LinearSpec {
             _ => Err(format!(
                 "operation is {operation}, but must be attention, delta_rule or causal_conv"
             )),
-        }
-    }
-
-    pub fn check(&self) -> Result<()> {
-        match self {
-            Self::DeltaRule(spec) => check_spec(spec),
-            Self::CausalConv(spec) => check_spec(spec),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Sizes a replay's caches and tensors, and refuses before allocating what would not fit.
 
 use heedful::{
-    Error, Result,
+    Result, bail,
     model::{Kind, Model},
 };
 
@@ -49,11 +49,11 @@ pub fn allot(model: &Model, demand: &Demand, report: &Report, options: &Options)
     if plans + tensors + caches + spare > limit {
         let [limit, caches, passes] =
             [limit, caches + spare, plans + tensors].map(|bytes| bytes.div_ceil(1 << 20));
-        return Err(Error::Invalid(format!(
+        bail!(
             "max_memory is {limit} MiB, but one cache for each kind of layer takes {caches} MiB, \
              and passes of up to {tokens} tokens take {passes} MiB: raise it, or replay fewer \
              requests or with a smaller budget"
-        )));
+        );
     }
     // A dry run has no tensors at all.
     let affordable = (limit - plans - spare).checked_div(tensors + caches).unwrap_or(0);

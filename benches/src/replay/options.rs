@@ -1,14 +1,12 @@
 //! What a replay can be told.
 
 use heedful::{
-    Bucket, Error, KvFormat, KvTypes, Result,
+    Bucket, KvFormat, KvTypes, Result, Spec, bail,
     bucket::{BucketSet, CostModel, Ladder},
-    limits::{MAX_KEYS, MAX_PAGES, MAX_SEQS, MAX_TOKENS},
+    limits::{MAX_KEYS, MAX_PAGES, MAX_SEQS, MAX_TOKENS, check_range},
     model::Model,
     prefill::Layout,
 };
-
-use crate::within;
 
 /// The settings of a replay.
 #[derive(Debug, Clone, PartialEq)]
@@ -103,23 +101,19 @@ impl Options {
         let mut types = model.kinds().iter().map(|kind| KvTypes::of(&kind.spec));
         let quantized = types.find(|it| [it.k.format, it.v.format] != [KvFormat::Elements; 2]);
         if let Some(types) = quantized.filter(|_| model.is_encoder()) {
-            let message = format!("kv_dtype is {types}, but an encoder has no cache to quantize");
-            return Err(Error::Invalid(message));
+            bail!("kv_dtype is {types}, but an encoder has no cache to quantize");
         }
         let page_size = (!model.is_encoder()).then_some(self.page_size);
-        model.map_specs(|mut spec| {
-            spec.page_size = page_size;
-            spec
-        })
+        model.map_specs(|spec| Spec { page_size, ..spec })
     }
 
     fn check(&self) -> Result<()> {
-        within("max_batch_tokens", self.max_batch_tokens, 1..=MAX_TOKENS)?;
-        within("max_seqs", self.max_seqs, 1..=MAX_SEQS)?;
-        within("page_size", self.page_size, 1..=MAX_KEYS)?;
-        within("block_tokens", self.block_tokens, 1..=MAX_KEYS)?;
-        within("pages", self.pages.unwrap_or(1), 1..=MAX_PAGES)?;
-        within("rate", self.rate, 1e-6..=f64::INFINITY)?;
-        within("tokens_per_s", self.tokens_per_s, 1e-6..=1e12)
+        check_range("max_batch_tokens", self.max_batch_tokens, 1..=MAX_TOKENS)?;
+        check_range("max_seqs", self.max_seqs, 1..=MAX_SEQS)?;
+        check_range("page_size", self.page_size, 1..=MAX_KEYS)?;
+        check_range("block_tokens", self.block_tokens, 1..=MAX_KEYS)?;
+        check_range("pages", self.pages.unwrap_or(1), 1..=MAX_PAGES)?;
+        check_range("rate", self.rate, 1e-6..=f64::INFINITY)?;
+        check_range("tokens_per_s", self.tokens_per_s, 1e-6..=1e12)
     }
 }

@@ -14,7 +14,7 @@ use super::{
 };
 
 /// The results of a replay.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Report {
     /// Requests in the trace, empty ones included.
     pub requests: usize,
@@ -81,36 +81,7 @@ impl Report {
         bucket_set: BucketSet,
         layout: Option<Layout>,
     ) -> Result<Self> {
-        let mut report = Self {
-            requests: schedule.requests(),
-            steps: 0,
-            prompt_tokens: 0,
-            cached_prompt_tokens: 0,
-            decode_keys: 0,
-            shared_decode_keys: 0,
-            decode_tokens: 0,
-            padded_prompt_tokens: 0,
-            padded_decode_tokens: 0,
-            keys: 0,
-            padded_keys: 0,
-            latency: None,
-            merged_groups: 0,
-            padded_groups: 0,
-            prefill_cost: 0.0,
-            decode_cost: 0.0,
-            bucket_set,
-            buckets_used: BTreeMap::new(),
-            peak_pages: Vec::new(),
-            peak_states: 0,
-            caches: 0,
-            programs_compiled: 0,
-            disk_hits: 0,
-            compiles_after_warm_up: 0,
-            compile_time: Duration::ZERO,
-            spot_checks: 0,
-            worst_share_of_tolerance: 0.0,
-            step_times: Times::default(),
-        };
+        let mut report = Self { requests: schedule.requests(), bucket_set, ..Self::default() };
         for step in schedule.steps() {
             report.count_step(&step, &pass::split(&step, &report.bucket_set, layout)?);
             let decoding = step.decodes.iter().map(|chunk| chunk.request);

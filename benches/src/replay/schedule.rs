@@ -4,8 +4,9 @@
 //! layout of prefill, and those are compared on equal terms.
 
 use heedful::{
-    Bucket, Error, Result,
+    Bucket, Result,
     bucket::CostModel,
+    ensure,
     limits::MAX_PAGES,
     model::{Kind, Layer, Model, TokenLimits},
 };
@@ -197,12 +198,12 @@ fn limit(
     sizes: impl Iterator<Item = usize>,
 ) -> Result<usize> {
     let (largest, number) = sizes.zip(1usize..).max().unwrap_or_default();
-    match given {
-        Some(limit) if limit < largest => Err(Error::Invalid(format!(
-            "{name} is {limit}, but request {number} of the trace needs {largest} {unit}"
-        ))),
-        _ => Ok(given.unwrap_or(largest.max(1))),
-    }
+    let limit = given.unwrap_or(largest.max(1));
+    ensure!(
+        limit >= largest,
+        "{name} is {limit}, but request {number} of the trace needs {largest} {unit}"
+    );
+    Ok(limit)
 }
 
 pub fn first_layer<'a>(model: &'a Model, kind: &Kind) -> &'a Layer {

@@ -68,7 +68,8 @@ pub struct Change {
 }
 
 /// What a difference from the baseline amounts to.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Verdict {
     /// Faster by more than the noise.
     Faster,
@@ -78,18 +79,6 @@ pub enum Verdict {
     Noise,
     /// No difference is plain, but the noise is unknown, or could hide one.
     Unknown,
-}
-
-impl Verdict {
-    /// One word for it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Faster => "faster",
-            Self::Slower => "slower",
-            Self::Noise => "noise",
-            Self::Unknown => "unknown",
-        }
-    }
 }
 
 impl Baseline {

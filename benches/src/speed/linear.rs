@@ -1,8 +1,9 @@
 //! The delta rule and its convolution as work to time.
 
 use heedful::{
-    Backend, DeviceTensor, Error, Result, Runtime,
-    linear::{StateBatch, StateSequence},
+    AnySpec, Backend, DeviceTensor, Result, Runtime, ensure,
+    limits::check_range,
+    linear::{StateBatch, StateSequence, check_spec},
     parse_json,
 };
 use heedful_conformance::{Comparison, HostTensor, compare_out, linear::LinearCase};
@@ -16,7 +17,6 @@ use super::{
 use crate::{
     linear::{Input, LinearInputs, LinearPlan, LinearSpec},
     noise::{Noise, Row, download},
-    within,
 };
 
 /// Sampling stops after this many parts of the output, or once the reference has had these tokens.
@@ -36,15 +36,16 @@ pub(super) struct LinearWork {
 
 impl LinearWork {
     pub fn new(spec: LinearSpec, layers: usize, seqs: Vec<[usize; 2]>) -> Result<Self> {
-        spec.check()?;
+        check_spec(&AnySpec::from(spec))?;
         sizes::check(layers, &seqs)?;
-        if let Some(index) = seqs.iter().position(|[tokens, keys]| tokens > keys) {
-            let seq = seqs[index];
-            let why = format!("seqs[{index}] is {seq:?}, but its keys must include the new tokens");
-            return Err(Error::Invalid(why));
+        for (index, seq @ [tokens, keys]) in seqs.iter().enumerate() {
+            ensure!(
+                tokens <= keys,
+                "seqs[{index}] is {seq:?}, but its keys must include the new tokens"
+            );
         }
         let work = Self { spec, layers, seqs };
-        within("the size of the tensors in bytes", work.tensor_bytes(), 0..=MAX_TENSOR_BYTES)?;
+        check_range("the size of the tensors in bytes", work.tensor_bytes(), 0..=MAX_TENSOR_BYTES)?;
         Ok(work)
     }
 
@@ -199,7 +200,7 @@ impl<D: Backend> Timed<D> for LoadedLinear<D> {
 
 #[cfg(test)]
 mod tests {
-    use heedful::Cpu;
+    use heedful::{Cpu, Error};
     use serde_json::json;
 
     use super::*;

@@ -1,13 +1,12 @@
 //! Any workload's tensors on a device.
 
-use heedful::{Attention, Backend, Error, Result, Runtime, hal::DeviceKind};
+use heedful::{Attention, Backend, Result, Runtime, ensure, hal::DeviceKind};
 use heedful_conformance::Comparison;
 
 use super::{
     Workload, attention::LoadedAttention, host_memory, linear::LoadedLinear, timing::Timed,
     workload::Work,
 };
-use crate::linear::LinearPlan;
 
 /// Room for threads' stacks, plans and the like.
 const SPARE_BYTES: u128 = 32 << 20;
@@ -19,20 +18,17 @@ pub struct LoadedWorkload<D: Backend>(Box<dyn Timed<D>>);
 impl<D: Backend> LoadedWorkload<D> {
     /// Refuses a workload that the device cannot serve or hold, without allocating for it.
     pub fn admit(runtime: &Runtime<D>, workload: &Workload) -> Result<()> {
-        match &workload.work {
-            Work::Attention(work) => drop(Attention::new(runtime, work.spec())?),
-            Work::Linear(work) => LinearPlan::admit(runtime, work.spec())?,
-        }
+        Attention::new(runtime, workload.spec())?;
         let on_host = runtime.device().info().kind != DeviceKind::Accelerator;
         let [tensors, host] = workload.memory();
         let needed = if on_host { tensors } else { 0 } + host + SPARE_BYTES;
-        match host_memory::available_bytes() {
-            Some(available) if needed > available.into() => Err(Error::Invalid(format!(
-                "the step takes {needed} bytes of memory, but only {available} are free: use fewer \
-                 layers or shorter seqs"
-            ))),
-            _ => Ok(()),
-        }
+        let available = host_memory::available_bytes().map_or(u128::MAX, u128::from);
+        ensure!(
+            needed <= available,
+            "the step takes {needed} bytes of memory, but only {available} are free: use fewer \
+             layers or shorter seqs"
+        );
+        Ok(())
     }
 
     /// Allocates and fills the tensors, and compiles the programs.
@@ -61,7 +57,7 @@ impl<D: Backend> LoadedWorkload<D> {
     }
 
     /// Compares samples of the output with the reference, after a [`run`](Self::run). A wrong
-    /// result is an [`Error::SelfCheck`].
+    /// result is an [`Error::SelfCheck`](heedful::Error::SelfCheck).
     pub fn verify(&mut self) -> Result<Comparison> {
         self.0.verify()
     }

@@ -2,11 +2,9 @@
 
 use heedful::{
     Bucket, Result,
-    limits::{MAX_KEYS, MAX_SEQS, MAX_TOKENS},
+    limits::{MAX_KEYS, MAX_SEQS, MAX_TOKENS, check_range},
     model::MAX_LAYERS,
 };
-
-use crate::within;
 
 /// More than any one device holds.
 pub const MAX_TENSOR_BYTES: u128 = 1 << 39;
@@ -18,13 +16,13 @@ pub fn shape(seqs: &[[usize; 2]]) -> Bucket {
 }
 
 pub fn check(layers: usize, seqs: &[[usize; 2]]) -> Result<()> {
-    within("layers", layers, 1..=MAX_LAYERS)?;
-    within("the length of seqs", seqs.len(), 1..=MAX_SEQS)?;
+    check_range("layers", layers, 1..=MAX_LAYERS)?;
+    check_range("the length of seqs", seqs.len(), 1..=MAX_SEQS)?;
     for (index, &[tokens, keys]) in seqs.iter().enumerate() {
-        within(&format!("seqs[{index}][0], the new tokens,"), tokens, 0..=MAX_TOKENS)?;
-        within(&format!("seqs[{index}][1], the keys,"), keys, 0..=MAX_KEYS)?;
+        check_range(&format!("seqs[{index}][0], the new tokens,"), tokens, 0..=MAX_TOKENS)?;
+        check_range(&format!("seqs[{index}][1], the keys,"), keys, 0..=MAX_KEYS)?;
     }
-    within("the sum of new tokens in seqs", shape(seqs).tokens, 1..=MAX_TOKENS)
+    check_range("the sum of new tokens in seqs", shape(seqs).tokens, 1..=MAX_TOKENS)
 }
 
 pub fn one() -> usize {

@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use heedful::{Error, Result};
+use heedful::{Result, ensure};
 use serde_json::Value;
 
 use super::{Request, quoted};
@@ -16,12 +16,11 @@ pub fn check_block_ids(
     for ((Request { prompt_tokens, .. }, ids), number) in requests.iter().zip(block_ids).zip(1u64..)
     {
         let (given, blocks) = (ids.len(), prompt_tokens.div_ceil(block_tokens.max(1)));
-        if given > blocks {
-            return Err(Error::Invalid(format!(
-                "request {number} has {given} hash_ids, but its {prompt_tokens} tokens make only \
-                 {blocks} of the blocks of {block_tokens}"
-            )));
-        }
+        ensure!(
+            given <= blocks,
+            "request {number} has {given} hash_ids, but its {prompt_tokens} tokens make only \
+             {blocks} of the blocks of {block_tokens}"
+        );
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use std::{
 
 use crate::{
     Options,
-    failure::{Failure, Outcome, Status},
+    failure::{Failure, Outcome, Status, refuse},
     output,
 };
 
@@ -28,8 +28,7 @@ pub struct Args {
 pub fn run(args: Args, options: &Options) -> Outcome {
     let passed_on = ["simd", "products"];
     if let Some(flag) = options.given.iter().find(|flag| !passed_on.contains(&flag.as_str())) {
-        let message = format!("--{flag} is not for exec: the program makes that choice itself");
-        return Err(Failure::new(Status::BadInput, message));
+        return refuse(format!("--{flag} is not for exec: the program makes that choice itself"));
     }
     let mut command = Command::new(&args.command[0]);
     command.args(&args.command[1..]).env("HEEDFUL_TORCH", "1").env("HEEDFUL_VLLM", "1");
@@ -86,8 +85,7 @@ fn preload(command: &mut Command, library: &Path) -> Outcome {
         append(command, "LD_LIBRARY_PATH", folder.as_os_str());
         append(command, "LD_PRELOAD", name);
     } else {
-        let message = format!("the loader cannot take the path {library:?}: move the library");
-        return Err(Failure::new(Status::BadInput, message));
+        return refuse(format!("the loader cannot take the path {library:?}: move the library"));
     }
     Ok(())
 }

@@ -141,10 +141,7 @@ impl Row {
     fn run<D: Backend>(&mut self, runtime: &Runtime<D>, out_dir: Option<&mut OutDir>) -> Outcome {
         let case = AnyCase::read(&self.path)?;
         let target = out_dir.as_ref().map(|dir| dir.target_for(&self.path)).transpose()?;
-        let about_case = |error: Error| {
-            let Failure { status, message } = error.into();
-            Failure::new(status, Error::file(&self.path, message))
-        };
+        let about_case = |error| Failure::about(self.path.display(), error);
         let judged = case.run(runtime).map_err(about_case)?;
         let named = judged.results.iter().zip(judged.comparisons);
         self.comparisons.extend(named.filter_map(|((name, _), it)| Some((*name, it?))));

@@ -8,6 +8,7 @@ use std::{ops::Range, path::Path};
 use heedful::{
     Bucket, Result,
     bucket::{BucketSet, Ladder, MAX_BUCKETS},
+    limits::check_range,
     model::Model,
 };
 
@@ -17,7 +18,7 @@ use super::{
     Buckets, Options, Report, buckets, plot,
     schedule::{Schedule, shape},
 };
-use crate::{trace::Request, within};
+use crate::trace::Request;
 
 /// Traffic is never just as it was traced. So other loads count too, each by this share.
 const LIGHTER: (f64, f64) = (0.25, 0.25);
@@ -93,7 +94,7 @@ impl<'a> Traffic<'a> {
     }
 
     fn choose(&self, max_buckets: usize) -> Result<BucketSet> {
-        within("max_buckets", max_buckets, 1..=MAX_BUCKETS)?;
+        check_range("max_buckets", max_buckets, 1..=MAX_BUCKETS)?;
         let Shapes { limits, costs, .. } = self.shapes;
         let from_trace = Options { buckets: Buckets::FromTrace, ..self.options.clone() };
         let usual = buckets::choose(&self.model, &self.schedule, &from_trace)?;

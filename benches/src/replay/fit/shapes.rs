@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, iter::successors};
 use heedful::{
     Bucket, Result,
     bucket::{BucketSet, CostModel},
-    limits::MAX_KEYS,
+    limits::{MAX_KEYS, check_range},
     model::Model,
     prefill::Layout,
 };
@@ -14,7 +14,6 @@ use crate::replay::{
     Options, pass,
     schedule::{Chunk, Schedule, Steps, envelope, shape},
 };
-use crate::within;
 
 /// Sizes are rounded up to this many leading bits, which leaves a few thousand shapes.
 const SIGNIFICANT_BITS: u32 = 5;
@@ -59,8 +58,8 @@ pub struct Load {
 
 impl Shapes {
     pub fn new(model: &Model, schedule: &Schedule, options: &Options, grid: Grid) -> Result<Self> {
-        within("step", grid.tokens, 1..=MAX_KEYS)?;
-        within("block_size", grid.keys, 1..=MAX_KEYS)?;
+        check_range("step", grid.tokens, 1..=MAX_KEYS)?;
+        check_range("block_size", grid.keys, 1..=MAX_KEYS)?;
         let (demand, stated) = (schedule.demand(), schedule.token_limits());
         // An encoder's prompt is never cut, even if it is longer than the budget.
         let uncut = if model.is_encoder() { stated.max_input_tokens() } else { 0 };

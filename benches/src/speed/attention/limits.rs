@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use heedful::{Batch, Error, KeyRanges, KvTypes, Mask, Result, Sequence, Spec, limits::check_spec};
+use heedful::{
+    Batch, Error, KeyRanges, KvTypes, Mask, Result, Sequence, Spec, bail, ensure,
+    limits::{check_range, check_spec},
+};
 
 use super::work::{AttentionWork, Ranges};
 use crate::{
     key_bytes,
     speed::sizes::{self, MAX_TENSOR_BYTES},
-    within,
 };
 
 /// A page's id is held several times over, which counts when pages are tiny.
@@ -26,39 +28,42 @@ impl AttentionWork {
         self.plan_mask().check()?;
         sizes::check(self.layers, &self.seqs)?;
 
+        let ranges = self.key_ranges.as_ref().map(|it| self.ranges_of(it).map(Arc::new));
         self.ranges =
-            self.key_ranges.as_ref().map(|it| self.ranges_of(it).map(Arc::new)).transpose()?;
+            ranges.transpose().map_err(|why| Error::Invalid(format!("key_ranges: {why}")))?;
         let most = self.ranges.as_ref().map(|ranges| ranges.most_per_query());
         self.ranges_per_query = self.ranges_per_query.or(most);
         let spec = self.spec();
         (self.v_head_dim, self.kv_dtype) = (Some(spec.v_head_dim), Some(KvTypes::of(&spec)));
         check_spec(&spec)?;
-        self.check_values().and(self.check_shared_prefix()).map_err(Error::Invalid)?;
+        self.check_values()?;
+        self.check_shared_prefix()?;
 
-        within("the size of the tensors in bytes", self.tensor_bytes(), 0..=MAX_TENSOR_BYTES)?;
-        within("the number of pages", self.table_len(), 0..=MAX_PAGES)?;
+        check_range("the size of the tensors in bytes", self.tensor_bytes(), 0..=MAX_TENSOR_BYTES)?;
+        check_range("the number of pages", self.table_len(), 0..=MAX_PAGES)?;
         let scores = self.most_pairs() * (self.q_heads * self.layers) as u128;
-        within("the number of scores in a step", scores, 0..=MAX_SCORES)?;
+        check_range("the number of scores in a step", scores, 0..=MAX_SCORES)?;
         Ok(self)
     }
 
-    fn check_values(&self) -> Result<(), String> {
+    fn check_values(&self) -> Result<()> {
         for (field, number) in [("scale", self.scale), ("softcap", self.softcap)] {
-            if let Some(number) = number.filter(|number| !number.is_normal() || *number < 0.0) {
-                return Err(format!("{field} is {number}, but must be a positive number"));
-            }
+            let number = number.unwrap_or(1.0);
+            ensure!(
+                number.is_normal() && number > 0.0,
+                "{field} is {number}, but must be a positive number"
+            );
         }
         let (Spec { head_dim, v_head_dim, .. }, KvTypes { k, v }) =
             (self.spec(), KvTypes::of(&self.spec()));
-        if self.latent && (v_head_dim > head_dim || k != v) {
-            return Err(format!(
-                "latent makes V a part of K, but V is {v_head_dim} of {v} and K is {head_dim} of {k}"
-            ));
-        }
+        ensure!(
+            !self.latent || (v_head_dim <= head_dim && k == v),
+            "latent makes V a part of K, but V is {v_head_dim} of {v} and K is {head_dim} of {k}"
+        );
         Ok(())
     }
 
-    fn check_shared_prefix(&self) -> Result<(), String> {
+    fn check_shared_prefix(&self) -> Result<()> {
         let (prefix, spec) = (self.shared_prefix, self.spec());
         let context = self.placed().map(|seq| seq.keys.saturating_sub(seq.tokens)).min();
         let by_position = ![Mask::causal(), Mask::full()].contains(&self.plan_mask())
@@ -79,7 +84,7 @@ impl AttentionWork {
             }
             _ => return Ok(()),
         };
-        Err(format!("shared_prefix is {prefix}, but {rule}"))
+        bail!("shared_prefix is {prefix}, but {rule}")
     }
 
     /// The ranges of each token as they are listed, or those of a pattern that every sequence follows.
@@ -87,15 +92,13 @@ impl AttentionWork {
         let batch = Batch::from_iter(self.placed().map(|seq| Sequence::new(seq.tokens, seq.keys)));
         let as_ranges =
             |ends: &[[usize; 2]]| Vec::from_iter(ends.iter().map(|&[start, end]| start..end));
-        let refuse = |why: String| Err(Error::Invalid(why));
-        let ranges = match pattern {
-            Ranges::Listed(listed) if listed.len() != self.tokens() => refuse(format!(
-                "there are {} entries, but seqs has {} new tokens",
-                listed.len(),
-                self.tokens()
-            )),
+        match pattern {
             Ranges::Listed(listed) => {
-                let mut ranges = KeyRanges::new();
+                let (given, tokens, mut ranges) = (listed.len(), self.tokens(), KeyRanges::new());
+                ensure!(
+                    given == tokens,
+                    "there are {given} entries, but seqs has {tokens} new tokens"
+                );
                 listed.iter().for_each(|of_token| ranges.push(as_ranges(of_token)));
                 Ok(ranges)
             }
@@ -105,21 +108,19 @@ impl AttentionWork {
             Ranges::Spans { spans } => {
                 KeyRanges::from_spans(&batch, &vec![&as_ranges(spans); self.seqs.len()])
             }
-            Ranges::Tree { .. } if self.alibi || self.window_left.or(self.chunk).is_some() => {
-                refuse("parents take no window_left, chunk or alibi".into())
-            }
             Ranges::Tree { parents } => {
-                match self.seqs.iter().position(|seq| seq[0] != parents.len()) {
-                    Some(seq) => refuse(format!(
-                        "parents has {} entries, but seqs[{seq}] has {} new tokens",
-                        parents.len(),
-                        self.seqs[seq][0]
-                    )),
-                    None => KeyRanges::from_parents(&batch, &parents.repeat(self.seqs.len())),
+                let by_position = self.alibi || self.window_left.or(self.chunk).is_some();
+                ensure!(!by_position, "parents take no window_left, chunk or alibi");
+                for (seq, &[tokens, _]) in self.seqs.iter().enumerate() {
+                    ensure!(
+                        tokens == parents.len(),
+                        "parents has {} entries, but seqs[{seq}] has {tokens} new tokens",
+                        parents.len()
+                    );
                 }
+                KeyRanges::from_parents(&batch, &parents.repeat(self.seqs.len()))
             }
-        };
-        ranges.map_err(|error| Error::Invalid(format!("key_ranges: {error}")))
+        }
     }
 
     /// The entries of the block table, of which there are none without a cache.

@@ -3,14 +3,15 @@
 mod plot;
 
 use heedful::{
-    Error, KvTypes, Result,
-    limits::MAX_SEQS,
+    Error, KvTypes, Result, ensure,
+    limits::{MAX_SEQS, check_range},
     model::{Kind, Layer, Model},
 };
 pub use plot::sweep_svg;
+use strum::VariantArray;
 
 use super::{Workload, attention::AttentionWork, linear::LinearWork, workload::Work};
-use crate::{linear::LinearSpec, within};
+use crate::linear::LinearSpec;
 
 /// A step gets layers until they pass any processor's cache, or its arithmetic hides the memory.
 const ENOUGH_BYTES: u128 = 256 << 20;
@@ -87,21 +88,15 @@ impl Sweep {
         let mut add = |kind: &str, sizes: Sizes, work: Result<Work>| {
             let name = format!("{kind}, {}", sizes.words(None).join(", "));
             let work = work.map_err(|why| Error::Invalid(format!("{name}: {why}")))?;
-            points.push(Point {
-                kind: kind.into(),
-                workload: Workload::named(&name, work)?,
-                sizes,
-            });
+            let workload = Workload::named(&name, work)?;
+            points.push(Point { kind: kind.into(), workload, sizes });
             Ok::<_, Error>(())
         };
         for kind in model.kinds() {
             let layers = Vec::from_iter(model.layers().iter().filter(|it| it.kind() == *kind));
+            let name = name_among(kind, model.kinds());
             for &sizes in &grid {
-                add(
-                    &name_among(kind, model.kinds()),
-                    sizes,
-                    sizes.attention(layers[0], layers.len()),
-                )?;
+                add(&name, sizes, sizes.attention(layers[0], layers.len()))?;
             }
         }
         if let Some(linear) = model.linear() {
@@ -130,11 +125,10 @@ impl Sweep {
         cross(&mut grid, &self.new_tokens, |sizes, tokens| sizes.new_tokens = tokens)?;
         cross(&mut grid, &self.keys, |sizes, keys| sizes.keys = keys)?;
         grid.retain(|sizes| sizes.new_tokens.is_none_or(|tokens| tokens <= sizes.keys));
-        if grid.is_empty() {
-            let message =
-                "every point has more new tokens than keys, but keys include the new ones";
-            return Err(Error::Invalid(message.into()));
-        }
+        ensure!(
+            !grid.is_empty(),
+            "every point has more new tokens than keys, but keys include the new ones"
+        );
         Ok(grid)
     }
 }
@@ -145,9 +139,8 @@ fn cross<T: Copy + PartialEq>(
     values: &[T],
     set: fn(&mut Sizes, T),
 ) -> Result<()> {
-    if grid.len().saturating_mul(values.len()) > MAX_POINTS {
-        return Err(Error::Invalid(format!("the sweep has more than {MAX_POINTS} points")));
-    }
+    let points = grid.len().saturating_mul(values.len());
+    ensure!(points <= MAX_POINTS, "the sweep has more than {MAX_POINTS} points");
     if !values.is_empty() {
         for mut sizes in std::mem::take(grid) {
             for (_, &value) in values.iter().enumerate().filter(|(i, v)| !values[..*i].contains(v))
@@ -177,7 +170,7 @@ fn name_among(kind: &Kind, kinds: &[Kind]) -> String {
 }
 
 /// A size that can be swept, in the order that a plot prefers them.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, VariantArray)]
 enum Axis {
     Keys,
     NewTokens,
@@ -188,21 +181,9 @@ enum Axis {
     KvTypes,
 }
 
-impl Axis {
-    const ALL: [Self; 7] = [
-        Self::Keys,
-        Self::NewTokens,
-        Self::BatchSize,
-        Self::HeadDim,
-        Self::PageSize,
-        Self::Threads,
-        Self::KvTypes,
-    ];
-}
-
 impl Sizes {
     fn seqs(&self) -> Result<Vec<[usize; 2]>> {
-        within("the batch size", self.batch_size, 1..=MAX_SEQS)?;
+        check_range("the batch size", self.batch_size, 1..=MAX_SEQS)?;
         Ok(vec![[self.new_tokens.unwrap_or(self.keys), self.keys]; self.batch_size])
     }
 
@@ -250,7 +231,7 @@ impl Sizes {
     }
 
     fn words(&self, except: Option<Axis>) -> Vec<String> {
-        let axes = Axis::ALL.into_iter().rev().filter(|&axis| Some(axis) != except);
+        let axes = Axis::VARIANTS.iter().copied().rev().filter(|&axis| Some(axis) != except);
         axes.filter_map(|axis| self.word(axis)).collect()
     }
 }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use heedful::Result;
 use plotters::prelude::*;
+use strum::VariantArray;
 
 use super::{Axis, Point};
 use crate::{
@@ -43,7 +44,7 @@ pub fn sweep_svg(title: &str, points: &[Point], measurements: &[Measurement]) ->
     };
     // Types have no order, so they take the axis only if no number is swept.
     let rank = |&axis: &Axis| (values(axis) > 1, axis != Axis::KvTypes, values(axis));
-    let axis = Axis::ALL.into_iter().rev().max_by_key(rank).unwrap_or(Axis::Keys);
+    let axis = Axis::VARIANTS.iter().copied().rev().max_by_key(rank).unwrap_or(Axis::Keys);
 
     let (mut labels, mut lines) = (Vec::new(), Vec::<Line>::new());
     // A linear layer has no place on an axis of the cache.

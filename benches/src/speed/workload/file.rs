@@ -53,7 +53,7 @@ pub(super) fn parse(text: &str) -> Result<Vec<Workload>, String> {
 
 fn parse_one(fields: &Value) -> Result<Workload, String> {
     let heading: Heading = parse_json(&fields.to_string())?;
-    heading.check()?;
+    heading.check().map_err(|error| error.to_string())?;
     let mut fields: Map<_, _> = fields.as_object().cloned().ok_or("it must be an object")?;
     fields.retain(|key, _| !["name", "beside", "at_least"].contains(&key.as_str()));
     let work = match fields.remove("operation").filter(|name| name != "attention") {

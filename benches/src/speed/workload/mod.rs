@@ -7,7 +7,7 @@ pub(super) mod tests;
 
 use std::path::Path;
 
-use heedful::{AnySpec, Bucket, Error, Mask, Result, Spec};
+use heedful::{AnySpec, Bucket, Mask, Result, Spec, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{attention::AttentionWork, linear::LinearWork, sizes};
@@ -64,7 +64,7 @@ impl Workload {
 
     pub(super) fn named(name: &str, work: Work) -> Result<Self> {
         let heading = Heading { name: name.into(), beside: None, at_least: None };
-        heading.check().map_err(Error::Invalid)?;
+        heading.check()?;
         Ok(Self { heading, work })
     }
 
@@ -133,19 +133,13 @@ impl Workload {
 }
 
 impl Heading {
-    fn check(&self) -> Result<(), String> {
+    fn check(&self) -> Result<()> {
         let Self { name, beside, at_least } = self;
-        if name.trim().is_empty() || name.contains(char::is_control) {
-            return Err(format!("name is {name:?}, but must be a line of text"));
-        }
-        match at_least {
-            Some(ratio) if *ratio <= 0.0 => {
-                Err(format!("at_least is {ratio}, but must be a positive number"))
-            }
-            Some(_) if beside.is_none() => {
-                Err("at_least is a ratio of two speeds, so it needs beside".into())
-            }
-            _ => Ok(()),
-        }
+        let is_a_line = !name.trim().is_empty() && !name.contains(char::is_control);
+        ensure!(is_a_line, "name is {name:?}, but must be a line of text");
+        let Some(ratio) = *at_least else { return Ok(()) };
+        ensure!(ratio > 0.0, "at_least is {ratio}, but must be a positive number");
+        ensure!(beside.is_some(), "at_least is a ratio of two speeds, so it needs beside");
+        Ok(())
     }
 }

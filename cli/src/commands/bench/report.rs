@@ -179,7 +179,10 @@ impl<'a> Report<'a> {
                 ("speedup", json!(change.map(|change| change.speedup))),
                 ("low_speedup", json!(change.map(|change| change.low_speedup))),
                 ("noise", json!(change.map(|change| change.noise))),
-                ("verdict", json!(change.map_or("new", |change| change.verdict.name()))),
+                (
+                    "verdict",
+                    json!(change.map_or("new".into(), |change| change.verdict.to_string())),
+                ),
                 ("too_noisy", json!(change.map(|change| change.verdict == Verdict::Unknown))),
             ]);
         }

@@ -5,7 +5,7 @@ use heedful::{Bucket, bucket::write_gaudi_file};
 use heedful_benches::replay::{Buckets, Grid, Report, Traffic};
 use serde_json::{Value, json};
 
-use super::{Args, bucket_to_json, is_json, spaced};
+use super::{Args, is_json, spaced};
 use crate::{Options, commands::replay::padding, engine::Engine, failure::Outcome, output};
 
 const DECODE_COUNT: usize = 4;
@@ -91,7 +91,7 @@ impl Found {
             "decode_padding": fit.decode_padding(),
             "key_padding": fit.key_padding(),
             "buckets": size(fit),
-            "limits": bucket_to_json(&fit.bucket_set.limits()),
+            "limits": fit.bucket_set.limits(),
             "cost": fit.cost(),
             "default_cost": usual.cost(),
             "default_buckets": size(usual),

@@ -129,20 +129,11 @@ fn print_fit(ladder: &Ladder, lengths: &[usize], padding: f64) {
     output::line(format_args!("padding: {:.1}% of the real tokens", 100.0 * padding));
 }
 
-const AXES: [&str; 4] = ["seqs", "tokens", "query_len", "keys"];
-
-fn sizes(bucket: &Bucket) -> [usize; 4] {
-    [bucket.seqs, bucket.tokens, bucket.query_len, bucket.keys]
-}
-
-fn bucket_to_json(bucket: &Bucket) -> serde_json::Value {
-    AXES.into_iter().zip(sizes(bucket)).collect()
-}
-
 fn print_buckets(buckets: &[Bucket], options: &Options) {
     if options.json {
-        buckets.iter().for_each(|bucket| output::json(&bucket_to_json(bucket)));
+        buckets.iter().for_each(|bucket| output::json(&json!(bucket)));
     } else {
-        output::table(&AXES, 0, buckets.iter().map(|bucket| sizes(bucket).map(Cell::new).into()));
+        let row = |it: &Bucket| [it.seqs, it.tokens, it.query_len, it.keys].map(Cell::new).into();
+        output::table(&["seqs", "tokens", "query_len", "keys"], 0, buckets.iter().map(row));
     }
 }
