@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use heedful::{
-    Cpu, DType, Device, Error, Mask, Runtime, Spec,
-    hal::{DeviceError, DeviceInfo, Launch, View, ViewMut},
+    Cpu, DType, Error, Mask, Runtime, Spec,
+    hal::cpu::Executor,
     model::{Layer, Model},
 };
 use heedful_benches::{
@@ -12,67 +12,35 @@ use heedful_benches::{
     trace::Request,
 };
 
-/// The CPU, except that it loses one launch in every `period`.
+/// One thread, which loses one block of work in every `period`.
 struct Forgetful {
-    cpu: Cpu,
     period: usize,
-    launches: AtomicUsize,
+    blocks: AtomicUsize,
 }
 
-impl Device for Forgetful {
-    type Source = <Cpu as Device>::Source;
-    type Program = <Cpu as Device>::Program;
-    type Memory = [u8];
-    type Buffer = <Cpu as Device>::Buffer;
-    type Limits = <Cpu as Device>::Limits;
-
-    fn info(&self) -> &DeviceInfo {
-        self.cpu.info()
+impl Executor for Forgetful {
+    fn threads(&self) -> usize {
+        1
     }
 
-    fn limits(&self) -> &Self::Limits {
-        self.cpu.limits()
+    fn run(&self, _: usize, worker: &(dyn Fn() + Sync)) {
+        worker();
     }
 
-    fn alloc(&self, bytes: usize) -> Result<Self::Buffer, DeviceError> {
-        self.cpu.alloc(bytes)
-    }
-
-    fn write(&self, target: ViewMut<'_>, data: &[u8]) -> Result<(), DeviceError> {
-        self.cpu.write(target, data)
-    }
-
-    fn read(&self, source: View<'_>, data: &mut [u8]) -> Result<(), DeviceError> {
-        self.cpu.read(source, data)
-    }
-
-    fn compile(&self, source: &Self::Source) -> Result<Self::Program, DeviceError> {
-        self.cpu.compile(source)
-    }
-
-    unsafe fn launch(
-        &self,
-        program: &Self::Program,
-        launch: Launch<'_, '_, [u8]>,
-    ) -> Result<(), DeviceError> {
-        if (self.launches.fetch_add(1, Ordering::Relaxed) + 1).is_multiple_of(self.period) {
-            return Ok(());
+    fn run_block(&self, block: &mut dyn FnMut()) {
+        if !(self.blocks.fetch_add(1, Ordering::Relaxed) + 1).is_multiple_of(self.period) {
+            block();
         }
-        // SAFETY: the caller has made the same promises to this device.
-        unsafe { self.cpu.launch(program, launch) }
-    }
-
-    fn sync(&self) -> Result<(), DeviceError> {
-        self.cpu.sync()
     }
 }
 
 #[test]
-fn a_device_that_loses_launches_fails_the_spot_checks() {
+fn a_device_that_loses_work_fails_the_spot_checks() {
     let requests = Vec::from_iter(replay::builtin_trace().take(4));
     let model = replay::builtin_model().unwrap().with_layer_count(1).unwrap();
     let serve = |period| {
-        let device = Forgetful { cpu: Cpu::new().unwrap(), period, launches: AtomicUsize::new(0) };
+        let executor = Forgetful { period, blocks: AtomicUsize::new(0) };
+        let device = Cpu::builder().executor(executor).build().unwrap();
         let options = Options { self_check: false, ..Options::default() };
         replay::run(&Runtime::new(device), &model, &requests, &options, |_| ())
     };

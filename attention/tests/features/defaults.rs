@@ -5,7 +5,7 @@ use heedful::{
     Spec, Tensor, TensorMut, hal::View,
 };
 
-use crate::{assert_near, assert_refused, attention};
+use crate::{assert_near, assert_refused, attention, means_of, scalars};
 
 fn spec() -> Spec {
     Spec::new(1, 1, 1, DType::F32)
@@ -13,14 +13,14 @@ fn spec() -> Spec {
 
 /// Each output is the mean of the indices of the keys that its token sees.
 fn mean_keys(mut batch: Batch, ranges: KeyRanges, mask: Mask) -> Result<Vec<f32>> {
-    let (tokens, keys) = (batch.shape().tokens, batch.shape().keys);
-    let attention = attention(spec().with_key_ranges(ranges.most_per_query()))?;
+    let spec = spec().with_key_ranges(ranges.most_per_query());
     batch.set_key_ranges(ranges);
-    let (q, v) = (vec![0.0; tokens], Vec::from_iter((0..keys).map(|key| key as f32)));
-    let mut out = q.clone();
-    let (q, v) = (Tensor::from_slice(&q, &[tokens, 1, 1])?, Tensor::from_slice(&v, &[keys, 1, 1])?);
-    let target = TensorMut::from_slice(&mut out, &[tokens, 1, 1])?;
-    attention.plan(&batch, mask)?.run(Inputs::new(q, v, v), target).map(|()| out)
+    means_of(
+        spec,
+        &batch,
+        mask,
+        scalars(&Vec::from_iter((0..batch.shape().keys).map(|key| key as f32))),
+    )
 }
 
 #[test]

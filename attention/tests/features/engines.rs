@@ -1,9 +1,8 @@
 //! Engines' metadata arrays give the batch that one would build by hand, or an error that names them.
 
-use heedful::{
-    Attention, Batch, DType, Error, Inputs, Mask, Result, Runtime, Sequence, Spec, Tensor,
-    TensorMut,
-};
+use heedful::{Batch, DType, Error, Mask, Result, Sequence, Spec, Tensor};
+
+use crate::{assert_near, means_of};
 
 const NONE: [i32; 0] = [];
 
@@ -119,14 +118,8 @@ fn engines_need_a_valid_page_size() {
 
 /// With all scores equal, a row's output is the mean of the slot numbers that it sees.
 fn mean_slots(spec: Spec, batch: &Batch, mask: Mask) -> Result<Vec<f32>> {
-    let rows = batch.shape().tokens;
-    let (q, slots) = (vec![0f32; rows], Vec::from_iter((0..24u8).map(f32::from)));
-    let cache = Tensor::from_slice(&slots, &[6, 4, 1, 1])?;
-    let inputs = Inputs::new(Tensor::from_slice(&q, &[rows, 1, 1])?, cache, cache);
-    let mut out = vec![f32::NAN; rows];
-    let mut plan = Attention::new(&Runtime::cpu()?, spec)?.plan(batch, mask)?;
-    plan.run(inputs, TensorMut::from_slice(&mut out, &[rows, 1, 1])?)?;
-    Ok(out)
+    let slots = Vec::from_iter((0..24u8).map(f32::from));
+    means_of(spec, batch, mask, Tensor::from_slice(&slots, &[6, 4, 1, 1])?)
 }
 
 /// Row 0 has two keys in block 0, and blocks 2 and 5. Row 1 has one key in block 1, and block 4.
@@ -139,9 +132,7 @@ fn the_contiguous_layout_reads_just_the_used_slots() {
     // A window as long as the longest row hides nothing, so order still cannot matter.
     for mask in [Mask::causal(), Mask::sliding_window(10)] {
         let means = mean_slots(spec(), &contiguous(), mask).unwrap();
-        for (mean, expected) in means.into_iter().zip([125.0 / 10.0, 74.0 / 5.0]) {
-            assert!((mean - expected).abs() < 1e-4, "{mean} is not {expected}");
-        }
+        assert_near(&means, &[125.0 / 10.0, 74.0 / 5.0], 1e-4);
     }
 }
 

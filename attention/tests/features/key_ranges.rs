@@ -5,7 +5,7 @@ use std::ops::Range;
 use heedful::{hal::View, *};
 use proptest::{collection::vec, prelude::*};
 
-use crate::{assert_near, assert_refused, attention, seeded};
+use crate::{assert_near, assert_refused, attention, means_of, seeded};
 
 /// Each query's keys among the first `keys`, as a row of `#` and `.`.
 fn picture(ranges: Result<KeyRanges>, keys: u32) -> Vec<String> {
@@ -113,18 +113,13 @@ fn ranges_and_the_spec_must_agree() {
 
 #[test]
 fn pages_that_no_range_touches_may_be_freed_and_the_rest_are_checked() {
-    let attention = attention(Spec::new(1, 1, 1, DType::F32).paged(2).with_key_ranges(2)).unwrap();
+    let spec = Spec::new(1, 1, 1, DType::F32).paged(2).with_key_ranges(2);
     let run = |table: [i64; 5]| {
         let mut batch = Batch::new();
         batch.push_paged(Sequence::new(1, 10), table);
         batch.set_key_ranges(KeyRanges::first_keys_and_window(&batch, 1, 3)?);
         let cache = Tensor::from_slice(&[1.0, f32::NAN, f32::NAN, 2.0, 3.0, 6.0], &[3, 2, 1, 1])?;
-        let (inputs, mut out) =
-            (Inputs::new(Tensor::from_slice(&[0.0], &[1, 1, 1])?, cache, cache), [0.0]);
-        attention
-            .plan(&batch, Mask::causal())?
-            .run(inputs, TensorMut::from_slice(&mut out, &[1, 1, 1])?)?;
-        Ok(out)
+        means_of(spec, &batch, Mask::causal(), cache)
     };
     assert_near(&run([0, -1, 900, 1, 2]).unwrap(), &[3.0], 1e-6);
     assert_refused(run([0, -1, -1, -1, 2]), "block_table[0][3] is -1");

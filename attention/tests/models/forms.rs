@@ -7,7 +7,7 @@ use heedful::{
     model::{LinearLayers, Model},
 };
 
-use crate::reading::{SIZES, read};
+use super::reading::{SIZES, read};
 
 fn flags(model: &Model, flag: fn(&heedful::model::Layer) -> bool) -> Vec<bool> {
     model.layers().iter().map(flag).collect()

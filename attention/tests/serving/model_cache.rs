@@ -9,7 +9,7 @@ use heedful::{
     prefill::{self, Layout, Prompt},
 };
 
-use crate::assert_refused;
+use crate::{assert_refused, scalars};
 
 const WINDOW: usize = 5;
 
@@ -23,10 +23,10 @@ fn cache(layers: &[Layer], pages: usize) -> ModelCache<Cpu> {
 
 /// With queries of zero, each output is the mean of the values that its token sees.
 fn means(step: &mut Step<'_, Cpu>, layer: usize, values: &[f32]) -> Result<Vec<f32>> {
-    let (shape, zeros) = ([values.len(), 1, 1], vec![0.0; values.len()]);
-    let (q, v) = (Tensor::from_slice(&zeros, &shape)?, Tensor::from_slice(values, &shape)?);
-    let mut out = zeros.clone();
-    step.attend(layer, q, q, v, TensorMut::from_slice(&mut out, &shape)?).map(|()| out)
+    let zeros = vec![0.0; values.len()];
+    let (q, mut out) = (scalars(&zeros), zeros.clone());
+    step.attend(layer, q, q, scalars(values), TensorMut::from_slice(&mut out, q.shape())?)
+        .map(|()| out)
 }
 
 #[test]

@@ -177,8 +177,7 @@ fn a_regression_fails_the_command_only_if_asked_and_only_for_the_same_workload()
     saved["median_ms"] = json!(1e9);
     folder.write("before.json", &saved);
     assert_eq!(folder.run(&gate).code, 0);
-    folder
-        .write("w.json", folder.read("w.json").replace("\"causal\"", "\"softcap\":30,\"causal\""));
+    folder.replace("w.json", "\"causal\"", "\"softcap\":30,\"causal\"");
     let Ran { code, stderr, .. } = folder.run(&gate);
     assert!(code == 1 && stderr.contains("the baseline has no run of this"), "{stderr}");
 }
@@ -193,10 +192,8 @@ fn a_compute_share_over_100_percent_is_doubted() {
 fn a_workload_is_timed_with_the_one_that_it_is_beside() {
     let folder = two_workloads();
     let paired = "\"beside\":\"prompt\",\"at_least\":1e9,\"layers\"";
-    folder.write(
-        "w.json",
-        folder.read("w.json").replace("\"layers\"", paired).replace("a <step>", "step"),
-    );
+    folder.replace("w.json", "\"layers\"", paired);
+    folder.replace("w.json", "a <step>", "step");
     let lines = folder.rows(&format!("{QUICK} --only step"));
     let [first, second] = lines.as_slice() else { panic!("{lines:?}") };
     assert_eq!([&first["ratio"], &second["beside"]], [&Value::Null, &json!("prompt")]);
@@ -234,10 +231,8 @@ fn a_sweep_times_every_kind_of_layer_at_every_point() {
 #[test]
 fn a_name_in_a_csv_stays_text_in_a_spreadsheet() {
     let folder = two_workloads();
-    folder.write(
-        "w.json",
-        folder.read("w.json").replace("prompt", "=1+1;=2").replace("a <step>", "1-2"),
-    );
+    folder.replace("w.json", "prompt", "=1+1;=2");
+    folder.replace("w.json", "a <step>", "1-2");
     let table = folder.run(&format!("{QUICK} --csv")).stdout;
     let names = Vec::from_iter(table.lines().map(|line| line.split(',').next().unwrap()));
     assert_eq!(names, ["name", "\"'=1+1;=2\"", "'1-2"]);

@@ -38,6 +38,10 @@ impl Folder {
         fs::read_to_string(self.path(name)).unwrap()
     }
 
+    pub fn replace(&self, name: &str, old: &str, new: &str) {
+        self.write(name, self.read(name).replace(old, new));
+    }
+
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(HEEDFUL);
         command.current_dir(&self.0).args(arguments.split_whitespace());

@@ -153,17 +153,6 @@ fn limits_on_a_batch_that_real_engines_pass_are_caught() {
 }
 
 #[test]
-fn limits_on_keys_that_long_contexts_pass_are_caught() {
-    caught_among(Fault::Holds65536Keys, "over 65,536 keys");
-    caught_among(Fault::HoldsAWindowOf4095, "window of 4,096 or more");
-}
-
-#[test]
-fn page_ids_in_16_bits_are_caught() {
-    caught_among(Fault::PageIdsIn16Bits, "page ids past 65,535");
-}
-
-#[test]
 #[cfg(target_pointer_width = "64")]
 fn offsets_in_32_bits_are_caught_on_request() {
     let suite = Suite::new().large_offsets().cases(7).max_failures(1);
@@ -173,29 +162,9 @@ fn offsets_in_32_bits_are_caught_on_request() {
 }
 
 #[test]
-fn a_tile_that_is_skipped_though_it_shows_a_key_is_caught() {
-    caught_among(Fault::SkipsATileThatShowsOneKey, "mask that hides tiles");
-}
-
-#[test]
 fn bits_that_change_with_a_shared_prefix_are_caught() {
     let failure = caught_among(Fault::SharedPrefixChangesBits, "long shared prefixes");
     assert_eq!(failure.case.check, Some(Check::BatchMates));
-}
-
-#[test]
-fn a_range_off_by_one_is_caught() {
-    caught_among(Fault::LaterRangesLoseAKey, "key ranges");
-}
-
-#[test]
-fn a_wild_entry_that_is_clamped_rather_than_skipped_is_caught() {
-    caught_among(Fault::WildEntriesAreClamped, "key lists");
-}
-
-#[test]
-fn a_list_that_is_not_taken_as_a_set_is_caught() {
-    caught_among(Fault::RepeatedEntriesCancel, "key lists");
 }
 
 #[test]
@@ -208,11 +177,6 @@ fn a_weight_of_zero_on_a_hidden_infinity_is_caught() {
 fn an_append_that_turns_nan_into_a_number_is_caught() {
     assert!(caught_among(Fault::BlockLosesANan, "q4_0").message.contains("holds a NaN"));
     assert!(caught_among(Fault::I8LosesANan, "i8").message.contains("should be NaN"));
-}
-
-#[test]
-fn one_key_list_for_all_heads_is_caught() {
-    caught_among(Fault::OneListForAllHeads, "key lists by block");
 }
 
 #[test]
@@ -229,16 +193,31 @@ fn the_wrong_scale_and_nan_from_an_unused_one_are_caught() {
 }
 
 #[test]
-fn a_block_read_in_the_wrong_order_is_caught() {
-    caught_among(Fault::Q4NibblesSwapped, "q4_0");
-}
-
-#[test]
 fn an_append_that_differs_from_ggml_in_a_tie_is_caught() {
     assert!(caught_among(Fault::Q8AppendMissesTies, "q8_0").message.contains("q8_0 block"));
 }
 
-#[test]
-fn a_merge_that_makes_nan_of_an_infinite_lse_is_caught() {
-    caught_among(Fault::InfiniteLseGivesNan, "check: merge");
+/// Tests that ask only that each fault be caught among the cases of a row.
+macro_rules! caught_among {
+    ($($test:ident: $($fault:ident in $row:literal),+;)+) => {$(
+        #[test]
+        fn $test() {
+            $(caught_among(Fault::$fault, $row);)+
+        }
+    )+};
+}
+
+caught_among! {
+    limits_on_keys_that_long_contexts_pass_are_caught:
+        Holds65536Keys in "over 65,536 keys", HoldsAWindowOf4095 in "window of 4,096 or more";
+    page_ids_in_16_bits_are_caught: PageIdsIn16Bits in "page ids past 65,535";
+    a_tile_that_is_skipped_though_it_shows_a_key_is_caught:
+        SkipsATileThatShowsOneKey in "mask that hides tiles";
+    a_range_off_by_one_is_caught: LaterRangesLoseAKey in "key ranges";
+    a_wild_entry_that_is_clamped_rather_than_skipped_is_caught:
+        WildEntriesAreClamped in "key lists";
+    a_list_that_is_not_taken_as_a_set_is_caught: RepeatedEntriesCancel in "key lists";
+    one_key_list_for_all_heads_is_caught: OneListForAllHeads in "key lists by block";
+    a_block_read_in_the_wrong_order_is_caught: Q4NibblesSwapped in "q4_0";
+    a_merge_that_makes_nan_of_an_infinite_lse_is_caught: InfiniteLseGivesNan in "check: merge";
 }

@@ -6,18 +6,15 @@ use heedful::{
     linear::{ConvSpec, DeltaRule, DeltaSpec, HeadMap},
 };
 use heedful_conformance::{
-    AnyCase, HostTensor, Suite, Verdict,
+    AnyCase, Suite, Verdict,
     linear::{ConvTensors, DeltaTensors, LinearCase, LinearTensors},
 };
 
 use crate::{
     faults::verdict,
     faulty_device::{Fault, LinearFault, runtime, with_linear},
+    tensor,
 };
-
-fn tensor(shape: &[usize], values: &[f32]) -> HostTensor {
-    HostTensor::from_f32(DType::F32, shape, values).unwrap()
-}
 
 #[track_caller]
 fn assert_near(got: &[f64], expected: &[f64]) {

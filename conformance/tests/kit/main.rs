@@ -10,3 +10,9 @@ mod reference;
 mod refusals;
 mod self_check;
 mod verdicts;
+
+use heedful_conformance::HostTensor;
+
+fn tensor(shape: &[usize], values: &[f32]) -> HostTensor {
+    HostTensor::from_f32(heedful::DType::F32, shape, values).unwrap()
+}

@@ -3,9 +3,7 @@
 use heedful::{DType, KvFormat, Mask, Spec};
 use heedful_conformance::{Case, CaseSequence, HostTensor};
 
-fn tensor(shape: &[usize], values: &[f32]) -> HostTensor {
-    HostTensor::from_f32(DType::F32, shape, values).unwrap()
-}
+use crate::tensor;
 
 /// Q is 0 and `V[j] = j`, so each row is the mean of the indices that it sees.
 fn probe(tokens: usize, keys: usize, mask: Mask) -> Case {

@@ -1,7 +1,7 @@
 //! What holds of the CPU's linear attention.
 
 use heedful::{
-    Cpu, DType, Result, Runtime, SimdLevel,
+    DType, Result, SimdLevel,
     linear::{ConvSpec, DeltaSpec, Gate, HeadMap, StateOrder},
 };
 use heedful_conformance::{
@@ -9,9 +9,7 @@ use heedful_conformance::{
     linear::{DeltaTensors, LinearCase, LinearTensors},
 };
 
-fn cpu(level: SimdLevel, threads: usize) -> Result<Runtime<Cpu>> {
-    Ok(Runtime::new(Cpu::builder().simd(level).threads(threads).build()?))
-}
+use crate::cpu;
 
 pub fn linear_attention_passes_the_suite(level: SimdLevel) -> Result<()> {
     let suite = Suite::new().only("linear attention").cases(40).cases_per_spec(8).seed(1);

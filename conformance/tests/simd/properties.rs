@@ -12,7 +12,7 @@ use proptest::{
     test_runner::{Config, RngSeed, TestRunner},
 };
 
-use crate::{hidden, linear::*};
+use crate::{cpu, hidden, linear::*};
 
 type Property = fn(SimdLevel) -> Result<()>;
 
@@ -35,14 +35,15 @@ pub const ALL: &[(&str, Property)] = named![
     the_largest_heads_are_right_in_every_format,
 ];
 
-fn cpu(level: SimdLevel, threads: usize) -> Result<Runtime<Cpu>> {
-    Ok(Runtime::new(Cpu::builder().simd(level).threads(threads).build()?))
-}
-
-fn for_all<S: Strategy>(seed: u64, strategy: S, holds: impl Fn(S::Value) -> Result<()>) {
+fn for_all<S: Strategy>(
+    seed: u64,
+    strategy: S,
+    holds: impl Fn(S::Value) -> Result<()>,
+) -> Result<()> {
     let (rng_seed, failure_persistence) = (RngSeed::Fixed(seed), None);
     let config = Config { cases: 12, rng_seed, failure_persistence, ..Config::default() };
     TestRunner::new(config).run(&strategy, |value| Ok(holds(value)?)).unwrap();
+    Ok(())
 }
 
 fn recipes(page_size: Option<usize>) -> impl Strategy<Value = Recipe> {
@@ -94,17 +95,14 @@ fn paged_equals_contiguous(level: SimdLevel) -> Result<()> {
         paged.paged = Some(KvLayout::TokenMajor);
         assert_eq!(paged.run(&runtime)?, contiguous.run(&runtime)?);
         Ok(())
-    });
-    Ok(())
+    })
 }
 
 fn always_passes(check: Check, page_size: Option<usize>, level: SimdLevel) -> Result<()> {
     let runtime = cpu(level, 2)?;
-    for_all(2, recipes(page_size), |mut recipe| {
-        recipe.check = Some(check);
-        recipe.case()?.verify(&runtime)
-    });
-    Ok(())
+    for_all(2, recipes(page_size), |recipe| {
+        Recipe { check: Some(check), ..recipe }.case()?.verify(&runtime)
+    })
 }
 
 fn packed_equals_separate(level: SimdLevel) -> Result<()> {
@@ -137,18 +135,19 @@ fn decode_equals_the_last_row_of_prefill(level: SimdLevel) -> Result<()> {
         let lse = compare_lse(DType::F32, &last.lse.to_f32(), &last_row(&whole.lse));
         assert!(out.passed() && lse.passed(), "out: {out}; lse: {lse}");
         Ok(())
-    });
-    Ok(())
+    })
+}
+
+fn is_invariant(runtime: &Runtime<Cpu>, spec: Spec, sequence: CaseSequence) -> Result<()> {
+    let recipe = Recipe::new(spec.with_invariant(), Mask::causal(), vec![sequence]);
+    Recipe { check: Some(Check::Cuts), ..recipe }.case()?.verify(runtime)
 }
 
 fn a_head_that_ends_within_a_block_is_invariant(level: SimdLevel) -> Result<()> {
     let runtime = cpu(level, 2)?;
     for (head_dim, v_head_dim) in [(31, 33), (33, 31), (48, 72), (80, 63), (100, 100), (575, 40)] {
         let spec = Spec::new(4, 2, head_dim, DType::F32).with_v_head_dim(v_head_dim);
-        let sequences = vec![CaseSequence::new(20, 140)];
-        let mut recipe = Recipe::new(spec.with_invariant(), Mask::causal(), sequences);
-        recipe.check = Some(Check::Cuts);
-        recipe.case()?.verify(&runtime)?;
+        is_invariant(&runtime, spec, CaseSequence::new(20, 140))?;
     }
     Ok(())
 }
@@ -192,8 +191,7 @@ fn poison_in_unused_memory_changes_no_bit(level: SimdLevel) -> Result<()> {
         }
         assert_eq!(poisoned.run(&runtime)?, clean.run(&runtime)?);
         Ok(())
-    });
-    Ok(())
+    })
 }
 
 fn a_hidden_value_changes_no_bit(level: SimdLevel) -> Result<()> {
@@ -212,10 +210,7 @@ fn any_few_rows_are_right_on_a_long_context(level: SimdLevel) -> Result<()> {
         let (plain, blocks) =
             (Spec::new(2, 2, 20 + 7 * rows, DType::F32), Spec::new(2, 2, 64, DType::F32));
         for spec in [plain.with_v_head_dim(300 - 7 * rows), blocks.with_kv_format(format)] {
-            let sequences = vec![CaseSequence::new(rows, 270)];
-            let mut recipe = Recipe::new(spec.with_invariant(), Mask::causal(), sequences);
-            recipe.check = Some(Check::Cuts);
-            recipe.case()?.verify(&runtime)?;
+            is_invariant(&runtime, spec, CaseSequence::new(rows, 270))?;
         }
     }
     Ok(())

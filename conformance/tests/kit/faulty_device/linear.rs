@@ -10,7 +10,7 @@ use heedful::{
     linear::{ConvSpec, DeltaSpec, Gate, HeadMap},
 };
 
-use super::{Faulty, FaultySource, Result};
+use super::{Faulty, FaultySource, Result, on_cpu};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum LinearFault {
@@ -149,16 +149,9 @@ impl<O: Spoil> OperatorKernels<Faulty, O> for LinearFault {
         bucket: &Bucket,
         programs: Vec<Compiled<Faulty, O>>,
     ) -> Result<Box<dyn OperatorPlan<Faulty, O>>> {
-        let programs =
-            programs.iter().map(|it| Compiled { key: it.key, program: it.program.clone() });
         let (operators, spec) = (CpuSource::operators(cpu), spec.spoilt(*self));
-        let on_cpu = operators.require(cpu)?.new_plan(cpu, &spec, bucket, programs.collect())?;
-        Ok(Box::new(Plan {
-            fault: *self,
-            batch: CheckedStateBatch::default(),
-            first_scale: None,
-            on_cpu,
-        }))
+        let on_cpu = operators.require(cpu)?.new_plan(cpu, &spec, bucket, on_cpu(&programs))?;
+        Ok(Box::new(Plan { fault: *self, batch: Default::default(), first_scale: None, on_cpu }))
     }
 }
 

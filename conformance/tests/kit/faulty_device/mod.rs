@@ -108,11 +108,8 @@ pub struct Plan {
     on_cpu: <CpuSource as Kernels<Cpu>>::Plan,
 }
 
-fn on_cpu(programs: &[Compiled<Faulty>]) -> Vec<Compiled<Cpu>> {
-    programs
-        .iter()
-        .map(|compiled| Compiled { key: compiled.key, program: compiled.program.clone() })
-        .collect()
+fn on_cpu<S: Copy>(programs: &[Compiled<Faulty, S>]) -> Vec<Compiled<Cpu, S>> {
+    programs.iter().map(|it| Compiled { key: it.key, program: it.program.clone() }).collect()
 }
 
 impl Kernels<Faulty> for FaultySource {
