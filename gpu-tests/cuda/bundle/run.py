@@ -33,7 +33,7 @@ COULD_NOT_RUN = 77
 
 
 @dataclass
-class Step:
+class Outcome:
     name: str
     verdict: str
     seconds: float = 0.0
@@ -51,7 +51,7 @@ class Step:
         return {line["name"]: line for line in self.json_lines() if "name" in line}
 
 
-def run(name: str, command: list[str], limit: int) -> Step:
+def run(name: str, command: list[str], limit: int) -> Outcome:
     start = time.monotonic()
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
@@ -66,7 +66,7 @@ def run(name: str, command: list[str], limit: int) -> Step:
             verdict = f"FAILED to start: {error}"
         log.seek(0)
         print(f"{name}: {verdict}", flush=True)
-        return Step(name, verdict, time.monotonic() - start, log.read())
+        return Outcome(name, verdict, time.monotonic() - start, log.read())
 
 
 def prepare_environment(scratch: Path) -> None:
@@ -89,7 +89,7 @@ def bench(shapes: Path, device: str) -> list[str]:
     return [HEEDFUL, "bench", str(shapes), "--device", device, "--seconds", "0.2", "--json"]
 
 
-def run_checks(emulated: bool, failures: Path, benches: dict[str, list[str]]) -> list[Step]:
+def run_checks(emulated: bool, failures: Path, benches: dict[str, list[str]]) -> list[Outcome]:
     # Sixteen specs meet every feature of attention, and one case in eight is of linear attention.
     in_full = ["--cases", "146", "--cases-per-spec", "8", "--strict"]
     cases = ["--cases", "8", "--waive", "real-sizes"] if emulated else in_full
@@ -116,7 +116,7 @@ def run_checks(emulated: bool, failures: Path, benches: dict[str, list[str]]) ->
             for test in ("neither_layout", "agree_with_the_cpu"):
                 commands[f"compute-sanitizer {tool}: {test}"] = [sanitizer, *options, TESTS, test]
     else:
-        skipped.append(Step("compute-sanitizer", "not run: it needs the CUDA toolkit and a GPU"))
+        skipped.append(Outcome("compute-sanitizer", "not run: it needs the CUDA toolkit and a GPU"))
     with ThreadPoolExecutor(len(commands)) as pool:
         started = [pool.submit(run, *named, CHECKS_LIMIT) for named in commands.items()]
     return [future.result() for future in started] + skipped
@@ -126,7 +126,7 @@ def cell(value: float | None, divisor: float | None = 1.0) -> str:
     return f"{value / divisor:.3g}" if value and divisor else "-"
 
 
-def speed_table(names: list[str], ours: Step, torch: Step) -> list[str]:
+def speed_table(names: list[str], ours: Outcome, torch: Outcome) -> list[str]:
     mine, theirs = ours.by_name(), torch.by_name()
     bandwidth = theirs.get("copy", {}).get("gbytes_per_s")
     rows = [
@@ -145,7 +145,7 @@ def speed_table(names: list[str], ours: Step, torch: Step) -> list[str]:
     return rows
 
 
-def wgpu_table(devices: Step, default: Step, plain: Step) -> list[str]:
+def wgpu_table(devices: Outcome, default: Outcome, plain: Outcome) -> list[str]:
     adapter = next((line for line in devices.json_lines() if line["device"] == "wgpu"), {})
     matrices = adapter.get("details", {}).get("matrices", "unknown")
     rows = [
@@ -160,7 +160,7 @@ def wgpu_table(devices: Step, default: Step, plain: Step) -> list[str]:
     return rows
 
 
-def report(steps: list[Step], speeds: list[str], emulated: bool) -> str:
+def report(steps: list[Outcome], speeds: list[str], emulated: bool) -> str:
     lines = ["# Heedful on a GPU host (report format 2)\n"]
     if emulated:
         lines.append("**A rehearsal on software stand-ins: no figure here is a GPU's.**\n")

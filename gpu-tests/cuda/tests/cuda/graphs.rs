@@ -26,7 +26,7 @@ fn spec() -> Spec {
 }
 
 /// An append and an attention, with all that they use.
-struct Step {
+struct CachedLayer {
     runtime: Runtime<Cuda>,
     append: AppendPlan<Cuda>,
     plan: Plan<Cuda>,
@@ -36,7 +36,7 @@ struct Step {
     out: DeviceTensor<Cuda>,
 }
 
-impl Step {
+impl CachedLayer {
     fn new(runtime: &Runtime<Cuda>) -> Outcome<Self> {
         let (device, spec) = (runtime.device(), spec());
         let attention = Attention::new(runtime, spec)?;
@@ -85,8 +85,8 @@ impl Step {
 }
 
 /// Checks that `replay`, which was captured from `captured`, does what plain calls do.
-fn check_replays(captured: &mut Step, mut replay: impl FnMut() -> Outcome) -> Outcome {
-    let mut direct = Step::new(&captured.runtime)?;
+fn check_replays(captured: &mut CachedLayer, mut replay: impl FnMut() -> Outcome) -> Outcome {
+    let mut direct = CachedLayer::new(&captured.runtime)?;
     let batches = [&[(1, 40), (1, 700)][..], &[(25, 90), (2, 600), (1, 1)], &[(32, 32)]];
     for (turn, lens) in batches.into_iter().enumerate() {
         let before = captured.out()?;
@@ -101,7 +101,7 @@ fn check_replays(captured: &mut Step, mut replay: impl FnMut() -> Outcome) -> Ou
 
 pub fn a_captured_step_replays_with_new_lengths_and_pages() -> Outcome {
     let runtime = runtime()?;
-    let mut step = Step::new(&runtime)?;
+    let mut step = CachedLayer::new(&runtime)?;
     step.refill(&[(1, 5)], 0)?;
     let mut graph = runtime.device().capture(|| step.run())?;
     assert!(step.out()?.iter().all(|&byte| byte == 0), "a capture must run nothing");
@@ -117,7 +117,7 @@ pub fn a_graph_and_a_change_of_tiles_do_not_disturb_each_other() -> Outcome {
     tuning.set(spec(), tiles);
     let mut captured = Vec::new();
     for runtime in [runtime.clone(), runtime.with_tuning(tuning)] {
-        let mut step = Step::new(&runtime)?;
+        let mut step = CachedLayer::new(&runtime)?;
         captured.push((runtime.device().capture(|| step.run())?, step));
     }
     for (graph, step) in &mut captured {
@@ -129,7 +129,7 @@ pub fn a_graph_and_a_change_of_tiles_do_not_disturb_each_other() -> Outcome {
 
 pub fn a_step_fits_in_the_callers_capture_so_it_never_waits_or_allocates() -> Outcome {
     let runtime = runtime()?;
-    let (cuda, mut step) = (runtime.device(), Step::new(&runtime)?);
+    let (cuda, mut step) = (runtime.device(), CachedLayer::new(&runtime)?);
     let (stream, dropped) = (cuda.raw_stream().cast(), cuda.alloc(8)?);
     let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
     let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
@@ -151,7 +151,7 @@ pub fn a_step_fits_in_the_callers_capture_so_it_never_waits_or_allocates() -> Ou
 }
 
 pub fn a_refill_and_its_step_never_wait_for_the_stream() -> Outcome {
-    let mut step = Step::new(&runtime()?)?;
+    let mut step = CachedLayer::new(&runtime()?)?;
     let cost = cost_of(|| {
         step.refill(&[(25, 90), (2, 600)], 0)?;
         Ok(step.run()?)

@@ -15,14 +15,14 @@ const LAYERS: usize = 3;
 const SHAPE: [usize; 3] = [3, 1, 4];
 
 /// A decode and a prefill, in layers that share one cache. Each layer's values are all its number.
-struct Step {
+struct Layers {
     plan: Plan<Wgpu>,
     append: AppendPlan<Wgpu>,
     cache: KvCache<Wgpu>,
     layers: Vec<[DeviceTensor<Wgpu>; 2]>,
 }
 
-impl Step {
+impl Layers {
     fn new(runtime: &Runtime<Wgpu>) -> Outcome<Self> {
         let attention = Attention::new(runtime, Spec::new(1, 1, 4, DType::F32).paged(2))?;
         let mut batch = Batch::new();
@@ -55,13 +55,13 @@ impl Step {
 
 pub fn a_layer_is_one_submit_and_so_can_a_step_be() -> Outcome {
     let runtime = devices::runtime(devices::best()?);
-    let (device, mut step) = (runtime.device(), Step::new(&runtime)?);
+    let (device, mut step) = (runtime.device(), Layers::new(&runtime)?);
     let before = device.submits();
     (0..LAYERS).try_for_each(|layer| step.run(layer))?;
     assert_eq!(device.submits() - before, LAYERS as u64);
     step.assert_done(device)?;
 
-    let (mut step, before) = (Step::new(&runtime)?, device.submits());
+    let (mut step, before) = (Layers::new(&runtime)?, device.submits());
     // So many launches outgrow the room that their parameters start with.
     device.in_one_submit(|| (0..30 * LAYERS).try_for_each(|layer| step.run(layer % LAYERS)))?;
     assert_eq!(device.submits() - before, 1);
@@ -70,7 +70,7 @@ pub fn a_layer_is_one_submit_and_so_can_a_step_be() -> Outcome {
 
 pub fn a_step_can_be_recorded_among_the_callers_commands() -> Outcome {
     let runtime = devices::runtime(devices::best()?);
-    let (device, mut step) = (runtime.device(), Step::new(&runtime)?);
+    let (device, mut step) = (runtime.device(), Layers::new(&runtime)?);
     let (handle, queue) = v31::handles(device);
     let (mut encoder, before) =
         (handle.create_command_encoder(&Default::default()), device.submits());
@@ -85,7 +85,8 @@ pub fn a_step_can_be_recorded_among_the_callers_commands() -> Outcome {
 
 pub fn an_append_waits_only_while_no_one_else_has_the_queue() -> Outcome {
     let runtime = devices::runtime(devices::best()?);
-    let (device, Step { append, mut cache, layers, .. }) = (runtime.device(), Step::new(&runtime)?);
+    let (device, Layers { append, mut cache, layers, .. }) =
+        (runtime.device(), Layers::new(&runtime)?);
     let (new, before) = (layers[0][0].view(), device.submits());
     cache.append(&append, new, new)?;
     assert_eq!(device.submits(), before);
@@ -110,7 +111,7 @@ pub fn a_recording_refuses_what_would_overtake_it() -> Outcome {
 
 pub fn a_refill_is_refused_while_recorded_work_waits() -> Outcome {
     let runtime = devices::runtime(devices::best()?);
-    let (device, mut step) = (runtime.device(), Step::new(&runtime)?);
+    let (device, mut step) = (runtime.device(), Layers::new(&runtime)?);
     let (handle, queue) = v31::handles(device);
     let mut other = Batch::new();
     other.push_paged(Sequence::new(1, 1), [1]);
@@ -122,7 +123,7 @@ pub fn a_refill_is_refused_while_recorded_work_waits() -> Outcome {
         assert!(error.contains("recorded work still waits"), "{error}");
     }
     // Other memory may be written meanwhile.
-    let mut next = Step::new(&runtime)?;
+    let mut next = Layers::new(&runtime)?;
     queue.submit([commands]);
     step.plan.refill(&other)?;
     step.assert_done(device)?;
