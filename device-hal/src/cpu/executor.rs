@@ -1,6 +1,15 @@
 //! The threads that CPU programs run on.
 
-use std::time::Duration;
+use std::{
+    any::Any,
+    ffi::c_void,
+    panic::{self, AssertUnwindSafe},
+    sync::{
+        Mutex, PoisonError,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::Duration,
+};
 
 use super::helpers::share;
 use crate::DeviceError;
@@ -27,6 +36,41 @@ pub trait Executor: Send + Sync + 'static {
     /// Calls `block`, which is one block of a launch. This is the place to time or trace them.
     fn run_block(&self, block: &mut dyn FnMut()) {
         block();
+    }
+}
+
+/// [`Executor::run`] for a pool with a C interface, such as OpenMP's.
+///
+/// `launch` is given `work` and `job`. It may have any number of threads call `work(job)`, which is
+/// sound until it returns. If none does, this thread does the work.
+pub fn run_on_c_pool(
+    workers: usize,
+    worker: &(dyn Fn() + Sync),
+    launch: impl FnOnce(unsafe extern "C" fn(*mut c_void), *mut c_void),
+) {
+    struct Job<'a> {
+        worker: &'a (dyn Fn() + Sync),
+        workers: usize,
+        arrived: AtomicUsize,
+        /// A panic must not unwind through the pool's frames.
+        panic: Mutex<Option<Box<dyn Any + Send>>>,
+    }
+    unsafe extern "C" fn work(job: *mut c_void) {
+        // SAFETY: the job lives until `launch` returns, and is `Sync`.
+        let job = unsafe { &*job.cast::<Job<'_>>() };
+        if job.arrived.fetch_add(1, Ordering::Relaxed) < job.workers
+            && let Err(payload) = panic::catch_unwind(AssertUnwindSafe(job.worker))
+        {
+            *job.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
+        }
+    }
+    let mut job = Job { worker, workers, arrived: 0.into(), panic: None.into() };
+    launch(work, (&raw mut job).cast());
+    if let Some(payload) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
+        panic::resume_unwind(payload);
+    }
+    if job.arrived.into_inner() == 0 {
+        worker();
     }
 }
 

@@ -18,7 +18,7 @@ use std::{
 
 pub use buffer::HostBuffer;
 use executor::OwnPool;
-pub use executor::{AmbientRayon, Executor};
+pub use executor::{AmbientRayon, Executor, run_on_c_pool};
 pub use products::Products;
 use program::MAX_OUTPUTS;
 pub use program::{Block, CpuProgram, CpuSource, SharedOutput};

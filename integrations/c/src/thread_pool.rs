@@ -1,17 +1,11 @@
 //! Running the CPU's kernels on the caller's threads.
 
-use std::{
-    any::Any,
-    ffi::c_void,
-    panic::{self, AssertUnwindSafe},
-    sync::{
-        Mutex, PoisonError,
-        atomic::{AtomicUsize, Ordering},
-    },
-    time::Duration,
-};
+use std::{ffi::c_void, time::Duration};
 
-use heedful::{Result, ensure, hal::cpu::Executor};
+use heedful::{
+    Result, ensure,
+    hal::cpu::{Executor, run_on_c_pool},
+};
 
 use crate::pointer::{Growable, given};
 
@@ -66,27 +60,6 @@ impl CallersPool {
     }
 }
 
-struct Job<'a> {
-    worker: &'a (dyn Fn() + Sync),
-    workers: usize,
-    arrived: AtomicUsize,
-    /// A panic must not unwind through the pool's frames.
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
-}
-
-/// # Safety
-///
-/// `job` must point to a live [`Job`].
-unsafe extern "C" fn work(job: *mut c_void) {
-    // SAFETY: the caller vouches for the pointer, and a `Job` is `Sync`.
-    let job = unsafe { &*job.cast::<Job<'_>>() };
-    if job.arrived.fetch_add(1, Ordering::Relaxed) < job.workers
-        && let Err(payload) = panic::catch_unwind(AssertUnwindSafe(job.worker))
-    {
-        *job.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
-    }
-}
-
 impl Executor for CallersPool {
     fn threads(&self) -> usize {
         self.0.threads
@@ -100,16 +73,9 @@ impl Executor for CallersPool {
     }
 
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
-        let mut job = Job { worker, workers, arrived: 0.into(), panic: None.into() };
-        if let Some(run) = self.0.run {
-            // SAFETY: `run` returns only when every call of `work` has, so `job` outlives them.
-            unsafe { run(self.0.context, workers, work, (&raw mut job).cast()) };
-        }
-        if let Some(payload) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
-            panic::resume_unwind(payload);
-        }
-        if job.arrived.into_inner() == 0 {
-            worker();
-        }
+        let Some(run) = self.0.run else { return worker() };
+        // SAFETY: the header says that `run` returns only when every call of `work` has.
+        let launch = |work, job| unsafe { run(self.0.context, workers, work, job) };
+        run_on_c_pool(workers, worker, launch);
     }
 }

@@ -5,17 +5,11 @@
 //! so one caller's launch never queues behind another's.
 
 use std::{
-    any::Any,
     ffi::{c_uint, c_void},
-    panic::{self, AssertUnwindSafe},
     path::Path,
-    sync::{
-        Mutex, PoisonError,
-        atomic::{AtomicUsize, Ordering},
-    },
 };
 
-use heedful::hal::cpu::Executor;
+use heedful::hal::cpu::{Executor, run_on_c_pool};
 use libloading::Library;
 
 /// `GOMP_parallel`, which the GNU, LLVM and Intel runtimes all export.
@@ -47,27 +41,6 @@ struct Team {
     threads: c_uint,
 }
 
-struct Region<'a> {
-    worker: &'a (dyn Fn() + Sync),
-    workers: usize,
-    arrived: AtomicUsize,
-    /// A panic must not unwind through OpenMP's frames.
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
-}
-
-/// # Safety
-///
-/// `region` must point to a live [`Region`].
-unsafe extern "C" fn member(region: *mut c_void) {
-    // SAFETY: the caller vouches for the pointer, and a `Region` is `Sync`.
-    let region = unsafe { &*region.cast::<Region<'_>>() };
-    if region.arrived.fetch_add(1, Ordering::Relaxed) < region.workers
-        && let Err(payload) = panic::catch_unwind(AssertUnwindSafe(region.worker))
-    {
-        *region.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(payload);
-    }
-}
-
 impl Executor for Team {
     fn threads(&self) -> usize {
         self.threads as usize
@@ -80,12 +53,9 @@ impl Executor for Team {
     }
 
     fn run(&self, workers: usize, worker: &(dyn Fn() + Sync)) {
-        let mut region = Region { worker, workers, arrived: 0.into(), panic: None.into() };
         // The whole team is asked for even if fewer would do: libgomp ends the threads left out.
-        // SAFETY: the call returns only when every member has, so `region` outlives them all.
-        unsafe { (self.parallel)(member, (&raw mut region).cast(), self.threads, 0) };
-        if let Some(payload) = region.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
-            panic::resume_unwind(payload);
-        }
+        // SAFETY: the call returns only when every member has.
+        let launch = |work, job| unsafe { (self.parallel)(work, job, self.threads, 0) };
+        run_on_c_pool(workers, worker, launch);
     }
 }
