@@ -16,7 +16,7 @@ use crate::{
     pointer::{Growable, array, create, given},
     runtime::{AnyRuntime, heedful_runtime},
     status::{destroy, guard, heedful_status},
-    tensor::{Borrowed, Region, heedful_tensor},
+    tensor::{Borrowed, Layout, heedful_tensor},
 };
 
 /// The `padding_page` of a cache that has none.
@@ -27,7 +27,7 @@ pub struct heedful_append_plan {
     plan: AppendPlan<AnyDevice>,
     runtime: AnyRuntime,
     /// Where the last keys went, and the last values, since the plan was filled.
-    written: Mutex<[Vec<Region>; 2]>,
+    written: Mutex<[Vec<Layout>; 2]>,
 }
 
 impl heedful_append_plan {
@@ -167,7 +167,7 @@ pub unsafe extern "C" fn heedful_copy_pages(
         unsafe {
             let (copies, _) = array("copies", copies, count.saturating_mul(2))?.as_chunks();
             let copies = Vec::from_iter(copies.iter().map(|&[from, to]| (from, to)));
-            copy_pages(device, Borrowed::new("cache", cache, device)?.tensor_mut()?, &copies)
+            copy_pages(device, Borrowed::new(("cache", cache), device)?.tensor_mut()?, &copies)
         }
     })
 }
@@ -193,9 +193,9 @@ impl Append {
         let append = unsafe {
             let append = heedful_append::read(name, append)?;
             Self {
-                new: Borrowed::new("new_tokens", append.new_tokens, device)?,
-                cache: Borrowed::new("cache", append.cache, device)?,
-                scales: Borrowed::optional("scales", append.scales, device)?,
+                new: Borrowed::new(("new_tokens", append.new_tokens), device)?,
+                cache: Borrowed::new(("cache", append.cache), device)?,
+                scales: Borrowed::optional(("scales", append.scales), device)?,
                 scale: append.scale,
             }
         };
@@ -217,9 +217,8 @@ impl Append {
     }
 
     /// Where it writes. Scales that tokens share are only read, so K and V may have the same.
-    fn written(&self) -> Vec<Region> {
-        let is_computed = |scales: &&Borrowed| scales.slots() == self.cache.slots();
-        let written = self.scales.iter().filter(is_computed).chain([&self.cache]);
-        written.map(Borrowed::region).collect()
+    fn written(&self) -> Vec<Layout> {
+        let (cache, scales) = (self.cache.layout, self.scales.iter().map(|scales| scales.layout));
+        scales.filter(|scales| scales.slots() == cache.slots()).chain([cache]).collect()
     }
 }

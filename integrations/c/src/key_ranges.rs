@@ -55,7 +55,7 @@ pub unsafe extern "C" fn heedful_batch_set_key_ranges_from_mask(
     guard(|| {
         let (batch, per_query) = (given("batch", batch)?, given("per_query", per_query)?.write(0));
         // SAFETY: the header's rules.
-        let mask = unsafe { on_host("mask", mask) }?;
+        let mask = unsafe { on_host(("mask", mask)) }?;
         if let Some(ranges) = KeyRanges::from_mask(mask, most_per_query)? {
             *per_query = ranges.most_per_query().max(1);
             batch.0.set_key_ranges(ranges);

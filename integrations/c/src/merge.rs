@@ -2,14 +2,14 @@
 
 use std::mem::MaybeUninit;
 
-use heedful::{MergePlan, dynamic::AnyDevice};
+use heedful::{MergePlan, Outputs, dynamic::AnyDevice};
 
 use crate::{
     attention::heedful_attention,
     pointer::{create, given},
     runtime::AnyRuntime,
     status::{destroy, guard, heedful_status},
-    tensor::{Borrowed, heedful_tensor, outputs},
+    tensor::{Operands, heedful_tensor},
 };
 
 /// The programs that merge partial results.
@@ -51,15 +51,10 @@ pub unsafe extern "C" fn heedful_merge_states(
 ) -> heedful_status {
     guard(|| {
         let heedful_merge_plan { plan, runtime } = given("plan", plan)?;
-        let device = runtime.device();
-        // SAFETY: the header's rules, by which `out` and `lse` are written.
-        unsafe {
-            let states @ [outs, lses] =
-                &[Borrowed::new("outs", outs, device)?, Borrowed::new("lses", lses, device)?];
-            let mut out = Borrowed::new("out", out, device)?;
-            let mut lse = Borrowed::optional("lse", lse, device)?;
-            let outputs = outputs(&mut out, &mut lse, states.iter())?;
-            plan.merge_states(outs.tensor()?, lses.tensor()?, outputs)
-        }
+        let (states, written) = ([("outs", outs), ("lses", lses)], [("out", out), ("lse", lse)]);
+        // SAFETY: the header's rules.
+        let mut operands = unsafe { Operands::borrow(runtime.device(), states, [], written) }?;
+        let ([outs, lses], [], out, lse) = operands.views()?;
+        plan.merge_states(outs, lses, lse.into_iter().fold(Outputs::new(out), Outputs::lse))
     })
 }

@@ -1,13 +1,13 @@
 //! Running a plan for one layer.
 
-use heedful::Inputs;
+use heedful::{Inputs, Outputs};
 
 use crate::{
     batch::flagged,
     plan::heedful_plan,
     pointer::{Growable, given},
     status::{guard, heedful_status},
-    tensor::{Borrowed, heedful_tensor, outputs},
+    tensor::{Operands, heedful_tensor},
 };
 
 /// What one layer attends over. Give just the optional inputs that its spec turns on.
@@ -69,32 +69,24 @@ pub unsafe extern "C" fn heedful_plan_run(
         let heedful_plan { plan, runtime } = given("plan", plan)?;
         // SAFETY: the header's rules.
         let layer = unsafe { heedful_inputs::read("inputs", inputs) }?;
-        // SAFETY: as above.
-        let borrow = |name, tensor| unsafe { Borrowed::new(name, tensor, runtime.device()) };
-        // SAFETY: as above.
-        let optional = |name, tensor| unsafe { Borrowed::optional(name, tensor, runtime.device()) };
-
-        let qkv @ [q, k, v] =
-            &[borrow("q", layer.q)?, borrow("k", layer.k)?, borrow("v", layer.v)?];
         let options = [
-            (optional("sinks", layer.sinks)?, Inputs::sinks as fn(_, _) -> _),
-            (optional("alibi_slopes", layer.alibi_slopes)?, Inputs::alibi_slopes),
-            (optional("mask", layer.mask)?, Inputs::mask),
-            (optional("bias", layer.bias)?, Inputs::bias),
-            (optional("key_indices", layer.key_indices)?, Inputs::key_indices),
-            (optional("k_scales", layer.k_scales)?, Inputs::k_scales),
-            (optional("v_scales", layer.v_scales)?, Inputs::v_scales),
+            (("sinks", layer.sinks), Inputs::sinks as fn(_, _) -> _),
+            (("alibi_slopes", layer.alibi_slopes), Inputs::alibi_slopes),
+            (("mask", layer.mask), Inputs::mask),
+            (("bias", layer.bias), Inputs::bias),
+            (("key_indices", layer.key_indices), Inputs::key_indices),
+            (("k_scales", layer.k_scales), Inputs::k_scales),
+            (("v_scales", layer.v_scales), Inputs::v_scales),
         ];
-        let (mut out, mut lse) = (borrow("out", out)?, optional("lse", lse)?);
-        let read = qkv.iter().chain(options.iter().flat_map(|(tensor, _)| tensor));
-        // SAFETY: the header says that these two are written, and `read` is all the others.
-        let outputs = unsafe { outputs(&mut out, &mut lse, read) }?;
+        let qkv = [("q", layer.q), ("k", layer.k), ("v", layer.v)];
+        let (optional, written) = (options.map(|option| option.0), [("out", out), ("lse", lse)]);
+        // SAFETY: as above.
+        let mut operands = unsafe { Operands::borrow(runtime.device(), qkv, optional, written) }?;
+        let ([q, k, v], optional, out, lse) = operands.views()?;
 
-        let mut inputs = Inputs::new(q.tensor()?, k.tensor()?, v.tensor()?);
-        for (tensor, add) in &options {
-            if let Some(tensor) = tensor {
-                inputs = add(inputs, tensor.tensor()?);
-            }
+        let mut inputs = Inputs::new(q, k, v);
+        for (tensor, (_, add)) in optional.into_iter().zip(options) {
+            inputs = tensor.into_iter().fold(inputs, add);
         }
         if let Some(scale) = flagged("scale", layer.has_scale, layer.scale)? {
             inputs = inputs.scale(scale);
@@ -108,6 +100,6 @@ pub unsafe extern "C" fn heedful_plan_run(
                 inputs = add(inputs, number);
             }
         }
-        plan.run(inputs, outputs)
+        plan.run(inputs, lse.into_iter().fold(Outputs::new(out), Outputs::lse))
     })
 }

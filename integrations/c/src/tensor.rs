@@ -2,15 +2,14 @@
 
 use std::{
     ffi::c_void,
-    ops::Range,
     ptr::{self, NonNull},
 };
 
 use heedful::{
-    Cpu, DType, Device, Error, Footprint, Outputs, Result, Tensor, TensorMut,
+    Cpu, DType, Device, Error, Footprint, Result, Tensor, TensorMut,
     dynamic::{AnyDevice, AnyMemory},
     ensure,
-    hal::{View, ViewMut},
+    hal::{DeviceError, View, ViewMut},
 };
 
 use crate::{
@@ -45,68 +44,37 @@ pub struct heedful_tensor {
 // SAFETY: it is as the trait asks.
 unsafe impl Growable for heedful_tensor {}
 
+/// A tensor of C's, with the name that errors give it.
+pub(crate) type Named = (&'static str, *const heedful_tensor);
+
 /// A tensor whose description has been checked.
 pub(crate) struct Borrowed {
-    name: &'static str,
+    pub layout: Layout,
     place: Place,
-    dtype: DType,
-    rank: usize,
-    shape: [usize; 4],
-    strides: [usize; 4],
 }
 
 enum Place {
-    Callers { addresses: Range<usize>, memory: AnyMemory },
-    Buffer { buffer: NonNull<heedful_buffer>, bytes: Range<usize> },
-}
-
-/// The bytes that a tensor covered.
-pub(crate) struct Region {
-    pub name: &'static str,
-    /// The address of its buffer, or 0 in the caller's memory.
-    buffer: usize,
-    start: usize,
-    dtype: DType,
-    shape: Vec<usize>,
-    strides: [usize; 4],
-}
-
-impl Region {
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        self.buffer == other.buffer && self.footprint().overlaps(&other.footprint())
-    }
-
-    fn footprint(&self) -> Footprint<'_> {
-        Footprint::new(self.start as u64, self.dtype.size(), &self.shape, &self.strides)
-    }
+    Callers(AnyMemory),
+    Buffer(NonNull<heedful_buffer>),
 }
 
 impl Borrowed {
     /// # Safety
     ///
     /// `tensor` is null or valid, and describes memory of `device` that outlives the result.
-    pub(crate) unsafe fn new(
-        name: &'static str,
-        tensor: *const heedful_tensor,
-        device: &AnyDevice,
-    ) -> Result<Self> {
+    pub(crate) unsafe fn new((name, tensor): Named, device: &AnyDevice) -> Result<Self> {
         // SAFETY: the caller's promise.
         let tensor = unsafe { heedful_tensor::read(name, tensor) }?;
         let layout = Layout::of(name, &tensor)?;
         let place = match NonNull::new(tensor.buffer) {
             Some(buffer) => {
                 ensure!(tensor.data.is_null(), "{name} has both data and a buffer");
-                Place::Buffer { buffer, bytes: byte_range(tensor.offset, layout.bytes) }
+                Place::Buffer(buffer)
             }
-            None => {
-                let bytes = layout.at_data(name, &tensor)?;
-                let addresses = byte_range(bytes.addr().get(), bytes.len());
-                // SAFETY: the caller's promise; `tensor_mut` asks for the rest.
-                Place::Callers { addresses, memory: unsafe { callers(name, bytes, device) }? }
-            }
+            // SAFETY: the caller's promise; `tensor_mut` asks for the rest.
+            None => Place::Callers(unsafe { callers(name, layout.at_data(&tensor)?, device) }?),
         };
-        let Layout { dtype, rank, strides, .. } = layout;
-        Ok(Self { name, place, dtype, rank, shape: tensor.shape, strides })
+        Ok(Self { layout, place })
     }
 
     /// Like [`new`](Self::new), with `None` for null.
@@ -114,26 +82,21 @@ impl Borrowed {
     /// # Safety
     ///
     /// As there.
-    pub(crate) unsafe fn optional(
-        name: &'static str,
-        tensor: *const heedful_tensor,
-        device: &AnyDevice,
-    ) -> Result<Option<Self>> {
+    pub(crate) unsafe fn optional(tensor: Named, device: &AnyDevice) -> Result<Option<Self>> {
         // SAFETY: the caller's promise.
-        (!tensor.is_null()).then(|| unsafe { Self::new(name, tensor, device) }).transpose()
+        (!tensor.1.is_null()).then(|| unsafe { Self::new(tensor, device) }).transpose()
     }
 
     pub(crate) fn tensor(&self) -> Result<Tensor<'_, AnyMemory>> {
+        let Layout { start, bytes, .. } = self.layout;
         let view = match &self.place {
-            Place::Callers { memory, .. } => Ok(View::new(memory)),
-            Place::Buffer { buffer, bytes } => {
-                // SAFETY: the buffer outlives `self`, and `tensor_mut` lends only one that is apart.
-                View::new(&*unsafe { buffer.as_ref() }.memory).slice(bytes.clone())
-            }
+            Place::Callers(memory) => Ok(View::new(memory)),
+            // SAFETY: the buffer outlives `self`, and `tensor_mut` lends only one that is apart.
+            Place::Buffer(buffer) => unsafe {
+                View::new(&*buffer.as_ref().memory).slice(byte_range(start, bytes))
+            },
         };
-        let (shape, strides) = (&self.shape[..self.rank], &self.strides[..self.rank]);
-        let tensor = view.map_err(Error::from);
-        named(self.name, tensor.and_then(|view| Tensor::strided(view, self.dtype, shape, strides)))
+        self.layout.apply(view, Tensor::strided)
     }
 
     /// # Safety
@@ -141,81 +104,85 @@ impl Borrowed {
     /// The memory may be written, and has been found [apart](Self::check_apart) from every other
     /// tensor that is in use.
     pub(crate) unsafe fn tensor_mut(&mut self) -> Result<TensorMut<'_, AnyMemory>> {
+        let Layout { start, bytes, .. } = self.layout;
         let view = match &mut self.place {
-            Place::Callers { memory, .. } => Ok(ViewMut::new(memory)),
-            Place::Buffer { buffer, bytes } => {
-                // SAFETY: the buffer outlives `self`, and no other tensor lies in it.
-                ViewMut::new(&mut *unsafe { buffer.as_mut() }.memory).slice(bytes.clone())
-            }
+            Place::Callers(memory) => Ok(ViewMut::new(memory)),
+            // SAFETY: the buffer outlives `self`, and no other tensor lies in it.
+            Place::Buffer(buffer) => unsafe {
+                ViewMut::new(&mut *buffer.as_mut().memory).slice(byte_range(start, bytes))
+            },
         };
-        let (shape, strides) = (&self.shape[..self.rank], &self.strides[..self.rank]);
-        let (view, dtype) = (view.map_err(Error::from), self.dtype);
-        named(self.name, view.and_then(|view| TensorMut::strided(view, dtype, shape, strides)))
-    }
-
-    /// The pages of a cache or its scales, and the slots of each.
-    pub(crate) fn slots(&self) -> [usize; 2] {
-        if self.rank == 4 { [self.shape[0], self.shape[1]] } else { [1, self.shape[0]] }
-    }
-
-    pub(crate) fn region(&self) -> Region {
-        let (buffer, start) = match &self.place {
-            Place::Callers { addresses, .. } => (0, addresses.start),
-            Place::Buffer { buffer, bytes } => (buffer.addr().get(), bytes.start),
-        };
-        let Self { name, dtype, strides, .. } = *self;
-        Region { name, buffer, start, dtype, shape: self.shape[..self.rank].to_vec(), strides }
+        self.layout.apply(view, TensorMut::strided)
     }
 
     /// Refuses an output that shares memory with one of `others`.
     pub(crate) fn check_apart<'a>(&self, others: impl IntoIterator<Item = &'a Self>) -> Result<()> {
-        for other in others {
-            let shared = match (&self.place, &other.place) {
-                (Place::Callers { addresses: a, .. }, Place::Callers { addresses: b, .. }) => {
-                    a.start.max(b.start) < a.end.min(b.end)
-                        && self.region().overlaps(&other.region())
-                }
-                (Place::Buffer { buffer: a, .. }, Place::Buffer { buffer: b, .. }) => a == b,
-                _ => false,
-            };
-            ensure!(!shared, "{} is written, but shares memory with {}", self.name, other.name);
+        let own = &self.layout;
+        for Self { layout: other, .. } in others {
+            let shared = own.buffer != 0 && own.buffer == other.buffer || own.overlaps(other);
+            ensure!(!shared, "{} is written, but shares memory with {}", own.name, other.name);
         }
         Ok(())
     }
 }
 
-/// `out` and a `second` output, once they are known to be apart from each other and from `inputs`.
-///
-/// # Safety
-///
-/// Both may be written, and `inputs` are all the other tensors that are in use.
-pub(crate) unsafe fn written<'a, 'i>(
-    out: &'a mut Borrowed,
-    second: &'a mut Option<Borrowed>,
-    inputs: impl Iterator<Item = &'i Borrowed> + Clone,
-) -> Result<(TensorMut<'a, AnyMemory>, Option<TensorMut<'a, AnyMemory>>)> {
-    out.check_apart(inputs.clone())?;
-    out.check_apart(&*second)?;
-    second.iter().try_for_each(|second| second.check_apart(inputs.clone()))?;
-    // SAFETY: the caller's promise, and the checks above.
-    unsafe {
-        Ok((out.tensor_mut()?, second.as_mut().map(|second| second.tensor_mut()).transpose()?))
+/// All the tensors of one layer: those that it must and may read, `out`, and perhaps a second that
+/// it writes.
+pub(crate) struct Operands<const R: usize, const O: usize> {
+    required: [Borrowed; R],
+    optional: [Option<Borrowed>; O],
+    out: Borrowed,
+    second: Option<Borrowed>,
+}
+
+type Views<'a, const R: usize, const O: usize> = (
+    [Tensor<'a, AnyMemory>; R],
+    [Option<Tensor<'a, AnyMemory>>; O],
+    TensorMut<'a, AnyMemory>,
+    Option<TensorMut<'a, AnyMemory>>,
+);
+
+impl<const R: usize, const O: usize> Operands<R, O> {
+    /// # Safety
+    ///
+    /// Each is as [`Borrowed::new`] asks, the last two may be written, and no other is in use.
+    pub(crate) unsafe fn borrow(
+        device: &AnyDevice,
+        required: [Named; R],
+        optional: [Named; O],
+        [out, second]: [Named; 2],
+    ) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            Ok(Self {
+                required: all(required.map(|tensor| Borrowed::new(tensor, device)))?,
+                optional: all(optional.map(|tensor| Borrowed::optional(tensor, device)))?,
+                out: Borrowed::new(out, device)?,
+                second: Borrowed::optional(second, device)?,
+            })
+        }
+    }
+
+    /// Refuses an output that shares memory with any other tensor.
+    pub(crate) fn views(&mut self) -> Result<Views<'_, R, O>> {
+        let Self { required, optional, out, second } = self;
+        let read = required.iter().chain(optional.iter().flatten());
+        out.check_apart(read.clone().chain(&*second))?;
+        second.iter().try_for_each(|second| second.check_apart(read.clone()))?;
+        let required = all(required.each_ref().map(Borrowed::tensor))?;
+        let optional = optional.each_ref().map(|x| x.as_ref().map(Borrowed::tensor).transpose());
+        // SAFETY: the promise that `borrow` was given, and the checks above.
+        let (out, second) = unsafe { (out.tensor_mut()?, second.as_mut().map(|x| x.tensor_mut())) };
+        Ok((required, all(optional)?, out, second.transpose()?))
     }
 }
 
-/// Attention's outputs, as [`written`] gives them.
-///
-/// # Safety
-///
-/// As there.
-pub(crate) unsafe fn outputs<'a, 'i>(
-    out: &'a mut Borrowed,
-    lse: &'a mut Option<Borrowed>,
-    inputs: impl Iterator<Item = &'i Borrowed> + Clone,
-) -> Result<Outputs<'a, AnyMemory>> {
-    // SAFETY: the caller's promise.
-    let (out, lse) = unsafe { written(out, lse, inputs) }?;
-    Ok(lse.into_iter().fold(Outputs::new(out), Outputs::lse))
+/// The values, or the first error.
+fn all<T, const N: usize>(results: [Result<T>; N]) -> Result<[T; N]> {
+    match results.iter().find_map(|result| result.as_ref().err()) {
+        Some(error) => Err(error.clone()),
+        None => Ok(results.map(|result| result.expect("none is an error"))),
+    }
 }
 
 /// A tensor that is on the host whatever the device.
@@ -223,15 +190,13 @@ pub(crate) unsafe fn outputs<'a, 'i>(
 /// # Safety
 ///
 /// `tensor` is null or valid, and describes host memory that does not change for `'a`.
-pub(crate) unsafe fn on_host<'a>(name: &str, tensor: *const heedful_tensor) -> Result<Tensor<'a>> {
+pub(crate) unsafe fn on_host<'a>((name, tensor): Named) -> Result<Tensor<'a>> {
     // SAFETY: the caller's promise.
     let tensor = unsafe { heedful_tensor::read(name, tensor) }?;
     ensure!(tensor.buffer.is_null(), "{name} is in a buffer, but must be host data");
     let layout = Layout::of(name, &tensor)?;
     // SAFETY: the caller's promise.
-    let view = View::new(unsafe { layout.at_data(name, &tensor)?.as_ref() });
-    let (shape, strides) = (&tensor.shape[..layout.rank], &layout.strides[..layout.rank]);
-    named(name, Tensor::strided(view, layout.dtype, shape, strides))
+    layout.apply(Ok(View::new(unsafe { layout.at_data(&tensor)?.as_ref() })), Tensor::strided)
 }
 
 /// # Safety
@@ -253,20 +218,24 @@ unsafe fn callers(name: &str, bytes: NonNull<[u8]>, device: &AnyDevice) -> Resul
     Err(Error::Invalid(format!("{name} has no buffer, but every tensor on {family} must")))
 }
 
-fn named<T>(name: &str, result: Result<T>) -> Result<T> {
-    result.map_err(|error| Error::Invalid(format!("{name}: {error}")))
-}
-
-struct Layout {
-    dtype: DType,
-    rank: usize,
-    strides: [usize; 4],
+/// Which bytes a tensor covers. It borrows nothing, so it may outlive them.
+#[derive(Clone, Copy)]
+pub(crate) struct Layout {
+    pub name: &'static str,
+    /// The address of its buffer, or 0 in the caller's memory.
+    buffer: usize,
+    /// The first element's offset in that buffer, or its address.
+    start: usize,
     /// From the first element to just past the last.
     bytes: usize,
+    dtype: DType,
+    rank: usize,
+    shape: [usize; 4],
+    strides: [usize; 4],
 }
 
 impl Layout {
-    fn of(name: &str, tensor: &heedful_tensor) -> Result<Self> {
+    fn of(name: &'static str, tensor: &heedful_tensor) -> Result<Self> {
         let (dtype, rank) = (dtype(name, "dtype", tensor.dtype)?, tensor.rank as usize);
         ensure!((1..=4).contains(&rank), "{name}->rank is {rank}, but must be from 1 to 4");
         let (shape, mut strides) = (&tensor.shape[..rank], tensor.strides);
@@ -287,11 +256,37 @@ impl Layout {
             "{name} has shape {shape:?} and strides {:?}, which is too large to address",
             &strides[..rank]
         );
-        Ok(Self { dtype, rank, strides, bytes })
+        let (buffer, start) =
+            (tensor.buffer.addr(), tensor.data.addr().wrapping_add(tensor.offset));
+        Ok(Self { name, buffer, start, bytes, dtype, rank, shape: tensor.shape, strides })
+    }
+
+    /// The pages of a cache or its scales, and the slots of each.
+    pub(crate) fn slots(&self) -> [usize; 2] {
+        if self.rank == 4 { [self.shape[0], self.shape[1]] } else { [1, self.shape[0]] }
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let [own, others] = [self, other].map(|x| {
+            Footprint::new(x.start as u64, x.dtype.size(), &x.shape[..x.rank], &x.strides)
+        });
+        self.buffer == other.buffer && own.overlaps(&others)
+    }
+
+    /// Makes a tensor of a view of its bytes, with its name in any error.
+    fn apply<V, T>(
+        &self,
+        view: Result<V, DeviceError>,
+        strided: impl FnOnce(V, DType, &[usize], &[usize]) -> Result<T>,
+    ) -> Result<T> {
+        let (shape, strides) = (&self.shape[..self.rank], &self.strides[..self.rank]);
+        let tensor = view.map_err(Error::from).and_then(|x| strided(x, self.dtype, shape, strides));
+        tensor.map_err(|error| Error::Invalid(format!("{}: {error}", self.name)))
     }
 
     /// The bytes that the tensor spans, if it is at an address of the caller's.
-    fn at_data(&self, name: &str, tensor: &heedful_tensor) -> Result<NonNull<[u8]>> {
+    fn at_data(&self, tensor: &heedful_tensor) -> Result<NonNull<[u8]>> {
+        let name = self.name;
         if self.bytes == 0 {
             return Ok(NonNull::slice_from_raw_parts(NonNull::<u128>::dangling().cast(), 0));
         }

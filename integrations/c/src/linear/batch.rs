@@ -2,11 +2,17 @@
 
 use std::mem::MaybeUninit;
 
-use heedful::linear::{StateBatch, StateSequence};
+use heedful::{
+    Bucket, Result,
+    dynamic::AnyDevice,
+    linear::{Recurrence, StateBatch, StatePlan, StateSequence, StateSpec},
+};
 
 use crate::{
     batch::flagged,
+    plan::heedful_bucket,
     pointer::{Growable, array, create, given},
+    runtime::heedful_runtime,
     status::{destroy, guard, heedful_status},
 };
 
@@ -95,4 +101,26 @@ pub extern "C" fn heedful_state_batch_clear(
     batch: Option<&mut heedful_state_batch>,
 ) -> heedful_status {
     guard(|| given("batch", batch).map(|batch| batch.0.clear()))
+}
+
+/// Plans a batch for either operator.
+///
+/// # Safety
+///
+/// `bucket` is null or valid.
+pub(super) unsafe fn new_plan<S: StateSpec>(
+    runtime: Option<&heedful_runtime>,
+    spec: S,
+    batch: Option<&heedful_state_batch>,
+    bucket: *const heedful_bucket,
+) -> Result<StatePlan<AnyDevice, S>> {
+    let layer = Recurrence::new(&given("runtime", runtime)?.runtime, spec)?;
+    let batch = &given("batch", batch)?.0;
+    // SAFETY: the caller's promise.
+    match unsafe { Growable::read_optional("bucket", bucket) }? {
+        Some(heedful_bucket { seqs, tokens, query_len, keys, .. }) => {
+            layer.plan_in(Bucket::new(seqs, tokens, query_len, keys), batch)
+        }
+        None => layer.plan(batch),
+    }
 }

@@ -7,17 +7,14 @@ use heedful::{
     linear::{ConvInputs, ConvPlan, ConvSpec},
 };
 
-use super::{
-    batch::heedful_state_batch,
-    plan::{if_given, new_plan},
-};
+use super::batch::{heedful_state_batch, new_plan};
 use crate::{
     dtype::{dtype, heedful_dtype},
     plan::heedful_bucket,
     pointer::{Growable, create, given},
     runtime::heedful_runtime,
     status::{destroy, guard, heedful_status},
-    tensor::{Borrowed, heedful_tensor, written},
+    tensor::{Operands, heedful_tensor},
 };
 
 /// The sizes, type and options of a causal depthwise convolution.
@@ -107,25 +104,14 @@ pub unsafe extern "C" fn heedful_conv_plan_run(
     guard(|| {
         let plan = &mut given("plan", plan)?.0;
         // SAFETY: the header's rules.
-        let (layer, device) =
-            (unsafe { heedful_conv_inputs::read("inputs", inputs) }?, plan.runtime().device());
-        // SAFETY: as above.
-        let borrow = |name, tensor| unsafe { Borrowed::new(name, tensor, device) };
-        // SAFETY: as above.
-        let optional = |name, tensor| unsafe { Borrowed::optional(name, tensor, device) };
-
-        let required @ [x, weight] = &[borrow("x", layer.x)?, borrow("weight", layer.weight)?];
-        let options @ [bias, initial] =
-            &[optional("bias", layer.bias)?, optional("initial", layer.initial)?];
-        let (mut out, mut states) = (borrow("out", out)?, optional("states", states)?);
-        let read = required.iter().chain(options.iter().flatten());
-        // SAFETY: the header says that these two are written, and `read` is all the others.
-        let (out, states) = unsafe { written(&mut out, &mut states, read) }?;
-        let (x, weight) = (x.tensor()?, weight.tensor()?);
-        plan.run(
-            ConvInputs { x, weight, bias: if_given(bias)?, initial: if_given(initial)? },
-            out,
-            states,
-        )
+        let mut operands = unsafe {
+            let layer = heedful_conv_inputs::read("inputs", inputs)?;
+            let required = [("x", layer.x), ("weight", layer.weight)];
+            let optional = [("bias", layer.bias), ("initial", layer.initial)];
+            let written = [("out", out), ("states", states)];
+            Operands::borrow(plan.runtime().device(), required, optional, written)
+        }?;
+        let ([x, weight], [bias, initial], out, states) = operands.views()?;
+        plan.run(ConvInputs { x, weight, bias, initial }, out, states)
     })
 }

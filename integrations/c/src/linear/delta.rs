@@ -8,10 +8,7 @@ use heedful::{
     linear::{DeltaInputs, DeltaPlan, DeltaSpec, Gate, HeadMap, StateOrder},
 };
 
-use super::{
-    batch::heedful_state_batch,
-    plan::{if_given, new_plan},
-};
+use super::batch::{heedful_state_batch, new_plan};
 use crate::{
     batch::flagged,
     dtype::{dtype, heedful_dtype},
@@ -19,7 +16,7 @@ use crate::{
     pointer::{Growable, create, given},
     runtime::heedful_runtime,
     status::{destroy, guard, heedful_status},
-    tensor::{Borrowed, heedful_tensor, written},
+    tensor::{Operands, heedful_tensor},
 };
 
 /// How many gates a head has for each token.
@@ -167,33 +164,15 @@ pub unsafe extern "C" fn heedful_delta_plan_run(
     guard(|| {
         let plan = &mut given("plan", plan)?.0;
         // SAFETY: the header's rules.
-        let (layer, device) =
-            (unsafe { heedful_delta_inputs::read("inputs", inputs) }?, plan.runtime().device());
-        // SAFETY: as above.
-        let borrow = |name, tensor| unsafe { Borrowed::new(name, tensor, device) };
-        // SAFETY: as above.
-        let optional = |name, tensor| unsafe { Borrowed::optional(name, tensor, device) };
-
-        let qkv @ [q, k, v] =
-            &[borrow("q", layer.q)?, borrow("k", layer.k)?, borrow("v", layer.v)?];
-        let options @ [g, beta, initial] = &[
-            optional("g", layer.g)?,
-            optional("beta", layer.beta)?,
-            optional("initial", layer.initial)?,
-        ];
-        let (mut out, mut states) = (borrow("out", out)?, optional("states", states)?);
-        let read = qkv.iter().chain(options.iter().flatten());
-        // SAFETY: the header says that these two are written, and `read` is all the others.
-        let (out, states) = unsafe { written(&mut out, &mut states, read) }?;
-        let inputs = DeltaInputs {
-            q: q.tensor()?,
-            k: k.tensor()?,
-            v: v.tensor()?,
-            g: if_given(g)?,
-            beta: if_given(beta)?,
-            scale: flagged("scale", layer.has_scale, layer.scale)?,
-            initial: if_given(initial)?,
+        let (mut operands, layer) = unsafe {
+            let layer = heedful_delta_inputs::read("inputs", inputs)?;
+            let required = [("q", layer.q), ("k", layer.k), ("v", layer.v)];
+            let optional = [("g", layer.g), ("beta", layer.beta), ("initial", layer.initial)];
+            let written = [("out", out), ("states", states)];
+            (Operands::borrow(plan.runtime().device(), required, optional, written)?, layer)
         };
-        plan.run(inputs, out, states)
+        let ([q, k, v], [g, beta, initial], out, states) = operands.views()?;
+        let scale = flagged("scale", layer.has_scale, layer.scale)?;
+        plan.run(DeltaInputs { q, k, v, g, beta, scale, initial }, out, states)
     })
 }

@@ -3,4 +3,3 @@
 mod batch;
 mod conv;
 mod delta;
-mod plan;
