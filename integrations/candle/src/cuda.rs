@@ -83,7 +83,6 @@ impl<'a> Lent<'a> {
             CudaStorageSlice::F16(slice) => read(slice, stream),
             CudaStorageSlice::BF16(slice) => read(slice, stream),
             CudaStorageSlice::F8E4M3(slice) => read(slice, stream),
-            CudaStorageSlice::U8(slice) => read(slice, stream),
             _ => bail!("a tensor is {:?}, but must be F32, F16 or BF16", storage.dtype()),
         };
         // SAFETY: the range is the slice's, which is only read, and which candle writes and frees
@@ -97,7 +96,7 @@ impl<'a> Lent<'a> {
     }
 }
 
-/// Candle has checked that Q, K and V are on one device, and [`Attend::apply`] that the rest are.
+/// Candle has checked that Q, K and V are on one device, and [`Attend::apply`] that the slopes are.
 pub(crate) fn attend(
     op: &Attend,
     qkv: [(&CudaStorage, &Layout); 3],
@@ -107,18 +106,14 @@ pub(crate) fn attend(
     let [lent_q, k, v] = qkv.map(|(storage, layout)| Lent::new(storage, layout, &stream));
     let (lent_q, k, v) = (lent_q?, k?, v?);
 
-    let locked = op.optional_tensors().map(|tensor| tensor.map(|t| t.storage_and_layout()));
-    let [slopes, visible] = locked.each_ref().map(|locked| {
-        let (storage, layout) = locked.as_ref()?;
-        Some(match &**storage {
-            Storage::Cuda(storage) => Lent::new(storage, layout, &stream),
-            _ => Err(Error::msg("a tensor is not on the GPU that q is on")),
-        })
+    let locked = op.scores.alibi_slopes.as_ref().map(|slopes| slopes.storage_and_layout());
+    let lent_slopes = locked.as_ref().map(|(storage, layout)| match &**storage {
+        Storage::Cuda(storage) => Lent::new(storage, layout, &stream),
+        _ => Err(Error::msg("alibi_slopes is not on the GPU that q is on")),
     });
-    let optional = [slopes.transpose()?, visible.transpose()?];
-    let [slopes, visible] = optional.each_ref().map(|lent| lent.as_ref().map(Lent::view));
-    let views =
-        ([lent_q.view()?, k.view()?, v.view()?], [slopes.transpose()?, visible.transpose()?]);
+    let lent_slopes = lent_slopes.transpose()?;
+    let slopes = lent_slopes.as_ref().map(Lent::view).transpose()?;
+    let views = [lent_q.view()?, k.view()?, v.view()?];
 
     let (mut out, dtype) = (q.device.zeros_impl(&shape, q.dtype())?, element_type(q.dtype())?);
     let (address, order) = match &mut out.slice {
@@ -130,7 +125,7 @@ pub(crate) fn attend(
     // SAFETY: the range has just been allocated on this stream, and nothing else refers to it.
     let mut memory = unsafe { CudaMemory::from_raw(address, shape.elem_count() * dtype.size()) };
     let target = TensorMut::new(ViewMut::new(&mut memory), dtype, shape.dims());
-    with_plans(&stream, |plans| op.run(plans, views, target?)).map_err(Error::wrap)?;
+    with_plans(&stream, |plans| op.run(plans, views, slopes, target?)).map_err(Error::wrap)?;
     drop(order);
     Ok((out, shape))
 }

@@ -29,11 +29,10 @@ impl CustomOp3 for Attend {
         let plans = PLANS.get_or_init(|| PlanCache::new(runtime));
 
         let qkv = [cpu::view(q, q_layout)?, cpu::view(k, k_layout)?, cpu::view(v, v_layout)?];
-        let lent = self.optional_tensors().map(|tensor| tensor.map(Lent::new));
-        let [slopes, visible] = lent.each_ref().map(|lent| lent.as_ref().map(Lent::view));
-        let views = (qkv, [slopes.transpose()?, visible.transpose()?]);
+        let lent = self.scores.alibi_slopes.as_ref().map(Lent::new);
+        let slopes = lent.as_ref().map(Lent::view).transpose()?;
         let shape = out_shape(q_layout, v_layout)?;
-        Ok((cpu::new_storage(&shape, q.dtype(), |out| self.run(plans, views, out))?, shape))
+        Ok((cpu::new_storage(&shape, q.dtype(), |out| self.run(plans, qkv, slopes, out))?, shape))
     }
 
     #[cfg(feature = "cuda")]

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
-use heedful::{Mask, Sequence};
+use heedful::{KeyRanges, Mask, Sequence};
 
 use crate::op::check_rank;
 
@@ -67,43 +67,36 @@ fn integers(name: &str, tensor: &Tensor, axes: &[&str]) -> Result<Vec<i64>> {
     })
 }
 
-/// `[tokens, 1, keys]`: what `mask` shows, and besides that each prefix range to itself.
+/// What `mask` shows, and besides that each prefix range to itself.
+///
+/// One range is enough for a query, since all those that it sees hold its own position.
 pub(crate) fn with_prefix_ranges(
     sequences: &[Placed],
     mask: Mask,
     prefix_ranges: &Tensor,
     tokens: usize,
-    table_keys: usize,
-) -> Result<Tensor> {
+) -> Result<KeyRanges> {
     const NAME: &str = "mm_prefix_ranges";
     let rows = per_sequence(NAME, prefix_ranges, &["batch", "ranges", "2"], sequences.len())?;
     if prefix_ranges.dim(2)? != 2 {
         bail!("{NAME} has shape {:?}, but must be [batch, ranges, 2]", prefix_ranges.dims());
     }
-    // These lengths size the mask, so they cannot wait for planning to check them.
-    let keys = sequences.iter().map(|placed| placed.keys.len()).max().unwrap_or(0);
-    if keys > table_keys {
-        bail!("a sequence has {keys} keys, but a row of block_table holds {table_keys}");
-    }
+    // This sizes the ranges, so it cannot wait for planning to check it.
     if let Some(last) = sequences.last().filter(|last| last.queries.end > tokens) {
         bail!("seqlens_q ends at {}, but q has {tokens} tokens", last.queries.end);
     }
 
-    let Ok(mut visible) = bytemuck::try_zeroed_vec::<u8>(tokens.saturating_mul(keys)) else {
-        bail!("the mask of {NAME}, for {tokens} tokens and {keys} keys, is too large for memory")
-    };
+    let mut visible = KeyRanges::new();
     for (placed, ranges) in sequences.iter().zip(rows) {
         let seq_len = placed.keys.len() as i64;
-        for (position, token) in
-            (seq_len - placed.queries.len() as i64..).zip(placed.queries.clone())
-        {
+        for position in seq_len - placed.queries.len() as i64..seq_len {
             let prefixes = ranges.chunks_exact(2).map(|pair| pair[0]..pair[1]);
             let own = prefixes.filter(|range| range.contains(&position));
-            for Range { start, end } in own.chain([mask.visible_positions(position)]) {
-                let [start, end] = [start, end].map(|key| key.clamp(0, seq_len) as usize);
-                visible[token * keys..][start..end].fill(1);
-            }
+            let join = |a: Range<i64>, b: Range<i64>| a.start.min(b.start)..a.end.max(b.end);
+            let Range { start, end } = own.fold(mask.visible_positions(position), join);
+            let [start, end] = [start, end].map(|key| key.clamp(0, seq_len) as usize);
+            visible.push(std::iter::once(start..end));
         }
     }
-    Tensor::from_vec(visible, (tokens, 1, keys), &Device::Cpu)
+    Ok(visible)
 }

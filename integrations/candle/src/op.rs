@@ -10,8 +10,6 @@ pub(crate) struct Scores {
     pub mask: Mask,
     pub softcap: Option<f32>,
     pub alibi_slopes: Option<Tensor>,
-    /// `[tokens, 1, keys]` in `u8`.
-    pub visible: Option<Tensor>,
 }
 
 impl Scores {
@@ -41,12 +39,11 @@ impl Scores {
 
 pub(crate) struct Attend {
     pub batch: Batch,
+    /// These two are as in [`Spec`].
     pub page_size: Option<usize>,
+    pub key_ranges: Option<usize>,
     pub scores: Scores,
 }
-
-/// Q, K and V, then the optional slopes and mask, in one device's memory.
-pub(crate) type Views<'a, M> = ([heedful::Tensor<'a, M>; 3], [Option<heedful::Tensor<'a, M>>; 2]);
 
 impl Attend {
     /// The caller has checked the tensors' ranks.
@@ -61,7 +58,8 @@ impl Attend {
     pub fn run<'a, D: Backend>(
         &self,
         plans: &PlanCache<D>,
-        ([q, k, v], [slopes, visible]): Views<'a, D::Memory>,
+        [q, k, v]: [heedful::Tensor<'a, D::Memory>; 3],
+        slopes: Option<heedful::Tensor<'a, D::Memory>>,
         out: TensorMut<'a, D::Memory>,
     ) -> heedful::Result<()> {
         let mut inputs = Inputs::new(q, k, v).scale(self.scores.scale);
@@ -71,15 +69,9 @@ impl Attend {
         if let Some(slopes) = slopes {
             inputs = inputs.alibi_slopes(slopes);
         }
-        if let Some(visible) = visible {
-            inputs = inputs.mask(visible);
-        }
-        let spec = Spec { page_size: self.page_size, ..inputs.spec()? };
+        let spec =
+            Spec { page_size: self.page_size, key_ranges: self.key_ranges, ..inputs.spec()? };
         plans.plan(spec, self.scores.mask, &self.batch)?.run(inputs, out)
-    }
-
-    pub fn optional_tensors(&self) -> [Option<&Tensor>; 2] {
-        [self.scores.alibi_slopes.as_ref(), self.scores.visible.as_ref()]
     }
 }
 

@@ -86,5 +86,6 @@ fn attend([q, k, v]: [&Tensor; 3], scores: Scores) -> Result<Tensor> {
         bail!("k has a batch of {k_rows}, but q has one of {rows}");
     }
     let row = |row| Sequence::new(tokens, keys).queries_at(row, 0).keys_at(row, 0);
-    Attend { batch: (0..rows).map(row).collect(), page_size: None, scores }.apply([q, k, v])
+    let batch = (0..rows).map(row).collect();
+    Attend { batch, page_size: None, key_ranges: None, scores }.apply([q, k, v])
 }

@@ -109,7 +109,7 @@ pub fn flash_attn_varlen_alibi_windowed_softcap(
 ///
 /// `k` and `v` are `[pages, page_block_size, kv_heads, dim]`, with pages of any size, and
 /// `block_table` is `[batch, max_pages]`. `mm_prefix_ranges` is `[batch, ranges, 2]`: positions
-/// within one `start..end` see each other whatever the window. It costs a dense mask.
+/// within one `start..end` see each other whatever the window.
 #[expect(clippy::too_many_arguments, reason = "the signature is candle-flash-attn's")]
 pub fn flash_attn_varlen_paged_windowed(
     q: &Tensor,
@@ -139,16 +139,11 @@ pub fn flash_attn_varlen_paged_windowed(
     let mut scores = Scores::windowed(softmax_scale, window_size_left, window_size_right)
         .softcap(softcap.unwrap_or(0.0));
     if let Some(ranges) = mm_prefix_ranges {
-        let visible = with_prefix_ranges(
-            &placed,
-            scores.mask,
-            ranges,
-            q.dim(0)?,
-            k.dim(1)? * block_table.dim(1)?,
-        )?;
-        (scores.mask, scores.visible) = (Mask::full(), Some(visible.to_device(q.device())?));
+        batch.set_key_ranges(with_prefix_ranges(&placed, scores.mask, ranges, q.dim(0)?)?);
+        scores.mask = Mask::full();
     }
-    Attend { batch, page_size: Some(page_block_size), scores }.apply([q, k, v])
+    let key_ranges = mm_prefix_ranges.map(|_| 1);
+    Attend { batch, page_size: Some(page_block_size), key_ranges, scores }.apply([q, k, v])
 }
 
 fn packed(
@@ -161,5 +156,5 @@ fn packed(
     check_rank("v", v, &["keys", "kv_heads", "v_head_dim"])?;
     let sequence = |placed: &Placed| placed.sequence().keys_at(0, placed.keys.start);
     let batch = place(seqlens_q, seqlens_k)?.iter().map(sequence).collect();
-    Attend { batch, page_size: None, scores }.apply([q, k, v])
+    Attend { batch, page_size: None, key_ranges: None, scores }.apply([q, k, v])
 }
