@@ -3,9 +3,10 @@
 use std::{
     ffi::{CStr, c_char, c_int, c_void},
     ptr::{self, NonNull},
+    sync::LazyLock,
 };
 
-use heedful::{DType, KvFormat, KvType};
+use heedful::KvType;
 
 use crate::{
     Result, ensure,
@@ -88,24 +89,19 @@ impl Host {
 
     /// How a cache is stored. Forks give the numbers of types other meanings, so names decide.
     pub fn cache_type(&self, cache: &Node) -> Result<KvType> {
-        let blocks = |format| KvType { dtype: DType::U8, format };
-        Ok(match self.type_name(cache.kind).to_bytes() {
-            b"f32" => DType::F32.into(),
-            b"f16" => DType::F16.into(),
-            b"bf16" => DType::BF16.into(),
-            b"f8_e4m3" => DType::F8E4M3.into(),
-            b"q8_0" => blocks(KvFormat::Q8_0),
-            b"q4_0" => blocks(KvFormat::Q4_0),
-            b"q4_1" => blocks(KvFormat::Q4_1),
-            b"q5_0" => blocks(KvFormat::Q5_0),
-            b"q5_1" => blocks(KvFormat::Q5_1),
-            b"iq4_nl" => blocks(KvFormat::Iq4Nl),
-            other => Err(format!(
-                "the cache type {} is unknown. Use f16, q8_0 or q4_0, for example, with -ctk and \
-                 -ctv in llama.cpp or OLLAMA_KV_CACHE_TYPE in Ollama",
-                other.escape_ascii()
-            ))?,
-        })
+        // ggml has no tensors of scales, and otherwise spells our names but for one underscore.
+        static KNOWN: LazyLock<Vec<(String, KvType)>> = LazyLock::new(|| {
+            let unscaled = KvType::named().filter(|known| known.groups().is_none());
+            unscaled.map(|known| (known.to_string().replace("f8", "f8_"), known)).collect()
+        });
+        let name = self.type_name(cache.kind).to_string_lossy();
+        let unknown = || {
+            format!(
+                "the cache type {name} is unknown. Use f16, q8_0 or q4_0, for example, with -ctk \
+                 and -ctv in llama.cpp or OLLAMA_KV_CACHE_TYPE in Ollama"
+            )
+        };
+        Ok(KNOWN.iter().find(|known| known.0 == name).ok_or_else(unknown)?.1)
     }
 
     /// Whether ggml asks for its own plain loop, as its tests do for the side that they trust.
