@@ -39,8 +39,8 @@ class RowOptions(TypedDict, total=False):
     key_ranges: SupportsDLPack | None
 
 
-# The record that `_native.attend` takes: any of those options, and what is asked of the call.
-Call: TypeAlias = dict[str, Any]
+# What `_native.attend` reads its record from: any of those options, and what is asked of the call.
+Keywords: TypeAlias = dict[str, Any]
 
 OPTIONS = Options.__annotations__
 NUMBERS = frozenset(name for name, kind in OPTIONS.items() if kind == Number | None)
@@ -73,7 +73,7 @@ class Layout(NamedTuple):
     cu_seqlens_k: Indices | None = None
 
 
-def with_one_bias(call: Call) -> Call:
+def with_one_bias(call: Keywords) -> Keywords:
     """Kernels take one, so an `attn_mask` of floats is added to it."""
     mask, bias = call.get("attn_mask"), call.get("bias")
     if mask is None or bias is None or not mask.is_floating_point():

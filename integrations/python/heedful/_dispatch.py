@@ -11,7 +11,7 @@ from types import ModuleType
 
 from . import _native
 from ._arrays import AnyArray, check_array, is_array
-from ._call import NUMBERS, Call, with_one_bias
+from ._call import NUMBERS, Keywords, with_one_bias
 
 
 def needs_operator(*arguments: AnyArray) -> bool:
@@ -90,7 +90,7 @@ def operators() -> AnyArray:
     return sys.modules["torch"].ops.heedful
 
 
-def for_operator(fields: Call) -> Call:
+def for_operator(fields: Keywords) -> Keywords:
     """As keywords: NumPy's arrays become tensors, and a number in a tensor has a name of its own."""
     torch, keywords = sys.modules["torch"], {}
     for name, value in fields.items():
@@ -106,7 +106,7 @@ def for_operator(fields: Call) -> Call:
 
 
 def attend_rows(
-    q: AnyArray, k: AnyArray, v: AnyArray, call: Call, with_lse: bool = False
+    q: AnyArray, k: AnyArray, v: AnyArray, call: Keywords, with_lse: bool = False
 ) -> tuple[AnyArray, AnyArray]:
     """For four axes that need no broadcasting. `lse` is `[batch, tokens, heads]`."""
     state: AnyArray

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ._call import Call
+from ._call import Keywords
 
 _DIFFERENTIABLE = ("q", "k", "v", "attn_mask", "bias")
 # What PyTorch's own attention can express, if need be by a dense mask.
@@ -68,7 +68,7 @@ def of_rows(ctx: Any, grad: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor
     )
 
 
-def _fused(call: Call, grad: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Call:
+def _fused(call: Keywords, grad: torch.Tensor, out: torch.Tensor, lse: torch.Tensor) -> Keywords:
     q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in map(call.__getitem__, "qkv"))
     is_causal = call.get("causal_offset") == 0 and "window_left" not in call
     mask = _bias(call | {"causal_offset": None, "window_right": None} if is_causal else call)
@@ -80,7 +80,7 @@ def _fused(call: Call, grad: torch.Tensor, out: torch.Tensor, lse: torch.Tensor)
     return dict(zip("qkv", grads, strict=True))
 
 
-def _written_out(call: Call, grad: torch.Tensor) -> Call:
+def _written_out(call: Keywords, grad: torch.Tensor) -> Keywords:
     """It holds every score at once, as PyTorch does for the calls that its kernel cannot take."""
     groups = (call["k"].shape[1], call["q"].shape[1] // max(call["k"].shape[1], 1))
     q, grad = call["q"].float(), grad.float()
@@ -102,7 +102,7 @@ def _written_out(call: Call, grad: torch.Tensor) -> Call:
     }
 
 
-def _bias(call: Call) -> torch.Tensor | None:
+def _bias(call: Keywords) -> torch.Tensor | None:
     """Everything that hides a key or adds to a score, as float32 with four axes."""
     q, tokens, keys = call["q"], call["q"].shape[2], call["k"].shape[2]
     parts = [call[name] != 0 for name in ["mask"] if name in call]

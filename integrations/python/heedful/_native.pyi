@@ -3,7 +3,7 @@ from os import PathLike
 from typing import TypeAlias, final
 
 from ._arrays import AnyArray, Indices
-from ._call import Call, Layout, Rules
+from ._call import Keywords, Layout, Rules
 
 VERSION: str
 BLOCK_LEN: int
@@ -40,7 +40,14 @@ class Plan:
 @final
 class Override: ...
 
-def attend(plan: Plan | None, q: AnyArray, k: AnyArray, v: AnyArray, fields: Call) -> AnyArray: ...
+def attend(
+    plan: Plan | None,
+    q: AnyArray,
+    k: AnyArray,
+    v: AnyArray,
+    options: Keywords,
+    out: AnyArray = None,
+) -> AnyArray: ...
 def append(
     k: Sequence[AnyArray],
     v: Sequence[AnyArray],
@@ -48,24 +55,15 @@ def append(
     heads_first: bool,
     padding_page: int | None,
 ) -> None: ...
-def delta_rule(
-    inputs: Sequence[AnyArray],
-    pools: Sequence[AnyArray],
-    slots: Call,
-    scale: AnyArray,
-    normalize_qk: bool,
-    value_major: bool,
-) -> AnyArray: ...
-def causal_conv(
-    inputs: Sequence[AnyArray],
-    pools: Sequence[AnyArray],
-    slots: Call,
-    silu: bool,
-    channel_major: bool,
-) -> AnyArray: ...
+def delta_rule(**call: AnyArray) -> AnyArray: ...
+def causal_conv(**call: AnyArray) -> AnyArray: ...
 def merge_states(outs: AnyArray, lses: AnyArray) -> list[AnyArray]: ...
 def save_case(
-    path: str | PathLike[str], plan: Plan, qkv: Sequence[AnyArray], fields: Call, expected: AnyArray
+    path: str | PathLike[str],
+    plan: Plan,
+    qkv: Sequence[AnyArray],
+    options: Keywords,
+    expected: AnyArray,
 ) -> None: ...
 def ranges_from_mask(mask: AnyArray, most: int) -> Packed | None: ...
 def block_bytes(v_format: str) -> int | None: ...

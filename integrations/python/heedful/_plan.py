@@ -19,7 +19,7 @@ from ._arrays import (
     library_of,
     on_host,
 )
-from ._call import OPTIONS, Call, Layout, Options, Rules
+from ._call import OPTIONS, Keywords, Layout, Options, Rules
 from ._checks import KvLayout, check_count, check_shape, is_heads_first
 from ._dispatch import for_operator, is_traced, needs_operator, operators
 
@@ -182,7 +182,9 @@ class Plan:
         With `expected`, the result that the call should have, `heedful run` checks it too.
         """
         plan, paged = self._plan(), self._kv_layout is not None
-        call: Call = {name: on_host(x) for name, x in {"q": q, "k": k, "v": v, **options}.items()}
+        call: Keywords = {
+            name: on_host(x) for name, x in {"q": q, "k": k, "v": v, **options}.items()
+        }
         qkv = [call.pop(name) for name in "qkv"]
         # Running it refuses whatever `heedful run` would.
         out = self._run(qkv[0], qkv[1], qkv[2], dict(call), None, with_lse=False)[0]
@@ -246,8 +248,8 @@ class Plan:
                 raise TypeError(f"{name} is no option of a layer: they are {', '.join(OPTIONS)}")
         call["heads_first"] = self._kv_layout == "HND"
         if not needs_operator(q, k, v, out, *call.values()):
-            call["out"], call["with_lse"] = out, with_lse
-            return _native.attend(self._native or self._plan(), q, k, v, call)
+            call["with_lse"] = with_lse
+            return _native.attend(self._native or self._plan(), q, k, v, call, out)
 
         if self._encoded is None:
             self._hold(self._plan())
@@ -272,7 +274,7 @@ def _has_no_values(torch: ModuleType, layout: Layout) -> bool:
     return bool(tensors) and (is_traced(torch) or any(x.is_meta for x in tensors))
 
 
-def _as_tensors(torch: ModuleType, layout: Layout) -> Call:
+def _as_tensors(torch: ModuleType, layout: Layout) -> Keywords:
     """Short rows are filled with entries that name no page, or no key."""
     fields, fillers = layout._asdict(), {"block_table": -1, "key_ranges": [0, 0]}
     for name, value in layout._asdict().items():

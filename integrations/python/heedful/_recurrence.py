@@ -1,19 +1,19 @@
 """The bodies of linear attention's operators, and the choice between them and the dispatcher.
 
-Those `in_pool` update the caller's states. The others take tensors of `[batch, tokens, ..]`, and
-leave the state that they are given as it is.
+These take tensors of `[batch, tokens, ..]`, and leave the state that they are given as it is. The
+operators `in_pool` are the native functions themselves.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 from . import _native
-from ._arrays import AnyArray, Indices
-from ._call import Call
+from ._arrays import AnyArray
+from ._call import Keywords
 from ._dispatch import for_operator, needs_operator, operators
 
 
-def dispatch(body: Callable[..., Any], operator: str, call: Call) -> Any:
+def dispatch(body: Callable[..., Any], operator: str, call: Keywords) -> Any:
     """Runs `body`, through its operator if anything would notice."""
     if not needs_operator(*call.values()):
         return body(**call)
@@ -23,50 +23,19 @@ def dispatch(body: Callable[..., Any], operator: str, call: Call) -> Any:
     )
 
 
-def delta_rule_in_pool(
-    q: AnyArray,
-    k: AnyArray,
-    v: AnyArray,
-    g: AnyArray = None,
-    beta: AnyArray = None,
-    scale: AnyArray = None,
-    normalize_qk: bool = False,
-    value_major: bool = False,
-    states: AnyArray = None,
-    initial_state: AnyArray = None,
-    **batch: Indices | None,
-) -> AnyArray:
-    inputs, pools = (q, k, v, g, beta), (states, initial_state)
-    return _native.delta_rule(inputs, pools, batch, scale, normalize_qk, value_major)
-
-
-def causal_conv_in_pool(
-    x: AnyArray,
-    weight: AnyArray,
-    bias: AnyArray = None,
-    silu: bool = False,
-    channel_major: bool = False,
-    states: AnyArray = None,
-    initial_state: AnyArray = None,
-    **batch: Indices | None,
-) -> AnyArray:
-    inputs, pools = (x, weight, bias), (states, initial_state)
-    return _native.causal_conv(inputs, pools, batch, silu, channel_major)
-
-
 def delta_rule(
     with_state: bool = False, cu_seqlens: AnyArray = None, seq_idx: AnyArray = None, **call: Any
 ) -> tuple[AnyArray, AnyArray]:
     """There is a state for each of `cu_seqlens`' sequences, or else for each row."""
     states = _empty_states(with_state=with_state, cu_seqlens=cu_seqlens, **call)
     batch = _batch(call["v"], call.get("initial_state"), with_state, cu_seqlens, seq_idx)
-    return delta_rule_in_pool(states=states if with_state else None, **batch, **call), states
+    return _native.delta_rule(states=states if with_state else None, **batch, **call), states
 
 
 def causal_conv(seq_idx: AnyArray = None, **call: Any) -> AnyArray:
     """`initial_state` is `[batch, channels, width - 1]`."""
     batch = _batch(call["x"], call.get("initial_state"), False, None, seq_idx)
-    return causal_conv_in_pool(channel_major=True, **batch, **call)
+    return _native.causal_conv(channel_major=True, **batch, **call)
 
 
 def empty_out_and_state(v: AnyArray, **call: Any) -> tuple[AnyArray, AnyArray]:
@@ -90,7 +59,7 @@ def _empty_states(
 
 def _batch(
     x: AnyArray, initial: AnyArray, with_state: bool, cu_seqlens: AnyArray, seq_idx: AnyArray
-) -> Call:
+) -> Keywords:
     """In `seq_idx`, each run of one number is a sequence, and a row's state passes its two ends."""
     rows, tokens = x.shape[:2]
     first = last = list(range(rows if cu_seqlens is None else len(cu_seqlens) - 1))

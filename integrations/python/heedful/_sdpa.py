@@ -15,7 +15,7 @@ from ._arrays import (
     strides,
 )
 from ._broadcast import Rows, as_rows
-from ._call import Call
+from ._call import Keywords
 from ._checks import check_no_dropout, check_shape
 from ._dispatch import attend_rows, is_left_alone
 from ._jagged import attend_jagged
@@ -56,7 +56,7 @@ def scaled_dot_product_attention(
     result: Array
     is_like_query = attn_mask is None or type(attn_mask) is type(query)
     if dropout_p == 0 and is_like_query and is_left_alone(query, key, value, attn_mask):
-        call: Call = {"may_decline": True, "enable_gqa": enable_gqa or False}
+        call: Keywords = {"may_decline": True, "enable_gqa": enable_gqa or False}
         if attn_mask is not None or is_causal or scale is not None:
             call["attn_mask"], call["scale"] = attn_mask, scale
             call["causal_offset"] = 0 if is_causal else None

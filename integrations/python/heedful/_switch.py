@@ -1,6 +1,8 @@
 """One switch that gives all of PyTorch's attention on the CPU to Heedful."""
 
 import warnings
+from contextlib import AbstractContextManager, ExitStack
+from types import SimpleNamespace
 from typing import Any, TypedDict
 
 from _heedful_hook import NAME, list_switch
@@ -19,38 +21,25 @@ class Stats(TypedDict):
     reasons: dict[str, int]
 
 
-class Enabled:
-    """What `enable` returns. As a context manager, it leaves the switch as `enable` found it."""
-
-    def __init__(self, was_on: bool) -> None:
-        self._was_on = was_on
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *exception: object) -> None:
-        if self._was_on:
-            enable()
-        else:
-            disable()
-
-
-def enable() -> Enabled:
+def enable() -> AbstractContextManager[object]:
     """Makes Heedful compute PyTorch's attention on the CPU, in every thread and library.
 
     It reaches `scaled_dot_product_attention`, eager or compiled, and `nn.MultiheadAttention` and
     the transformer layers. Gradients are PyTorch's own. A call that Heedful cannot serve goes back
     to PyTorch: see `stats`. It needs PyTorch 2.13 or later.
+
+    As a context manager, the result leaves the switch as this call found it.
     """
     from torch.nn import attention
 
-    was_on = bool(_overrides)
+    on_exit = ExitStack()
+    on_exit.callback(enable if _overrides else disable)
     activate()
     list_switch()
     # PyTorch has one active implementation, and a GPU's must not be displaced.
     if attention.current_flash_attention_impl() is None:
         attention.activate_flash_attention_impl(NAME)
-    return Enabled(was_on)
+    return on_exit
 
 
 def disable() -> None:
@@ -60,7 +49,7 @@ def disable() -> None:
 
         if attention.current_flash_attention_impl() == NAME:
             attention.restore_flash_attention_impl()
-        Activation.remove()
+        _overrides.clear()
 
 
 def stats() -> Stats:
@@ -69,15 +58,8 @@ def stats() -> Stats:
     return {"served": served, "passed_back": sum(reasons.values()), "reasons": reasons}
 
 
-class Activation:
-    """The handle that `torch.nn.attention` keeps."""
-
-    @staticmethod
-    def remove() -> None:
-        _overrides.clear()
-
-
-def activate() -> Activation:
+def activate() -> object:
+    """Gives the handle that `torch.nn.attention` keeps."""
     if not _overrides:
         from . import _multi_head
 
@@ -87,4 +69,4 @@ def activate() -> Activation:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             _overrides.extend([_multi_head.override(), _native.Override()])
-    return Activation()
+    return SimpleNamespace(remove=_overrides.clear)

@@ -8,9 +8,9 @@ changed no state. Tokens after the last sequence give zeros. There is no backwar
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from . import _recurrence
+from . import _native, _recurrence
 from ._arrays import Array, Indices, SupportsDLPack, is_array, library_of
-from ._call import Call
+from ._call import Keywords
 from ._dispatch import needs_operator
 
 __all__ = ["StateBatch", "causal_conv", "delta_rule"]
@@ -65,7 +65,7 @@ def delta_rule(
     """
     call = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "states": states, "scale": scale}
     call |= {"normalize_qk": normalize_qk, "value_major": value_major}
-    out: Array = _run(_recurrence.delta_rule_in_pool, "delta_rule_in_pool", call, batch)
+    out: Array = _run(_native.delta_rule, "delta_rule_in_pool", call, batch)
     return out
 
 
@@ -90,13 +90,13 @@ def causal_conv(
     """
     if activation not in ("silu", None):
         raise ValueError(f"activation is {activation!r}, but must be 'silu' or None")
-    call: Call = {"x": x, "weight": weight, "bias": bias, "states": states}
+    call: Keywords = {"x": x, "weight": weight, "bias": bias, "states": states}
     call |= {"silu": activation == "silu", "channel_major": channel_major}
-    out: Array = _run(_recurrence.causal_conv_in_pool, "causal_conv_in_pool", call, batch)
+    out: Array = _run(_native.causal_conv, "causal_conv_in_pool", call, batch)
     return out
 
 
-def _run(body: Callable[..., Any], operator: str, call: Call, batch: StateBatch) -> Any:
+def _run(body: Callable[..., Any], operator: str, call: Keywords, batch: StateBatch) -> Any:
     fields = batch._asdict()
     if needs_operator(*call.values()):
         torch = library_of(*next(iter(call.items())))

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from . import _gradients, _native, _recurrence
 from ._arrays import Indices, Number, SupportsDLPack
-from ._call import NUMBERS, OPTIONS, Call, Layout, RowOptions, Rules, with_one_bias
+from ._call import NUMBERS, OPTIONS, Keywords, Layout, RowOptions, Rules, with_one_bias
 from .linear import StateBatch
 
 __all__: list[str] = []
@@ -35,7 +35,7 @@ _PLANNED_ON_HOST = (
 _NAMES: dict[str, list[str]] = {}
 
 
-def named(operator: str, arguments: tuple[Any, ...]) -> Call:
+def named(operator: str, arguments: tuple[Any, ...]) -> Keywords:
     """The arguments that are given. A number may have come as a tensor."""
     pairs = zip(_NAMES[operator], arguments, strict=False)
     return {name.removesuffix("_tensor"): x for name, x in pairs if x is not None}
@@ -162,22 +162,11 @@ for _operator in (
     _define("causal_conv_packed", _CONV_IN_ROWS | {"seq_idx": None}, *_conv),
 ):
     _operator.register_autograd(_gradients.refuse, setup_context=_gradients.remember_shapes)
-_define(
-    "delta_rule_in_pool",
-    _RULE | _POOL,
-    1,
-    _recurrence.delta_rule_in_pool,
-    lambda v, **_: v.new_empty(v.shape),
-    ("states",),
-)
-_define(
-    "causal_conv_in_pool",
-    _CONV | {"channel_major": bool} | _POOL,
-    1,
-    _recurrence.causal_conv_in_pool,
-    _conv[2],
-    ("states",),
-)
+for _name, _fields, _body, _fake in (
+    ("delta_rule", _RULE, _native.delta_rule, lambda v, **_: v.new_empty(v.shape)),
+    ("causal_conv", _CONV | {"channel_major": bool}, _native.causal_conv, _conv[2]),
+):
+    _define(f"{_name}_in_pool", _fields | _POOL, 1, _body, _fake, ("states",))
 
 # Programs that 0.2.0 exported hold this name, with these arguments.
 _STORED = (

@@ -8,13 +8,11 @@ use pyo3::prelude::*;
 
 use crate::{
     array::{Array, HOST, Wanted},
-    call::{cache_axes, check_bytes_are_named, field, store_as},
+    call::{Object, cache_axes, check_bytes_are_named, field, store_as},
     error::{Result, require},
     indices,
     place::Place,
 };
-
-type Object<'py> = Bound<'py, PyAny>;
 
 /// What is appended for K, or for V: the new tokens, the cache, and its scale, format and scales.
 type Given<'py> = [Object<'py>; 5];
@@ -99,7 +97,7 @@ fn spec(k: &Side, v: &Side, heads_first: bool) -> Result<Spec> {
         v_dtype: v.cache.dtype()?,
         k_format: k.format,
         v_format: v.format,
-        page_size: Some(slot_shape(&k.cache, heads_first)[1]),
+        page_size: Some(k.cache.pages(heads_first)[1]),
         ..Spec::new(kv_heads, kv_heads, head_dim, k.new.dtype()?)
     })
 }
@@ -118,10 +116,10 @@ impl Side {
         let (device, axes) = (device.unwrap_or(new.device), cache_axes(heads_first));
         let mut cache = Array::write(names[1], cache)?.on(device)?;
         cache.check_axes(axes)?;
-        let blocks = match field(names[3], format)? {
-            Some(name) => store_as(&mut cache, names[3], name)?,
-            None => None,
-        };
+        let mut blocks = None;
+        if !format.is_none() {
+            store_as(&mut cache, &mut blocks, names[3], format)?;
+        }
         check_bytes_are_named(&cache, blocks)?;
 
         let (mut given_scales, mut computed_scales, mut scaled) = (None, None, None);
@@ -129,7 +127,7 @@ impl Side {
             let array = Array::read(names[4], scales, Wanted::Float32)?.on(device)?;
             array.check_axes(&[axes[0], axes[1], axes[2], "groups"])?;
             scaled = Some(KvFormat::Scaled { groups: array.shape[3] });
-            if slot_shape(&array, heads_first) == slot_shape(&cache, heads_first) {
+            if array.pages(heads_first) == cache.pages(heads_first) {
                 computed_scales = Some(Array::write(names[4], scales)?);
             } else {
                 given_scales = Some(array);
@@ -172,9 +170,4 @@ impl Side {
             (None, None) => tensors,
         })
     }
-}
-
-/// The pages of a cache or of its scales, and the slots in each.
-fn slot_shape(array: &Array, heads_first: bool) -> [usize; 2] {
-    [array.shape[0], array.shape[if heads_first { 2 } else { 1 }]]
 }

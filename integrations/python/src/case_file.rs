@@ -8,7 +8,7 @@ use safetensors::{Dtype, tensor::TensorView};
 
 use crate::{
     array::{Array, HOST, Wanted},
-    call::LayerInputs,
+    call::CallRecord,
     error::{Result, require},
     plan::Plan,
     step::{Lengths, StepRecord, key_ranges},
@@ -27,20 +27,17 @@ pub fn save_case(
     path: PathBuf,
     plan: &Plan,
     qkv: [Bound<'_, PyAny>; 3],
-    fields: &Bound<'_, PyDict>,
+    options: &Bound<'_, PyDict>,
     expected: Option<&Bound<'_, PyAny>>,
 ) -> Result<()> {
     let step = &plan.0;
     let is_paged = step.block_table.is_some();
     let names = if is_paged { ["q", "k_cache", "v_cache"] } else { ["q", "k", "v"] };
-    let mut call = LayerInputs::read(names, qkv.each_ref())?;
-    for (name, value) in fields.iter().filter(|(_, value)| !value.is_none()) {
-        call.set(name.extract()?, &value)?;
-    }
+    let call = CallRecord::read(names, qkv.each_ref(), options)?;
     let read = |expected| Array::read("expected_out", expected, Wanted::Float32)?.on(HOST);
     let expected = expected.map(read).transpose()?;
 
-    let mut entries = step_entries(step, call.inputs(step)?.0.page_size.unwrap_or(1))?;
+    let mut entries = step_entries(step, call.k.pages(call.heads_first)[1])?;
     for array in call.arrays().chain(&expected) {
         let (dtype, mut bytes) = (file_dtype(array.dtype()?), Vec::new());
         reserve(
@@ -99,7 +96,7 @@ fn indices(name: &'static str, shape: &[usize], values: impl Iterator<Item = i64
     Entry { name, dtype: Dtype::I64, shape: shape.to_vec(), bytes }
 }
 
-fn metadata(step: &StepRecord, call: &LayerInputs) -> HashMap<String, String> {
+fn metadata(step: &StepRecord, call: &CallRecord) -> HashMap<String, String> {
     let [k_format, v_format] = call.formats.map(|format| format.map(|format| format.to_string()));
     let others = [
         ("format_version", Some("1".into())),
@@ -109,7 +106,7 @@ fn metadata(step: &StepRecord, call: &LayerInputs) -> HashMap<String, String> {
         ("v_format", v_format),
     ];
     let others = others.into_iter().filter_map(|(name, text)| Some((name, text?)));
-    let numbers = call.numbers().map(|(name, number)| (name, number.to_string()));
+    let numbers = call.numbers.iter().map(|&(name, number, _)| (name, number.to_string()));
     let all = step.rules.metadata().chain(numbers).chain(others);
     all.map(|(name, text)| (name.to_owned(), text)).collect()
 }

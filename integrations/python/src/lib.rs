@@ -16,6 +16,7 @@ mod merge;
 mod openmp;
 mod place;
 mod plan;
+mod run;
 mod step;
 mod switch;
 

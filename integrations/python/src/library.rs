@@ -55,15 +55,18 @@ impl Torch {
 
     /// Views a plain tensor without making a capsule, or asking for a stream.
     ///
-    /// The view is valid until Python code runs.
-    pub fn view(object: &Bound<'_, PyAny>) -> PyResult<Option<(&'static Self, DLTensor)>> {
+    /// The view is valid until Python code runs. A tensor that `is_new` cannot be lazily negated.
+    pub fn view(
+        object: &Bound<'_, PyAny>,
+        is_new: bool,
+    ) -> PyResult<Option<(&'static Self, DLTensor)>> {
         let (py, kind) = (object.py(), object.get_type_ptr().cast());
         let is_plain = |torch: &&Self| torch.plain_types.iter().any(|own| own.as_ptr() == kind);
         let Some(torch @ Self { fill_view: Some(fill_view), .. }) = TORCH.get(py).filter(is_plain)
         else {
             return Ok(None);
         };
-        if torch.is_neg.bind(py).call1((object,))?.is_truthy()? {
+        if !is_new && torch.is_neg.bind(py).call1((object,))?.is_truthy()? {
             return Ok(None);
         }
         let mut view = DLTensor::default();

@@ -22,8 +22,7 @@ pub fn merge_states<'py>(
     let [tokens, heads, dim] = [1, 2, 3].map(|axis| outs.shape[axis]);
     let lse = ask(py, "empty_lse", (outs.object(py), (tokens, heads)))?;
     let results = [outs.new_empty(py, &outs.shape[1..])?, lse];
-    let mut out = Array::in_place("out", &results[0])?;
-    let mut lse = Array::in_place("lse", &results[1])?;
+    let (mut out, mut lse) = (Array::result(&results[0])?, Array::result(&results[1])?);
     let place = Place::of(py, &outs)?;
     py.detach(|| {
         place.enter(|runtime, _| {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use heedful::{
-    Cpu, Device, Plan, Runtime, Spec,
+    Cpu, Device, Runtime,
     dynamic::AnyDevice,
     hal::cpu::CpuLimits,
     linear::{Recurrence, StateBatch, StatePlan, StateSpec},
@@ -12,16 +12,15 @@ use pyo3::prelude::*;
 
 use crate::{
     array::{Array, HOST, Wanted},
-    call::LayerInputs,
     cpus,
     error::Result,
     gpu::{Queue, Stream},
     library::Torch,
-    step::{Plans, StepRecord},
+    step::Plans,
 };
 
 pub struct Place {
-    plans: Arc<Plans>,
+    pub plans: Arc<Plans>,
     stream: Option<Stream>,
 }
 
@@ -62,31 +61,7 @@ impl Place {
         work(self.plans.runtime(), self.stream.map(Stream::enter).transpose()?.as_mut())
     }
 
-    /// Lends out the plan of `step` for `spec`, which is made the first time.
-    pub fn with_plan(
-        &self,
-        step: &Arc<StepRecord>,
-        spec: Spec,
-        call: &LayerInputs,
-        run: impl FnOnce(&mut Plan<AnyDevice>) -> heedful::Result<()>,
-    ) -> Result<()> {
-        self.enter(|_, mut queue| {
-            if let Some(plan) = queue.as_mut().and_then(|x| x.captured_plan(step, spec, call)) {
-                return Ok(run(plan)?);
-            }
-            let mut plan = self.plans.plan_by(spec, step.mask(), Arc::clone(step), || {
-                queue.as_ref().map_or(Ok(()), |queue| queue.check_may_prepare())?;
-                step.batch(spec.page_size)
-            })?;
-            run(&mut plan)?;
-            if let Some(queue) = queue.filter(|_| self.is_captured()) {
-                queue.keep_for_graph(step, spec, call, plan.into_plan());
-            }
-            Ok(())
-        })
-    }
-
-    /// The same for the delta rule or its convolution.
+    /// Lends out the plan of the delta rule or its convolution, which is made the first time.
     pub fn with_state_plan<S: StateSpec + PartialEq>(
         &self,
         spec: S,

@@ -44,5 +44,5 @@ def no_dense_mask(monkeypatch):
 def calls(monkeypatch):
     """The records that reach the native module."""
     calls, attend = [], _native.attend
-    monkeypatch.setattr(_native, "attend", lambda *x: calls.append(x[-1]) or attend(*x))
+    monkeypatch.setattr(_native, "attend", lambda *x: calls.append(x[4]) or attend(*x))
     return calls

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from compilers import compile_whole
 from tiny_models import GROUPED, TINY, assert_close, both, padded
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DataCollatorWithFlattening
 
@@ -52,7 +53,7 @@ def served(monkeypatch):
     names = []
     for name in ("causal_conv", "delta_rule"):
         entry = getattr(_native, name)
-        monkeypatch.setattr(_native, name, lambda *x, n=name, f=entry: names.append(n) or f(*x))
+        monkeypatch.setattr(_native, name, lambda n=name, f=entry, **x: names.append(n) or f(**x))
     return names
 
 
@@ -132,16 +133,14 @@ def test_gradients_match_eager():
 
 
 def test_generation_compiles_whole(served):
-    torch.compiler.reset()
     model, inputs = hybrid("qwen3_5_text"), padded()
     expected, calls = model.generate(**inputs, **GREEDY), len(served)
-    model.forward = torch.compile(model.forward, fullgraph=True, backend="eager")
+    model.forward = compile_whole(model.forward, "eager")
     assert torch.equal(model.generate(**inputs, **GREEDY, cache_implementation="static"), expected)
     assert len(served) == 2 * calls > 0
 
 
 def test_packed_documents_compile_whole():
-    torch.compiler.reset()
     model, (inputs, _) = hybrid("kimi_linear"), flattened(return_flash_attn_kwargs=True)
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled = compile_whole(model)
     assert_close(compiled(**inputs).logits, model(**inputs).logits)

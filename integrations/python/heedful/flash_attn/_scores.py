@@ -7,7 +7,7 @@ import torch
 
 from .. import _native
 from .._arrays import Number
-from .._call import Call, Layout, Rules
+from .._call import Keywords, Layout, Rules
 from .._checks import check_shape
 from .._plan import Plan
 
@@ -44,7 +44,7 @@ class Scores(NamedTuple):
             return [(slice(None), self._replace(alibi_slopes=None) if batch == 0 else self)]
         return [(slice(row, row + 1), self.of_sequence(row)) for row in range(batch)]
 
-    def options(self) -> Call:
+    def options(self) -> Keywords:
         return {"scale": self.scale, "softcap": self.softcap, "alibi_slopes": self.alibi_slopes}
 
     def layer(self, layout: Layout, *qkv: torch.Tensor, **options: Any) -> "Prepared":
@@ -77,7 +77,7 @@ class Prepared(NamedTuple):
 
     plan: Plan
     qkv: tuple[torch.Tensor, ...]
-    options: Call
+    options: Keywords
 
     def check(self) -> None:
         """Refuses what `run` would, and computes nothing."""

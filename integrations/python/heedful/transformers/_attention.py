@@ -9,7 +9,7 @@ import torch
 from .. import _native
 from .._arrays import check_array
 from .._broadcast import as_rows
-from .._call import Call, with_one_bias
+from .._call import Keywords, with_one_bias
 from .._checks import check_no_dropout
 from .._dispatch import attend_rows, is_left_alone
 from . import _documents, _minimax, _paged
@@ -39,7 +39,7 @@ def attention(
     if others.get("output_attentions") and not torch.compiler.is_compiling():
         warnings.warn('output_attentions needs attn_implementation="eager"', stacklevel=2)
     layer, has_mask = type(module).__name__, attention_mask is not None
-    call: Call = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+    call: Keywords = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
     if "heedful_pages" in others:
         out = _paged.attend_step(layer, query, key, value, others, call)
         unserved = {
@@ -91,7 +91,7 @@ def attention(
 
 
 def _packed_documents(
-    keywords: Call, shape: tuple[int, int, int], causal: bool
+    keywords: Keywords, shape: tuple[int, int, int], causal: bool
 ) -> torch.Tensor | None:
     """The keys of each token's own document, if there are any. It takes the keywords it uses."""
     starts, key_starts = keywords.pop("cu_seq_lens_q", None), keywords.pop("cu_seq_lens_k", None)

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from transformers.activations import ACT2FN
 
 from .. import _recurrence
-from .._call import Call
+from .._call import Keywords
 from ._keywords import refuse_unknown
 
 _RULES = (
@@ -89,7 +89,7 @@ def _either(theirs: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..
     return either
 
 
-def _mark_call(layer: Any, args: tuple[Any, ...], kwargs: Call) -> tuple[Any, Call] | None:
+def _mark_call(layer: Any, args: tuple[Any, ...], kwargs: Keywords) -> tuple[Any, Keywords] | None:
     if layer.heedful_config._attn_implementation != "heedful":
         return None
     hidden = args[0] if args else kwargs["hidden_states"]
@@ -183,6 +183,6 @@ def _convolve(
     return (out if silu or activation is None else ACT2FN[activation](out)).to(x.dtype)
 
 
-def _refuse_unknown(keywords: Call) -> None:
+def _refuse_unknown(keywords: Keywords) -> None:
     unspent = {name: value for name, value in keywords.items() if name not in _SPENT}
     refuse_unknown("A layer of linear attention", unspent, has_mask=True)

@@ -10,7 +10,7 @@ from transformers.generation.continuous_batching import (
 )
 
 from .._arrays import is_on_gpu
-from .._call import Call, Layout, Rules
+from .._call import Keywords, Layout, Rules
 from .._plan import Plan
 
 
@@ -38,7 +38,7 @@ def serve_continuous_batching() -> None:
             switch(self, model, *args, **kwargs)
 
     @functools.wraps(update)
-    def update_in_place(self: Any, key: Any, value: Any, layer_idx: int, kwargs: Call) -> Any:
+    def update_in_place(self: Any, key: Any, value: Any, layer_idx: int, kwargs: Keywords) -> Any:
         if self.config._attn_implementation != "heedful":
             return update(self, key, value, layer_idx, kwargs)
         allocator, kwargs["heedful_pages"] = self.layer_to_allocator[layer_idx], True
@@ -58,7 +58,7 @@ def serve_continuous_batching() -> None:
 
 
 def attend_step(
-    layer: str, query: Any, key: Any, value: Any, keywords: Call, options: Call
+    layer: str, query: Any, key: Any, value: Any, keywords: Keywords, options: Keywords
 ) -> torch.Tensor:
     """One row holds all the step's sequences, which are causal. It takes the keywords it uses."""
     pages, window = keywords.pop("heedful_pages"), keywords.pop("sliding_window", None)

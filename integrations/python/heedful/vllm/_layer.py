@@ -8,10 +8,10 @@ from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
 from .._native import MAX_HEAD_DIM
 from ._cache import CACHE_FORMATS, Storage
-from ._step import Sight, Step
+from ._step import Sight, StepMetadata
 
 
-class HeedfulImpl(AttentionImpl[Step]):
+class HeedfulImpl(AttentionImpl[StepMetadata]):
     def __init__(
         self,
         num_heads: int,
@@ -78,7 +78,7 @@ class HeedfulImpl(AttentionImpl[Step]):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: StepMetadata | None,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,

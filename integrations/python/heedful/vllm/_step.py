@@ -24,7 +24,7 @@ class Sight(NamedTuple):
 
 # For --kv-sharing-fast-prefill, vLLM copies it field by field into a subclass.
 @dataclasses.dataclass
-class Step:
+class StepMetadata:
     """vLLM's metadata for a step. The first layer of each kind makes the plan of that kind."""
 
     starts: torch.Tensor
@@ -73,7 +73,7 @@ class Step:
         return torch.stack([first.clamp(min=0), end], -1)[:, None]
 
 
-class StepBuilder(AttentionMetadataBuilder[Step]):
+class StepBuilder(AttentionMetadataBuilder[StepMetadata]):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
 
@@ -82,12 +82,12 @@ class StepBuilder(AttentionMetadataBuilder[Step]):
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> Step:
+    ) -> StepMetadata:
         """A common prefix needs no hint: plans find shared pages by themselves."""
         common, requests = common_attn_metadata, common_attn_metadata.num_reqs
         if common.rswa_prefix_lens is not None:
             raise NotImplementedError("Heedful does not serve rswa_prefix_lens")
-        return Step(
+        return StepMetadata(
             starts=common.query_start_loc_cpu[: requests + 1],
             seq_lens=common.seq_lens[:requests],
             table=common.block_table_tensor[:requests],

@@ -64,20 +64,25 @@ impl Array {
 
     /// An array of the caller's that is written in place.
     pub fn write(name: &'static str, object: &Bound<'_, PyAny>) -> Result<Self> {
-        Self::in_place(name, &ask(object.py(), "writable", (name, object))?)
+        let array = Self::view(name, &ask(object.py(), "writable", (name, object))?)?;
+        let message = "must be aligned, with no negative stride and a last stride of 1";
+        array.ok_or_else(|| heedful::Error::Invalid(format!("{name} {message}")).into())
     }
 
-    /// An array that has just been made for a result, or that is known to be writable.
-    pub fn in_place(name: &'static str, object: &Bound<'_, PyAny>) -> Result<Self> {
-        let message = "must be aligned, with no negative stride and a last stride of 1";
-        Self::view(name, object)?
-            .ok_or_else(|| heedful::Error::Invalid(format!("{name} {message}")).into())
+    /// An array that has just been made for a result.
+    pub fn result(object: &Bound<'_, PyAny>) -> Result<Self> {
+        let array = Self::viewed("the result", object, true)?;
+        array.ok_or_else(|| unreadable("the result", "its last axis is not contiguous"))
     }
 
     /// `None` if kernels cannot follow its strides.
     pub fn view(name: &'static str, object: &Bound<'_, PyAny>) -> Result<Option<Self>> {
+        Self::viewed(name, object, false)
+    }
+
+    fn viewed(name: &'static str, object: &Bound<'_, PyAny>, is_new: bool) -> Result<Option<Self>> {
         let py = object.py();
-        if let Some((torch, view)) = Torch::view(object)?
+        if let Some((torch, view)) = Torch::view(object, is_new)?
             // SAFETY: no Python code runs while its shape and strides are read.
             && let Ok(view) = unsafe { TensorRef::from_raw(&view) }
         {
@@ -115,13 +120,17 @@ impl Array {
     }
 
     /// Refuses an array on any other device.
-    pub fn on(self, device: DeviceName) -> Result<Self> {
+    pub fn check_on(&self, device: DeviceName) -> Result<()> {
         let text = |name: DeviceName| {
             if name == HOST { "the CPU".into() } else { format!("cuda:{}", name.index) }
         };
-        let Self { name, device: own, .. } = self;
+        let Self { name, device: own, .. } = *self;
         require!(own == device, "{name} is on {}, but must be on {}", text(own), text(device));
-        Ok(self)
+        Ok(())
+    }
+
+    pub fn on(self, device: DeviceName) -> Result<Self> {
+        self.check_on(device).map(|()| self)
     }
 
     pub fn object<'py>(&self, py: Python<'py>) -> &Bound<'py, PyAny> {

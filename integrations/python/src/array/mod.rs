@@ -130,15 +130,27 @@ impl Array {
         }
     }
 
+    /// The pages of a cache or of its scales, and the slots in each.
+    pub fn pages(&self, heads_first: bool) -> [usize; 2] {
+        [self.shape[0], self.shape[if heads_first { 2 } else { 1 }]]
+    }
+
     pub fn memory(&self) -> &AnyMemory {
         &self.memory
     }
 
+    /// The shape and strides with tokens before heads, as kernels take them.
+    fn token_major(&self, heads_first: bool) -> [Axes<usize>; 2] {
+        [&self.shape, &self.strides].map(|axes| match **axes {
+            [rows, heads, tokens, dim] if heads_first => [rows, tokens, heads, dim].into(),
+            _ => Axes::from_slice(axes),
+        })
+    }
+
     /// `heads_first` says that four axes are `[batch or pages, heads, tokens, dim]`.
     pub fn tensor(&self, heads_first: bool) -> Result<Tensor<'_, AnyMemory>> {
-        let view = View::new(&self.memory);
-        let tensor = Tensor::strided(view, self.dtype()?, &self.shape, &self.strides)?;
-        Ok(if heads_first && self.shape.len() == 4 { tensor.transpose(1, 2)? } else { tensor })
+        let [shape, strides] = &self.token_major(heads_first);
+        Ok(Tensor::strided(View::new(&self.memory), self.dtype()?, shape, strides)?)
     }
 
     pub fn host_tensor(&self) -> Result<Tensor<'_>> {
@@ -152,9 +164,8 @@ impl Array {
     ///
     /// It must be writable, and [apart](Self::check_apart) from every other array in use.
     pub unsafe fn tensor_mut(&mut self, heads_first: bool) -> Result<TensorMut<'_, AnyMemory>> {
-        let (dtype, view) = (self.dtype()?, ViewMut::new(&mut self.memory));
-        let tensor = TensorMut::strided(view, dtype, &self.shape, &self.strides)?;
-        Ok(if heads_first && self.shape.len() == 4 { tensor.transpose(1, 2)? } else { tensor })
+        let (dtype, [shape, strides]) = (self.dtype()?, &self.token_major(heads_first));
+        Ok(TensorMut::strided(ViewMut::new(&mut self.memory), dtype, shape, strides)?)
     }
 
     /// Refuses to share an element with any of the `others`. Arrays may interleave.

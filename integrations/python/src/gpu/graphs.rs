@@ -10,7 +10,7 @@ use heedful::{
 
 use super::Queue;
 use crate::{
-    call::LayerInputs,
+    call::CallRecord,
     error::Result,
     step::{Room, StepRecord},
 };
@@ -42,7 +42,7 @@ impl Queue {
         &mut self,
         step: &Arc<StepRecord>,
         spec: Spec,
-        call: &LayerInputs,
+        call: &CallRecord,
     ) -> Option<&mut Plan<AnyDevice>> {
         let kept = self.state.graphs.iter_mut().rfind(|x| x.spec == spec && x.step == *step)?;
         if self.is_captured {
@@ -55,7 +55,7 @@ impl Queue {
         &mut self,
         step: &Arc<StepRecord>,
         spec: Spec,
-        call: &LayerInputs,
+        call: &CallRecord,
         plan: Plan<AnyDevice>,
     ) {
         self.state.graphs.push(Captured { step: Arc::clone(step), spec, plan, room: call.room() });

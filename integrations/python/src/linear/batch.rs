@@ -6,8 +6,8 @@ use heedful::{
 };
 use pyo3::{prelude::*, types::PyDict};
 
-use super::Object;
 use crate::{
+    call::Object,
     error::{Exception, Result, require},
     indices,
 };
@@ -23,9 +23,9 @@ pub struct Slots<'py> {
 }
 
 impl<'py> Slots<'py> {
-    pub fn read(fields: &Bound<'py, PyDict>) -> Result<Self> {
+    pub fn read(fields: Option<&Bound<'py, PyDict>>) -> Result<Self> {
         let mut slots = Self::default();
-        for (name, value) in fields.iter().filter(|(_, value)| !value.is_none()) {
+        for (name, value) in fields.into_iter().flatten().filter(|(_, value)| !value.is_none()) {
             match name.extract::<&str>()? {
                 "query_start_loc" => slots.bounds = Some(("query_start_loc", value)),
                 "cu_seqlens" => slots.bounds = Some(("cu_seqlens", value)),

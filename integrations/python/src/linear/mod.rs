@@ -8,26 +8,32 @@ use pyo3::{prelude::*, types::PyDict};
 
 use crate::{
     array::{Array, Wanted},
-    call::field,
+    call::{Object, field},
     error::Result,
     place::Place,
 };
 
-type Object<'py> = Bound<'py, PyAny>;
-
-/// The pool that is written, and another that sequences start from if it is given.
-type Pools<'py> = [Object<'py>; 2];
-
+/// `states` is the pool that is written, and `initial_state` another that sequences may start from.
 #[pyfunction]
+#[pyo3(signature = (
+    *, q, k, v, g = None, beta = None, scale = None, normalize_qk = false, value_major = false,
+    states = None, initial_state = None, **slots
+))]
+#[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub fn delta_rule<'py>(
-    inputs: [Object<'py>; 5],
-    pools: Pools<'py>,
-    slots: &Bound<'py, PyDict>,
-    scale: &Object<'py>,
+    q: &Object<'py>,
+    k: &Object<'py>,
+    v: &Object<'py>,
+    g: Option<&Object<'py>>,
+    beta: Option<&Object<'py>>,
+    scale: Option<&Object<'py>>,
     normalize_qk: bool,
     value_major: bool,
+    states: Option<&Object<'py>>,
+    initial_state: Option<&Object<'py>>,
+    slots: Option<&Bound<'py, PyDict>>,
 ) -> Result<Object<'py>> {
-    let (py, [q, k, v, g, beta], [states, initial]) = (scale.py(), &inputs, &pools);
+    let py = q.py();
     let q = Array::read("q", q, Wanted::AsItIs)?;
     let k = Array::read("k", k, Wanted::AsItIs)?.on(q.device)?;
     let v = Array::read("v", v, Wanted::AsItIs)?.on(q.device)?;
@@ -35,7 +41,7 @@ pub fn delta_rule<'py>(
     let (_, [v_heads, v_dim]) = split_axes(&v, ["v_heads", "v_dim"])?;
     let g = optional("g", g, Wanted::Float32, &q)?;
     let beta = optional("beta", beta, Wanted::Float32, &q)?;
-    let initial = optional("initial_state", initial, Wanted::Float32, &q)?;
+    let initial = optional("initial_state", initial_state, Wanted::Float32, &q)?;
     let mut states = pool(states, &q, [&q, &k, &v].into_iter().chain(&g).chain(&beta), &initial)?;
     let spec = DeltaSpec {
         gate: match &g {
@@ -50,13 +56,13 @@ pub fn delta_rule<'py>(
     };
     let batch = Slots::read(slots)?.batch(token_axes)?;
     let object = new_out(py, &v, batch.shape().tokens < token_axes.iter().product())?;
-    let mut out = Array::in_place("out", &object)?;
+    let mut out = Array::result(&object)?;
 
     let inputs = DeltaInputs {
         g: g.as_ref().map(|g| g.tensor(false)).transpose()?,
         beta: beta.as_ref().map(|beta| beta.tensor(false)).transpose()?,
         initial: initial.as_ref().map(|initial| initial.tensor(false)).transpose()?,
-        scale: field("scale", scale)?,
+        scale: scale.map(|scale| field("scale", scale)).transpose()?,
         ..DeltaInputs::new(q.tensor(false)?, k.tensor(false)?, v.tensor(false)?)
     };
     // SAFETY: `out` is new, and `states` has been checked against all the others.
@@ -69,20 +75,28 @@ pub fn delta_rule<'py>(
 }
 
 #[pyfunction]
+#[pyo3(signature = (
+    *, x, weight, bias = None, silu = false, channel_major = false, states = None,
+    initial_state = None, **slots
+))]
+#[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
 pub fn causal_conv<'py>(
-    inputs: [Object<'py>; 3],
-    pools: Pools<'py>,
-    slots: &Bound<'py, PyDict>,
+    x: &Object<'py>,
+    weight: &Object<'py>,
+    bias: Option<&Object<'py>>,
     silu: bool,
     channel_major: bool,
+    states: Option<&Object<'py>>,
+    initial_state: Option<&Object<'py>>,
+    slots: Option<&Bound<'py, PyDict>>,
 ) -> Result<Object<'py>> {
-    let (py, [x, weight, bias], [states, initial]) = (inputs[0].py(), &inputs, &pools);
+    let py = x.py();
     let x = Array::read("x", x, Wanted::AsItIs)?;
     let (token_axes, [channels]) = split_axes(&x, ["channels"])?;
     let weight = Array::read("weight", weight, Wanted::AsItIs)?.on(x.device)?;
     weight.check_axes(&["channels", "width"])?;
     let bias = optional("bias", bias, Wanted::AsItIs, &x)?;
-    let mut initial = optional("initial_state", initial, Wanted::AsItIs, &x)?;
+    let mut initial = optional("initial_state", initial_state, Wanted::AsItIs, &x)?;
     let mut states = pool(states, &x, [&x, &weight].into_iter().chain(&bias), &initial)?;
     for pool in initial.iter_mut().chain(&mut states).filter(|_| channel_major) {
         pool.check_axes(&["slots", "channels", "width - 1"])?;
@@ -93,7 +107,7 @@ pub fn causal_conv<'py>(
     let spec = ConvSpec { bias: bias.is_some(), silu, ..usual };
     let batch = Slots::read(slots)?.batch(token_axes)?;
     let object = new_out(py, &x, batch.shape().tokens < token_axes.iter().product())?;
-    let mut out = Array::in_place("out", &object)?;
+    let mut out = Array::result(&object)?;
 
     let inputs = ConvInputs {
         bias: bias.as_ref().map(|bias| bias.tensor(false)).transpose()?,
@@ -120,23 +134,21 @@ fn split_axes<const N: usize>(array: &Array, last: [&str; N]) -> Result<([usize;
 
 fn optional(
     name: &'static str,
-    object: &Object<'_>,
+    object: Option<&Object<'_>>,
     wanted: Wanted,
     first: &Array,
 ) -> Result<Option<Array>> {
-    (!object.is_none()).then(|| Array::read(name, object, wanted)?.on(first.device)).transpose()
+    object.map(|object| Array::read(name, object, wanted)?.on(first.device)).transpose()
 }
 
 /// The pool that is written, if there is one.
 fn pool<'a>(
-    object: &Object<'_>,
+    object: Option<&Object<'_>>,
     first: &Array,
     inputs: impl Iterator<Item = &'a Array>,
     initial: &'a Option<Array>,
 ) -> Result<Option<Array>> {
-    if object.is_none() {
-        return Ok(None);
-    }
+    let Some(object) = object else { return Ok(None) };
     let states = Array::write("states", object)?.on(first.device)?;
     states.check_apart(inputs.chain(initial))?;
     Ok(Some(states))

@@ -28,7 +28,7 @@ impl Ranges {
     pub fn read(object: &Bound<'_, PyAny>, tokens: usize) -> Result<Self> {
         indices::check_len(NAME, object, tokens, "query_start_loc")?;
         if indices::is_array(object)? {
-            return Self::from_array(object, 3, tokens);
+            return Self::from_array(object, 3);
         }
         let mut ranges = KeyRanges::new();
         for token in 0..tokens {
@@ -40,8 +40,8 @@ impl Ranges {
         Ok(Self(ranges.into()))
     }
 
-    /// From an array that ends in `[ranges, 2]`, and whose other axes hold `tokens` in all.
-    pub fn from_array(object: &Bound<'_, PyAny>, rank: usize, tokens: usize) -> Result<Self> {
+    /// From an array that ends in `[ranges, 2]`, and whose other axes count tokens.
+    pub fn from_array(object: &Bound<'_, PyAny>, rank: usize) -> Result<Self> {
         let (array, kind) = indices::array(NAME, object, rank, MAX_KEY_RANGES)?;
         let (shape, mut bounds) = (&array.shape, Vec::new());
         require!(
@@ -50,6 +50,7 @@ impl Ranges {
         );
         reserve(&mut bounds, array.rows().len().saturating_mul(2))?;
         array.rows().try_for_each(|row| kind.extend(&mut bounds, row))?;
+        let tokens = shape[..rank - 2].iter().product();
         Ok(Self(KeyRanges::from_array(&bounds, tokens, shape[rank - 2])?.into()))
     }
 

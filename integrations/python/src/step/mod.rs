@@ -63,13 +63,12 @@ pub struct Layout<'py> {
 
 /// Which keys the queries see, in a batch that has one sequence in each row.
 #[derive(Default)]
-pub struct Rows<'py> {
+pub struct Rows {
     /// If causal, the last key that the first query sees. Otherwise the last query is the last key.
     pub causal_offset: Option<i64>,
     pub window_left: Option<usize>,
     pub window_right: Option<usize>,
-    /// `[batch, tokens, ranges, 2]`
-    pub key_ranges: Option<Bound<'py, PyAny>>,
+    pub key_ranges: Option<Ranges>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,12 +88,12 @@ pub struct StepRecord {
     pub rules: Rules,
     pub sequences: Vec<Lengths>,
     /// Each sequence has a row of its own in Q, K and V, rather than following the one before.
-    in_rows: bool,
+    pub in_rows: bool,
     pub block_table: Option<BlockTable>,
     pub key_ranges: Option<Ranges>,
-    /// Where each sequence's packed keys start. If it is empty, they follow each other.
+    /// Where each sequence's packed keys start, if they do not just follow each other.
     #[serde(skip)]
-    key_starts: Vec<i64>,
+    key_starts: Option<Vec<i64>>,
 }
 
 /// How much of a step a layer's arrays can hold.
@@ -122,19 +121,14 @@ impl StepRecord {
     pub fn packed(rules: Rules, layout: &Layout<'_>, pattern: RangePattern) -> Result<Self> {
         let mut step = Self::new(rules, sequences(&layout.query_start_loc, &layout.seq_lens)?);
         let (count, tokens) = (step.sequences.len(), step.tokens());
-        let vector = |name, object: &Option<Bound<'_, PyAny>>, count| match object {
-            Some(object) => indices::vector(name, object, count, "seq_lens"),
-            None => Ok(Vec::new()),
+        let vector = |name, object: &Option<Bound<'_, PyAny>>, count| {
+            object.as_ref().map(|x| indices::vector(name, x, count, "seq_lens")).transpose()
         };
-        for (own, at) in
-            step.sequences.iter_mut().zip(vector("q_offsets", &layout.q_offsets, count)?)
-        {
-            own.q_offset = Some(at);
-        }
-        for (own, at) in
-            step.sequences.iter_mut().zip(vector("k_offsets", &layout.k_offsets, count)?)
-        {
-            own.k_offset = at;
+        let q_offsets = vector("q_offsets", &layout.q_offsets, count)?;
+        let k_offsets = vector("k_offsets", &layout.k_offsets, count)?;
+        for (seq, own) in step.sequences.iter_mut().enumerate() {
+            own.q_offset = q_offsets.as_ref().map(|offsets| offsets[seq]);
+            own.k_offset = k_offsets.as_ref().map_or(0, |offsets| offsets[seq]);
         }
         step.key_starts = vector("cu_seqlens_k", &layout.cu_seqlens_k, count + 1)?;
         step.check_key_starts()?;
@@ -149,16 +143,14 @@ impl StepRecord {
     }
 
     /// A batch of sequences that fill their rows.
-    pub fn in_rows([batch, query_len, seq_len]: [usize; 3], rows: &Rows<'_>) -> Result<Self> {
+    pub fn in_rows([batch, query_len, seq_len]: [usize; 3], rows: Rows) -> Result<Self> {
         check_limit("the number of sequences", batch, MAX_SEQS)?;
-        let Rows { causal_offset: q_offset, window_left, window_right, ref key_ranges } = *rows;
+        let Rows { causal_offset: q_offset, window_left, window_right, key_ranges } = rows;
         let rules =
             Rules { causal: q_offset.is_some(), window_left, window_right, ..Rules::default() };
         let mut sequences = Vec::new();
         reserve(&mut sequences, batch)?;
         sequences.resize(batch, Lengths { query_len, seq_len, q_offset, k_offset: 0 });
-        let read = |ranges| Ranges::from_array(ranges, 4, batch.saturating_mul(query_len));
-        let key_ranges = key_ranges.as_ref().map(read).transpose()?;
         Ok(Self { in_rows: true, key_ranges, ..Self::new(rules, sequences) })
     }
 
@@ -168,9 +160,9 @@ impl StepRecord {
     }
 
     fn check_key_starts(&self) -> Result<()> {
-        let first = self.key_starts.first().copied().unwrap_or(0);
-        require!(first == 0, "cu_seqlens_k[0] is {first}, but must be 0");
-        for (seq, (bounds, keys)) in self.key_starts.windows(2).zip(self.seq_lens()).enumerate() {
+        let Some(starts) = &self.key_starts else { return Ok(()) };
+        require!(starts[0] == 0, "cu_seqlens_k[0] is {}, but must be 0", starts[0]);
+        for (seq, (bounds, keys)) in starts.windows(2).zip(self.seq_lens()).enumerate() {
             let room = bounds[1].saturating_sub(bounds[0]);
             require!(
                 keys as i64 <= room,
@@ -216,7 +208,7 @@ impl StepRecord {
     }
 
     pub fn mask(&self) -> Mask {
-        let Rules { causal, window_left, window_right, chunk, .. } = self.rules;
+        let Rules { causal, window_left, window_right, chunk, invariant: _ } = self.rules;
         let mut mask = Mask::full();
         (mask.causal, mask.chunk) = (causal, chunk);
         (mask.window_left, mask.window_right) = (window_left, window_right);
@@ -234,7 +226,7 @@ impl StepRecord {
             if self.in_rows {
                 sequence = sequence.queries_at(seq, 0).keys_at(seq, 0);
             }
-            if let Some(&start) = self.key_starts.get(seq) {
+            if let Some(&start) = self.key_starts.as_ref().and_then(|starts| starts.get(seq)) {
                 sequence = sequence.keys_at(0, start as usize);
             }
             match self.block_table.as_ref().zip(page_size) {

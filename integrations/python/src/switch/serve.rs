@@ -1,8 +1,8 @@
-//! One call of PyTorch's operator: what it means to Heedful, and when PyTorch should keep it.
+//! One call of PyTorch's operator as a [`CallRecord`], and its results as PyTorch wants them.
 
-use std::{borrow::Cow, slice, sync::Arc};
+use std::{borrow::Cow, slice};
 
-use heedful::{DType, Error, Outputs, f16, hal::reserve};
+use heedful::{DType, Error, f16, hal::reserve};
 
 use super::{
     losses::loss,
@@ -10,10 +10,10 @@ use super::{
 };
 use crate::{
     array::{Array, Axes, Element, HOST},
-    call::LayerInputs,
+    call::CallRecord,
     error::Exception,
     place::Place,
-    step::{Rows, StepRecord},
+    run::Ready,
 };
 
 /// Why a call goes back to PyTorch.
@@ -30,8 +30,8 @@ pub fn serve(arguments: &Arguments) -> Result<[Tensor; 2], Reason> {
         let array = unsafe { tensor.array(name) }?;
         array.ok_or_else(|| Reason(format!("the last axis of {name} is not contiguous").into()))
     };
-    let mut call = LayerInputs::new(view(q, "query")?, view(k, "key")?, view(v, "value")?);
-    let (mut widened, has_mask) = (Vec::new(), attn_mask.is_some());
+    let mut call = CallRecord::new(view(q, "query")?, view(k, "key")?, view(v, "value")?);
+    let mut widened = Vec::new();
     if let Some(mask) = attn_mask {
         // SAFETY: `widened` is left alone while the call is in use.
         call.set_array(unsafe { as_float32(view(mask, "attn_mask")?, &mut widened) }?);
@@ -39,23 +39,21 @@ pub fn serve(arguments: &Arguments) -> Result<[Tensor; 2], Reason> {
     if let Some(scale) = scale {
         call.set_number("scale", *scale as f32);
     }
-    let is_usual = call.q.shape.len() == 4
-        && call.has_one_type()
-        && call.v.shape.last() == call.q.shape.last();
-    let shape =
-        call.as_rows(true).filter(|_| is_usual).ok_or("the tensors do not fit each other")?;
+    (call.rows.causal_offset, call.may_decline) = (is_causal.then_some(0), true);
     if call.arrays().any(|array| array.shape.contains(&0)) {
         return Err("a tensor is empty".into());
     }
-    let rows = Rows { causal_offset: is_causal.then_some(0), ..Rows::default() };
-    let step = Arc::new(StepRecord::in_rows(shape, &rows)?);
-    let (spec, inputs) = call.inputs(&step)?;
+    let is_usual = call.q.shape.len() == 4 && call.v.shape.last() == call.q.shape.last();
+    let ready = &Ready::new(&mut call, None)?;
+    let ready = ready.as_ref().filter(|_| is_usual).ok_or("the tensors do not fit each other")?;
+    let ([batch, heads, tokens], keys) =
+        ([0, 1, 2].map(|axis| ready.call.q.shape[axis]), ready.call.k.shape[2]);
     let place = Place::cpu(Some((shim::threads()?, shim::shim().openmp)))?;
-    if let Some(reason) = place.cpu_limits().and_then(|x| loss(x, &spec, shape, has_mask)) {
+    let loses = |limits| loss(limits, &ready.spec, [batch, tokens, keys], attn_mask.is_some());
+    if let Some(reason) = place.cpu_limits().and_then(loses) {
         return Err(reason.into());
     }
 
-    let ([batch, tokens, _], heads) = (shape, spec.q_heads);
     // Inductor asserts these strides.
     let [sizes, strides] = [[batch, heads, tokens], [tokens * heads, 1, heads]];
     let (lse_tensor, lse) = Tensor::empty_f32(sizes, strides)?;
@@ -63,9 +61,11 @@ pub fn serve(arguments: &Arguments) -> Result<[Tensor; 2], Reason> {
     let mut out = view(&out_tensor, "the output")?;
     // SAFETY: both tensors are new, and `lse` is dense in this order.
     let lse = unsafe {
-        let mut array = float32_array("lse", lse, &[batch, tokens, heads]);
-        let outputs = Outputs::new(out.tensor_mut(true)?).lse(array.tensor_mut(false)?);
-        place.with_plan(&step, spec, &call, |plan| plan.run(inputs, outputs))?;
+        ready.run(
+            &place,
+            &mut out,
+            Some(&mut float32_array("lse", lse, &[batch, tokens, heads])),
+        )?;
         slice::from_raw_parts_mut(lse, batch * tokens * heads)
     };
     // For a row that sees no key, -inf would make PyTorch's backward pass give NaN.
