@@ -14,22 +14,23 @@ def packed():
     return torch.randn(12, 4, 16), torch.randn(42, 2, 16), torch.randn(42, 2, 8)
 
 
-def reference(all_q, all_k, all_v, sees=lambda p, j: j <= p, adjust=lambda s, p, j: s, sinks=None):
-    outs, lses = [], []
-    parts = all_q.split(np.diff(STARTS).tolist()), all_k.split(SEQ_LENS), all_v.split(SEQ_LENS)
-    for q, k, v in zip(*parts, strict=True):
-        k, v = (x.double().repeat_interleave(2, 1) for x in (k, v))
-        p, j = torch.arange(len(k) - len(q), len(k))[:, None], torch.arange(len(k))
-        scores = adjust(torch.einsum("thd,jhd->htj", q.double(), k) / 4, p, j)
-        scores = scores.masked_fill(~sees(p, j), -math.inf)
-        lse = (
-            scores.logsumexp(-1)
-            if sinks is None
-            else scores.logsumexp(-1).logaddexp(sinks[:, None])
-        )
-        outs.append(torch.einsum("htj,jhd->thd", (scores - lse[..., None]).exp(), v))
-        lses.append(lse.T)
-    return torch.cat(outs).float(), torch.cat(lses).float()
+def attention(q, k, v, sees, adjust=lambda s, p, j: s, sinks=None, scale=0.25):
+    """One sequence's `out` and `lse`. `p` is each query's position, and `j` each key's."""
+    k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    p, j = torch.arange(len(k) - len(q), len(k))[:, None], torch.arange(len(k))
+    scores = adjust(torch.einsum("thd,jhd->htj", q.double(), k) * scale, p, j)
+    scores = scores.masked_fill(~sees(p, j), -math.inf)
+    lse = scores.logsumexp(-1)
+    lse = lse if sinks is None else lse.logaddexp(sinks[:, None].double())
+    weights = (scores - lse[..., None]).exp().nan_to_num()
+    return torch.einsum("htj,jhd->thd", weights, v).float(), lse.T.float()
+
+
+def reference(q, k, v, sees=lambda p, j: j <= p, **options):
+    """That of the whole batch."""
+    parts = q.split(np.diff(STARTS).tolist()), k.split(SEQ_LENS), v.split(SEQ_LENS)
+    states = [attention(*qkv, sees, **options) for qkv in zip(*parts, strict=True)]
+    return tuple(map(torch.cat, zip(*states, strict=True)))
 
 
 def caches(dtype=torch.float32, kv_layout="NHD"):
@@ -39,6 +40,4 @@ def caches(dtype=torch.float32, kv_layout="NHD"):
 
 def visible_reference(q, k, v, visible):
     """For one sequence. `visible` broadcasts to `[heads, tokens, keys]`."""
-    q, k, v = (x.double().transpose(0, 1) for x in (q, k, v))
-    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
-    return out.transpose(0, 1).float()
+    return attention(q, k, v, lambda p, j: visible, scale=q.shape[2] ** -0.5)[0]

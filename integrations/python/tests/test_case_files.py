@@ -3,34 +3,17 @@
 import pytest
 import torch
 from batches import SEQ_LENS, SLOTS, STARTS, TABLE, caches, packed
-from safetensors import safe_open
-from safetensors.torch import load_file
 
 import heedful
-
-ARRAYS = ("mask", "bias", "sinks", "key_indices", "k_scales", "v_scales")
+from heedful._call import OPTIONS
+from heedful.testing._case import read
 
 
 def replay(path):
-    """Runs a case file by the format's own rules, and gives the result and the expected one."""
-    with safe_open(path, "pt") as file:
-        t, meta = load_file(path), file.metadata()
-    plan = heedful.Plan(
-        t["query_start_loc"],
-        t["seq_lens"],
-        t.get("block_table"),
-        causal=meta.get("causal") == "true",
-        q_offsets=t.get("q_offsets"),
-        key_ranges=t.get("key_ranges"),
-        invariant=meta.get("invariant") == "true",
-        kv_layout=meta.get("kv_layout", "NHD"),
-    )
-    k, v = (t["k"], t["v"]) if "k" in t else (t["k_cache"], t["v_cache"])
-    options = {name: float(meta[name]) for name in ("scale", "softcap") if name in meta}
-    options |= {name: t[name] for name in ARRAYS if name in t}
-    options |= {name: meta[name] for name in ("k_format", "v_format") if name in meta}
-    options["index_block"] = int(meta.get("index_block", 1))
-    return plan.run(t["q"], k, v, **options), t["expected_out"].float()
+    """Runs a case file as `heedful.testing` reads it, and gives the result and the expected one."""
+    step, expected, _ = read(path)
+    layer = {name: step.pop(name) for name in (*"qkv", *OPTIONS) if name in step}
+    return heedful.Plan(**step).run(**layer), expected.float()
 
 
 @pytest.mark.parametrize("attn_mask", [None, torch.rand(5, 9) < 0.7, torch.randn(2, 4, 1, 9)])

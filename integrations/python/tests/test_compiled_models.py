@@ -2,14 +2,10 @@
 
 import pytest
 import torch
+from compilers import compile_whole
 from tiny_models import assert_close, decoder, padded
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import masking_utils
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 def check_are_ranges(calls):
@@ -25,11 +21,10 @@ def eager_logits(model, inputs):
 
 
 def compiled_generation(name, implementation, inputs, **changes):
-    torch.compiler.reset()
     torch.manual_seed(0)
     model, counter = decoder(name, **changes), CompileCounterWithBackend("aot_eager")
     model.set_attn_implementation(implementation)
-    model.forward = torch.compile(model.forward, fullgraph=True, backend=counter)
+    model.forward = compile_whole(model.forward, counter)
     options = {"max_new_tokens": 4, "do_sample": False, "cache_implementation": "static"}
     return model.generate(**inputs, **options), counter.frame_count
 
@@ -56,7 +51,7 @@ def test_a_mask_that_is_made_in_the_graph_stays_ranges(packed, calls):
     real = inputs["attention_mask"].bool()
     if packed:
         inputs |= {"attention_mask": None, "position_ids": (torch.arange(13) % 8).expand(3, -1)}
-    logits = torch.compile(model, fullgraph=True, backend="aot_eager")(**inputs).logits
+    logits = compile_whole(model)(**inputs).logits
     assert_close(logits[real], eager_logits(model, inputs)[real])
     check_are_ranges(calls)
 
@@ -70,7 +65,7 @@ def test_a_mask_that_is_changed_in_the_graph_stays_changed():
         mask[..., -1] = 0
         return model(ids, mask).logits
 
-    logits = torch.compile(run, fullgraph=True, backend="aot_eager")()
+    logits = compile_whole(run)()
     model.set_attn_implementation("eager")
     assert_close(logits, run())
 
@@ -100,6 +95,6 @@ def test_a_model_is_exported_under_inference_mode(calls):
 def test_packed_documents_stay_apart_under_a_compiler():
     model, ids = decoder("mistral", num_hidden_layers=1), torch.randint(3, 99, (1, 12))
     bounds = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 3, 12]))
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    compiled = compile_whole(model)
     logits = compiled(ids, **bounds, use_cache=False).logits
     assert_close(logits[:, 3:], eager_logits(model, {"input_ids": ids[:, 3:]}))

@@ -1,19 +1,30 @@
-"""The Python examples of the manual run, and so do those of the manuals that were released."""
+"""The Python examples of the manual run, and so do those of the last release's."""
 
 import re
 import runpy
+import subprocess
 from pathlib import Path
 
 import pytest
 
-TESTS = Path(__file__).parent
-PAGES = [*sorted((TESTS.parents[2] / "docs").glob("*.md")), *(TESTS / "released").glob("*.txt")]
+ROOT = Path(__file__).parents[3]
+RELEASE = (ROOT / "scripts/released").read_text().strip()
+PAGES = {page.stem: page.read_text() for page in sorted(ROOT.glob("docs/*.md"))}
+released = ["git", "grep", "-h", "", RELEASE, "--", "docs/*.md"]
+PAGES[RELEASE] = subprocess.run(
+    released, cwd=ROOT, capture_output=True, text=True, check=False
+).stdout
 # An example that has not changed runs once.
 EXAMPLES = {
-    code: f"{page.stem}-{index}"
-    for page in PAGES
-    for index, code in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
+    code: f"{name}-{index}"
+    for name, text in PAGES.items()
+    for index, code in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", text))
 }
+
+
+@pytest.mark.skipif(not PAGES[RELEASE], reason=f"this checkout lacks the commit {RELEASE}")
+def test_the_releases_examples_are_among_them():
+    assert f"{RELEASE}-0" in EXAMPLES.values()
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import math
 
 import pytest
 import torch
+from batches import attention
+from compilers import compile_whole
 
 from heedful import flash_attn
 from heedful.flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
@@ -32,30 +34,22 @@ def any_route(request, monkeypatch):
         monkeypatch.setattr(flash_attn._device_lengths, "_MOST_MASK_BYTES", 120)
 
 
-def reference(
-    seq,
-    q,
-    k,
-    v,
-    softmax_scale=0.25,
-    causal=False,
-    window_size=(-1, -1),
-    softcap=0,
-    alibi_slopes=None,
-):
+def reference(seq, q, k, v, softmax_scale=0.25, causal=False, window_size=(-1, -1), **others):
     """One sequence's `out` and `softmax_lse`."""
-    k, v = (x.double().repeat_interleave(2, 1) for x in (k, v))
-    scores = torch.einsum("thd,jhd->htj", q.double(), k) * softmax_scale
-    scores = softcap * (scores / softcap).tanh() if softcap else scores
-    ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
     left, right = (math.inf if side is None or side < 0 else side for side in window_size)
-    if alibi_slopes is not None:
+    softcap, slopes = others.get("softcap"), others.get("alibi_slopes", torch.zeros(4))
+
+    def adjust(scores, p, j):
         # FlashAttention 2's causal kernel adds a multiple of the key's index, which shows in lse.
-        cost = -torch.arange(len(k)) if causal and left == math.inf else ahead.abs()
-        scores -= alibi_slopes.expand(3, 4)[seq, :, None, None] * cost
-    scores = scores.masked_fill((ahead < -left) | (ahead > (0 if causal else right)), -math.inf)
-    out = torch.einsum("htj,jhd->thd", scores.softmax(-1).nan_to_num(), v)
-    return out.float(), scores.logsumexp(-1).float().nan_to_num(neginf=math.inf)
+        cost = -j if causal and left == math.inf else (j - p).abs()
+        scores = softcap * (scores / softcap).tanh() if softcap else scores
+        return scores - slopes.expand(3, 4)[seq, :, None, None] * cost
+
+    def sees(p, j):
+        return (j - p >= -left) & (j - p <= (0 if causal else right))
+
+    out, lse = attention(q, k, v, sees, adjust, scale=softmax_scale)
+    return out, lse.T.nan_to_num(neginf=math.inf)
 
 
 def stacked(sequences, options):
@@ -157,7 +151,7 @@ def test_the_functions_compile_whole():
         return flash_attn_func(out, k, k), flash_attn_varlen_func(*packed, bounds, bounds, 2, 2)
 
     q, k, caches = torch.randn(3, 2, 4, 16), torch.randn(3, 2, 2, 16), torch.randn(2, 3, 9, 2, 16)
-    compiled, held = torch.compile(step, fullgraph=True, backend="aot_eager"), torch.arange(3)
+    compiled, held = compile_whole(step), torch.arange(3)
     torch.testing.assert_close(compiled(q, k, caches.clone(), held), step(q, k, caches, held))
 
 
@@ -190,22 +184,18 @@ def test_bad_arguments_are_named_and_nothing_is_written(change, message, any_rou
 
 
 def test_no_check_is_skipped_under_a_compiler():
-    def compiled(function):
-        return torch.compile(function, fullgraph=True, backend="aot_eager")
-
     caches, new = torch.zeros(2, 1, 9, 2, 16), torch.ones(1, 1, 2, 16)
+    compiled = compile_whole(flash_attn_with_kvcache)
     for change, message in [
         (-1, "room for 0 to 9 keys"),
         (9, "room for 0 to 9 keys"),
         (2, "softcap"),
     ]:
         with pytest.raises(ValueError, match=message):
-            compiled(flash_attn_with_kvcache)(
-                new, *caches, new, new, cache_seqlens=torch.tensor([change]), softcap=-1.0
-            )
+            compiled(new, *caches, new, new, cache_seqlens=torch.tensor([change]), softcap=-1.0)
     assert not caches.any()
     bounds = torch.tensor([[0, 1], [4, 9]])
-    for function in (flash_attn_varlen_func, compiled(flash_attn_varlen_func)):
+    for function in (flash_attn_varlen_func, compile_whole(flash_attn_varlen_func)):
         with pytest.raises(ValueError, match=r"cu_seqlens_k\[0\] is 4"):
             function(new[0], *caches[:, 0], *bounds, 1, 5)
 

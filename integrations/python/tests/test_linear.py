@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from compilers import compile_whole
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -109,9 +110,8 @@ def test_compilers_see_whole_operators():
         packed = fla.chunk_kda(*x, output_final_state=True, cu_seqlens=bounds)
         return in_pool, pool, conv_pool, packed, fla.fused_recurrent_kda(*x)[0]
 
-    torch.compiler.reset()
     weight = torch.randn(V_HEADS * V_DIM, 4)
-    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = compile_whole(layer, dynamic=True)
     for bounds in ([0, 3, 7], [0, 9, 11]):
         x, bounds = inputs(1, bounds[-1], kda=True), torch.tensor(bounds)
         pools = [(torch.ones(2, *STATE), torch.ones(2, 3, len(weight))) for _ in range(2)]

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from batches import SEQ_LENS, SLOTS, STARTS, TABLE, caches, packed
+from compilers import compile_whole
 from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.bias import causal_lower_right
@@ -16,11 +17,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import heedful
 from heedful import flash_attn
 from heedful import scaled_dot_product_attention as sdpa
-
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
 
 
 class Everything(torch.nn.Module):
@@ -46,10 +42,8 @@ def exported(module, arguments, **options):
 
 
 TRACERS = {
-    "inductor": lambda module, x: torch.compile(module, fullgraph=True),
-    "dynamic": lambda module, x: torch.compile(
-        module, fullgraph=True, dynamic=True, backend="aot_eager"
-    ),
+    "inductor": lambda module, x: compile_whole(module, "inductor"),
+    "dynamic": lambda module, x: compile_whole(module, dynamic=True),
     "export": exported,
     "strict export": lambda module, x: exported(module, x, strict=True),
     "make_fx": lambda module, x: make_fx(module)(*x),
@@ -90,7 +84,7 @@ def test_operators_pass_opcheck(name):
 
 def test_each_steps_plan_reuses_one_compiled_layer():
     counter, (q, k, v), out = CompileCounter(), packed(), torch.empty(12, 4, 8)
-    layer = torch.compile(lambda plan: plan.run(q, k, v, out=out), fullgraph=True, backend=counter)
+    layer = compile_whole(lambda plan: plan.run(q, k, v, out=out), counter)
     for starts, seq_lens in [(STARTS, SEQ_LENS), ([0, 12], [40]), ([0, 1, 9], [30, 8])]:
         plan = heedful.Plan(starts, seq_lens, causal=True)
         assert layer(plan) is out and torch.equal(out, plan.run(q, k, v))
@@ -103,7 +97,7 @@ def test_lists_and_causal_biases_compile_whole():
         return plan.run(q[:3], k, v), sdpa(q[:, 0], k[:, 0], v[:, 0], bias)
 
     arguments = *packed(), causal_lower_right(12, 42)
-    compiled = torch.compile(attend, fullgraph=True, backend="eager")
+    compiled = compile_whole(attend, "eager")
     torch.testing.assert_close(compiled(*arguments), attend(*arguments))
 
 
@@ -111,7 +105,7 @@ def test_lists_and_causal_biases_compile_whole():
 def test_only_a_plans_backward_pass_raises(compiled):
     module, (q, *others) = Everything(), inputs()
     expected = module(q, *others)
-    module = torch.compile(module, fullgraph=True, backend="aot_eager") if compiled else module
+    module = compile_whole(module) if compiled else module
     with torch.enable_grad():
         results = module(q.requires_grad_(), *others)
         torch.testing.assert_close(results, expected)
@@ -184,10 +178,8 @@ def test_a_scale_may_be_a_tensor_under_a_compiler():
         return plan.run(q, k_cache, v_cache, scale=scale, k_scale=scale), sdpa(q, q, q, scale=scale)
 
     plan, counter = heedful.Plan(STARTS, SEQ_LENS, TABLE), CompileCounter()
-    compiled, arguments = (
-        torch.compile(layer, fullgraph=True, backend=counter),
-        (*packed(), *caches(), torch.tensor(SLOTS)),
-    )
+    compiled = compile_whole(layer, counter)
+    arguments = *packed(), *caches(), torch.tensor(SLOTS)
     for scale in (0.5, 0.125):
         torch.testing.assert_close(
             compiled(*arguments, torch.tensor(scale)), layer(*arguments, scale)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from compilers import compile_whole
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
@@ -251,8 +252,7 @@ GRADIENT_CASES = {
 def test_gradients_are_pytorchs(case, compiled):
     (q, k, v), v_dim, mask, options = GRADIENT_CASES[case]
     tensors = torch.randn(*q, 5, 16), torch.randn(*k, 9, 16), torch.randn(*v, 9, v_dim), *mask
-    torch.compiler.reset()
-    ours = torch.compile(sdpa, fullgraph=True, backend="aot_eager") if compiled else sdpa
+    ours = compile_whole(sdpa) if compiled else sdpa
     torch.testing.assert_close(
         gradients(ours, *tensors, **options), gradients(torch_sdpa, *tensors, **options)
     )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from batches import SEQ_LENS, STARTS, packed, reference, visible_reference
+from compilers import compile_whole
 
 import heedful
 from heedful import key_ranges
@@ -137,7 +138,7 @@ def test_spans_see_both_ways_beside_a_causal_rule(rules, window, compiled):
     def attend():
         return heedful.Plan([0, 9], [9], key_ranges=ranges, **rules).run(q, k, v)
 
-    out = (torch.compile(attend, fullgraph=True, backend="eager") if compiled else attend)()
+    out = (compile_whole(attend, "eager") if compiled else attend)()
     torch.testing.assert_close(out, visible_reference(q, k, v, visible.triu(1 - window)))
 
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from compilers import compile_whole
 from test_sdpa import BLIND_ROW, TOLERANCES, gradients
 from torch.nn import attention
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
@@ -53,11 +54,8 @@ def test_both_results_lie_in_memory_as_pytorchs_do(order, stored_dim):
 
 
 def test_a_compiled_program_is_served_and_trains():
-    torch.compiler.reset()
-    compiled, tensors = (
-        torch.compile(torch_sdpa, fullgraph=True),
-        torch.randn(3, 2, 5, 4, 16).transpose(2, 3),
-    )
+    compiled = compile_whole(torch_sdpa, "inductor")
+    tensors = torch.randn(3, 2, 5, 4, 16).transpose(2, 3)
     close(*switched(lambda: gradients(compiled, *tensors, is_causal=True)))
 
 

@@ -6,11 +6,13 @@ Where vLLM is not installed, stubs stand in for its base classes.
 import dataclasses
 import importlib.util
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 import vllm_stubs
+from batches import attention
 
 import heedful.vllm
 
@@ -41,16 +43,10 @@ def layer_impl(**options):
     return HeedfulBackend.get_impl_cls()(HEADS, DIM, 0.2, KV_HEADS, **options)
 
 
-def reference(all_q, all_k, all_v, sees, adjust=lambda s, p, j: s, sinks=None, seq_lens=SEQ_LENS):
-    outs, parts = [], (all_q.split(QUERY_LENS), all_k.split(seq_lens), all_v.split(seq_lens))
-    for seq, (q, k, v) in enumerate(zip(*parts, strict=True)):
-        k, v = (x.double().repeat_interleave(2, 1) for x in (k, v))
-        p, j = torch.arange(len(k) - len(q), len(k))[:, None], torch.arange(len(k))
-        scores = adjust(torch.einsum("thd,jhd->htj", q.double(), k) * 0.2, p, j)
-        weights = scores.masked_fill(~sees(seq, p, j), -math.inf).exp()
-        total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
-        outs.append(torch.einsum("htj,jhd->thd", weights / total, v))
-    return torch.cat(outs).float()
+def reference(q, k, v, sees, seq_lens=SEQ_LENS, **options):
+    parts = enumerate(zip(q.split(QUERY_LENS), k.split(seq_lens), v.split(seq_lens), strict=True))
+    states = [attention(*qkv, partial(sees, seq), scale=0.2, **options) for seq, qkv in parts]
+    return torch.cat([out for out, _ in states])
 
 
 def through_the_cache(impl, metadata, qkv, layer=None, dtype=torch.float32, extra=0):
