@@ -11,7 +11,8 @@ GGML_BLOCKS = {"q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "iq4_nl": 
 
 _MINIATURE_SCALE = 6
 _LOCAL = ("window_left", "window_right", "chunk")
-_SHARED = (*_LOCAL, "causal", "q_heads", "kv_heads", "head_dim", "dtype", "layers", "seqs")
+RULES = ("causal", *_LOCAL)
+_SHARED = (*RULES, "q_heads", "kv_heads", "head_dim", "dtype", "layers", "seqs")
 _HEEDFULS_OWN = ("page_size", "scale", "invariant")
 """They can make Heedful's work harder, but no peer's."""
 _ABOUT = ("file", "name", "beside", "at_least", "operations", "bytes", "ranges_per_query")

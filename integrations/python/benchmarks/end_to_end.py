@@ -1,26 +1,24 @@
 """Times whole programs with the switch off and on, and with transformers' own setting.
 
 It needs `pip install sentence-transformers timm diffusers`, and downloads three small models. The
-ViT and the diffusion transformer have random weights. Sides take turns, and each figure is its
-side's fastest run. The share is that of PyTorch's attention in a profile of the unchanged program.
+ViT, the diffusion transformer and the hybrid have random weights. Sides take turns, and each figure
+is its side's fastest run. The share is that of softmax attention in a profile of PyTorch's side.
 """
 
 import argparse
 import contextlib
 import copy
-import math
 import os
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from beside_pytorch import DTYPES
+from timing import DTYPES, in_turns, median_seconds, print_heading, print_row
 
 import heedful
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT_TOKENS = 2000
 
 
 class Program(NamedTuple):
@@ -66,14 +64,29 @@ def diffusion(dtype: torch.dtype) -> Program:
 def smollm2_prompt(dtype: torch.dtype) -> Program:
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype)
-    prompt = torch.randint(model.config.vocab_size, (1, PROMPT_TOKENS))
-    return Program(lambda: model(prompt, use_cache=True, logits_to_keep=1), model)
+    return prompt(AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=dtype), 2000)
 
 
-def smollm2_decode(dtype: torch.dtype) -> Program:
-    """Eight tokens after that prompt."""
-    prefill, model = smollm2_prompt(dtype)
+def hybrid_prompt(dtype: torch.dtype) -> Program:
+    """Four layers of Qwen3.5-0.8B, of which three use the delta rule."""
+    from transformers import AutoModelForCausalLM, Qwen3_5TextConfig
+
+    # With this vocabulary, the output layer has about its real share of the weights.
+    sizes = {"vocab_size": 49152, "hidden_size": 1024, "intermediate_size": 3584, "head_dim": 256}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 2}
+    sizes |= {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
+    config = Qwen3_5TextConfig(num_hidden_layers=4, tie_word_embeddings=True, **sizes)
+    return prompt(AutoModelForCausalLM.from_config(config, dtype=dtype).eval(), 2048)
+
+
+def prompt(model: Any, tokens: int) -> Program:
+    ids = torch.randint(model.config.vocab_size, (1, tokens))
+    return Program(lambda: model(ids, use_cache=True, logits_to_keep=1), model)
+
+
+def decode(prompted: Callable[[torch.dtype], Program], dtype: torch.dtype) -> Program:
+    """Eight tokens after a prompt."""
+    prefill, model = prompted(dtype)
     first = prefill()
 
     def run() -> None:
@@ -85,8 +98,10 @@ def smollm2_decode(dtype: torch.dtype) -> Program:
     return Program(run, model)
 
 
-PROGRAMS = {
-    x.__name__: x for x in (minilm, whisper, vit, diffusion, smollm2_prompt, smollm2_decode)
+PROGRAMS: dict[str, Callable[[torch.dtype], Program]] = {
+    **{x.__name__: x for x in (minilm, whisper, vit, diffusion, smollm2_prompt, hybrid_prompt)},
+    "smollm2_decode": partial(decode, smollm2_prompt),
+    "hybrid_decode": partial(decode, hybrid_prompt),
 }
 
 
@@ -94,9 +109,7 @@ def seconds(program: Program, side: str) -> float:
     if program.model is not None:
         program.model.set_attn_implementation("heedful" if side == "heedful" else "sdpa")
     with heedful.enable() if side == "switch" else contextlib.nullcontext():
-        started = time.perf_counter()
-        program.run()
-        return time.perf_counter() - started
+        return median_seconds(program.run, least_seconds=0)
 
 
 def share_of_attention(program: Program) -> float:
@@ -113,21 +126,20 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
+    # Random weights make subnormals, which would double the time of transformers' delta rule. This
+    # comes before any other thread starts, since each takes the setting from this one.
+    torch.set_flush_denormal(True)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     heedful.transformers.register()
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
-    print(f"PyTorch {torch.__version__}, {options.dtype}, {heedful.cpu_info()}\n")
-    print("| Program | PyTorch, ms | Share | Switch | attn_implementation |\n" + "|---" * 5 + "|")
+    print_heading("Program", "PyTorch, ms", "Share", "Switch", "attn_implementation")
     for name in options.only or PROGRAMS:
         program = PROGRAMS[name](DTYPES[options.dtype])
         sides = ["pytorch", "switch", *([] if program.model is None else ["heedful"])]
-        best = dict.fromkeys(sides, math.inf)
-        for side in sides * options.rounds:
-            best[side] = min(best[side], seconds(program, side))
-        gains = " | ".join(f"{best['pytorch'] / best[side]:.2f}" for side in sides[1:])
-        share = share_of_attention(program)
-        print(f"| {name} | {1e3 * best['pytorch']:.0f} | {share:.0%} | {gains} |", flush=True)
+        theirs, *ours = in_turns([partial(seconds, program, x) for x in sides], options.rounds)
+        share = f"{share_of_attention(program):.0%}"
+        print_row(name, f"{1e3 * theirs:.0f}", share, *(f"{theirs / x:.2f}" for x in ours))
 
 
 if __name__ == "__main__":

@@ -5,12 +5,11 @@ The two take turns. Each figure is its side's lowest median over the rounds, in 
 
 import argparse
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from beside_pytorch import median_seconds
+from timing import in_turns, median_seconds, print_heading, print_row
 from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import heedful
@@ -34,16 +33,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     rounds = parser.parse_args().rounds
 
-    print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    print("| Call | PyTorch | Drop-in | Speed-up |\n" + "|---" * 4 + "|")
+    print_heading("Call", "PyTorch", "Drop-in", "Speed-up")
     for name, arguments in calls():
         functions: list[Any] = [torch_sdpa, heedful.scaled_dot_product_attention]
         sides = [functools.partial(sdpa, *arguments, enable_gqa=True) for sdpa in functions]
         torch.testing.assert_close(sides[0](), sides[1](), rtol=1e-4, atol=1e-4)
-        best = [math.inf, math.inf]
-        for _ in range(rounds):
-            best = [min(old, 1e6 * median_seconds(x)) for old, x in zip(best, sides, strict=True)]
-        print(f"| {name} | {best[0]:.1f} | {best[1]:.1f} | {best[0] / best[1]:.2f} |", flush=True)
+        theirs, ours = in_turns([functools.partial(median_seconds, x) for x in sides], rounds)
+        print_row(name, f"{1e6 * theirs:.1f}", f"{1e6 * ours:.1f}", f"{theirs / ours:.2f}")
 
 
 if __name__ == "__main__":

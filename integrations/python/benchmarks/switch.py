@@ -6,13 +6,12 @@ exit status is 1 if any call runs under 0.95 of PyTorch's speed.
 
 import argparse
 import itertools
-import math
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from beside_pytorch import DTYPES, median_seconds
+from timing import DTYPES, in_turns, median_seconds, print_heading, print_row
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import heedful
@@ -81,11 +80,13 @@ def prepared(shape: Shape, dtype: torch.dtype) -> Callable[[], Any]:
 
 def measure(run: Callable[[], Any], rounds: int, seconds: float) -> tuple[float, float, bool]:
     """Seconds with the switch off and on, and whether Heedful served any call."""
-    off, on, before = math.inf, math.inf, heedful.stats()["served"]
-    for _ in range(rounds):
-        off = min(off, median_seconds(run, seconds))
+
+    def switched() -> float:
         with heedful.enable():
-            on = min(on, median_seconds(run, seconds))
+            return median_seconds(run, seconds)
+
+    before = heedful.stats()["served"]
+    off, on = in_turns([lambda: median_seconds(run, seconds), switched], rounds)
     return off, on, heedful.stats()["served"] > before
 
 
@@ -98,16 +99,15 @@ def main() -> int:
     options = parser.parse_args()
 
     torch.set_grad_enabled(False)
-    print(f"PyTorch {torch.__version__}, {heedful.cpu_info()}\n")
-    print("| Call | Type | PyTorch | Switch | Speed-up | Served |\n" + "|---" * 6 + "|")
+    print_heading("Call", "Type", "PyTorch", "Switch", "Speed-up", "Served")
     speeds = []
     for dtype, name in itertools.product(options.dtype or ["f32", "bf16"], SHAPES):
         if options.only in name:
             run = prepared(SHAPES[name], DTYPES[dtype])
             off, on, is_served = measure(run, options.rounds, options.seconds)
             speeds.append(off / on)
-            cells = f"{1e6 * off:.1f} | {1e6 * on:.1f} | {off / on:.2f}"
-            print(f"| {name} | {dtype} | {cells} | {'yes' if is_served else 'no'} |", flush=True)
+            cells = f"{1e6 * off:.1f}", f"{1e6 * on:.1f}", f"{off / on:.2f}"
+            print_row(name, dtype, *cells, "yes" if is_served else "no")
     if not speeds:
         parser.error(f"no call has {options.only!r} in its name")
     return int(min(speeds) < LEAST_SPEED)

@@ -15,10 +15,8 @@ import torch
 from .. import ComparisonError
 from ..calls import Form, Kernel
 from ..problem import Problem
-from ..workload import Workload
+from ..workload import RULES, Workload
 from . import FUNCTION_VARIABLE
-
-_RULES = ("causal", "window_left", "window_right", "chunk")
 
 
 def version() -> str:
@@ -28,7 +26,7 @@ def version() -> str:
 
 def offered(workload: Workload) -> list[Form]:
     """No form, if the function could not be told one of the workload's rules."""
-    rules = {rule: getattr(workload, rule) for rule in _RULES}
+    rules = {rule: getattr(workload, rule) for rule in RULES}
     if all(_takes(rule) or value is None or value is False for rule, value in rules.items()):
         return [Form(workload.dtype, packed=_takes("query_start_loc"))]
     return []
@@ -61,7 +59,7 @@ def _arguments(
     given = {name: x.clone() for name, x in zip("qkv", qkv, strict=True)}
     given["query_start_loc"] = torch.tensor([0, *itertools.accumulate(tokens)])
     given["seq_lens"], given["scale"] = torch.tensor(keys), workload.head_dim**-0.5
-    given |= {rule: getattr(workload, rule) for rule in _RULES}
+    given |= {rule: getattr(workload, rule) for rule in RULES}
     # Features that the function has, and that no workload here uses, are off.
     unused = {"kv_layout": "NHD", "index_block": 1, "k_scale": 1, "v_scale": 1}
     needed = (x.name for x in _parameters() if x.default is x.empty and x.kind != x.VAR_KEYWORD)

@@ -10,6 +10,8 @@ from ..calls import DenseCall, Form, Kernel, forms, step_calls
 from ..problem import DTYPES, Problem
 from ..workload import Workload
 
+Sdpa = Callable[..., torch.Tensor]
+
 
 def version() -> str:
     return str(torch.__version__).split("+")[0]
@@ -19,14 +21,16 @@ def offered(workload: Workload) -> list[Form]:
     return forms(workload, DTYPES, folds=[True])
 
 
-def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
+def prepare(
+    problem: Problem, form: Form, threads: int, sdpa: Sdpa = scaled_dot_product_attention
+) -> Kernel:
     torch.set_num_threads(threads)
-    bound = [_bind(call) for call in step_calls(problem, form)]
+    bound = [_bind(sdpa, call) for call in step_calls(problem, form)]
     return Kernel.of_calls(bound, lambda index: bound[index]())
 
 
-def _bind(call: DenseCall) -> Callable[[], torch.Tensor]:
-    attend = partial(scaled_dot_product_attention, call.q, call.k, call.v, enable_gqa=True)
+def _bind(sdpa: Sdpa, call: DenseCall) -> Callable[[], torch.Tensor]:
+    attend = partial(sdpa, call.q, call.k, call.v, enable_gqa=True)
     if call.is_full:
         return attend
     if call.is_square_causal:
