@@ -9,7 +9,7 @@ use candle_nn::attention::{AttnMask, flash_attn, flash_attn_varlen_cpu};
 use half::{bf16, f16};
 
 /// One prepared call.
-pub struct Call(Box<dyn Fn() -> Result<Tensor>>);
+pub struct Prepared(Box<dyn Fn() -> Result<Tensor>>);
 
 /// Contiguous host memory with a type and three axes.
 #[repr(C)]
@@ -54,7 +54,7 @@ pub unsafe extern "C" fn prepare_one(
     qkv: &[Array; 3],
     causal: bool,
     bias: Option<&Array>,
-) -> Box<Call> {
+) -> Box<Prepared> {
     // SAFETY: as this function requires.
     let ((tensors, scale), bias) = unsafe { (inputs(qkv), bias.map(|bias| bias.to_tensor())) };
     let [q, k, v] = tensors.map(|tensor| tensor.unsqueeze(0).unwrap());
@@ -68,7 +68,7 @@ pub unsafe extern "C" fn prepare_one(
         DType::BF16 => flash_attn::<bf16>,
         _ => flash_attn::<f32>,
     };
-    Box::new(Call(Box::new(move || attend(&q, &k, &v, scale, mask.clone(), None, None))))
+    Box::new(Prepared(Box::new(move || attend(&q, &k, &v, scale, mask.clone(), None, None))))
 }
 
 /// Prepares `flash_attn_varlen_cpu` on packed sequences. Its result is `[tokens, heads, dim]`.
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn prepare_packed(
     lengths: &[Array; 2],
     causal: bool,
     window: &[i64; 2],
-) -> Box<Call> {
+) -> Box<Prepared> {
     // SAFETY: as this function requires.
     let (([q, k, v], scale), lengths) =
         unsafe { (inputs(qkv), lengths.each_ref().map(|array| array.to_tensor())) };
@@ -91,7 +91,7 @@ pub unsafe extern "C" fn prepare_packed(
     let [most_tokens, most_keys] = [&tokens, &keys]
         .map(|lengths| lengths.max(0).unwrap().to_scalar::<u32>().unwrap() as usize);
     let [left, right] = window.map(|side| usize::try_from(side).ok());
-    Box::new(Call(Box::new(move || {
+    Box::new(Prepared(Box::new(move || {
         flash_attn_varlen_cpu(
             &q,
             &k,
@@ -111,7 +111,7 @@ pub unsafe extern "C" fn prepare_packed(
 
 /// Runs the call, and drops its result.
 #[unsafe(no_mangle)]
-pub extern "C" fn run(call: &Call) {
+pub extern "C" fn run(call: &Prepared) {
     call.0().unwrap();
 }
 
@@ -121,7 +121,7 @@ pub extern "C" fn run(call: &Call) {
 ///
 /// `out` has room for `len` values.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn run_into(call: &Call, out: *mut f32, len: usize) {
+pub unsafe extern "C" fn run_into(call: &Prepared, out: *mut f32, len: usize) {
     let values = call.0().and_then(|out| out.to_dtype(DType::F32)?.flatten_all()?.to_vec1());
     // SAFETY: as this function requires.
     unsafe { std::slice::from_raw_parts_mut(out, len) }.copy_from_slice(&values.unwrap());
@@ -129,4 +129,4 @@ pub unsafe extern "C" fn run_into(call: &Call, out: *mut f32, len: usize) {
 
 /// Frees a call.
 #[unsafe(no_mangle)]
-pub extern "C" fn release(_call: Box<Call>) {}
+pub extern "C" fn release(_call: Box<Prepared>) {}

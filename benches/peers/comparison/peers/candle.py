@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from ..calls import DenseCall, Form, Kernel, forms, step_calls
-from ..install import CANDLE_LIBRARY, HERE
+from ..install import CANDLE_LIBRARY, CHECKOUT
 from ..problem import DTYPES, Problem
 from ..workload import Workload
 
@@ -25,7 +25,7 @@ class _Array(ctypes.Structure):
 
 
 def version() -> str:
-    packages = tomllib.loads((HERE / "candle" / "Cargo.lock").read_text())["package"]
+    packages = tomllib.loads((CHECKOUT / "integrations/candle/Cargo.lock").read_text())["package"]
     return str(next(package["version"] for package in packages if package["name"] == "candle-nn"))
 
 
