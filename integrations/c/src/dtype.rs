@@ -1,6 +1,6 @@
 //! Element types and the formats of K and V, as numbers that C can pass.
 
-use heedful::{DType, Error, KvFormat, Result, ensure};
+use heedful::{DType, KvFormat, Result, bail, ensure};
 
 /// The type of a tensor's elements.
 pub type heedful_dtype = u32;
@@ -53,10 +53,7 @@ pub(crate) fn dtype(owner: &str, field: &str, value: heedful_dtype) -> Result<DT
         HEEDFUL_I8 => DType::I8,
         HEEDFUL_U8 => DType::U8,
         HEEDFUL_I32 => DType::I32,
-        _ => {
-            let message = format!("{owner}->{field} is {value}, which is no heedful_dtype");
-            return Err(Error::Invalid(message));
-        }
+        _ => bail!("{owner}->{field} is {value}, which is no heedful_dtype"),
     })
 }
 
@@ -75,11 +72,7 @@ pub(crate) fn kv_format(tensor: &str, value: heedful_kv_format, groups: usize) -
         HEEDFUL_FORMAT_Q5_0 => KvFormat::Q5_0,
         HEEDFUL_FORMAT_Q5_1 => KvFormat::Q5_1,
         HEEDFUL_FORMAT_IQ4_NL => KvFormat::Iq4Nl,
-        _ => {
-            let message =
-                format!("spec->{tensor}_format is {value}, which is no heedful_kv_format");
-            return Err(Error::Invalid(message));
-        }
+        _ => bail!("spec->{tensor}_format is {value}, which is no heedful_kv_format"),
     })
 }
 

@@ -6,7 +6,7 @@ use std::{
 };
 
 use heedful::{
-    Cpu, DType, Device, Error, Footprint, Result, Tensor, TensorMut,
+    Cpu, DType, Device, Error, Footprint, Result, Tensor, TensorMut, bail,
     dynamic::{AnyDevice, AnyMemory},
     ensure,
     hal::{DeviceError, View, ViewMut},
@@ -215,7 +215,7 @@ unsafe fn callers(name: &str, bytes: NonNull<[u8]>, device: &AnyDevice) -> Resul
         return Ok(AnyMemory::new(Box::new(memory)));
     }
     let family = &device.info().backend;
-    Err(Error::Invalid(format!("{name} has no buffer, but every tensor on {family} must")))
+    bail!("{name} has no buffer, but every tensor on {family} must")
 }
 
 /// Which bytes a tensor covers. It borrows nothing, so it may outlive them.

@@ -3,8 +3,9 @@
 use std::{ffi::c_void, time::Duration};
 
 use heedful::{
-    Result, ensure,
+    Result,
     hal::cpu::{Executor, run_on_c_pool},
+    limits::check_range,
 };
 
 use crate::pointer::{Growable, given};
@@ -51,11 +52,7 @@ unsafe impl Sync for CallersPool {}
 impl CallersPool {
     pub(crate) fn new(pool: heedful_thread_pool) -> Result<Self> {
         given("thread_pool->run", pool.run)?;
-        ensure!(
-            (1..=MAX_THREADS).contains(&pool.threads),
-            "thread_pool->threads is {}, but must be from 1 to {MAX_THREADS}",
-            pool.threads
-        );
+        check_range("thread_pool->threads", pool.threads, 1..=MAX_THREADS)?;
         Ok(Self(pool))
     }
 }

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use heedful::{
-    Error, Result,
+    Result, bail,
     dynamic::AnyDevice,
     linear::{DeltaInputs, DeltaPlan, DeltaSpec, Gate, HeadMap, StateOrder},
 };
@@ -64,11 +64,7 @@ impl heedful_delta_spec {
             HEEDFUL_GATE_NONE => Gate::None,
             HEEDFUL_GATE_HEAD => Gate::Head,
             HEEDFUL_GATE_CHANNEL => Gate::Channel,
-            other => {
-                return Err(Error::Invalid(format!(
-                    "spec->gate is {other}, but must be a HEEDFUL_GATE constant"
-                )));
-            }
+            other => bail!("spec->gate is {other}, but must be a HEEDFUL_GATE constant"),
         };
         Ok(DeltaSpec {
             k_heads: self.k_heads,
