@@ -17,6 +17,7 @@ from pathlib import Path
 
 import torch
 from timing import in_turns, median_seconds, print_heading, print_row
+from torch.nn.functional import scaled_dot_product_attention as torch_sdpa
 
 import heedful
 
@@ -56,11 +57,11 @@ def planned(problem: Problem) -> Kernel:
 
 
 def measure(problem: Problem, rounds: int) -> list[float]:
-    workload, threads = problem.workload, torch.get_num_threads()
-    forms, drop_in = pytorch.offered(workload), heedful.scaled_dot_product_attention
-    theirs = [pytorch.prepare(problem, form, threads) for form in forms]
-    own_forms = [form for form in forms if form.dtype == workload.dtype]
-    ours = [pytorch.prepare(problem, form, threads, drop_in) for form in own_forms]
+    # PyTorch keeps its default threads: after any `set_num_threads`, its short decodes are slower.
+    workload, drop_in = problem.workload, heedful.scaled_dot_product_attention
+    forms = pytorch.offered(workload)
+    theirs = [pytorch.calls_of(torch_sdpa, problem, form) for form in forms]
+    ours = [pytorch.calls_of(drop_in, problem, x) for x in forms if x.dtype == workload.dtype]
     sides = [theirs, ours, [planned(problem)]]
 
     kernels = itertools.chain(*sides)

@@ -21,10 +21,12 @@ def offered(workload: Workload) -> list[Form]:
     return forms(workload, DTYPES, folds=[True])
 
 
-def prepare(
-    problem: Problem, form: Form, threads: int, sdpa: Sdpa = scaled_dot_product_attention
-) -> Kernel:
+def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
     torch.set_num_threads(threads)
+    return calls_of(scaled_dot_product_attention, problem, form)
+
+
+def calls_of(sdpa: Sdpa, problem: Problem, form: Form) -> Kernel:
     bound = [_bind(sdpa, call) for call in step_calls(problem, form)]
     return Kernel.of_calls(bound, lambda index: bound[index]())
 
