@@ -91,7 +91,7 @@ pub struct CallRecord {
     pub index_block: i64,
     /// The blocks that K and V hold, if they do.
     pub formats: [Option<KvFormat>; 2],
-    arrays: Vec<(Array, AxisNames, GiveArray)>,
+    pub arrays: Vec<(Array, AxisNames, GiveArray)>,
     pub numbers: SmallVec<[(&'static str, f32, GiveNumber); 2]>,
     /// With no plan, each row of the batch is a sequence, which sees these keys.
     pub rows: Rows,

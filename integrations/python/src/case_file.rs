@@ -97,16 +97,35 @@ fn indices(name: &'static str, shape: &[usize], values: impl Iterator<Item = i64
 }
 
 fn metadata(step: &StepRecord, call: &CallRecord) -> HashMap<String, String> {
-    let [k_format, v_format] = call.formats.map(|format| format.map(|format| format.to_string()));
+    // Each field is named, so that a new one cannot be left out of the file in silence.
+    let CallRecord {
+        heads_first,
+        index_block,
+        formats,
+        numbers,
+        // These are tensors of the file.
+        q: _,
+        k: _,
+        v: _,
+        arrays: _,
+        // These are never set in a call that is saved.
+        rows: _,
+        enable_gqa: _,
+        may_decline: _,
+        token_major: _,
+        with_lse: _,
+        only_check: _,
+    } = call;
+    let [k_format, v_format] = formats.map(|format| format.map(|format| format.to_string()));
     let others = [
         ("format_version", Some("1".into())),
-        ("kv_layout", call.heads_first.then(|| "HND".into())),
-        ("index_block", (call.index_block > 1).then(|| call.index_block.to_string())),
+        ("kv_layout", heads_first.then(|| "HND".into())),
+        ("index_block", (*index_block > 1).then(|| index_block.to_string())),
         ("k_format", k_format),
         ("v_format", v_format),
     ];
     let others = others.into_iter().filter_map(|(name, text)| Some((name, text?)));
-    let numbers = call.numbers.iter().map(|&(name, number, _)| (name, number.to_string()));
+    let numbers = numbers.iter().map(|&(name, number, _)| (name, number.to_string()));
     let all = step.rules.metadata().chain(numbers).chain(others);
     all.map(|(name, text)| (name.to_owned(), text)).collect()
 }
