@@ -77,7 +77,7 @@ fn measure(runtime: &Runtime<Cpu>, series: &Series) -> Result<Vec<Measurement>> 
         Workload::new(&size.to_string(), spec, mask, 1, &seqs)
     };
     let workloads = series.sizes.iter().map(workload).collect::<Result<Vec<_>>>()?;
-    measure_in_turns(runtime, &Vec::from_iter(&workloads), TIME_FOR_EACH).into_iter().collect()
+    measure_in_turns(runtime, &workloads, TIME_FOR_EACH).into_iter().collect()
 }
 
 /// What is wrong with the step at `index`, if anything.

@@ -2,7 +2,7 @@
 
 use criterion::{Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
 use heedful::{DType, Mask, Runtime, Spec};
-use heedful_benches::speed::{LoadedWorkload, Workload};
+use heedful_benches::speed::Workload;
 
 /// Times a step of each workload, once it has been found right.
 fn bench_group(criterion: &mut Criterion, name: &str, workloads: Vec<Workload>) {
@@ -13,7 +13,7 @@ fn bench_group(criterion: &mut Criterion, name: &str, workloads: Vec<Workload>) 
         // Made on first use, so that a filter also skips the allocation.
         let mut step = None;
         let checked_step = || {
-            let mut step = LoadedWorkload::new(&runtime, &workload).unwrap();
+            let mut step = workload.load(&runtime).unwrap();
             step.run().unwrap();
             step.verify().unwrap();
             step

@@ -114,15 +114,19 @@ impl Noise {
         self.extend(&self.encoded, layer, 0..len, bytes)
     }
 
-    /// Adds to `values` the `len` from index `start` of that layer's tensor.
-    pub fn read(
+    /// A tensor of the `len` values from each of `starts`, which give a layer and a flat index.
+    pub fn gather(
         &self,
-        layer: usize,
-        start: usize,
+        dtype: DType,
+        shape: &[usize],
+        starts: impl IntoIterator<Item = (usize, usize)>,
         len: usize,
-        values: &mut Vec<f32>,
-    ) -> Result<()> {
-        self.extend(&self.values, layer, start..start + len, values)
+    ) -> Result<HostTensor> {
+        let mut values = Vec::new();
+        for (layer, start) in starts {
+            self.extend(&self.values, layer, start..start + len, &mut values)?;
+        }
+        HostTensor::from_f32(dtype, shape, &values)
     }
 
     /// The value at a flat index of that layer's tensor.
@@ -203,7 +207,8 @@ impl KvNoise {
         values: &mut Vec<f32>,
     ) -> Result<()> {
         let start = values.len();
-        self.elements.read(layer, head * self.dim, len, values)?;
+        let (elements, first) = (&self.elements, head * self.dim);
+        elements.extend(&elements.values, layer, first..first + len, values)?;
         if let Some((scales, groups)) = self.scales.as_ref().zip(self.stored.groups()) {
             for (index, group) in values[start..].chunks_mut(self.dim / groups).enumerate() {
                 let scale = scales.value(layer, head * groups + index);
@@ -264,8 +269,8 @@ mod tests {
         let (cpu, blocks) = (heedful::Cpu::new().unwrap(), 17 * CYCLE_GROUPS + 5);
         let noise = KvNoise::new("q4_0".parse().unwrap(), 32, 1).elements;
         let bytes = noise.tensor(&cpu, 3, &[blocks * 18]).unwrap().to_bytes(&cpu).unwrap();
-        let mut known = Vec::new();
-        noise.read(3, 9, blocks * 32 - 9, &mut known).unwrap();
-        assert!(KvFormat::Q4_0.decode_blocks(&bytes).unwrap()[9..] == known);
+        let len = blocks * 32 - 9;
+        let known = noise.gather(DType::F32, &[len], [(3, 9)], len).unwrap();
+        assert!(KvFormat::Q4_0.decode_blocks(&bytes).unwrap()[9..] == known.to_f32());
     }
 }

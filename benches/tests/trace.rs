@@ -227,14 +227,12 @@ fn lengths_may_be_nested_or_dotted_and_stand_beside_pythons_nan() {
 
 #[test]
 fn the_ids_of_a_prompts_blocks_are_kept_from_json_and_from_a_table() {
-    let file = tempfile::NamedTempFile::new().unwrap();
     for content in [
         "{\"input\": 600, \"output\": 1, \"hash_ids\": [4, 5]}\n{\"input\": 9, \"output\": 1}",
         r#"{"input": 600, "output": 1, "hash_ids": [4.0, "5"]} {"input": 9, "output": 1}"#,
         "input,output,hash_ids\n600,1,\"[4, 5]\"\n9,1,",
     ] {
-        std::fs::write(&file, content).unwrap();
-        assert_eq!(Trace::read(&file).unwrap().block_ids, [vec![4, 5], vec![]]);
+        assert_eq!(read_whole(content).unwrap().block_ids, [vec![4, 5], vec![]]);
     }
     assert_refused("input,output,hash_ids\n1,1,x", "line 2: hash_ids is \"x\", but must be a list");
 }

@@ -11,41 +11,29 @@ use crate::failure::Outcome;
 
 const MAX_STEM_LEN: usize = 100;
 
-/// Refuses an `output` that could not be written, or that would replace one of `inputs`.
-pub fn check(output: Option<&Path>, inputs: &[&Option<PathBuf>]) -> Outcome {
-    let Some(output) = output else { return Ok(()) };
-    let folder = output.parent().filter(|folder| !folder.as_os_str().is_empty());
-    let is_input = |real: PathBuf| {
-        let mut inputs = inputs.iter().copied().flatten();
-        // A model may be given as its folder.
-        inputs.any(|input| {
-            let file = if input.is_dir() { &input.join("config.json") } else { input };
-            file.canonicalize().is_ok_and(|input| input == real)
-        })
-    };
-    let fault = if output.is_dir() {
-        "this is a folder, but must be a file"
-    } else if folder.is_some_and(|folder| !folder.is_dir()) {
-        "its folder does not exist"
-    } else if output.canonicalize().is_ok_and(is_input) {
-        "it is also an input, which would be lost: write to another file"
-    } else {
-        return Ok(check_writable(output)?);
-    };
-    Err(Error::file(output, fault).into())
-}
-
-/// Likewise, and refuses outputs of which one would replace another.
-pub fn check_all(outputs: &[&Option<PathBuf>], inputs: &[&Option<PathBuf>]) -> Outcome {
-    let mut files = HashSet::new();
+/// Refuses `outputs` that could not be written, or that would replace `inputs` or each other.
+pub fn check(outputs: &[&Option<PathBuf>], inputs: &[&Option<PathBuf>]) -> Outcome {
+    // A model may be given as its folder.
+    let file = |path: &PathBuf| if path.is_dir() { path.join("config.json") } else { path.clone() };
+    let inputs = inputs.iter().copied().flatten().flat_map(|path| file(path).canonicalize());
+    let (inputs, mut files) = (Vec::from_iter(inputs), HashSet::new());
     for output in outputs.iter().copied().flatten() {
-        check(Some(output), inputs)?;
+        let folder = output.parent().filter(|folder| !folder.as_os_str().is_empty());
         let whole = output.canonicalize().or_else(|_| std::path::absolute(output));
-        if whole.is_ok_and(|path| (path.is_file() || !path.exists()) && !files.insert(path)) {
-            return Err(
-                Error::file(output, "two outputs have this name, and one would be lost").into()
-            );
-        }
+        let fault = if output.is_dir() {
+            "this is a folder, but must be a file"
+        } else if folder.is_some_and(|folder| !folder.is_dir()) {
+            "its folder does not exist"
+        } else if whole.as_ref().is_ok_and(|path| inputs.contains(path)) {
+            "it is also an input, which would be lost: write to another file"
+        } else if whole.is_ok_and(|path| (path.is_file() || !path.exists()) && !files.insert(path))
+        {
+            "two outputs have this name, and one would be lost"
+        } else {
+            check_writable(output)?;
+            continue;
+        };
+        return Err(Error::file(output, fault).into());
     }
     Ok(())
 }

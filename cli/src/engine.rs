@@ -1,11 +1,8 @@
 //! The flags that describe a serving engine, which `replay` runs and `buckets` fits a set to.
 
-use std::{
-    num::NonZeroUsize,
-    path::{Path, PathBuf},
-};
+use std::{num::NonZeroUsize, path::Path};
 
-use heedful::{DType, KvTypes, bucket::CostModel, model::Model};
+use heedful::{KvTypes, bucket::CostModel, model::Model};
 use heedful_benches::{
     replay,
     trace::{Request, Trace, check_block_ids},
@@ -13,8 +10,7 @@ use heedful_benches::{
 
 use crate::{
     failure::{Outcome, refuse},
-    model::{self, Form},
-    output,
+    model, output,
 };
 
 const GENERATED_REQUESTS: usize = 32;
@@ -22,23 +18,10 @@ const MAX_GENERATED_REQUESTS: usize = 1 << 20;
 
 #[derive(clap::Args, Default, PartialEq)]
 #[group(id = "engine")]
-#[command(next_help_heading = "The engine")]
+#[command(
+    next_help_heading = "The engine, which serves a small built-in model unless --model is given"
+)]
 pub struct Args {
-    /// The model's config.json [default: a small built-in model]
-    #[arg(long, value_name = "CONFIG.json")]
-    pub model: Option<PathBuf>,
-    /// Read a config of an unknown model_type by the rules of this one, such as llama
-    #[arg(long, value_name = "MODEL_TYPE", requires = "model")]
-    family: Option<String>,
-    /// Use the latent form of a model such as DeepSeek's, as engines do in decode
-    #[arg(long)]
-    latent: bool,
-    /// Leave out a hybrid's linear layers
-    #[arg(long, requires = "model")]
-    softmax_only: bool,
-    /// The type that the model runs in [default: the config's]
-    #[arg(long, value_name = "TYPE")]
-    dtype: Option<DType>,
     /// The type of the cache, such as q8_0, or K's and V's as q8_0/q4_0 [default: the same]
     #[arg(long, value_name = "TYPE")]
     kv_dtype: Option<KvTypes>,
@@ -92,14 +75,9 @@ pub struct Engine {
 
 impl Args {
     /// Reads the model and the trace. With no trace, one is generated.
-    pub fn read(&self, trace: Option<&Path>) -> Outcome<Engine> {
-        let model = match &self.model {
-            Some(path) => model::read(path, self.family.as_deref())?,
-            None => replay::builtin_model()?,
-        };
-        let Self { latent, softmax_only, dtype, kv_dtype, .. } = *self;
-        let model =
-            Form { latent, softmax_only, dtype, kv_dtype, page_size: None }.apply(&model)?;
+    pub fn read(&self, flags: &model::Args, trace: Option<&Path>) -> Outcome<Engine> {
+        let model = flags.read()?.map_or_else(replay::builtin_model, Ok)?;
+        let model = flags.serve(&model, self.kv_dtype, None)?;
         let Trace { requests, block_ids, unread_times } = self.read_trace(trace)?;
         let why_untimed = || unread_times.clone().unwrap_or("the trace has none".into());
         let is_timed = requests.iter().any(|request| !request.arrival.is_zero());
@@ -143,21 +121,22 @@ impl Args {
     }
 
     fn read_trace(&self, path: Option<&Path>) -> Outcome<Trace> {
-        let mut trace = path.map(Trace::read).transpose()?.unwrap_or_default();
-        match (path, self.requests.map(NonZeroUsize::get)) {
-            (Some(_), count) => trace.requests.truncate(count.unwrap_or(usize::MAX)),
-            (None, Some(count)) if count > MAX_GENERATED_REQUESTS => {
-                return refuse(format!(
-                    "--requests is {count}, but a generated trace has at most {MAX_GENERATED_REQUESTS}"
-                ));
-            }
-            (None, count) => {
-                trace
-                    .requests
-                    .extend(replay::builtin_trace().take(count.unwrap_or(GENERATED_REQUESTS)));
-            }
+        let count = self.requests.map(NonZeroUsize::get);
+        if let Some(path) = path {
+            let mut trace = Trace::read(path)?;
+            trace.requests.truncate(count.unwrap_or(usize::MAX));
+            trace.block_ids.truncate(trace.requests.len());
+            return Ok(trace);
         }
-        Ok(trace)
+        match count.unwrap_or(GENERATED_REQUESTS) {
+            count @ ..=MAX_GENERATED_REQUESTS => Ok(Trace {
+                requests: replay::builtin_trace().take(count).collect(),
+                ..Trace::default()
+            }),
+            count => refuse(format!(
+                "--requests is {count}, but a generated trace has at most {MAX_GENERATED_REQUESTS}"
+            )),
+        }
     }
 }
 

@@ -12,44 +12,47 @@ use crate::{
 /// The commonest page size in serving engines.
 pub const PAGE_SIZE: usize = 16;
 
-/// The flags of a command that may keep to one model's layers.
-#[derive(clap::Args)]
-#[group(skip)]
+/// The flags that give a model, and say how it is served where its config does not.
+#[derive(clap::Args, Default, PartialEq)]
+#[group(id = "model_flags")]
+#[command(next_help_heading = "The model")]
 pub struct Args {
-    /// Keep to this model's layers
+    /// A model's config.json, or the folder that holds it
     #[arg(long, value_name = "CONFIG.json")]
     pub model: Option<PathBuf>,
     /// Read a config of an unknown model_type by the rules of this one, such as llama
     #[arg(long, value_name = "MODEL_TYPE", requires = "model")]
     family: Option<String>,
-    #[command(flatten)]
-    form: Form,
-}
-
-/// How a model is served, where its config does not say.
-#[derive(clap::Args, Default)]
-pub struct Form {
     /// The type that the model runs in [default: the config's]
-    #[arg(long, value_name = "TYPE", requires = "model")]
-    pub dtype: Option<DType>,
-    /// The type of the model's cache, such as q8_0, or K's and V's as q8_0/q4_0 [default: the same]
-    #[arg(long, value_name = "TYPE", requires = "model")]
-    pub kv_dtype: Option<KvTypes>,
-    /// Keys in a page of the model's cache; 0 for no cache [default: 16, or 0 for an encoder]
-    #[arg(long, value_name = "N", requires = "model")]
-    pub page_size: Option<usize>,
+    #[arg(long, value_name = "TYPE")]
+    dtype: Option<DType>,
     /// Use the latent form of a model such as DeepSeek's, as engines do in decode
-    #[arg(long, requires = "model")]
-    pub latent: bool,
+    #[arg(long)]
+    latent: bool,
     /// Leave out a hybrid's linear layers
     #[arg(long, requires = "model")]
-    pub softmax_only: bool,
+    softmax_only: bool,
 }
 
-impl Args {
+/// The flags of a command that may keep to one model's layers.
+#[derive(clap::Args)]
+#[command(mut_group("model_flags", |group| group.requires("model")))]
+#[command(mut_arg("model", |flag| flag.help("Keep to this model's layers")))]
+pub struct Only {
+    #[command(flatten)]
+    pub args: Args,
+    /// The type of the model's cache, such as q8_0, or K's and V's as q8_0/q4_0 [default: the same]
+    #[arg(long, value_name = "TYPE", requires = "model")]
+    kv_dtype: Option<KvTypes>,
+    /// Keys in a page of the model's cache; 0 for no cache [default: 16, or 0 for an encoder]
+    #[arg(long, value_name = "N", requires = "model")]
+    page_size: Option<usize>,
+}
+
+impl Only {
     pub fn read(&self) -> Outcome<Option<Model>> {
-        let served = |path| self.form.apply(&read(path, self.family.as_deref())?);
-        self.model.as_deref().map(served).transpose()
+        let served = |model| self.args.serve(&model, self.kv_dtype, self.page_size);
+        self.args.read()?.map(served).transpose()
     }
 }
 
@@ -60,8 +63,17 @@ pub fn read(path: &Path, family: Option<&str>) -> Outcome<Model> {
     Ok(model)
 }
 
-impl Form {
-    pub fn apply(&self, model: &Model) -> Outcome<Model> {
+impl Args {
+    pub fn read(&self) -> Outcome<Option<Model>> {
+        self.model.as_ref().map(|path| read(path, self.family.as_deref())).transpose()
+    }
+
+    pub fn serve(
+        &self,
+        model: &Model,
+        kv_dtype: Option<KvTypes>,
+        page_size: Option<usize>,
+    ) -> Outcome<Model> {
         let model = match (self.latent, model.has_latent_form()) {
             (true, true) => &model.latent(),
             (true, false) => {
@@ -77,11 +89,11 @@ impl Form {
         if model.layers().iter().any(|layer| layer.compressed.is_some()) {
             output::note("note: only each layer's window is run, and not its compressed entries");
         }
-        let page_size = self.page_size.unwrap_or(if model.is_encoder() { 0 } else { PAGE_SIZE });
+        let page_size = page_size.unwrap_or(if model.is_encoder() { 0 } else { PAGE_SIZE });
         Ok(model.map_specs(|mut spec| {
             spec.page_size = (page_size > 0).then_some(page_size);
             spec.dtype = self.dtype.unwrap_or(spec.dtype);
-            self.kv_dtype.map_or(spec.with_kv_dtype(spec.dtype), |types| types.apply(spec))
+            kv_dtype.map_or(spec.with_kv_dtype(spec.dtype), |types| types.apply(spec))
         })?)
     }
 }

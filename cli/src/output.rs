@@ -6,8 +6,9 @@ use std::{
     sync::OnceLock,
 };
 
-use comfy_table::{Attribute, Cell, CellAlignment, Color, Table, presets};
+use comfy_table::{Attribute, Cell, CellAlignment, Color, Row, Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use serde_json::Value;
 
 use crate::failure::{Failure, Outcome, Status};
 
@@ -40,12 +41,12 @@ pub fn note(text: impl Display) {
 }
 
 /// Prints one JSON object on a line of stdout.
-pub fn json(object: &serde_json::Value) {
+pub fn json(object: &Value) {
     line(object);
 }
 
 /// Prints an aligned table. Columns from `first_number` on are aligned to the right.
-pub fn table(header: &[&str], first_number: usize, rows: impl IntoIterator<Item = Vec<Cell>>) {
+pub fn table(header: &[&str], first_number: usize, rows: impl IntoIterator<Item: Into<Row>>) {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
     table.set_header(header.iter().map(|name| Cell::new(name).add_attribute(Attribute::Bold)));
@@ -57,6 +58,21 @@ pub fn table(header: &[&str], first_number: usize, rows: impl IntoIterator<Item 
         }
     }
     line(table.trim_fmt());
+}
+
+/// Prints objects as JSON lines, or the fields that `header` names as a [`table`].
+pub fn records(as_json: bool, header: &[&str], first_number: usize, objects: &[Value]) {
+    let text = |value: &Value| match value {
+        Value::Null => "-".into(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    };
+    let row = |object: &Value| Vec::from_iter(header.iter().map(|name| text(&object[name])));
+    if as_json {
+        objects.iter().for_each(json)
+    } else {
+        table(header, first_number, objects.iter().map(row))
+    }
 }
 
 /// A cell that is green or red on a terminal.

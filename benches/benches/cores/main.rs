@@ -9,7 +9,7 @@ mod simulation;
 use std::{env, iter::once, time::Instant};
 
 use heedful::{Cpu, DType, Mask, Result, Runtime, Spec};
-use heedful_benches::speed::{LoadedWorkload, Workload};
+use heedful_benches::speed::Workload;
 use simulation::{Recorder, Recording};
 
 const THREADS: [usize; 3] = [16, 64, 128];
@@ -38,7 +38,7 @@ const STEPS: &[Shape] = &[
 fn record(workload: &Workload, threads: usize) -> Result<Recording> {
     let recorder = Recorder::new(threads);
     let runtime = Runtime::new(Cpu::builder().executor(recorder.clone()).build()?);
-    let mut step = LoadedWorkload::new(&runtime, workload)?;
+    let mut step = workload.load(&runtime)?;
     let mut take = || -> Result<Recording> {
         let start = Instant::now();
         step.plan()?;

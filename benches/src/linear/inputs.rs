@@ -2,20 +2,16 @@
 
 use std::ops::Range;
 
-use heedful::{Device, DeviceTensor, Result, linear::Gate};
-use heedful_conformance::{
-    HostTensor,
-    linear::{ConvTensors, DeltaTensors, LinearCase, LinearTensors},
+use heedful::{
+    Backend, Device, DeviceTensor, Result, Tensor, TensorMut,
+    linear::{ConvInputs, DeltaInputs, Gate},
+};
+use heedful_conformance::linear::{
+    ConvTensors, DeltaTensors, LinearCase, LinearPlan, LinearSpec, LinearTensors,
 };
 
-use super::LinearSpec;
+use super::LinearSizes;
 use crate::noise::{Noise, Row};
-
-/// Keys are about this long, as a model's normalized ones are. Past the square root of 2, the
-/// correction would overshoot and the state grow without bound.
-const MOST_KEY_LENGTH: f32 = 1.4;
-/// A state keeps about nineteen twentieths of itself at each token.
-const LEAST_GATE: f32 = -0.1;
 
 pub struct Input {
     pub row: Row,
@@ -24,33 +20,49 @@ pub struct Input {
 
 pub struct LinearInputs {
     pub spec: LinearSpec,
+    pub sizes: LinearSizes,
     pub by_token: Vec<Input>,
     weights: Vec<Input>,
 }
 
 impl LinearInputs {
     pub fn new(spec: LinearSpec) -> Self {
-        let bounds = match spec {
-            LinearSpec::DeltaRule(spec) => {
-                let most = MOST_KEY_LENGTH / (spec.k_dim as f32).sqrt();
-                let g = (spec.gate != Gate::None).then_some([LEAST_GATE, 0.0]);
-                Vec::from_iter(
-                    [[-2.0, 2.0], [-most, most], [-2.0, 2.0]]
-                        .into_iter()
-                        .chain(g)
-                        .chain([[0.0, 1.0]]),
-                )
+        let sizes = LinearSizes::of(spec);
+        let input = |((row, values), seed): (&(Row, Range<f32>), u64)| {
+            let draw =
+                |rng: &mut fastrand::Rng| values.start + (values.end - values.start) * rng.f32();
+            Input { row: *row, noise: Noise::new(row.dtype, seed, draw) }
+        };
+        let mut by_token =
+            Vec::from_iter(sizes.by_token.iter().chain(&sizes.weights).zip(0..).map(input));
+        let weights = by_token.split_off(sizes.by_token.len());
+        Self { spec, sizes, by_token, weights }
+    }
+
+    /// `inputs` are those by token, as `[rows, tokens, heads, dim]`, and then the weights, as
+    /// `[heads, dim]`.
+    pub fn run<'a, D: Backend>(
+        &self,
+        plan: &'a mut LinearPlan<D>,
+        mut inputs: impl Iterator<Item = Tensor<'a, D::Memory>>,
+        initial: Option<Tensor<'a, D::Memory>>,
+        out: TensorMut<'a, D::Memory>,
+        states: TensorMut<'a, D::Memory>,
+    ) -> Result<()> {
+        let has_gate = matches!(self.spec, LinearSpec::Delta(spec) if spec.gate != Gate::None);
+        let mut next = || inputs.next().expect("the sizes list this tensor");
+        match plan {
+            LinearPlan::Delta(plan) => {
+                let (q, k, v, g) = (next(), next(), next(), has_gate.then(next));
+                let beta = inputs.next().map(|beta| beta.select(3, 0)).transpose()?;
+                plan.run(DeltaInputs { q, k, v, g, beta, scale: None, initial }, out, states)
             }
-            LinearSpec::CausalConv(_) => vec![[-2.0, 2.0], [-1.0, 1.0], [-1.0, 1.0]],
-        };
-        let input = |((row, [low, high]), seed): ((Row, [f32; 2]), u64)| Input {
-            row,
-            noise: Noise::new(row.dtype, seed, |rng| low + (high - low) * rng.f32()),
-        };
-        let rows = spec.by_token().into_iter().chain(spec.weights());
-        let mut by_token = Vec::from_iter(rows.zip(bounds).zip(0..).map(input));
-        let weights = by_token.split_off(spec.by_token().len());
-        Self { spec, by_token, weights }
+            LinearPlan::Conv(plan) => {
+                let (x, weight) = (next().select(3, 0)?, next());
+                let bias = inputs.next().map(|bias| bias.select(1, 0)).transpose()?;
+                plan.run(ConvInputs { x, weight, bias, initial }, out.select(3, 0)?, states)
+            }
+        }
     }
 
     pub fn upload_weights<D: Device>(
@@ -66,7 +78,7 @@ impl LinearInputs {
     /// The first layer, on sequences of these lengths.
     pub fn case(&self, lengths: Vec<usize>) -> Result<LinearCase> {
         let tokens = Vec::from_iter((0..lengths.iter().sum()).map(|token| (0, token)));
-        self.case_of(0, 0..self.spec.out().heads, &tokens, lengths)
+        self.case_of(0, 0..self.sizes.out.heads, &tokens, lengths)
     }
 
     /// The exact output of these heads, for the `last` tokens of a sequence that starts from zeros.
@@ -80,7 +92,7 @@ impl LinearInputs {
         history: &[(usize, usize)],
         last: usize,
     ) -> Result<Vec<f64>> {
-        let skipped = (history.len() - last) * self.spec.out().span(&heads).len();
+        let skipped = (history.len() - last) * self.sizes.out.span(&heads).len();
         let [mut out, _] = self.case_of(layer, heads, history, vec![history.len()])?.reference()?;
         Ok(out.split_off(skipped))
     }
@@ -93,15 +105,11 @@ impl LinearInputs {
         tokens: &[(usize, usize)],
         lengths: Vec<usize>,
     ) -> Result<LinearCase> {
-        let gather = |Input { row, noise }: &Input,
-                      heads: &Range<usize>,
-                      tokens: &[(usize, usize)],
-                      shape: &[usize]| {
-            let (span, mut values) = (row.span(heads), Vec::new());
-            for &(layer, token) in tokens {
-                noise.read(layer, token * row.len() + span.start, span.len(), &mut values)?;
-            }
-            HostTensor::from_f32(row.dtype, shape, &values)
+        let gather = |input: &Input, heads: &Range<usize>, tokens: &[_], shape: &[usize]| {
+            let (Input { row, noise }, span) = (input, input.row.span(heads));
+            let starts =
+                tokens.iter().map(|&(layer, token)| (layer, token * row.len() + span.start));
+            noise.gather(row.dtype, shape, starts, span.len())
         };
         let by_head = |input: &Input, heads: &Range<usize>| {
             gather(input, heads, tokens, &[tokens.len(), heads.len(), input.row.dim])
@@ -109,7 +117,7 @@ impl LinearInputs {
         let numbers = |input| gather(input, &heads, tokens, &[tokens.len(), heads.len()]);
         let (inputs, count) = (&self.by_token, heads.len());
         let tensors = match self.spec {
-            LinearSpec::DeltaRule(spec) => {
+            LinearSpec::Delta(spec) => {
                 let first = spec.key_head(heads.start);
                 let key_heads = first..first + spec.k_heads.min(count);
                 let g = (spec.gate != Gate::None).then(|| by_head(&inputs[3], &heads));
@@ -124,7 +132,7 @@ impl LinearInputs {
                     head_map: spec.head_map,
                 })
             }
-            LinearSpec::CausalConv(spec) => {
+            LinearSpec::Conv(spec) => {
                 let weights = |input, shape: &[usize]| gather(input, &heads, &[(layer, 0)], shape);
                 LinearTensors::Conv(ConvTensors {
                     x: numbers(&inputs[0])?,

@@ -4,11 +4,17 @@
 //! convolution's channels count as heads of size 1.
 
 mod inputs;
-mod plan;
-mod spec;
+mod sizes;
+
+use heedful::model::LinearLayers;
+use heedful_conformance::linear::LinearSpec;
 
 pub use self::{
     inputs::{Input, LinearInputs},
-    plan::LinearPlan,
-    spec::LinearSpec,
+    sizes::LinearSizes,
 };
+
+/// A hybrid's operators, in the order that a layer runs them.
+pub fn specs(layers: &LinearLayers) -> [LinearSpec; 2] {
+    [LinearSpec::Conv(layers.conv), LinearSpec::Delta(layers.rule)]
+}

@@ -21,7 +21,7 @@ use super::{
     schedule::{Scheduled, shape},
     slots::Slots,
 };
-use crate::linear::LinearSpec;
+use crate::{linear, time};
 
 /// About this many steps, evenly spread, are spot-checked. So is the first use of each bucket.
 const CHECKED_STEPS: usize = 16;
@@ -80,24 +80,15 @@ impl<'a, D: Backend> Engine<'a, D> {
         };
         let cache = ModelCache::builder(runtime, &cached).pages_for(pages);
         let cache = cache.buckets(&report.bucket_set).dry_run(options.dry_run);
-        let mut linear = Vec::new();
-        if let Some(layers) = model.linear() {
-            for spec in LinearSpec::of(layers) {
-                linear.push(OperatorLayers::new(
-                    runtime,
-                    spec,
-                    layers.indices.len(),
-                    prefixes,
-                    memory.linear,
-                )?);
-            }
-        }
+        let count = model.linear().map_or(0, |layers| layers.indices.len());
+        let operator = |spec| OperatorLayers::new(runtime, spec, count, prefixes, memory.linear);
+        let linear = model.linear().into_iter().flat_map(linear::specs).map(operator);
         Ok(Self {
             device,
             cache: (!model.is_encoder()).then(|| cache.build()).transpose()?,
             encoder_plans,
             kinds,
-            linear,
+            linear: linear.collect::<Result<_>>()?,
             slots: Slots::new(prefixes),
             prefill: options.prefill,
             unchecked: buckets,
@@ -121,8 +112,8 @@ impl<'a, D: Backend> Engine<'a, D> {
             keep_prefixes_and_free(cache, step)?;
         }
         self.slots.finish(step);
-        let time = untimed.map(|untimed| start.elapsed().saturating_sub(untimed));
-        report.step_times.add(time.or(report.step_times.last()).unwrap_or_default(), 1);
+        let taken = untimed.map(|untimed| start.elapsed().saturating_sub(untimed));
+        report.step_times.add(taken.or(report.step_times.last()).unwrap_or_default(), 1);
         self.steps_served += 1;
         Ok(())
     }
@@ -146,14 +137,14 @@ impl<'a, D: Backend> Engine<'a, D> {
         let is_checked = self.steps_served.is_multiple_of(report.steps.div_ceil(CHECKED_STEPS));
         let mut untimed = Duration::ZERO;
         for pass in pass::split(step, &report.bucket_set, self.prefill)? {
-            untimed += timed(|| self.fill(&pass))?;
+            untimed += time(|| self.fill(&pass))?;
             self.attend(&pass)?;
             self.recur(&pass, step)?;
             self.device.sync()?;
             let unchecked = self.unchecked.len();
             self.unchecked.retain(|&bucket| bucket != pass.group.bucket());
             if !is_dry && (is_checked || self.unchecked.len() < unchecked) {
-                untimed += timed(|| self.spot_check(&pass, report))?;
+                untimed += time(|| self.spot_check(&pass, report))?;
             }
         }
         Ok(untimed)
@@ -186,12 +177,9 @@ impl<'a, D: Backend> Engine<'a, D> {
             .try_for_each(|layers| layers.run(&batch, group.bucket(), group.shape()))
     }
 
-    pub fn peak_states(&self) -> usize {
-        self.slots.peak()
-    }
-
-    pub fn peak_pages(&self) -> Vec<usize> {
-        self.cache.as_ref().map(ModelCache::peak_pages).unwrap_or_default()
+    /// The most pages that each kind of layer had in use, and the most slots of states.
+    pub fn peaks(&self) -> (Vec<usize>, usize) {
+        (self.cache.as_ref().map(ModelCache::peak_pages).unwrap_or_default(), self.slots.peak())
     }
 
     fn fill(&mut self, pass: &Pass<'_>) -> Result<()> {
@@ -249,9 +237,4 @@ fn keep_prefixes_and_free<D: Backend>(cache: &mut ModelCache<D>, step: &Schedule
 /// A cached block is a sequence that ends with it. It ends on a page, so none is ever copied.
 fn sequence_of_block(block: usize) -> u64 {
     !(block as u64)
-}
-
-fn timed(work: impl FnOnce() -> Result<()>) -> Result<Duration> {
-    let start = Instant::now();
-    work().map(|()| start.elapsed())
 }

@@ -8,7 +8,7 @@ use heedful_conformance::{Case, CaseSequence, Comparison, HostTensor, compare_ou
 use super::{
     pass::Pass,
     prefixes::Prefixes,
-    tensors::{Activations, seed},
+    tensors::{Activations, Allotment, seed},
 };
 use crate::noise::{self, Noise, Row};
 
@@ -20,10 +20,12 @@ pub struct Layers<'a, D: Backend> {
     layers: Vec<Layer>,
     prefixes: &'a Prefixes,
     noise: [Noise; 3],
+    /// What sinks and the bias are made from.
+    numbers: Noise,
     sets: Vec<TensorSet<D>>,
-    alibi_slopes: Option<Numbers<D>>,
+    alibi_slopes: Option<DeviceTensor<D>>,
     /// One for each key, which all queries share.
-    bias: Option<Numbers<D>>,
+    bias: Option<DeviceTensor<D>>,
     /// The first set's place among the cache's layers.
     first_cache: usize,
 }
@@ -41,25 +43,7 @@ struct TensorSet<D: Backend> {
     v: Option<Activations<D>>,
     key_indices: Option<Activations<D>>,
     out: Activations<D>,
-    sinks: Option<Numbers<D>>,
-}
-
-struct Numbers<D: Backend> {
-    values: Vec<f32>,
-    tensor: DeviceTensor<D>,
-}
-
-/// How much memory one kind of layer gets.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Allotment {
-    /// Tokens in the largest pass.
-    pub tokens: usize,
-    /// Keys in the longest sequence.
-    pub seq_len: usize,
-    /// Sets of a layer's tensors, each with a cache if the layer has one.
-    pub sets: usize,
-    /// Pages in each cache.
-    pub pages: usize,
+    sinks: Option<DeviceTensor<D>>,
 }
 
 /// What a token has in Q, new K, new V, its key lists and the output.
@@ -97,13 +81,8 @@ impl<'a, D: Backend> Layers<'a, D> {
         let ([q, k, v, lists, out], types) = (rows(&layers[0]), KvTypes::of(&spec));
         let activations = |row| Activations::new(device, row, memory.tokens);
         let if_any = |row: Row| (row.bytes() > 0).then(|| activations(row)).transpose();
-        let upload = |shape: &[usize], values: Vec<f32>| {
-            let tensor = DeviceTensor::from_f32(device, DType::F32, shape, &values);
-            tensor.map(|tensor| Numbers { values, tensor })
-        };
-        let random = |shape: &[usize], seed| {
-            upload(shape, Noise::normal(DType::F32, seed).host_tensor(0, shape)?.to_f32())
-        };
+        let numbers = Noise::normal(DType::F32, 3);
+        let upload = |it: Vec<f32>| DeviceTensor::from_f32(device, DType::F32, &[it.len()], &it);
         let set = |index: usize| -> Result<_> {
             Ok(TensorSet {
                 q: activations(q)?,
@@ -111,7 +90,10 @@ impl<'a, D: Backend> Layers<'a, D> {
                 v: if_any(v)?,
                 key_indices: if_any(lists)?,
                 out: activations(out)?,
-                sinks: spec.sinks.then(|| random(&[spec.q_heads], 4 + index as u64)).transpose()?,
+                sinks: spec
+                    .sinks
+                    .then(|| numbers.tensor(device, 1 + index, &[spec.q_heads]))
+                    .transpose()?,
             })
         };
         Ok(Self {
@@ -121,11 +103,12 @@ impl<'a, D: Backend> Layers<'a, D> {
                 Noise::to_append(v.dtype, types.v, v.dim, 2),
             ],
             sets: (0..memory.sets).map(set).collect::<Result<_>>()?,
-            alibi_slopes: layers[0]
-                .alibi_slopes()
-                .map(|it| upload(&[spec.q_heads], it))
+            alibi_slopes: layers[0].alibi_slopes().map(upload).transpose()?,
+            bias: spec
+                .bias
+                .then(|| numbers.tensor(device, 0, &[1, 1, memory.seq_len]))
                 .transpose()?,
-            bias: spec.bias.then(|| random(&[1, 1, memory.seq_len], 3)).transpose()?,
+            numbers,
             first_cache,
             layers,
             prefixes,
@@ -168,10 +151,9 @@ impl<'a, D: Backend> Layers<'a, D> {
             let (q, k, out) = (q.view(shape)?, k.view(shape)?, out.view_mut(shape)?);
             let v = v.as_ref().map(|v| v.view(shape)).transpose()?;
             let lists = key_indices.as_ref().map(|lists| lists.view(shape)).transpose()?;
-            let bias =
-                self.bias.as_ref().map(|it| it.tensor.view().narrow(2, 0..longest)).transpose()?;
+            let bias = self.bias.as_ref().map(|it| it.view().narrow(2, 0..longest)).transpose()?;
             let [sinks, slopes] =
-                [&*sinks, &self.alibi_slopes].map(|it| Some(it.as_ref()?.tensor.view()));
+                [&*sinks, &self.alibi_slopes].map(|it| it.as_ref().map(DeviceTensor::view));
             let more = |inputs| {
                 let inputs = lists.into_iter().fold(inputs, Inputs::key_indices);
                 let inputs = sinks.into_iter().fold(inputs, Inputs::sinks);
@@ -211,41 +193,35 @@ impl<'a, D: Backend> Layers<'a, D> {
         let at = |position| seed(turn, self.prefixes.origin(chunk.request, position), position);
         // The first `dim` values of each key's head, of `stored_dim`.
         let stored = |noise: &Noise, stored_dim: usize, dim| {
-            let mut values = Vec::new();
-            (0..seq_len)
-                .try_for_each(|key| noise.read(at(key), kv_head * stored_dim, dim, &mut values))?;
-            HostTensor::from_f32(DType::F32, &[seq_len, 1, dim], &values)
+            let starts = (0..seq_len).map(|key| (at(key), kv_head * stored_dim));
+            noise.gather(DType::F32, &[seq_len, 1, dim], starts, dim)
         };
-        let ([q, k, v], mut queries, Spec { head_dim, v_head_dim, .. }) =
-            (&self.noise, Vec::new(), spec);
-        q.read(at(position), heads.start * head_dim, heads.len() * head_dim, &mut queries)?;
-        let q = HostTensor::from_f32(spec.dtype, &[1, heads.len(), head_dim], &queries)?;
+        let ([q, k, v], Spec { head_dim, v_head_dim, .. }) = (&self.noise, spec);
+        let (shape, start) = ([1, heads.len(), head_dim], (at(position), heads.start * head_dim));
+        let q = q.gather(spec.dtype, &shape, [start], heads.len() * head_dim)?;
         let (v, v_dim) = if set.v.is_some() { (v, v_head_dim) } else { (k, head_dim) };
         let (k, v) = (stored(k, head_dim, head_dim)?, stored(v, v_dim, v_head_dim)?);
-        let mut sequence = CaseSequence::new(1, seq_len);
-        sequence.q_offset = Some(position as i64);
+        let sequence =
+            CaseSequence { q_offset: Some(position as i64), ..CaseSequence::new(1, seq_len) };
         let mut case = Case::new([q, k, v], vec![sequence]);
 
-        let list = key_list(
-            &self.layers[0],
-            position,
-            at(position) ^ (kv_head % rows(&self.layers[0])[3].heads),
-        );
-        if let Some((mut entries, size)) = list.zip(spec.key_lists) {
+        let (kind, list) = (&self.layers[0], kv_head % rows(&self.layers[0])[3].heads);
+        if let Some((mut entries, size)) =
+            key_list(kind, position, at(position) ^ list).zip(spec.key_lists)
+        {
             entries.sort_unstable();
             let is_listed = |key| entries.binary_search(&(key / size.index_block)).is_ok().into();
             case.mask_tensor = Some(HostTensor::from_fn(DType::Bool, &[1, 1, seq_len], is_listed)?);
         }
-        let of_group = |per_head: &Numbers<D>| {
-            HostTensor::from_f32(DType::F32, &[heads.len()], &per_head.values[heads.clone()])
-        };
         (case.mask, case.scale, case.softcap) = (mask, Some(scale), softcap);
-        let bias = |it: &Numbers<D>| {
-            HostTensor::from_f32(DType::F32, &[1, 1, seq_len], &it.values[..seq_len])
+        let sinks = || {
+            self.numbers.gather(DType::F32, &[heads.len()], [(1 + turn, heads.start)], heads.len())
         };
-        case.bias = self.bias.as_ref().map(bias).transpose()?;
-        case.sinks = set.sinks.as_ref().map(of_group).transpose()?;
-        case.alibi_slopes = self.alibi_slopes.as_ref().map(of_group).transpose()?;
+        let slopes =
+            |all: Vec<f32>| HostTensor::from_f32(DType::F32, &[heads.len()], &all[heads.clone()]);
+        case.bias = spec.bias.then(|| self.numbers.host_tensor(0, &[1, 1, seq_len])).transpose()?;
+        case.sinks = spec.sinks.then(sinks).transpose()?;
+        case.alibi_slopes = kind.alibi_slopes().map(slopes).transpose()?;
 
         let out = set.out.read_token(device, index)?;
         let out = &out[heads.start * spec.v_head_dim..heads.end * spec.v_head_dim];
@@ -288,9 +264,6 @@ mod tests {
         };
         assert!(passes(|_, _| ()));
         assert!(!passes(|a, b| std::mem::swap(&mut a.k, &mut b.k)));
-        assert!(!passes(|a, b| {
-            let [a, b] = [a, b].map(|set| &mut set.sinks.as_mut().unwrap().tensor);
-            std::mem::swap(a, b);
-        }));
+        assert!(!passes(|a, b| std::mem::swap(&mut a.sinks, &mut b.sinks)));
     }
 }

@@ -1,14 +1,14 @@
 //! The tensors and states that a hybrid's linear layers run on, and the check of their output.
 
 use heedful::{Backend, Bucket, DeviceTensor, Result, Runtime, linear::StateBatch};
-use heedful_conformance::{Comparison, compare_out};
+use heedful_conformance::{Comparison, compare_out, linear::LinearSpec};
 
 use super::{
     pass::Pass,
     prefixes::Prefixes,
-    tensors::{Activations, seed},
+    tensors::{Activations, Allotment, seed},
 };
-use crate::linear::{Input, LinearInputs, LinearPlan, LinearSpec};
+use crate::linear::{Input, LinearInputs};
 
 /// One operator in all of those layers.
 pub struct OperatorLayers<'a, D: Backend> {
@@ -29,35 +29,30 @@ struct TensorSet<D: Backend> {
     states: DeviceTensor<D>,
 }
 
-/// How much memory the linear layers get.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct StateAllotment {
-    /// Tokens in the largest pass.
-    pub tokens: usize,
-    pub slots: usize,
-    /// Sets of a layer's tensors, each with its pool.
-    pub sets: usize,
-}
-
 impl<'a, D: Backend> OperatorLayers<'a, D> {
     pub fn new(
         runtime: &'a Runtime<D>,
         spec: LinearSpec,
         layers: usize,
         prefixes: &'a Prefixes,
-        StateAllotment { tokens, slots, sets }: StateAllotment,
+        Allotment { tokens, sets, pages: slots, .. }: Allotment,
     ) -> Result<Self> {
         let (device, inputs) = (runtime.device(), LinearInputs::new(spec));
         let activations = |row| Activations::new(device, row, tokens);
+        let pool = || inputs.sizes.pool(device, slots);
         let set = |index| {
             Ok(TensorSet {
-                by_token: spec.by_token().into_iter().map(activations).collect::<Result<_>>()?,
+                by_token: inputs
+                    .by_token
+                    .iter()
+                    .map(|it| activations(it.row))
+                    .collect::<Result<_>>()?,
                 weights: inputs.upload_weights(device, index)?,
-                out: activations(spec.out())?,
-                states: spec.pool(device, slots)?,
+                out: activations(inputs.sizes.out)?,
+                states: pool()?,
             })
         };
-        let spare = (1..layers).contains(&sets).then(|| spec.pool(device, slots)).transpose()?;
+        let spare = (1..layers).contains(&sets).then(pool).transpose()?;
         let borrowers = spare.map(|pool| (layers - sets, pool));
         let sets = (0..sets).map(set).collect::<Result<_>>()?;
         Ok(Self { runtime, prefixes, inputs, sets, borrowers })
@@ -77,7 +72,7 @@ impl<'a, D: Backend> OperatorLayers<'a, D> {
     }
 
     pub fn run(&mut self, batch: &StateBatch, bucket: Bucket, shape: [usize; 2]) -> Result<()> {
-        let mut plan = LinearPlan::new(self.runtime, self.inputs.spec, batch, Some(bucket))?;
+        let mut plan = self.inputs.spec.plan(self.runtime, Some(bucket), batch)?;
         let mut run = |set: &mut TensorSet<D>, spare: Option<&mut DeviceTensor<D>>| {
             let TensorSet { by_token, weights, out, states } = set;
             let by_token = by_token.iter().map(|it| it.view(shape)).collect::<Result<Vec<_>>>()?;
@@ -86,7 +81,7 @@ impl<'a, D: Backend> OperatorLayers<'a, D> {
                 Some(spare) => (Some(states.view()), spare.view_mut()),
                 None => (None, states.view_mut()),
             };
-            plan.run(inputs, initial, out.view_mut(shape)?, states)
+            self.inputs.run(&mut plan, inputs, initial, out.view_mut(shape)?, states)
         };
         if let Some((count, spare)) = &mut self.borrowers {
             for turn in (0..self.sets.len()).cycle().take(*count) {
@@ -99,14 +94,14 @@ impl<'a, D: Backend> OperatorLayers<'a, D> {
     /// Compares some heads of one token's output with the reference's, which starts from the
     /// request's first token.
     pub fn spot_check(&self, pass: &Pass<'_>, rng: &mut fastrand::Rng) -> Result<Comparison> {
-        let (layer, spec) = (rng.usize(..self.sets.len()), self.inputs.spec);
+        let (layer, sizes) = (rng.usize(..self.sets.len()), &self.inputs.sizes);
         let (chunk, token, index) = pass.sample(rng);
         let at =
             |position| (seed(layer, self.prefixes.origin(chunk.request, position), position), 0);
         let (history, heads) =
-            (Vec::from_iter((0..=chunk.context + token).map(at)), spec.sample_heads(rng));
+            (Vec::from_iter((0..=chunk.context + token).map(at)), sizes.sample_heads(rng));
         let out = self.sets[layer].out.read_token(self.runtime.device(), index)?;
-        let out = &out[spec.out().span(&heads)];
-        Ok(compare_out(spec.out().dtype, out, &self.inputs.reference(layer, heads, &history, 1)?))
+        let out = &out[sizes.out.span(&heads)];
+        Ok(compare_out(sizes.out.dtype, out, &self.inputs.reference(layer, heads, &history, 1)?))
     }
 }

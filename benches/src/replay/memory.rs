@@ -7,11 +7,11 @@ use heedful::{
 
 use super::{
     Options, Report,
-    layers::{Allotment, rows},
-    linear::StateAllotment,
+    layers::rows,
     schedule::{Demand, first_layer, page_bytes},
+    tensors::Allotment,
 };
-use crate::linear::LinearSpec;
+use crate::linear::{self, LinearSizes};
 
 /// About what planning keeps for each token of a bucket, and for each page in use.
 const PLAN_BYTES_PER_ENTRY: u128 = 24;
@@ -19,7 +19,7 @@ const PLAN_BYTES_PER_ENTRY: u128 = 24;
 pub struct Memory {
     /// For each of the model's kinds of attention.
     pub kinds: Vec<Allotment>,
-    pub linear: StateAllotment,
+    pub linear: Allotment,
 }
 
 pub fn allot(model: &Model, demand: &Demand, report: &Report, options: &Options) -> Result<Memory> {
@@ -40,9 +40,9 @@ pub fn allot(model: &Model, demand: &Demand, report: &Report, options: &Options)
     // A cached prefix with a state has at least this many pages of its own.
     let block_pages = (options.block_tokens / options.page_size).max(1);
     let (slots, mut spare) = (demand.requests + demand.prefix_pages / block_pages, 0);
-    for spec in model.linear().filter(|_| !options.dry_run).into_iter().flat_map(LinearSpec::of) {
-        tensors += spec.layer_bytes(tokens, 0);
-        spare += spec.layer_bytes(0, slots);
+    for spec in model.linear().filter(|_| !options.dry_run).into_iter().flat_map(linear::specs) {
+        tensors += LinearSizes::of(spec).layer_bytes(tokens, 0);
+        spare += LinearSizes::of(spec).layer_bytes(0, slots);
     }
     caches += spare;
     let limit = u128::from(options.max_memory);
@@ -61,7 +61,8 @@ pub fn allot(model: &Model, demand: &Demand, report: &Report, options: &Options)
         allotments[kind].sets += usize::from((allotments[kind].sets as u128) < affordable);
     }
     let sets = model.linear().map_or(0, |linear| affordable.min(linear.indices.len() as u128));
-    Ok(Memory { kinds: allotments, linear: StateAllotment { tokens, slots, sets: sets as usize } })
+    let linear = Allotment { tokens, seq_len: demand.seq_len, sets: sets as usize, pages: slots };
+    Ok(Memory { kinds: allotments, linear })
 }
 
 /// The most pages that layers of this kind hold at once.

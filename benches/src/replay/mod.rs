@@ -38,7 +38,7 @@ pub use self::{
     fit::{Grid, Traffic},
     latency::{Latency, Times},
     options::{Buckets, Options},
-    plot::plot_ladder,
+    plot::ladder_svg,
     report::Report,
 };
 use self::{engine::Engine, schedule::Schedule};
@@ -69,14 +69,14 @@ pub fn run<D: Backend>(
 ) -> Result<Report> {
     let model = options.served(model)?;
     let schedule = Schedule::new(&model, requests, options)?;
-    model.check(runtime, schedule.token_limits())?;
+    model.check(runtime, schedule.limits)?;
     model.linear().map_or(Ok(()), |layers| layers.check(runtime))?;
 
     let buckets = buckets::choose(&model, &schedule, options)?;
     let mut report = Report::survey(&schedule, buckets, options.prefill)?;
     let latency = || Latency::of(&schedule, &report.bucket_set, options.prefill);
     report.latency = schedule.is_timed().then(latency).transpose()?;
-    let memory = memory::allot(&model, &schedule.demand(), &report, options)?;
+    let memory = memory::allot(&model, &schedule.demand, &report, options)?;
 
     let (device, before) = (runtime.device(), runtime.stats());
     let (late_before, mut disk_hits_before) = (runtime.compiles_after_warm_up(), 0);
@@ -90,7 +90,7 @@ pub fn run<D: Backend>(
     let warm_up = warm_up.self_check(options.self_check && !options.dry_run);
     runtime.warm_up(model.specs(), &report.bucket_set, warm_up)?;
 
-    let mut engine = Engine::new(runtime, &model, schedule.prefixes(), &memory, &report, options)?;
+    let mut engine = Engine::new(runtime, &model, &schedule.prefixes, &memory, &report, options)?;
     for (step, done) in schedule.steps().zip(1..) {
         engine.serve(&step, &mut report)?;
         on_progress(Progress { warming_up: false, done, total: report.steps });
@@ -101,8 +101,7 @@ pub fn run<D: Backend>(
     report.compile_time = after.compile_time - before.compile_time;
     report.disk_hits = device.disk_hits() - disk_hits_before;
     report.compiles_after_warm_up = runtime.compiles_after_warm_up() - late_before;
-    report.peak_pages = engine.peak_pages();
-    report.peak_states = engine.peak_states();
+    (report.peak_pages, report.peak_states) = engine.peaks();
     report.caches =
         if model.is_encoder() { 0 } else { memory.kinds.iter().map(|kind| kind.sets).sum() };
     Ok(report)

@@ -1,8 +1,6 @@
 //! Draws a histogram of lengths against the ladder that they are rounded up to.
 
-use std::path::Path;
-
-use heedful::{Result, bucket::Ladder, write_atomically};
+use heedful::{Result, bucket::Ladder};
 use plotters::{
     prelude::*,
     style::text_anchor::{HPos, Pos, VPos},
@@ -10,35 +8,32 @@ use plotters::{
 
 use crate::picture::{self, Area, BLUE, Drawn, ORANGE, font};
 
+pub const SIZE: (u32, u32) = (900, 540);
 const BINS: usize = 200;
 /// The rungs' values stand above the chart, in rows, so that close ones do not collide.
 const LABEL_ROWS: usize = 16;
 const LABEL_HEIGHT: i32 = 15;
 const DIGIT_WIDTH: usize = 8;
 
-/// Writes an SVG file with a bar for each range of `lengths`, and a line at each ladder value.
-pub fn plot_ladder(path: &Path, ladder: &Ladder, lengths: &[usize]) -> Result<()> {
+/// An SVG document with a bar for each range of `lengths`, and a line at each ladder value.
+pub fn ladder_svg(ladder: &Ladder, lengths: &[usize]) -> Result<String> {
     let padding = ladder.padding(lengths.iter().copied())?;
     let (buckets, prompts) = (ladder.values().len(), lengths.len());
     let title = match prompts {
         0 => format!("{buckets} buckets"),
         _ => format!("{buckets} buckets pad {prompts} prompts by {:.1}%", 100.0 * padding),
     };
-    write(path, [&title, "prompt length in tokens", "prompts"], ladder, lengths)
+    let names = ["prompt length in tokens", "prompts"];
+    picture::page(&title, SIZE, |area| draw(area, names, ladder.values(), lengths))
 }
 
-/// Like [`plot_ladder`], with a title and the names of both axes. The ladder covers the lengths.
-pub(super) fn write(
-    path: &Path,
-    [title, x_name, y_name]: [&str; 3],
-    ladder: &Ladder,
+/// The last of the `rungs` covers the lengths.
+pub fn draw(
+    area: &Area<'_>,
+    [x_name, y_name]: [&str; 2],
+    rungs: &[usize],
     lengths: &[usize],
-) -> Result<()> {
-    let chart = |area: &Area<'_>| draw(area, [x_name, y_name], ladder.values(), lengths);
-    write_atomically(path, picture::page(title, (900, 540), chart)?.as_bytes())
-}
-
-fn draw(area: &Area<'_>, [x_name, y_name]: [&str; 2], rungs: &[usize], lengths: &[usize]) -> Drawn {
+) -> Drawn {
     // A bin ends on its last length, as a bucket does. One more is left empty, as a margin.
     let bin_width = rungs.last().map_or(1, |top| top.div_ceil(BINS - 1).next_power_of_two());
     let bins = rungs.last().map_or(1, |top| top.div_ceil(bin_width) + 1);

@@ -1,11 +1,9 @@
 //! What a replay counts and measures.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    time::Duration,
-};
+use std::{collections::BTreeMap, time::Duration};
 
 use heedful::{Bucket, Result, bucket::BucketSet, prefill::Layout};
+use itertools::Itertools;
 
 use super::{
     latency::{Latency, Times},
@@ -81,11 +79,11 @@ impl Report {
         bucket_set: BucketSet,
         layout: Option<Layout>,
     ) -> Result<Self> {
-        let mut report = Self { requests: schedule.requests(), bucket_set, ..Self::default() };
+        let mut report = Self { requests: schedule.jobs.len(), bucket_set, ..Self::default() };
         for step in schedule.steps() {
             report.count_step(&step, &pass::split(&step, &report.bucket_set, layout)?);
             let decoding = step.decodes.iter().map(|chunk| chunk.request);
-            report.shared_decode_keys += schedule.prefixes().shared_keys(decoding);
+            report.shared_decode_keys += schedule.prefixes.shared_keys(decoding);
         }
         Ok(report)
     }
@@ -148,7 +146,7 @@ impl Report {
 
     fn sizes(&self, is_wanted: fn(&&Bucket) -> bool) -> Vec<usize> {
         let sizes = self.bucket_set.buckets().iter().filter(is_wanted).map(|bucket| bucket.tokens);
-        BTreeSet::from_iter(sizes).into_iter().collect()
+        sizes.sorted().dedup().collect()
     }
 
     /// The share of the decodes' keys that several of them have, and so are read once for all.

@@ -60,21 +60,22 @@ pub struct Demand {
 
 /// A trace that has been checked against its limits.
 pub struct Schedule {
-    jobs: Vec<Job>,
-    prefixes: Prefixes,
-    limits: TokenLimits,
+    pub jobs: Vec<Job>,
+    pub prefixes: Prefixes,
+    pub limits: TokenLimits,
     budget: usize,
     max_seqs: usize,
-    pages: usize,
+    /// The pages of a layer's cache.
+    pub pages: usize,
     /// An encoder's tokens all see each other, so its prompts cannot be cut.
     whole_prompts: bool,
     costs: CostModel,
     cost_per_s: f64,
-    demand: Demand,
+    pub demand: Demand,
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Job {
+pub struct Job {
     /// In seconds, at the rate that was asked for.
     arrival: f64,
     prompt: usize,
@@ -108,11 +109,7 @@ impl Schedule {
         let affordable = (DEFAULT_CACHE_BYTES as u64 / widest.max(1)) as usize;
         let schedule = Self {
             jobs,
-            prefixes: if has_cache {
-                Prefixes::new(requests, options)?
-            } else {
-                Prefixes::default()
-            },
+            prefixes: Prefixes::new(if has_cache { requests } else { &[] }, options)?,
             limits,
             budget: options.max_batch_tokens,
             max_seqs: options.max_seqs,
@@ -125,26 +122,9 @@ impl Schedule {
         Ok(Self { demand: schedule.largest_steps(), ..schedule })
     }
 
-    pub fn requests(&self) -> usize {
-        self.jobs.len()
-    }
-
     /// Whether any request comes after the start.
     pub fn is_timed(&self) -> bool {
         self.jobs.iter().any(|job| job.arrival > 0.0)
-    }
-
-    pub fn token_limits(&self) -> TokenLimits {
-        self.limits
-    }
-
-    /// The pages of a layer's cache.
-    pub fn pages(&self) -> usize {
-        self.pages
-    }
-
-    pub fn prefixes(&self) -> &Prefixes {
-        &self.prefixes
     }
 
     pub fn steps(&self) -> Steps<'_> {
@@ -160,10 +140,6 @@ impl Schedule {
     /// The pages that a request shares with no other.
     fn own_pages(&self, request: usize) -> usize {
         self.jobs[request].pages - self.prefixes.pages_of(request)
-    }
-
-    pub fn demand(&self) -> Demand {
-        self.demand
     }
 
     /// An engine that padding has slowed falls behind, so the steps of a backlog count too.
@@ -237,7 +213,8 @@ pub struct Steps<'a> {
     rate: f64,
     /// The seconds since the first request came.
     now: f64,
-    spent: f64,
+    /// The cost of the steps so far.
+    pub spent: f64,
     next_request: usize,
     /// Each request that has been admitted and is not finished, with its tokens so far.
     running: Vec<(usize, usize)>,
@@ -288,11 +265,6 @@ impl Steps<'_> {
 
     fn arrival(&self, request: usize) -> f64 {
         self.schedule.jobs[request].arrival / self.rate
-    }
-
-    /// The cost of the steps so far.
-    pub fn spent(&self) -> f64 {
-        self.spent
     }
 
     /// Moves the clock on by the seconds that `cost` takes, and gives them.

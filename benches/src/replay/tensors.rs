@@ -16,6 +16,19 @@ pub fn seed(layer: usize, origin: Origin, position: usize) -> usize {
     BuildHasherDefault::<DefaultHasher>::new().hash_one((layer, origin, position)) as usize
 }
 
+/// How much memory one kind of layer gets.
+#[derive(Debug, Clone, Copy)]
+pub struct Allotment {
+    /// Tokens in the largest pass.
+    pub tokens: usize,
+    /// Keys in the longest sequence.
+    pub seq_len: usize,
+    /// Sets of a layer's tensors, each with a cache or a pool of states if the layer has one.
+    pub sets: usize,
+    /// Pages in each cache, or slots in each pool.
+    pub pages: usize,
+}
+
 /// Device memory for one tensor of any pass.
 pub struct Activations<D: Backend> {
     buffer: D::Buffer,

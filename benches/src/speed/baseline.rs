@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use heedful::{Error, Result, parse_json, read_text};
+use itertools::Itertools;
 use serde::Deserialize;
 
 use super::{FORMAT_VERSION, Measurement, Timing};
@@ -140,9 +141,7 @@ impl Baseline {
         };
         let runs = Vec::from_iter(self.saved.iter().filter(same_work));
         let sorted = |time: fn(&Saved) -> f64| {
-            let mut times = Vec::from_iter(runs.iter().map(|run| time(run)));
-            times.sort_by(f64::total_cmp);
-            times
+            runs.iter().copied().map(time).sorted_by(f64::total_cmp).collect_vec()
         };
         let middle = |times: &[f64]| times[times.len() / 2].midpoint(times[(times.len() - 1) / 2]);
         let (lows, Timing { median_ms, low_ms, spread, .. }) = (sorted(Saved::low_ms), new.timing);

@@ -39,10 +39,7 @@ impl Ceilings {
     /// Other devices give `None`: we could probe them only with our own attention kernels, and a
     /// kernel compared with itself would always look good.
     pub fn measure<D: Device>(device: &D) -> Result<Option<Self>> {
-        as_cpu(device).map(Self::of_cpu).transpose()
-    }
-
-    fn of_cpu(cpu: &Cpu) -> Result<Self> {
+        let Some(cpu) = as_cpu(device) else { return Ok(None) };
         let simd = cpu.limits().simd;
         let cores = thread::available_parallelism().map_or(usize::MAX, usize::from);
         let threads = cpu.limits().threads.min(cores);
@@ -68,12 +65,7 @@ impl Ceilings {
             black_box(read_all(simd, &buffer[thread * share..][..share]));
             share as u64
         });
-        Ok(Self { gflops, gbytes_per_s })
-    }
-
-    /// The least time in which this much work could be done, in milliseconds.
-    pub fn floor_ms(&self, operations: u64, bytes: u64) -> f64 {
-        1e-6 * f64::max(operations as f64 / self.gflops, bytes as f64 / self.gbytes_per_s)
+        Ok(Some(Self { gflops, gbytes_per_s }))
     }
 }
 

@@ -1,21 +1,24 @@
 //! The delta rule and its convolution as work to time.
 
 use heedful::{
-    AnySpec, Backend, DeviceTensor, Result, Runtime, ensure,
+    Backend, DType, DeviceTensor, Result, Runtime, bail, ensure,
     limits::check_range,
-    linear::{StateBatch, StateSequence, check_spec},
-    parse_json,
+    linear::{ConvSpec, DeltaSpec, StateBatch, StateSequence},
 };
-use heedful_conformance::{Comparison, HostTensor, compare_out, linear::LinearCase};
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use heedful_conformance::{
+    Comparison, HostTensor, compare_out,
+    linear::{LinearCase, LinearPlan, LinearSpec},
+};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Map, Value, json};
 
 use super::{
+    loaded::{LoadedWorkload, unplanned},
     sizes::{self, MAX_TENSOR_BYTES, one},
-    timing::{Timed, unplanned},
 };
 use crate::{
-    linear::{Input, LinearInputs, LinearPlan, LinearSpec},
+    from_json,
+    linear::{Input, LinearInputs, LinearSizes},
     noise::{Noise, Row, download},
 };
 
@@ -36,7 +39,7 @@ pub(super) struct LinearWork {
 
 impl LinearWork {
     pub fn new(spec: LinearSpec, layers: usize, seqs: Vec<[usize; 2]>) -> Result<Self> {
-        check_spec(&AnySpec::from(spec))?;
+        spec.check()?;
         sizes::check(layers, &seqs)?;
         for (index, seq @ [tokens, keys]) in seqs.iter().enumerate() {
             ensure!(
@@ -50,7 +53,7 @@ impl LinearWork {
     }
 
     /// From a workload's keys, of which all but `layers` and `seqs` are the spec's.
-    pub fn parse(operation: &Value, mut fields: Map<String, Value>) -> Result<Self, String> {
+    pub fn parse(operation: &Value, mut fields: Map<String, Value>) -> Result<Self> {
         #[derive(Deserialize)]
         struct Sizes {
             #[serde(default = "one")]
@@ -58,8 +61,17 @@ impl LinearWork {
             seqs: Vec<[usize; 2]>,
         }
         let sizes = ["layers", "seqs"].into_iter().filter_map(|key| fields.remove_entry(key));
-        let Sizes { layers, seqs } = parse_json(&Value::from_iter(sizes).to_string())?;
-        Self::new(LinearSpec::parse(operation, fields)?, layers, seqs).map_err(|it| it.to_string())
+        let Sizes { layers, seqs } = from_json(&sizes.collect())?;
+        let (rule, conv) =
+            (DeltaSpec::new(1, 1, 1, 1, DType::F32), ConvSpec::new(1, 1, DType::F32));
+        let spec = match operation.as_str() {
+            Some("delta_rule") => LinearSpec::Delta(with_options_of(rule, fields)?),
+            Some("causal_conv") => LinearSpec::Conv(with_options_of(conv, fields)?),
+            _ => {
+                bail!("operation is {operation}, but must be attention, delta_rule or causal_conv")
+            }
+        };
+        Self::new(spec, layers, seqs)
     }
 
     pub fn spec(&self) -> LinearSpec {
@@ -67,32 +79,30 @@ impl LinearWork {
     }
 
     pub fn operations(&self) -> u64 {
-        self.tokens() as u64 * self.spec.operations_per_token()
+        let LinearSizes { out, operations_per_output, .. } = LinearSizes::of(self.spec);
+        self.tokens() as u64 * out.len() as u64 * operations_per_output as u64
     }
 
     /// A state counts once, though it is both read and written.
     pub fn bytes(&self) -> u64 {
         let busy = self.seqs.iter().filter(|[tokens, _]| *tokens > 0).count();
-        self.spec.layer_bytes(self.tokens(), busy) as u64
+        LinearSizes::of(self.spec).layer_bytes(self.tokens(), busy) as u64
     }
 
     pub fn tensor_bytes(&self) -> u128 {
-        self.layers as u128 * self.spec.layer_bytes(self.tokens(), self.seqs.len())
+        self.layers as u128 * LinearSizes::of(self.spec).layer_bytes(self.tokens(), self.seqs.len())
     }
 
     pub fn host_bytes(&self) -> u128 {
-        let downloaded = self.spec.out().bytes() + self.spec.out().len() * size_of::<f32>();
+        let out = LinearSizes::of(self.spec).out;
+        let downloaded = out.bytes() + out.len() * size_of::<f32>();
         sizes::shape(&self.seqs).query_len as u128 * (CHECK_BYTES_PER_TOKEN + downloaded as u128)
     }
 
     pub fn case(&self) -> Result<LinearCase> {
         let lengths = Vec::from_iter(self.seqs.iter().map(|[tokens, _]| *tokens));
         let mut case = LinearInputs::new(self.spec).case(lengths)?;
-        let (dtype, mut shape) = self.spec.states(self.seqs.len());
-        if let LinearSpec::DeltaRule(spec) = self.spec {
-            // A case's states are key-major, whatever the spec's are.
-            shape[2..].copy_from_slice(&[spec.k_dim, spec.v_dim]);
-        }
+        let (dtype, shape) = self.spec.states(self.seqs.len());
         let (noise, slot_len) = (Noise::normal(dtype, 0), shape[1..].iter().product::<usize>());
         let state = |index: usize| match self.seqs[index / slot_len] {
             [tokens, keys] if keys > tokens => noise.value(0, index),
@@ -105,6 +115,19 @@ impl LinearWork {
     fn tokens(&self) -> usize {
         sizes::shape(&self.seqs).tokens
     }
+}
+
+/// A spec from `fields`. Its sizes and type are required, and its options default to `usual`'s.
+fn with_options_of<S: Serialize + DeserializeOwned>(
+    usual: S,
+    mut fields: Map<String, Value>,
+) -> Result<S> {
+    for (key, value) in json!(usual).as_object().into_iter().flatten() {
+        if !value.is_number() && key != "dtype" {
+            fields.entry(key).or_insert(value.clone());
+        }
+    }
+    from_json(&fields.into())
 }
 
 pub(super) struct LoadedLinear<D: Backend> {
@@ -125,15 +148,15 @@ struct LayerTensors<D: Backend> {
 
 impl<D: Backend> LoadedLinear<D> {
     pub fn new(runtime: &Runtime<D>, work: &LinearWork) -> Result<Self> {
-        let (device, spec, inputs) = (runtime.device(), work.spec, LinearInputs::new(work.spec));
+        let (device, inputs) = (runtime.device(), LinearInputs::new(work.spec));
         let shape = |row: Row| [1, work.tokens(), row.heads, row.dim];
         let tensors = |layer| {
             let upload = |input: &Input| input.noise.tensor(device, layer, &shape(input.row));
             Ok(LayerTensors {
                 by_token: inputs.by_token.iter().map(upload).collect::<Result<_>>()?,
                 weights: inputs.upload_weights(device, layer)?,
-                out: DeviceTensor::zeros(device, spec.out().dtype, &shape(spec.out()))?,
-                states: spec.pool(device, work.seqs.len())?,
+                out: DeviceTensor::zeros(device, inputs.sizes.out.dtype, &shape(inputs.sizes.out))?,
+                states: inputs.sizes.pool(device, work.seqs.len())?,
             })
         };
         let layers = (0..work.layers).map(tensors).collect::<Result<_>>()?;
@@ -142,19 +165,15 @@ impl<D: Backend> LoadedLinear<D> {
             false => StateSequence::fresh(tokens, slot),
         };
         let batch = work.seqs.iter().enumerate().map(sequence).collect();
-        let plan = Some(LinearPlan::new(runtime, spec, &batch, None)?);
+        let plan = Some(work.spec.plan(runtime, None, &batch)?);
         Ok(Self { work: work.clone(), runtime: runtime.clone(), inputs, batch, plan, layers })
     }
 }
 
-impl<D: Backend> Timed<D> for LoadedLinear<D> {
-    fn device(&self) -> &D {
-        self.runtime.device()
-    }
-
+impl<D: Backend> LoadedWorkload for LoadedLinear<D> {
     fn plan(&mut self) -> Result<()> {
         self.plan = None;
-        self.plan = Some(LinearPlan::new(&self.runtime, self.work.spec, &self.batch, None)?);
+        self.plan = Some(self.work.spec.plan(&self.runtime, None, &self.batch)?);
         Ok(())
     }
 
@@ -162,26 +181,30 @@ impl<D: Backend> Timed<D> for LoadedLinear<D> {
         let plan = self.plan.as_mut().ok_or_else(unplanned)?;
         for LayerTensors { by_token, weights, out, states } in &mut self.layers {
             let inputs = by_token.iter().chain(&*weights).map(DeviceTensor::view);
-            plan.run(inputs, None, out.view_mut(), states.view_mut())?;
+            self.inputs.run(plan, inputs, None, out.view_mut(), states.view_mut())?;
         }
         Ok(())
     }
 
+    fn sync(&self) -> Result<()> {
+        Ok(self.runtime.device().sync()?)
+    }
+
     /// Takes two steps from zeros, so that the second's output shows what the first left behind.
     fn compare(&mut self) -> Result<Comparison> {
-        let LinearWork { spec, layers, ref seqs } = self.work.clone();
+        let LinearWork { layers, ref seqs, .. } = self.work.clone();
         for layer in &mut self.layers {
-            layer.states = spec.pool(self.runtime.device(), seqs.len())?;
+            layer.states = self.inputs.sizes.pool(self.runtime.device(), seqs.len())?;
         }
         (0..2).try_for_each(|_| self.run())?;
 
-        let (mut rng, row) = (fastrand::Rng::with_seed(0), spec.out());
+        let (mut rng, row) = (fastrand::Rng::with_seed(0), self.inputs.sizes.out);
         let (mut actual, mut expected, mut sampled) = (Vec::new(), Vec::new(), 0);
         let busy = Vec::from_iter((0..seqs.len()).filter(|&seq| seqs[seq][0] > 0));
         for sample in 0..MAX_SAMPLES {
             let (layer, seq) = (layers - 1 - sample % layers, busy[rng.usize(..busy.len())]);
             let (first, [tokens, keys]) = (sizes::shape(&seqs[..seq]).tokens, seqs[seq]);
-            let (own, heads) = (first..first + tokens, spec.sample_heads(&mut rng));
+            let (own, heads) = (first..first + tokens, self.inputs.sizes.sample_heads(&mut rng));
             let history = own.clone().cycle().take(if keys > tokens { 2 * tokens } else { tokens });
             let history = Vec::from_iter(history.map(|token| (layer, token)));
             expected.extend(self.inputs.reference(layer, heads.clone(), &history, tokens)?);
@@ -201,11 +224,10 @@ impl<D: Backend> Timed<D> for LoadedLinear<D> {
 #[cfg(test)]
 mod tests {
     use heedful::{Cpu, Error};
-    use serde_json::json;
 
     use super::*;
 
-    fn work(operation: &str, options: Value) -> Result<LinearWork, String> {
+    fn work(operation: &str, options: Value) -> Result<LinearWork> {
         let mut fields = match operation {
             "causal_conv" => json!({"channels": 70, "width": 4}),
             _ => json!({"k_heads": 2, "v_heads": 4, "k_dim": 8, "v_dim": 5}),
@@ -265,7 +287,7 @@ mod tests {
             ("delta_rule", json!({"seqs": [[2, 1]]}), "seqs[0] is [2, 1]"),
             ("causal_conv", json!({"layers": 0}), "layers is 0"),
         ] {
-            let message = work(operation, options).unwrap_err();
+            let message = work(operation, options).unwrap_err().to_string();
             assert!(message.contains(named), "{message}");
         }
     }

@@ -5,11 +5,8 @@ use std::time::Duration;
 use heedful::{Backend, Result, Runtime};
 use heedful_conformance::Comparison;
 
-use super::{
-    Ceilings, LoadedWorkload, Ratio, Timing, Workload,
-    ceilings::over_f32,
-    timing::{take_turns, time},
-};
+use super::{Ceilings, Ratio, Timing, Workload, ceilings::over_f32, timing::take_turns};
+use crate::time;
 
 /// The version of the JSON lines that `heedful bench` prints, and [`Baseline`](super::Baseline)
 /// reads.
@@ -50,7 +47,8 @@ impl Measurement {
     /// The share that it reached of whichever ceiling binds it. A workload that fits in the
     /// processor's cache can pass 1.
     pub fn fraction_of_limit(&self, ceilings: &Ceilings) -> f64 {
-        self.own_ceilings(ceilings).floor_ms(self.operations, self.bytes) / self.timing.median_ms
+        let Ceilings { gflops, gbytes_per_s } = self.own_ceilings(ceilings);
+        f64::max(self.gflops() / gflops, self.gbytes_per_s() / gbytes_per_s)
     }
 
     /// Whether the CPU multiplied it in the format that was chosen, and not in f32.
@@ -71,12 +69,12 @@ impl Measurement {
 /// All of them are in memory at once. One that fails leaves the others to be timed.
 pub fn measure_in_turns<D: Backend>(
     runtime: &Runtime<D>,
-    workloads: &[&Workload],
+    workloads: &[Workload],
     budget: Duration,
 ) -> Vec<Result<Measurement>> {
     let (mut steps, mut warm_ups) = (Vec::new(), Vec::new());
-    let prepare = |workload: &&Workload| -> Result<_> {
-        let mut step = LoadedWorkload::new(runtime, workload)?;
+    let prepare = |workload: &Workload| -> Result<_> {
+        let mut step = workload.load(runtime)?;
         let warm_up = time(|| step.run())?;
         let accuracy = step.verify()?;
         steps.push((step, workload.layers()));
@@ -90,7 +88,7 @@ pub fn measure_in_turns<D: Backend>(
         let (times, layers) = (&samples.as_ref().map_err(Clone::clone)?[turn], steps[turn].1);
         Ok(times.iter().map(|time| 1e3 * time.as_secs_f64() / layers as f64).collect())
     };
-    let finish = |(workload, ready): (&&Workload, &Result<_>)| {
+    let finish = |(workload, ready): (&Workload, &Result<_>)| {
         let (turn, accuracy) = ready.clone()?;
         let (own, has_ratio) = (layer_ms(turn)?, turn > 0 && prepared[0].is_ok());
         Ok(Measurement {
@@ -98,7 +96,7 @@ pub fn measure_in_turns<D: Backend>(
             fingerprint: workload.fingerprint(),
             operations: workload.operations(),
             bytes: workload.bytes(),
-            timing: Timing::of(&own),
+            timing: Timing::of(own.clone()),
             accuracy,
             over_f32: over_f32(runtime.device(), workload),
             ratio: if has_ratio { Some(Ratio::of(&own, &layer_ms(0)?)) } else { None },

@@ -23,7 +23,7 @@ pub use host_memory::{asks_for_huge_pages, disable_huge_pages};
 pub use loaded::LoadedWorkload;
 pub use measure::{FORMAT_VERSION, Measurement, measure_in_turns};
 pub use roofline::roofline_svg;
-pub use sweep::{Point, Sweep, sweep_svg};
+pub use sweep::{Point, Size, sweep, sweep_svg};
 pub use timing::{Ratio, Timing};
 pub use tuner::{Choice, tune};
 pub use workload::Workload;

@@ -1,47 +1,16 @@
 //! Repeating pieces of work in turn, and summing up how long it took.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use heedful::{Backend, Error, Result};
-use heedful_conformance::Comparison;
+use heedful::Result;
+
+use crate::time;
 
 /// Fewer samples than this say nothing about noise.
 const MIN_SAMPLES: usize = 3;
 const MAX_SAMPLES: usize = 1 << 20;
 /// Not even [`MIN_SAMPLES`] are worth a longer wait on a very slow device.
 const PATIENCE: Duration = Duration::from_secs(5);
-
-/// One operator's step, with its tensors on a device.
-pub(super) trait Timed<D: Backend> {
-    fn device(&self) -> &D;
-
-    fn plan(&mut self) -> Result<()>;
-
-    fn run_layers(&mut self) -> Result<()>;
-
-    /// Samples of the output, beside the reference's.
-    fn compare(&mut self) -> Result<Comparison>;
-
-    fn run(&mut self) -> Result<()> {
-        self.plan()?;
-        self.run_layers()?;
-        Ok(self.device().sync()?)
-    }
-
-    fn verify(&mut self) -> Result<Comparison> {
-        let comparison @ Comparison { actual, expected, .. } = self.compare()?;
-        if comparison.passed() {
-            return Ok(comparison);
-        }
-        Err(Error::SelfCheck(format!(
-            "the result is wrong: an element is {actual:?}, but the reference has {expected:?}"
-        )))
-    }
-}
-
-pub(super) fn unplanned() -> Error {
-    Error::Invalid("the step has no plans: call plan before run_layers".into())
-}
 
 /// The times of some repeats.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -93,39 +62,24 @@ pub(super) fn take_turns(
 }
 
 impl Timing {
-    pub(super) fn of(milliseconds: &[f64]) -> Self {
-        let (low_ms, median_ms, spread) = summarise(milliseconds.to_vec());
-        Self { median_ms, low_ms, spread, samples: milliseconds.len() }
+    pub(super) fn of(mut samples: Vec<f64>) -> Self {
+        samples.sort_by(f64::total_cmp);
+        let [low_ms, median_ms, high_ms] = [0.1, 0.5, 0.9].map(|share: f64| {
+            let place = share * (samples.len() - 1) as f64;
+            let [low, high] = [place.floor(), place.ceil()].map(|i| samples[i as usize]);
+            low + (high - low) * place.fract()
+        });
+        let spread = (samples.len() >= MIN_SAMPLES).then(|| (high_ms - low_ms) / 2.0 / median_ms);
+        Self { median_ms, low_ms, spread, samples: samples.len() }
     }
 }
 
 impl Ratio {
     /// Compares turn with turn, so that a change in the machine's load falls on both alike.
     pub(super) fn of(own: &[f64], other: &[f64]) -> Self {
-        let ratios = own.iter().zip(other).map(|(own, other)| other / own);
-        let (_, median, spread) = summarise(ratios.collect());
-        Self { median, spread }
+        let ratios = Timing::of(own.iter().zip(other).map(|(own, other)| other / own).collect());
+        Self { median: ratios.median_ms, spread: ratios.spread }
     }
-}
-
-/// The 10th percentile, the median and the spread.
-fn summarise(mut samples: Vec<f64>) -> (f64, f64, Option<f64>) {
-    samples.sort_by(f64::total_cmp);
-    let percentile = |share: f64| {
-        let place = share * (samples.len() - 1) as f64;
-        let [low, high] = [place.floor(), place.ceil()].map(|i| samples[i as usize]);
-        low + (high - low) * place.fract()
-    };
-    let median = percentile(0.5);
-    let spread = (percentile(0.9) - percentile(0.1)) / 2.0 / median;
-    (percentile(0.1), median, (samples.len() >= MIN_SAMPLES).then_some(spread))
-}
-
-/// How long one run of `work` takes.
-pub(super) fn time(work: impl FnOnce() -> Result<()>) -> Result<Duration> {
-    let start = Instant::now();
-    work()?;
-    Ok(start.elapsed())
 }
 
 #[cfg(test)]
@@ -135,7 +89,7 @@ mod tests {
     #[test]
     fn one_stall_moves_neither_the_median_nor_the_spread() {
         let samples = [9, 10, 10, 10, 10, 10, 10, 10, 11, 12, 900].map(f64::from);
-        let timing = Timing::of(&samples);
+        let timing = Timing::of(samples.into());
         assert!((timing.median_ms - 10.0).abs() < 1e-9);
         assert!((timing.spread.unwrap() - 0.1).abs() < 1e-9);
     }

@@ -12,9 +12,9 @@ use heedful::{
 use super::{
     LoadedWorkload, Workload,
     attention::{AttentionWork, LoadedAttention},
-    timing::{Timed, time},
     workload::Work,
 };
+use crate::time;
 
 /// Candidates take turns, so that a change in the machine's load falls on all alike.
 const ROUNDS: usize = 9;
@@ -105,8 +105,7 @@ fn probe<D: Backend>(runtime: &Runtime<D>, spec: Spec, role: Role) -> Result<Loa
         AttentionWork::new(spec, Mask::causal(), layers, &seqs)?.completed()
     };
     let warm = |work: &AttentionWork| {
-        let workload = Workload::named("probe", Work::Attention(work.clone().into()))?;
-        LoadedWorkload::admit(runtime, &workload)?;
+        Workload::named("probe", Work::Attention(work.clone().into()))?.admit(runtime)?;
         let mut step = LoadedAttention::new(runtime, work)?;
         step.run().map(|()| step)
     };
@@ -130,12 +129,8 @@ fn try_tile<D: Backend>(
     role: Role,
     tile: Tile,
 ) -> Result<Attention<D>> {
-    let (mut tuning, mut tiles) = (Tuning::default(), Tiles::default());
-    match role {
-        Role::Decode => tiles.decode = Some(tile),
-        _ => tiles.prefill = Some(tile),
-    }
-    tuning.set(step.work.spec(), tiles);
+    let (mut tuning, of) = (Tuning::default(), |own| (role == own).then_some(tile));
+    tuning.set(step.work.spec(), Tiles { prefill: of(Role::Prefill), decode: of(Role::Decode) });
     step.attention = Attention::new(&runtime.with_tuning(tuning), step.work.spec())?;
     step.clear_outputs()?;
     step.run()?;

@@ -58,7 +58,7 @@ fn to_json(name: &Target, found: &Result<DeviceInfo, String>) -> serde_json::Val
     }
 }
 
-fn to_row(name: &Target, found: &Result<DeviceInfo, String>) -> Vec<Cell> {
+fn to_row(name: &Target, found: &Result<DeviceInfo, String>) -> [Cell; 3] {
     let (status, description) = match found {
         Ok(info) => {
             let details = info.details.iter().map(|(name, value)| format!("\n{name}: {value}"));
@@ -68,5 +68,5 @@ fn to_row(name: &Target, found: &Result<DeviceInfo, String>) -> Vec<Cell> {
         }
         Err(reason) => ("missing", reason.clone()),
     };
-    vec![Cell::new(name), output::verdict(status, found.is_ok()), Cell::new(description)]
+    [Cell::new(name), output::verdict(status, found.is_ok()), Cell::new(description)]
 }

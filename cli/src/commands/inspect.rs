@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
-use comfy_table::Cell;
 use heedful::{
     Mask,
     limits::MAX_KEYS,
     linear::Gate,
     model::{Layer, LinearLayers, Model, TokenLimits},
 };
+use itertools::Itertools;
 use serde_json::{Value, json};
 
 use crate::{Options, device, failure::Outcome, model, output};
@@ -46,9 +46,7 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     let expanded = model::read(&args.model, args.family.as_deref())?;
     let latent = expanded.has_latent_form().then(|| expanded.latent());
     if args.latent && latent.is_none() {
-        output::note(format_args!(
-            "note: --latent changes nothing, since no layer has another form"
-        ));
+        output::note("note: --latent changes nothing, since no layer has another form");
     }
     let model = latent.as_ref().filter(|_| args.latent).unwrap_or(&expanded);
     let latent_bytes = latent.as_ref().map(Model::cache_bytes_per_token);
@@ -146,11 +144,10 @@ fn print_linear(linear @ LinearLayers { indices, conv, rule }: &LinearLayers) {
     let gate = if rule.gate == Gate::Channel { "each channel" } else { "each head" };
     let sizes =
         [rule.k_heads, rule.v_heads, rule.k_dim, rule.v_dim, conv.width, linear.state_bytes()];
-    let row =
-        [index_list(indices), gate.into()].map(Cell::new).into_iter().chain(sizes.map(Cell::new));
+    let row = [index_list(indices), gate.into()].into_iter().chain(sizes.map(|it| it.to_string()));
     let header =
         ["layers", "gate", "k heads", "v heads", "k dim", "v dim", "conv width", "state bytes"];
-    output::table(&header, 2, [row.collect()]);
+    output::table(&header, 2, [row]);
     output::line(format_args!(
         "\nTheir states take {} bytes a sequence, however long it is.",
         state_bytes(linear)
@@ -169,13 +166,12 @@ fn print_layers(model: &Model) {
     ));
     let firsts = (0..layers.len()).filter(|&index| !layers[..index].contains(&layers[index]));
     let rows = firsts.map(|first| {
-        let Layer { spec, mask, scale, .. } = layers[first];
-        let alike = (0..layers.len()).filter(|&i| layers[i] == layers[first]);
-        let alike = Vec::from_iter(alike.map(|i| model.layer_indices()[i]));
-        let words = [index_list(&alike), describe(&mask), features(&layers[first])];
+        let layer @ Layer { spec, mask, scale, .. } = &layers[first];
+        let alike =
+            layers.iter().positions(|other| other == layer).map(|i| model.layer_indices()[i]);
+        let words = [index_list(&alike.collect_vec()), describe(mask), features(layer)];
         let sizes = [spec.q_heads, spec.kv_heads, spec.head_dim, spec.v_head_dim];
-        let numbers = sizes.map(Cell::new).into_iter().chain([Cell::new(format!("{scale:.6}"))]);
-        words.map(Cell::new).into_iter().chain(numbers).collect()
+        words.into_iter().chain(sizes.map(|size| size.to_string())).chain([format!("{scale:.6}")])
     });
     let header =
         ["layers", "mask", "features", "q heads", "kv heads", "head dim", "v head dim", "scale"];
@@ -252,5 +248,5 @@ fn index_list(indices: &[usize]) -> String {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     }));
-    Vec::from_iter(ranges.chunks(6).map(|line| line.join(", "))).join(",\n")
+    ranges.chunks(6).map(|line| line.join(", ")).join(",\n")
 }

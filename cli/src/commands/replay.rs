@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use comfy_table::Cell;
 use heedful::{
     Device,
     bucket::{Ladder, read_gaudi_file},
@@ -10,13 +9,14 @@ use heedful::{
     prefill::Layout,
 };
 use heedful_benches::replay::{self, Buckets, Progress, Report, Times};
+use itertools::Itertools;
 use serde_json::json;
 
 use crate::{
     Options, destination, device,
     engine::{self, Engine},
     failure::Outcome,
-    output,
+    model, output,
 };
 
 const PERCENTILES: [usize; 3] = [50, 90, 99];
@@ -50,6 +50,8 @@ pub struct Args {
     #[arg(long, value_name = "FILE.json")]
     save_buckets: Option<PathBuf>,
     #[command(flatten)]
+    model: model::Args,
+    #[command(flatten)]
     engine: engine::Args,
 }
 
@@ -64,9 +66,9 @@ enum Prefill {
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
-    let inputs = [&args.trace, &args.engine.model, &options.tuning, &args.buckets];
-    destination::check(args.save_buckets.as_deref(), &inputs)?;
-    let mut engine = args.engine.read(args.trace.as_deref())?;
+    let inputs = [&args.trace, &args.model.model, &options.tuning, &args.buckets];
+    destination::check(&[&args.save_buckets], &inputs)?;
+    let mut engine = args.engine.read(&args.model, args.trace.as_deref())?;
     if let Some(count) = args.layers {
         engine.model = engine.model.with_layer_count(count)?;
     }
@@ -100,7 +102,7 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     if options.json {
         output::json(&to_json(&report, runtime.device().info()));
     } else {
-        let row = |(name, value)| vec![Cell::new(name), Cell::new(value)];
+        let row = |(name, value): (&str, String)| [name.into(), value];
         let title = if settings.dry_run { "dry run" } else { "replay" };
         let device = device::describe(runtime.device().info());
         output::table(&[title, &device], 2, rows(&engine, &report).into_iter().map(row));
@@ -144,9 +146,8 @@ fn rows(engine: &Engine, report: &Report) -> Vec<(&'static str, String)> {
     let timed = if settings.dry_run { "planning alone" } else { "attention alone" };
     let in_words = |times: &Times| {
         let each = PERCENTILES.iter().zip(times.percentiles(PERCENTILES));
-        Vec::from_iter(each.map(|(percent, time)| format!("p{percent} {time:.2?}"))).join(", ")
+        each.map(|(percent, time)| format!("p{percent} {time:.2?}")).join(", ")
     };
-    let peaks = Vec::from_iter(report.peak_pages.iter().map(usize::to_string));
     let (programs, late) = (report.programs_compiled, report.compiles_after_warm_up);
     let mut rows = vec![
         ("requests", format!("{requests} in {steps} steps")),
@@ -173,8 +174,8 @@ fn rows(engine: &Engine, report: &Report) -> Vec<(&'static str, String)> {
         rows.push(("prefix cache", format!("held {cached:.1}% of the prompts' tokens")));
         rows.push(("read once", format!("{once:.1}% of the decodes' keys, which they share")));
     }
-    if !peaks.is_empty() {
-        rows.push(("peak pages", peaks.join(" and ")));
+    if !report.peak_pages.is_empty() {
+        rows.push(("peak pages", report.peak_pages.iter().join(" and ")));
     }
     if let Some(linear) = model.linear() {
         let (slots, layers) = (report.peak_states, linear.indices.len());

@@ -7,13 +7,13 @@ use std::{
 };
 
 use comfy_table::Cell;
-use heedful::{Backend, Error, Runtime, hal::DeviceInfo};
+use heedful::{Backend, Device, Error, Runtime, hal::DeviceInfo};
 use heedful_conformance::{AnyCase, Comparison, Judged};
 use serde_json::json;
 
 use crate::{
     Options, device,
-    failure::{Failure, Outcome, Status},
+    failure::{Failure, Outcome, Status, refuse},
     output,
 };
 
@@ -47,38 +47,33 @@ struct OutDir<'a> {
 
 pub fn run(args: Args, options: &Options) -> Outcome {
     args.out_dir.as_deref().map_or(Ok(()), crate::destination::check_folder)?;
-    args.run(&device::open(options)?, options)
-}
+    let runtime = &device::open(options)?;
+    let skipped = args.out_dir.as_ref().and_then(|dir| dir.canonicalize().ok());
+    let found: Vec<_> = args.cases.iter().flat_map(|p| find(p, skipped.as_deref())).collect();
+    let mut out_dir = args.out_dir.as_deref().map(|path| OutDir {
+        path,
+        inputs: found.iter().filter_map(|(path, _)| path.canonicalize().ok()).collect(),
+        written: HashMap::new(),
+    });
 
-impl Args {
-    fn run<D: Backend>(self, runtime: &Runtime<D>, options: &Options) -> Outcome {
-        let skipped = self.out_dir.as_ref().and_then(|dir| dir.canonicalize().ok());
-        let found: Vec<_> = self.cases.iter().flat_map(|p| find(p, skipped.as_deref())).collect();
-        let mut out_dir = self.out_dir.as_deref().map(|path| OutDir {
-            path,
-            inputs: found.iter().filter_map(|(path, _)| path.canonicalize().ok()).collect(),
-            written: HashMap::new(),
-        });
-
-        let (bar, mut rows) = (output::progress("run", found.len() as u64), Vec::new());
-        for (path, outcome) in found {
-            bar.set_message(path.display().to_string());
-            let mut row = Row { path, comparisons: HashMap::new(), outcome, unsaved: None };
-            if row.outcome.is_ok() {
-                row.outcome = row.run(runtime, out_dir.as_mut());
-            }
-            bar.suspend(|| row.report(runtime.device().info(), options));
-            bar.inc(1);
-            rows.push(row);
+    let (bar, mut rows) = (output::progress("run", found.len() as u64), Vec::new());
+    for (path, outcome) in found {
+        bar.set_message(path.display().to_string());
+        let mut row = Row { path, comparisons: HashMap::new(), outcome, unsaved: None };
+        if row.outcome.is_ok() {
+            row.outcome = row.run(runtime, out_dir.as_mut());
         }
-        drop(bar);
-        if !options.json {
-            output::line(device::describe(runtime.device().info()) + "\n");
-            let header = ["case", "result", "max error", "out/tolerance", "lse or state/tolerance"];
-            output::table(&header, 2, rows.iter().map(Row::cells));
-        }
-        summary(&rows)
+        bar.suspend(|| row.report(runtime.device().info(), options));
+        bar.inc(1);
+        rows.push(row);
     }
+    drop(bar);
+    if !options.json {
+        output::line(device::describe(runtime.device().info()) + "\n");
+        let header = ["case", "result", "max error", "out/tolerance", "lse or state/tolerance"];
+        output::table(&header, 2, rows.iter().map(Row::cells));
+    }
+    summary(&rows)
 }
 
 /// The case files that an argument names, in order, or why it names none.
@@ -205,19 +200,17 @@ impl Row {
 
 /// A wrong result or a lost one outranks an unsupported one, which scripts may choose to let pass.
 fn summary(rows: &[Row]) -> Outcome {
-    let statuses: Vec<_> =
-        rows.iter().filter_map(|r| Some(r.outcome.as_ref().err()?.status)).collect();
+    let statuses =
+        Vec::from_iter(rows.iter().filter_map(|r| Some(r.outcome.as_ref().err()?.status)));
     let worst_first = [Status::BadInput, Status::WrongResult, Status::Unavailable];
-    let unsaved = rows.iter().filter(|row| row.unsaved.is_some()).count();
-    match worst_first.into_iter().find(|status| statuses.contains(status)) {
-        None | Some(Status::Unavailable) if unsaved > 0 => Err(Failure::new(
-            Status::BadInput,
-            format!("the results of {unsaved} of {} cases were not saved", rows.len()),
-        )),
-        None => Ok(()),
-        Some(status) => Err(Failure::new(
-            status,
-            format!("{} of {} cases did not pass", statuses.len(), rows.len()),
-        )),
+    let (unsaved, all) = (rows.iter().filter(|row| row.unsaved.is_some()).count(), rows.len());
+    match (worst_first.into_iter().find(|status| statuses.contains(status)), statuses.len()) {
+        (None | Some(Status::Unavailable), _) if unsaved > 0 => {
+            refuse(format!("the results of {unsaved} of {all} cases were not saved"))
+        }
+        (None, _) => Ok(()),
+        (Some(status), count) => {
+            Err(Failure::new(status, format!("{count} of {all} cases did not pass")))
+        }
     }
 }

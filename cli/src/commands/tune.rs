@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeSet, path::PathBuf};
 
-use comfy_table::Cell;
 use heedful::{
     AnySpec, Attention, Device, KvTypes, Spec,
     hal::{DeviceInfo, DeviceKind},
@@ -26,12 +25,12 @@ pub struct Args {
     #[arg(long, value_name = "FILE", default_value = "heedful-tuning.json")]
     out: PathBuf,
     #[command(flatten)]
-    served: model::Args,
+    served: model::Only,
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
     let specs = specs(&args)?;
-    destination::check(Some(&args.out), &[&args.served.model, &args.workloads])?;
+    destination::check(&[&Some(args.out.clone())], &[&args.served.args.model, &args.workloads])?;
     Tuning::check_path(&args.out)?;
     let runtime = device::open(options)?;
     let (mut tuning, mut choices) = (runtime.tuning().clone(), Vec::new());
@@ -86,11 +85,11 @@ fn to_json(spec: &Spec, choice: &Choice, info: &DeviceInfo) -> serde_json::Value
     })
 }
 
-fn to_row(spec: &Spec, choice: &Choice) -> Vec<Cell> {
+fn to_row(spec: &Spec, choice: &Choice) -> [String; 6] {
     let [default, chosen] =
         [choice.default, choice.tile].map(|tile| format!("{} x {}", tile.rows, tile.keys));
     let (candidates, speedup) = (choice.candidates.to_string(), format!("{:.2}x", choice.speedup));
-    [summarise(spec), role(choice), candidates, default, chosen, speedup].map(Cell::new).into()
+    [summarise(spec), role(choice), candidates, default, chosen, speedup]
 }
 
 fn role(choice: &Choice) -> String {

@@ -7,8 +7,8 @@ use std::{
 };
 
 use comfy_table::Cell;
-use heedful::{AnySpec, Backend, Error, Runtime, hal::DeviceInfo, model::Model};
-use heedful_benches::speed::{LoadedWorkload, Point, Sweep};
+use heedful::{AnySpec, Backend, Device, Error, Runtime, hal::DeviceInfo, model::Model};
+use heedful_benches::speed::{Point, Size, sweep};
 use heedful_conformance::{Report, Row, Suite, Verdict};
 use serde_json::json;
 
@@ -51,93 +51,81 @@ pub struct Args {
     #[arg(long, value_name = "DIR", conflicts_with_all = ["out_dir", "strict"])]
     save_cases: Option<PathBuf>,
     #[command(flatten)]
-    served: model::Args,
+    served: model::Only,
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
     let model = args.served.read()?;
-    args.run(&device::open(options)?, model.as_ref(), options)
+    let runtime = &device::open(options)?;
+    let suite = args.suite().specs(model.iter().flat_map(Model::specs));
+    if let Some(folder) = &args.save_cases {
+        // The files are for one kernel, so they are all of one operator.
+        let suite = if args.only.is_empty() { suite.waive("linear attention") } else { suite };
+        return args.save_cases(&suite, runtime, folder, options);
+    }
+    let layers = model.map(|model| check_layers(runtime, &model)).transpose()?;
+    let bar = output::progress("verify", args.cases.get() as u64);
+    let report = suite.on_progress(move |done| bar.set_position(done as u64)).run(runtime)?;
+
+    let saved = report.failures.iter().map(|failure| args.save(failure, options));
+    let saved: Vec<_> = saved.collect();
+    if options.json {
+        args.print_json(&report, &saved, runtime.device().info(), layers);
+    } else {
+        output::line(device::describe(runtime.device().info()) + "\n");
+        args.print_table(&report);
+        if let Some(count) = layers {
+            output::line(format_args!("distinct layers that passed with their own masks: {count}"));
+        }
+    }
+    for (failure, saved) in report.failures.iter().zip(saved) {
+        output::note(failure);
+        output::note(match saved {
+            Ok(path) => format!("  replay: {}", replay_command(&path, options)),
+            Err(error) => format!("  not saved: {error}"),
+        });
+    }
+    let (status, message) = match (report.failures.len(), report.unsupported()) {
+        (0, 0) if report.conforms() || !args.strict => return Ok(()),
+        (0, 0) => (Status::Unavailable, "the device has not passed all that it claims".into()),
+        (0, refused) => (
+            Status::Unavailable,
+            format!("the device refused {refused} of the cases: --waive can excuse it from some"),
+        ),
+        (failed, _) => (Status::WrongResult, format!("{failed} of the cases failed")),
+    };
+    Err(Failure::new(status, message))
 }
 
 /// Checks a decode and a prompt's chunk in each distinct layer, on more keys than its mask shows.
 fn check_layers<D: Backend>(runtime: &Runtime<D>, model: &Model) -> Outcome<usize> {
-    let sweep = |reach: usize| Sweep {
-        keys: vec![reach.min(MOST_REACH) + 300],
-        new_tokens: vec![Some(1), Some(70)],
-        ..Sweep::default()
+    let points = |model: &Model, reach: usize| {
+        let keys = Size::Keys(reach.min(MOST_REACH) + 300);
+        sweep(model, &[vec![Size::NewTokens(1), Size::NewTokens(70)], vec![keys]])
     };
     let (layers, mut distinct) = (model.layers(), Vec::new());
     for (index, layer) in layers.iter().enumerate().filter(|(i, it)| !layers[..*i].contains(it)) {
         let reach = layer.mask.window_left.or(layer.mask.chunk).unwrap_or(0);
-        distinct.push((model.layer_indices()[index], sweep(reach).points(&Model::new([*layer])?)?));
+        distinct.push((model.layer_indices()[index], points(&Model::new([*layer])?, reach)?));
     }
     if let Some(linear) = model.linear() {
-        let mut points = sweep(0).points(model)?;
+        let mut points = points(model, 0)?;
         points.retain(|point| !matches!(point.workload.spec(), AnySpec::Attention(_)));
         distinct.push((linear.indices[0], points));
     }
     for (index, points) in &distinct {
         for Point { workload, .. } in points {
-            let check = |mut step: LoadedWorkload<D>| step.run().and_then(|()| step.verify());
-            let blame =
-                |error| Failure::about(format_args!("layer {index} ({})", workload.name()), error);
-            LoadedWorkload::new(runtime, workload).and_then(check).map_err(blame)?;
+            let checked =
+                workload.load(runtime).and_then(|mut step| step.run().and_then(|()| step.verify()));
+            checked.map_err(|why| {
+                Failure::about(format!("layer {index} ({})", workload.name()), why)
+            })?;
         }
     }
     Ok(distinct.len())
 }
 
 impl Args {
-    fn run<D: Backend>(
-        &self,
-        runtime: &Runtime<D>,
-        model: Option<&Model>,
-        options: &Options,
-    ) -> Outcome {
-        let suite = self.suite().specs(model.into_iter().flat_map(Model::specs));
-        if let Some(folder) = &self.save_cases {
-            // The files are for one kernel, so they are all of one operator.
-            let suite = if self.only.is_empty() { suite.waive("linear attention") } else { suite };
-            return self.save_cases(&suite, runtime, folder, options);
-        }
-        let layers = model.map(|model| check_layers(runtime, model)).transpose()?;
-        let bar = output::progress("verify", self.cases.get() as u64);
-        let report = suite.on_progress(move |done| bar.set_position(done as u64)).run(runtime)?;
-
-        let saved = report.failures.iter().map(|failure| self.save(failure, options));
-        let saved: Vec<_> = saved.collect();
-        if options.json {
-            self.print_json(&report, &saved, runtime.device().info(), layers);
-        } else {
-            output::line(device::describe(runtime.device().info()) + "\n");
-            self.print_table(&report);
-            if let Some(count) = layers {
-                output::line(format_args!(
-                    "distinct layers that passed with their own masks: {count}"
-                ));
-            }
-        }
-        for (failure, saved) in report.failures.iter().zip(saved) {
-            output::note(failure);
-            output::note(match saved {
-                Ok(path) => format!("  replay: {}", replay_command(&path, options)),
-                Err(error) => format!("  not saved: {error}"),
-            });
-        }
-        let (status, message) = match (report.failures.len(), report.unsupported()) {
-            (0, 0) if report.conforms() || !self.strict => return Ok(()),
-            (0, 0) => (Status::Unavailable, "the device has not passed all that it claims".into()),
-            (0, refused) => (
-                Status::Unavailable,
-                format!(
-                    "the device refused {refused} of the cases: --waive can excuse it from some"
-                ),
-            ),
-            (failed, _) => (Status::WrongResult, format!("{failed} of the cases failed")),
-        };
-        Err(Failure::new(status, message))
-    }
-
     fn suite(&self) -> Suite {
         let suite = Suite::new().cases(self.cases.get()).cases_per_spec(self.cases_per_spec.get());
         let suite = self.only.iter().fold(suite.seed(self.seed), |suite, row| suite.only(row));
@@ -191,7 +179,7 @@ impl Args {
                 other => Cell::new(other),
             };
             let counts = [feature.passed, feature.failed, feature.unsupported].map(Cell::new);
-            [Cell::new(&feature.name), verdict].into_iter().chain(counts).collect()
+            [Cell::new(&feature.name), verdict].into_iter().chain(counts)
         };
         let header = ["feature", "verdict", "passed", "failed", "unsupported"];
         output::table(&header, 2, report.features.iter().map(row));

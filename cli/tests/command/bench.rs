@@ -292,4 +292,5 @@ fn workloads_are_described_in_full_and_saved_as_cases_that_run() {
         "cases/a--step-.safetensors"
     );
     assert_eq!(folder.rows("run cases").len(), 2);
+    assert_eq!(folder.json("bench w.json --dry-run --only prompt --threads 1,2")["name"], "prompt");
 }

@@ -2,6 +2,8 @@
 
 mod bench;
 mod cases;
+#[cfg(target_os = "linux")]
+mod exec;
 mod folder;
 mod inspect;
 mod linear;

@@ -24,4 +24,5 @@ pub use case::{ConvTensors, DeltaTensors, LinearCase, LinearCheck, LinearStaging
 pub(crate) use draw::Draws;
 pub(crate) use recipe::LinearRecipe;
 pub(crate) use rows::{ROW, all_rows, row_of_strides, rows_of_same_bits};
-pub(crate) use spec::{LinearSpec, operators_of};
+pub(crate) use spec::operators_of;
+pub use spec::{LinearPlan, LinearSpec};

@@ -6,33 +6,16 @@
 use std::collections::BTreeSet;
 
 use heedful::{
-    Backend, Bucket, Result, Runtime,
+    Backend, Result, Runtime,
     backend::Span,
-    linear::{
-        ConvInputs, ConvPlan, DeltaInputs, DeltaPlan, Recurrence, StateBatch, StatePlan,
-        StateSequence, StateSpec,
-    },
+    linear::{ConvInputs, DeltaInputs, StateBatch, StateSequence},
 };
 
-use super::{LinearCase, LinearSpec, LinearStaging::*, LinearTensors};
+use super::{LinearCase, LinearPlan, LinearSpec, LinearStaging::*, LinearTensors};
 use crate::{
     HostTensor, Staging,
     staging::{Guarded, Place, TokenMap, roomy_bucket, stage_in_order, stage_tokens},
 };
-
-pub(super) enum Plan<D: Backend> {
-    Delta(DeltaPlan<D>),
-    Conv(ConvPlan<D>),
-}
-
-impl<D: Backend> Plan<D> {
-    pub fn refill(&mut self, batch: &StateBatch) -> Result<()> {
-        match self {
-            Self::Delta(plan) => plan.refill(batch),
-            Self::Conv(plan) => plan.refill(batch),
-        }
-    }
-}
 
 pub(super) struct Staged<'a, D: Backend> {
     case: &'a LinearCase,
@@ -159,16 +142,13 @@ impl<'a, D: Backend> Staged<'a, D> {
         self.case.lengths.iter().enumerate().map(|(seq, &length)| self.part(seq, 0, length))
     }
 
-    pub fn plan(&self, batch: &StateBatch) -> Result<Plan<D>> {
+    pub fn plan(&self, batch: &StateBatch) -> Result<LinearPlan<D>> {
         let roomy = self.case.staging.contains(&RoomyBucket).then(|| roomy_bucket(&batch.shape()));
-        Ok(match self.spec {
-            LinearSpec::Delta(spec) => Plan::Delta(plan(self.runtime, spec, roomy, batch)?),
-            LinearSpec::Conv(spec) => Plan::Conv(plan(self.runtime, spec, roomy, batch)?),
-        })
+        self.spec.plan(self.runtime, roomy, batch)
     }
 
     /// Runs `plan`, which holds `batch`.
-    pub fn run(&mut self, plan: &mut Plan<D>, batch: &StateBatch) -> Result<()> {
+    pub fn run(&mut self, plan: &mut LinearPlan<D>, batch: &StateBatch) -> Result<()> {
         for (sequence, saves) in batch.sequences() {
             self.written.extend(saves.iter().map(|&(_, slot)| slot).chain(sequence.to));
         }
@@ -178,14 +158,14 @@ impl<'a, D: Backend> Staged<'a, D> {
         let (out, states) = (self.out.view_mut()?, self.states.view_mut()?);
         match (plan, &self.case.layer, &views[..]) {
             (
-                Plan::Delta(plan),
+                LinearPlan::Delta(plan),
                 LinearTensors::Delta(it),
                 &[Some(q), Some(k), Some(v), g, beta],
             ) => {
                 let beta = beta.map(|beta| beta.select(2, 0)).transpose()?;
                 plan.run(DeltaInputs { q, k, v, g, beta, scale: it.scale, initial }, out, states)
             }
-            (Plan::Conv(plan), _, &[Some(x), Some(weight), bias]) => {
+            (LinearPlan::Conv(plan), _, &[Some(x), Some(weight), bias]) => {
                 // Each tensor is staged with four axes, and loses those that only make up the number.
                 let is_transposed = self.case.staging.contains(&Transposed);
                 let (spare, last) = if is_transposed { (3, 1) } else { (2, 2) };
@@ -228,16 +208,6 @@ impl<'a, D: Backend> Staged<'a, D> {
             self.out.download(self.runtime.device(), "out", rows, self.case.like_out().shape())?;
         Ok([out, self.states((0..self.slots.seqs).map(|seq| self.slots.end(seq)))?])
     }
-}
-
-fn plan<D: Backend, S: StateSpec>(
-    runtime: &Runtime<D>,
-    spec: S,
-    bucket: Option<Bucket>,
-    batch: &StateBatch,
-) -> Result<StatePlan<D, S>> {
-    let layer = Recurrence::new(runtime, spec)?;
-    bucket.map_or_else(|| layer.plan(batch), |bucket| layer.plan_in(bucket, batch))
 }
 
 /// States as the pool holds them, from those of a case, or the other way round.

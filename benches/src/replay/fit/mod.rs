@@ -3,7 +3,7 @@
 mod cover;
 mod shapes;
 
-use std::{ops::Range, path::Path};
+use std::ops::Range;
 
 use heedful::{
     Bucket, Result,
@@ -18,7 +18,7 @@ use super::{
     Buckets, Options, Report, buckets, plot,
     schedule::{Schedule, shape},
 };
-use crate::trace::Request;
+use crate::{picture, trace::Request};
 
 /// Traffic is never just as it was traced. So other loads count too, each by this share.
 const LIGHTER: (f64, f64) = (0.25, 0.25);
@@ -36,7 +36,7 @@ const ROUNDS: usize = 4;
 ///
 /// let requests = Vec::from_iter(replay::builtin_trace().take(100));
 /// let (model, options) = (replay::builtin_model()?, Options::default());
-/// let fit = Traffic::new(&model, &requests, &options, Grid::default())?.fit(12)?;
+/// let fit = Traffic::new(&model, &requests, &options, Grid { tokens: 128, keys: 128 })?.fit(12)?;
 /// assert!(fit.bucket_set.buckets().len() <= 12);
 /// # Ok::<(), heedful::Error>(())
 /// ```
@@ -141,13 +141,14 @@ impl<'a> Traffic<'a> {
         Ok([unseen.price(Buckets::Set(set))?, unseen.price(Buckets::FromTrace)?])
     }
 
-    /// Writes an SVG file of the steps' prompt tokens against the set's merged rows.
-    pub fn plot(&self, path: &Path, fit: &Report) -> Result<()> {
+    /// Draws the steps' prompt tokens against the set's merged rows, as an SVG document.
+    pub fn svg(&self, fit: &Report) -> Result<String> {
         let (lengths, rows) = (Vec::from_iter(self.prefill_tokens()), fit.row_lengths());
         let (count, steps, percent) = (rows.len(), lengths.len(), 100.0 * fit.padding());
         let title = format!("{count} lengths pad {steps} steps of prefill by {percent:.1}%");
         let ladder = Ladder::new(rows.into_iter().chain([self.shapes.limits.tokens]))?;
-        plot::write(path, [&title, "prompt tokens in a step", "steps"], &ladder, &lengths)
+        let names = ["prompt tokens in a step", "steps"];
+        picture::page(&title, plot::SIZE, |area| plot::draw(area, names, ladder.values(), &lengths))
     }
 
     fn set_of(&self, buckets: Vec<Bucket>) -> Result<BucketSet> {

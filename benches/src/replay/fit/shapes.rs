@@ -24,16 +24,10 @@ const UNSEEN: f64 = 0.002;
 /// What the sizes of fitted buckets are multiples of.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Grid {
-    /// The tokens of a row in prefill: 128.
+    /// The tokens of a row in prefill.
     pub tokens: usize,
-    /// Cached keys: 128, as in a block of vllm-gaudi's.
+    /// Cached keys, which vllm-gaudi counts in blocks.
     pub keys: usize,
-}
-
-impl Default for Grid {
-    fn default() -> Self {
-        Self { tokens: 128, keys: 128 }
-    }
 }
 
 /// Rounds a pass up to the smallest bucket on the grid.
@@ -60,7 +54,7 @@ impl Shapes {
     pub fn new(model: &Model, schedule: &Schedule, options: &Options, grid: Grid) -> Result<Self> {
         check_range("step", grid.tokens, 1..=MAX_KEYS)?;
         check_range("block_size", grid.keys, 1..=MAX_KEYS)?;
-        let (demand, stated) = (schedule.demand(), schedule.token_limits());
+        let (demand, stated) = (schedule.demand, schedule.limits);
         // An encoder's prompt is never cut, even if it is longer than the budget.
         let uncut = if model.is_encoder() { stated.max_input_tokens() } else { 0 };
         let tokens = options.max_batch_tokens.max(uncut);
@@ -69,7 +63,7 @@ impl Shapes {
         let keys = match options.max_total_tokens {
             _ if model.is_encoder() => tokens,
             Some(_) => all_at_their_longest,
-            None => all_at_their_longest.max(schedule.pages().saturating_mul(options.page_size)),
+            None => all_at_their_longest.max(schedule.pages.saturating_mul(options.page_size)),
         };
         let limits = Bucket::new(seqs, tokens, tokens, keys);
         Ok(Self {
@@ -91,7 +85,7 @@ impl Shapes {
             }
             prompts.extend((!step.prompts.is_empty()).then_some(step.prompts));
         }
-        Load { prompts, decodes, weight: share / steps.spent().max(f64::MIN_POSITIVE) }
+        Load { prompts, decodes, weight: share / steps.spent.max(f64::MIN_POSITIVE) }
     }
 
     /// Each shape with its weight, once the prompts have been grouped for `set`.

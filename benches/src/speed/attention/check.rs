@@ -76,9 +76,8 @@ fn row_alone(work: &AttentionWork, data: &HostData, seq: Placed, row: Row) -> Re
         }
         HostTensor::from_f32(DType::F32, &[keys.len(), 1, dim], &values)
     };
-    let (mut q, q_head) = (Vec::new(), row.token * spec.q_heads + row.head);
-    data.q.read(row.layer, q_head * spec.head_dim, spec.head_dim, &mut q)?;
-    let q = HostTensor::from_f32(spec.dtype, &[1, 1, spec.head_dim], &q)?;
+    let start = (row.layer, (row.token * spec.q_heads + row.head) * spec.head_dim);
+    let q = data.q.gather(spec.dtype, &[1, 1, spec.head_dim], [start], spec.head_dim)?;
     let k = of_keys(&data.k, spec.head_dim)?;
     let v = of_keys(if work.latent { &data.k } else { &data.v }, spec.v_head_dim)?;
 

@@ -9,7 +9,7 @@ use heedful_conformance::Comparison;
 use super::{check, host_data::HostData, work::AttentionWork};
 use crate::{
     noise::{KvNoise, download},
-    speed::timing::{Timed, unplanned},
+    speed::loaded::{LoadedWorkload, unplanned},
 };
 
 /// K's or V's elements, and any scales.
@@ -20,17 +20,11 @@ pub struct LoadedAttention<D: Backend> {
     data: HostData,
     pub attention: Attention<D>,
     batch: Batch,
-    plans: Option<Plans<D>>,
+    plan: Option<Plan<D>>,
     by_hand: Option<PrefixByHand<D>>,
     layers: Vec<LayerTensors<D>>,
     /// As [`HostData::shared`] gives them.
     shared: [Option<DeviceTensor<D>>; 5],
-}
-
-struct Plans<D: Backend> {
-    own: Plan<D>,
-    /// The plan of a shared prefix that is served by hand, and of the merge.
-    by_hand: Option<(Plan<D>, MergePlan<D>)>,
 }
 
 struct LayerTensors<D: Backend> {
@@ -44,6 +38,7 @@ struct LayerTensors<D: Backend> {
 /// A shared prefix with a plan of its own, and room for its result and that of the other keys.
 struct PrefixByHand<D: Backend> {
     batch: Batch,
+    plans: Option<(Plan<D>, MergePlan<D>)>,
     outs: DeviceTensor<D>,
     lses: DeviceTensor<D>,
 }
@@ -68,7 +63,7 @@ impl<D: Backend> LoadedAttention<D> {
             data,
             attention,
             batch,
-            plans: None,
+            plan: None,
         })
     }
 
@@ -82,38 +77,40 @@ impl<D: Backend> LoadedAttention<D> {
     }
 }
 
-impl<D: Backend> Timed<D> for LoadedAttention<D> {
-    fn device(&self) -> &D {
-        self.attention.runtime().device()
-    }
-
+impl<D: Backend> LoadedWorkload for LoadedAttention<D> {
     fn plan(&mut self) -> Result<()> {
-        self.plans = None;
         let (attention, work) = (&self.attention, &self.work);
-        let by_hand = |prefix: &PrefixByHand<D>| -> Result<_> {
-            Ok((attention.plan(&prefix.batch, Mask::full())?, attention.plan_merge(work.tokens())?))
-        };
-        let by_hand = self.by_hand.as_ref().map(by_hand).transpose()?;
-        self.plans = Some(Plans { own: attention.plan(&self.batch, work.plan_mask())?, by_hand });
+        self.plan = None;
+        if let Some(PrefixByHand { batch, plans, .. }) = &mut self.by_hand {
+            *plans = None;
+            *plans =
+                Some((attention.plan(batch, Mask::full())?, attention.plan_merge(work.tokens())?));
+        }
+        self.plan = Some(attention.plan(&self.batch, work.plan_mask())?);
         Ok(())
     }
 
     fn run_layers(&mut self) -> Result<()> {
-        let plans = self.plans.as_mut().ok_or_else(unplanned)?;
+        let own = self.plan.as_mut().ok_or_else(unplanned)?;
         for LayerTensors { q, k, v, out } in &mut self.layers {
             let inputs = inputs(&self.work, q, k, v.as_ref(), &self.shared)?;
-            let by_hand = self.by_hand.as_mut().zip(plans.by_hand.as_mut());
-            let Some((PrefixByHand { outs, lses, .. }, (prefix, merge))) = by_hand else {
-                plans.own.run(inputs, out.view_mut())?;
+            let Some(PrefixByHand { outs, lses, plans: Some((prefix, merge)), .. }) =
+                &mut self.by_hand
+            else {
+                own.run(inputs, out.view_mut())?;
                 continue;
             };
-            for (state, plan) in [prefix, &mut plans.own].into_iter().enumerate() {
+            for (state, plan) in [prefix, own].into_iter().enumerate() {
                 let outputs = Outputs::new(outs.view_mut().select(0, state)?);
                 plan.run(inputs, outputs.lse(lses.view_mut().select(0, state)?))?;
             }
             merge.merge_states(outs.view(), lses.view(), out.view_mut())?;
         }
         Ok(())
+    }
+
+    fn sync(&self) -> Result<()> {
+        Ok(self.attention.runtime().device().sync()?)
     }
 
     fn compare(&mut self) -> Result<Comparison> {
@@ -173,6 +170,7 @@ impl<D: Backend> PrefixByHand<D> {
         let shape = [2, tokens, spec.q_heads, spec.v_head_dim];
         Ok(Self {
             batch: data.prefix_batch(work),
+            plans: None,
             outs: DeviceTensor::zeros(device, spec.dtype, &shape)?,
             lses: DeviceTensor::zeros(device, DType::F32, &shape[..3])?,
         })

@@ -3,7 +3,7 @@ use serde_json::{Value, json};
 
 use super::LoadedAttention;
 use crate::speed::{
-    timing::Timed,
+    LoadedWorkload,
     workload::{Work, tests::with},
 };
 

@@ -1,12 +1,10 @@
 //! The picture of a sweep: time against the size that has the most values.
 
-use std::collections::HashSet;
-
 use heedful::Result;
+use itertools::Itertools;
 use plotters::prelude::*;
-use strum::VariantArray;
 
-use super::{Axis, Point};
+use super::{Point, Size, batch};
 use crate::{
     picture::{self, Area, BLUE, Drawn, INK, ORANGE, font, span},
     speed::{Measurement, Timing},
@@ -26,6 +24,8 @@ const COLOURS: [RGBColor; 8] = [
 const LABEL_GAP: f64 = 0.07;
 /// A point with a greater spread is drawn hollow, and no line goes to it.
 const MOST_SPREAD: f64 = 0.25;
+/// The one axis whose values have no order.
+const TYPES: &str = "type of K and V";
 
 /// A kind of layer, with every size fixed but that on the x axis.
 struct Line {
@@ -39,21 +39,21 @@ struct Line {
 /// Measurements are matched to points by name. Both axes are logarithmic, so a line's slope is the
 /// power by which time grows.
 pub fn sweep_svg(title: &str, points: &[Point], measurements: &[Measurement]) -> Result<String> {
-    let values = |axis| {
-        HashSet::<_>::from_iter(points.iter().filter_map(|point| point.sizes.word(axis))).len()
-    };
-    // Types have no order, so they take the axis only if no number is swept.
-    let rank = |&axis: &Axis| (values(axis) > 1, axis != Axis::KvTypes, values(axis));
-    let axis = Axis::VARIANTS.iter().copied().rev().max_by_key(rank).unwrap_or(Axis::Keys);
+    let all = points.iter().flat_map(|point| &point.sizes).unique().map(|&size| locate(size).0);
+    let values = all.clone().counts();
+    // Types take the axis only if no number is swept. Of axes that tie, the later is taken.
+    let rank = |&axis: &&str| (values[axis] > 1, axis != TYPES, values[axis]);
+    let axis = all.unique().max_by_key(rank).unwrap_or_default();
 
     let (mut labels, mut lines) = (Vec::new(), Vec::<Line>::new());
-    // A linear layer has no place on an axis of the cache.
-    for point in points.iter().filter(|point| point.sizes.word(axis).is_some()) {
-        let Some(timed) = measurements.iter().find(|one| one.name == point.workload.name()) else {
-            continue;
-        };
-        let name = format!("{}, {}", point.kind, point.sizes.words(Some(axis)).join(", "));
-        let place = (place(point, axis, &mut labels), timed.timing);
+    for point in points {
+        // A linear layer has no place on an axis of the cache.
+        let along = point.sizes.iter().find(|&&size| locate(size).0 == axis);
+        let timed = measurements.iter().find(|one| one.name == point.workload.name());
+        let Some((size, timed)) = along.zip(timed) else { continue };
+        let others = point.sizes.iter().filter(|&other| other != size).join(", ");
+        let name = format!("{}, {others}", point.kind);
+        let place = (place(point, *size, &mut labels), timed.timing);
         match lines.iter_mut().find(|line| line.name == name) {
             Some(line) => line.points.push(place),
             None => lines.push(Line { name, points: vec![place] }),
@@ -69,19 +69,27 @@ pub fn sweep_svg(title: &str, points: &[Point], measurements: &[Measurement]) ->
     })
 }
 
-/// Where a point lies on the x axis. A new place is added to `labels`.
-fn place(point: &Point, axis: Axis, labels: &mut Vec<(f64, String)>) -> f64 {
-    let sizes = point.sizes;
-    let number = match axis {
-        Axis::Keys => Some(sizes.keys),
-        Axis::NewTokens => Some(sizes.new_tokens.unwrap_or(sizes.keys)),
-        Axis::BatchSize => Some(sizes.batch_size),
-        Axis::HeadDim => sizes.head_dim,
-        Axis::PageSize => sizes.page_size,
-        Axis::Threads => sizes.threads,
-        Axis::KvTypes => None,
-    };
-    let label = number.map(|number| number.to_string()).or(sizes.word(axis)).unwrap_or_default();
+/// The name of a size's axis, and the number that it has there by itself.
+fn locate(size: Size) -> (&'static str, Option<usize>) {
+    let (tokens, pages) = ("new tokens in a sequence", "keys in a page, or 0 for no cache");
+    match size {
+        Size::Keys(keys) => ("keys in a sequence", Some(keys)),
+        Size::NewTokens(count) => (tokens, Some(count)),
+        Size::AllNew => (tokens, None),
+        Size::BatchSize(seqs) => ("batch size", Some(seqs)),
+        Size::HeadDim(dim) => ("head size", Some(dim)),
+        Size::PageSize(keys) => (pages, Some(keys)),
+        Size::NoCache => (pages, Some(0)),
+        Size::Threads(count) => ("threads", Some(count)),
+        Size::KvTypes(_) => (TYPES, None),
+    }
+}
+
+/// Where a point lies on the axis of one of its sizes. A new place is added to `labels`.
+fn place(point: &Point, size: Size, labels: &mut Vec<(f64, String)>) -> f64 {
+    let (_, [tokens, _]) = batch(&point.sizes);
+    let number = if size == Size::AllNew { Some(tokens) } else { locate(size).1 };
+    let label = number.map_or(size.to_string(), |number| number.to_string());
     if let Some(&(place, _)) = labels.iter().find(|(_, known)| *known == label) {
         return place;
     }
@@ -92,7 +100,7 @@ fn place(point: &Point, axis: Axis, labels: &mut Vec<(f64, String)>) -> f64 {
 
 fn draw_chart(
     area: &Area<'_>,
-    axis: Axis,
+    axis: &str,
     mut labels: Vec<(f64, String)>,
     lines: &[Line],
 ) -> Drawn {
@@ -106,23 +114,14 @@ fn draw_chart(
         nearest.map_or(String::new(), |(_, label)| label.clone())
     };
 
-    let x_name = match axis {
-        Axis::Keys => "keys in a sequence",
-        Axis::NewTokens => "new tokens in a sequence",
-        Axis::BatchSize => "batch size",
-        Axis::HeadDim => "head size",
-        Axis::PageSize => "keys in a page, or 0 for no cache",
-        Axis::Threads => "threads",
-        Axis::KvTypes => "type of K and V",
-    };
     let x_ticks = labels.iter().map(|label| label.0).collect();
-    let mut chart = picture::log_chart(area, [x_name, "ms a layer"], [xs, ys], x_ticks, &label)?;
+    let mut chart = picture::log_chart(area, [axis, "ms a layer"], [xs, ys], x_ticks, &label)?;
     for (index, line) in lines.iter().enumerate() {
         let (stroke, marker) = style(index);
         let place = |&(x, timing): &(f64, Timing)| (x, timing.median_ms);
         let is_steady = |point: &(f64, Timing)| point.1.spread.is_some_and(|it| it <= MOST_SPREAD);
         // Nothing lies between two types.
-        for run in line.points.split(|point| !is_steady(point)).filter(|_| axis != Axis::KvTypes) {
+        for run in line.points.split(|point| !is_steady(point)).filter(|_| axis != TYPES) {
             chart.draw_series(LineSeries::new(run.iter().map(place), stroke))?;
         }
         let thin = stroke.stroke_width(1);

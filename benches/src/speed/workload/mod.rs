@@ -7,10 +7,21 @@ pub(super) mod tests;
 
 use std::path::Path;
 
-use heedful::{AnySpec, Bucket, Mask, Result, Spec, ensure};
+use heedful::{
+    AnySpec, Attention, Backend, Bucket, Mask, Result, Runtime, Spec, ensure, hal::DeviceKind,
+};
 use serde::{Deserialize, Serialize};
 
-use super::{attention::AttentionWork, linear::LinearWork, sizes};
+use super::{
+    LoadedWorkload,
+    attention::{AttentionWork, LoadedAttention},
+    host_memory,
+    linear::{LinearWork, LoadedLinear},
+    sizes,
+};
+
+/// Room for threads' stacks, plans and the like.
+const SPARE_BYTES: u128 = 32 << 20;
 
 /// The layers and sequences of one step, checked and of a size that can be timed.
 ///
@@ -122,9 +133,28 @@ impl Workload {
         either!(self, work => work.case()?.write(path))
     }
 
-    /// The memory of the step's tensors, and what the host needs besides to make and check them.
-    pub(super) fn memory(&self) -> [u128; 2] {
-        either!(self, work => [work.tensor_bytes(), work.host_bytes()])
+    /// Refuses a workload that the device cannot serve or hold, without allocating for it.
+    pub fn admit<D: Backend>(&self, runtime: &Runtime<D>) -> Result<()> {
+        Attention::new(runtime, self.spec())?;
+        let on_host = runtime.device().info().kind != DeviceKind::Accelerator;
+        let [tensors, host] = either!(self, work => [work.tensor_bytes(), work.host_bytes()]);
+        let needed = if on_host { tensors } else { 0 } + host + SPARE_BYTES;
+        let available = host_memory::available_bytes().map_or(u128::MAX, u128::from);
+        ensure!(
+            needed <= available,
+            "the step takes {needed} bytes of memory, but only {available} are free: use fewer \
+             layers or shorter seqs"
+        );
+        Ok(())
+    }
+
+    /// Allocates and fills the tensors, and compiles the programs.
+    pub fn load<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Box<dyn LoadedWorkload>> {
+        self.admit(runtime)?;
+        Ok(match &self.work {
+            Work::Attention(work) => Box::new(LoadedAttention::new(runtime, work)?),
+            Work::Linear(work) => Box::new(LoadedLinear::new(runtime, work)?),
+        })
     }
 
     fn seqs(&self) -> &[[usize; 2]] {

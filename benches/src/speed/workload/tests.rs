@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::{file::parse, *};
 
 /// One decode of 4 heads over 2, of size 8, in f16 on 9 keys, with these changes.
-pub fn with(changes: Value) -> Result<Workload, String> {
+pub fn with(changes: Value) -> Result<Workload> {
     let mut fields = json!({
         "name": "w", "q_heads": 4, "kv_heads": 2, "head_dim": 8, "dtype": "f16", "seqs": [[1, 9]]
     });
@@ -83,7 +83,7 @@ fn a_bad_value_is_named() {
         (json!({"seqs": [[1, 1 << 24]], "layers": 4096}), "the size of the tensors"),
         (json!({"seqs": [[1 << 20, 1 << 20]]}), "the number of scores"),
     ] {
-        let message = with(changes).unwrap_err();
+        let message = with(changes).unwrap_err().to_string();
         assert!(message.contains(named), "{message}");
     }
 }

@@ -2,7 +2,6 @@
 
 use std::{collections::HashSet, fs, path::Path};
 
-use comfy_table::Cell;
 use heedful::Error;
 use heedful_benches::speed::Workload;
 
@@ -17,8 +16,7 @@ pub fn print<'a>(
         destination::check_folder(folder)?;
         fs::create_dir_all(folder).map_err(|error| Error::file(folder, error))?;
     }
-    let (header, mut taken, mut rows) =
-        (["name", "case", "operations", "bytes"], HashSet::new(), Vec::new());
+    let (mut taken, mut rows) = (HashSet::new(), Vec::new());
     for workload in workloads {
         let mut fields = workload.fields();
         fields.insert("operations".into(), workload.operations().into());
@@ -29,16 +27,8 @@ pub fn print<'a>(
             workload.save_case(&path)?;
             fields.insert("case".into(), path.display().to_string().into());
         }
-        if options.json {
-            output::json(&fields.into());
-        } else {
-            let text =
-                |name| fields.get(name).map(|it| it.as_str().map_or(it.to_string(), String::from));
-            rows.push(header.map(|name| Cell::new(text(name).unwrap_or("-".into()))).into());
-        }
+        rows.push(fields.into());
     }
-    if !options.json {
-        output::table(&header, 2, rows);
-    }
+    output::records(options.json, &["name", "case", "operations", "bytes"], 2, &rows);
     Ok(())
 }

@@ -4,29 +4,25 @@ mod dry_run;
 mod report;
 mod sweep;
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    path::PathBuf,
-    time::Duration,
-};
+use std::{collections::BTreeSet, path::PathBuf, time::Duration};
 
-use heedful::{AnySpec, Device, Error, Runtime, backend::Tiles, dynamic::AnyDevice};
+use heedful::{AnySpec, Device, Error, backend::Tiles};
 use heedful_benches::speed::{
-    Baseline, Ceilings, LoadedWorkload, Measurement, Verdict, Workload, disable_huge_pages,
-    measure_in_turns, roofline_svg, sweep_svg,
+    Baseline, Ceilings, Measurement, Size, Verdict, Workload, disable_huge_pages, measure_in_turns,
 };
+use itertools::Itertools;
 
 use self::{report::Report, sweep::Swept};
 use crate::{
     Options, destination, device,
     failure::{Failure, Outcome, Status, refuse},
-    output,
+    model, output,
 };
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A JSON list of workloads [default: the built-in ones]
-    #[arg(value_name = "WORKLOADS.json", conflicts_with = "sweep")]
+    #[arg(value_name = "WORKLOADS.json", conflicts_with_all = ["model_flags", "sweep"])]
     workloads: Option<PathBuf>,
     /// Time just this workload, and the one that it is beside; may be repeated
     #[arg(long, value_name = "NAME")]
@@ -62,6 +58,8 @@ pub struct Args {
     #[arg(long, value_name = "DIR", conflicts_with_all = ["csv", "plot", "baseline"])]
     save_cases: Option<PathBuf>,
     #[command(flatten)]
+    model: model::Args,
+    #[command(flatten)]
     sweep: sweep::Args,
 }
 
@@ -69,30 +67,36 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     if args.csv && options.json {
         return refuse("--csv and --json both take stdout: give one");
     }
-    let swept = args.sweep.points(&options.threads)?;
-    let listed = match (&swept, &args.workloads) {
-        (Some(_), _) => Vec::new(),
+    let swept = args.sweep.points(&args.model, &options.threads)?;
+    let workloads = match (&swept, &args.workloads) {
+        (Some(swept), _) => swept.points.iter().map(|point| point.workload.clone()).collect(),
         (None, Some(path)) => Workload::read_all(path)?,
         (None, None) => Workload::standard(),
     };
-    let runs = by_threads(&listed, swept.as_ref(), &args.only, &options.threads)?;
-    if args.dry_run || args.save_cases.is_some() {
-        let is_named =
-            |it: &&Workload| args.only.is_empty() || args.only.iter().any(|name| name == it.name());
-        let workloads = runs[0].groups.iter().flatten().filter(is_named);
-        return dry_run::print(workloads, args.save_cases.as_deref(), options);
+    let names = workloads.iter().map(Workload::name).collect_vec();
+    if let Some(unknown) = args.only.iter().find(|name| !names.contains(&name.as_str())) {
+        return refuse(format!("--only is {unknown:?}, but must be one of {}", names.join(", ")));
     }
+    let is_wanted =
+        |it: &Workload| args.only.is_empty() || args.only.iter().any(|name| name == it.name());
+    if args.dry_run || args.save_cases.is_some() {
+        let wanted = workloads.iter().filter(|workload| is_wanted(workload));
+        return dry_run::print(wanted, args.save_cases.as_deref(), options);
+    }
+
+    let runs = by_threads(in_groups(&workloads, is_wanted), swept.as_ref(), &options.threads);
     if runs.len() > 1 && swept.is_none() && args.plot.is_some() {
         return refuse("a roofline is for one number of threads: to plot several, sweep a --model");
     }
     let baseline = args.baseline.as_deref().map(Baseline::read).transpose()?;
-    let inputs = [&args.workloads, &args.sweep.model, &args.baseline, &options.tuning];
-    destination::check(args.plot.as_deref(), &inputs)?;
+    let inputs = [&args.workloads, &args.model.model, &args.baseline, &options.tuning];
+    destination::check(&[&args.plot], &inputs)?;
     if args.no_huge_pages {
         let refused = |why| Failure::new(Status::Unavailable, format!("--no-huge-pages: {why}"));
         disable_huge_pages().map_err(refused)?;
     }
-    Bench { args: &args, baseline, swept }.run(&runs, options)
+    let timed = runs.iter().flat_map(|run| &run.groups).flatten();
+    time(&runs, Report::new(&args, options, baseline.as_ref(), swept.as_ref(), timed))
 }
 
 /// What is timed on one number of threads.
@@ -101,134 +105,82 @@ struct Run {
     groups: Vec<Vec<Workload>>,
 }
 
-fn by_threads(
-    listed: &[Workload],
-    swept: Option<&Swept>,
-    only: &[String],
-    threads: &[u16],
-) -> Outcome<Vec<Run>> {
-    let points = swept.map_or(&[][..], |swept| &swept.points);
-    let all =
-        Vec::from_iter(listed.iter().chain(points.iter().map(|point| &point.workload)).cloned());
-    let groups = Vec::from_iter(
-        select(&all, only)?.into_iter().map(|group| Vec::from_iter(group.into_iter().cloned())),
-    );
+fn by_threads(groups: Vec<Vec<Workload>>, swept: Option<&Swept>, threads: &[u16]) -> Vec<Run> {
     if threads.len() <= 1 {
-        return Ok(vec![Run { threads: threads.first().copied(), groups }]);
+        return vec![Run { threads: threads.first().copied(), groups }];
     }
-    let run = |count: u16| {
-        let own =
-            |workload: &Workload| match points.iter().find(|point| point.workload == *workload) {
-                Some(point) => (point.threads() == Some(count.into())).then(|| workload.clone()),
-                None => Some(workload.with_suffix(&format!(", threads {count}"))),
-            };
-        Run {
-            threads: Some(count),
-            groups: groups.iter().filter_map(|group| group.iter().map(own).collect()).collect(),
-        }
+    let run = |&count: &u16| {
+        let own = |workload: &Workload| match swept.and_then(|swept| swept.point_of(workload)) {
+            Some(point) => {
+                point.sizes.contains(&Size::Threads(count.into())).then(|| workload.clone())
+            }
+            None => Some(workload.with_suffix(&format!(", threads {count}"))),
+        };
+        let groups = groups.iter().filter_map(|group| group.iter().map(own).collect());
+        Run { threads: Some(count), groups: groups.collect() }
     };
-    Ok(BTreeSet::from_iter(threads.iter().copied()).into_iter().map(run).collect())
+    BTreeSet::from_iter(threads).into_iter().map(run).collect()
 }
 
 /// The workloads to time, in groups that take turns. The others in a group are beside its first.
-fn select<'a>(workloads: &'a [Workload], only: &[String]) -> Outcome<Vec<Vec<&'a Workload>>> {
-    let names: Vec<_> = workloads.iter().map(Workload::name).collect();
-    if let Some(unknown) = only.iter().find(|name| !names.contains(&name.as_str())) {
-        return refuse(format!("--only is {unknown:?}, but must be one of {}", names.join(", ")));
-    }
-    let is_wanted = |one: &&Workload| only.is_empty() || only.iter().any(|name| name == one.name());
-    let mut beside = HashMap::<_, Vec<_>>::new();
-    for workload in workloads.iter().filter(is_wanted) {
-        beside.entry(workload.beside()).or_default().push(workload);
-    }
-    let group = |first: &'a Workload| {
+fn in_groups(workloads: &[Workload], is_wanted: impl Fn(&Workload) -> bool) -> Vec<Vec<Workload>> {
+    let wanted = workloads.iter().filter(|workload| is_wanted(workload));
+    let mut beside = wanted.map(|workload| (workload.beside(), workload.clone())).into_group_map();
+    let firsts = workloads.iter().filter(|workload| workload.beside().is_none());
+    let groups = firsts.filter_map(|first| {
         let others = beside.remove(&Some(first.name())).unwrap_or_default();
-        (is_wanted(&first) || !others.is_empty()).then(|| [vec![first], others].concat())
+        (is_wanted(first) || !others.is_empty()).then(|| [vec![first.clone()], others].concat())
+    });
+    groups.collect()
+}
+
+fn time<'a>(runs: &'a [Run], mut report: Report<'a>) -> Outcome {
+    let Report { args, options, baseline, .. } = report;
+    let mut failures = Vec::new();
+    let file =
+        args.workloads.as_ref().map_or(String::new(), |path| format!("{}: ", path.display()));
+    let blame = |workload: &Workload, error| {
+        Failure::about(format_args!("{file}workload {:?}", workload.name()), error)
     };
-    Ok(workloads.iter().filter(|workload| workload.beside().is_none()).filter_map(group).collect())
-}
-
-struct Bench<'a> {
-    args: &'a Args,
-    baseline: Option<Baseline>,
-    swept: Option<Swept>,
-}
-
-impl Bench<'_> {
-    fn run(&self, runs: &[Run], options: &Options) -> Outcome {
-        let workloads = runs.iter().flat_map(|run| &run.groups).flatten();
-        let (mut report, mut failures) = (Report::new(self, options, workloads), Vec::new());
-        for Run { threads, groups } in runs {
-            let runtime = device::open_on(*threads, options)?;
-            for workload in groups.iter().flatten() {
-                if let Err(error @ Error::Invalid(_)) = LoadedWorkload::admit(&runtime, workload) {
-                    return Err(self.blame(workload, error));
-                }
-            }
-            let ceilings = match self.args.ceilings {
-                None if !self.args.no_ceilings => Ceilings::measure(runtime.device())?,
-                given => given,
-            };
-            report.begin(runtime.device().info(), ceilings);
-            let bar = output::progress("bench", groups.len() as u64);
-            for group in bar.wrap_iter(groups.iter()) {
-                bar.set_message(group[0].name().to_owned());
-                for (workload, measured) in group.iter().zip(self.measure(&runtime, group)) {
-                    let is_tuned = matches!(workload.spec(), AnySpec::Attention(spec)
-                        if runtime.tuning().tiles(runtime.device(), &spec) != Tiles::default());
-                    match measured {
-                        Ok(timed) => bar.suspend(|| report.add(workload, timed, is_tuned)),
-                        Err(error) => failures.push(self.blame(workload, error)),
-                    }
-                }
-                output::check()?;
+    let has_changed = |one: &Measurement| {
+        let change = baseline.and_then(|saved| saved.compare(one));
+        change.is_some_and(|change| change.verdict != Verdict::Noise)
+    };
+    for Run { threads, groups } in runs {
+        let runtime = device::open_on(*threads, options)?;
+        for workload in groups.iter().flatten() {
+            if let Err(error @ Error::Invalid(_)) = workload.admit(&runtime) {
+                return Err(blame(workload, error));
             }
         }
-        report.finish();
-
-        failures.extend(self.plot(&report).err());
-        if self.args.fail_if_slower {
-            failures.extend(report.not_cleared().map(|why| Failure::new(Status::WrongResult, why)));
-        }
-        let messages: Vec<_> = failures.iter().map(|failure| failure.message.as_str()).collect();
-        let gravest = failures.iter().map(|failure| failure.status).min();
-        gravest.map_or(Ok(()), |status| Err(Failure::new(status, messages.join("\nerror: "))))
-    }
-
-    /// A passing load can slow one whole run, so an apparent change is measured afresh.
-    fn measure(
-        &self,
-        runtime: &Runtime<AnyDevice>,
-        group: &[Workload],
-    ) -> Vec<heedful::Result<Measurement>> {
-        let measure = || measure_in_turns(runtime, &Vec::from_iter(group), self.args.seconds);
-        let has_changed = |one: &Measurement| {
-            let change = self.baseline.as_ref().and_then(|saved| saved.compare(one));
-            change.is_some_and(|change| change.verdict != Verdict::Noise)
+        let ceilings = match args.ceilings {
+            None if !args.no_ceilings => Ceilings::measure(runtime.device())?,
+            given => given,
         };
-        let first = measure();
-        if first.iter().flatten().any(has_changed) { measure() } else { first }
-    }
-
-    fn plot(&self, report: &Report<'_>) -> Outcome {
-        let (measurements, (machine, ceilings)) = (report.measurements(), report.last_setup());
-        let Some(path) = self.args.plot.as_deref().filter(|_| !measurements.is_empty()) else {
-            return Ok(());
-        };
-        let svg = match &self.swept {
-            Some(Swept { model, points }) => {
-                sweep_svg(&format!("{model}\n{machine}"), points, &measurements)?
+        report.begin(runtime.device().info(), ceilings);
+        let bar = output::progress("bench", groups.len() as u64);
+        for group in bar.wrap_iter(groups.iter()) {
+            bar.set_message(group[0].name().to_owned());
+            let mut measured = measure_in_turns(&runtime, group, args.seconds);
+            // A passing load can slow one whole run, so an apparent change is measured afresh.
+            if measured.iter().flatten().any(has_changed) {
+                measured = measure_in_turns(&runtime, group, args.seconds);
             }
-            None => roofline_svg(&machine, &measurements, ceilings.as_ref())?,
-        };
-        Ok(heedful::write_atomically(path, svg.as_bytes())?)
+            for (workload, measured) in group.iter().zip(measured) {
+                let is_tuned = matches!(workload.spec(), AnySpec::Attention(spec)
+                    if runtime.tuning().tiles(runtime.device(), &spec) != Tiles::default());
+                match measured {
+                    Ok(timed) => bar.suspend(|| report.add(workload, timed, is_tuned)),
+                    Err(error) => failures.push(blame(workload, error)),
+                }
+            }
+            output::check()?;
+        }
     }
-
-    fn blame(&self, workload: &Workload, error: Error) -> Failure {
-        let file = self.args.workloads.as_ref().map(|path| format!("{}: ", path.display()));
-        let (file, name) = (file.unwrap_or_default(), workload.name());
-        Failure::about(format_args!("{file}workload {name:?}"), error)
-    }
+    failures.extend(report.finish());
+    let messages = failures.iter().map(|failure| &failure.message).join("\nerror: ");
+    let gravest = failures.iter().map(|failure| failure.status).min();
+    gravest.map_or(Ok(()), |status| Err(Failure::new(status, messages)))
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {

@@ -1,34 +1,25 @@
 //! The flags with which `heedful bench` sweeps a model.
 
-use std::path::PathBuf;
-
 use heedful::{
     DType, KvTypes, Mask, Spec,
     model::{Layer, Model},
 };
-use heedful_benches::speed::{Point, Sweep};
+use heedful_benches::speed::{Point, Size, Workload, sweep};
 
-use crate::{
-    failure::Outcome,
-    model::{self, Form},
-};
+use crate::{failure::Outcome, model};
 
 #[derive(clap::Args, Default, PartialEq)]
 #[group(id = "sweep")]
-#[command(next_help_heading = "Sweeping a model (a LIST has commas)")]
+#[command(
+    next_help_heading = "Sweeping --model, or else 32 heads over 8, of 128, in f16 (a LIST has commas)"
+)]
 pub struct Args {
-    /// Time every kind of this model's layers [default: 32 heads over 8, of 128, in f16]
-    #[arg(long, value_name = "CONFIG.json")]
-    pub model: Option<PathBuf>,
-    /// Read a config of an unknown model_type by the rules of this one, such as llama
-    #[arg(long, value_name = "MODEL_TYPE", requires = "model")]
-    family: Option<String>,
     /// Keys in each sequence, the new ones included [default: 1024]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_size)]
     keys: Vec<usize>,
     /// New tokens in each sequence, or `all` for a whole prefill [default: 1; all for an encoder]
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = parse_new_tokens)]
-    new_tokens: Vec<NewTokens>,
+    new_tokens: Vec<Size>,
     /// Sequences in a step [default: 1]
     #[arg(long, alias = "batch", value_name = "LIST", value_delimiter = ',', value_parser = parse_size)]
     batch_size: Vec<usize>,
@@ -38,18 +29,9 @@ pub struct Args {
     /// Types of the cache, such as f16,q8_0,q8_0/q4_0 [default: the model's type]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     kv_dtype: Vec<KvTypes>,
-    /// The type that the model runs in [default: the config's]
-    #[arg(long, value_name = "TYPE")]
-    dtype: Option<DType>,
     /// Keys in a page of the cache; 0 for no cache [default: 16, or 0 for an encoder]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     page_size: Vec<usize>,
-    /// Use the latent form of a model such as DeepSeek's, as engines do in decode
-    #[arg(long)]
-    latent: bool,
-    /// Leave out a hybrid's linear layers
-    #[arg(long, requires = "model")]
-    softmax_only: bool,
 }
 
 /// The points of a sweep, and the model that they are of.
@@ -58,57 +40,63 @@ pub struct Swept {
     pub points: Vec<Point>,
 }
 
-/// `None` is as many as there are keys.
-type NewTokens = Option<usize>;
+impl Swept {
+    pub fn point_of(&self, workload: &Workload) -> Option<&Point> {
+        self.points.iter().find(|point| point.workload.name() == workload.name())
+    }
+}
 
 impl Args {
-    /// What to time, unless none of these flags is given.
-    pub fn points(&self, threads: &[u16]) -> Outcome<Option<Swept>> {
-        if *self == Self::default() {
+    /// What to time, unless no flag of a sweep or a model is given.
+    pub fn points(&self, flags: &model::Args, threads: &[u16]) -> Outcome<Option<Swept>> {
+        if *self == Self::default() && *flags == model::Args::default() {
             return Ok(None);
         }
-        let model = match &self.model {
-            Some(path) => model::read(path, self.family.as_deref())?,
-            None => {
-                Model::new([Layer::new(Spec::new(32, 8, 128, DType::F16), Mask::causal()); 32])?
-            }
-        };
-        // One value is no axis, so it stays out of the names, by which baselines are matched.
-        let axis = |sizes: Vec<usize>| if sizes.len() > 1 { sizes } else { Vec::new() };
-        let sweep = Sweep {
-            keys: self.keys.clone(),
-            new_tokens: self.new_tokens.clone(),
-            batch_sizes: self.batch_size.clone(),
-            head_dims: self.head_dim.clone(),
-            kv_types: self.kv_dtype.clone(),
-            page_sizes: axis(self.page_size.clone()),
-            threads: axis(threads.iter().map(|&count| count.into()).collect()),
-        };
-        let Self { latent, softmax_only, dtype, .. } = *self;
-        let page_size = self.page_size.first().copied();
-        let served =
-            Form { latent, softmax_only, dtype, page_size, kv_dtype: None }.apply(&model)?;
-        Ok(Some(Swept { model: self.name(&served), points: sweep.points(&served)? }))
-    }
+        let usual = [Layer::new(Spec::new(32, 8, 128, DType::F16), Mask::causal()); 32];
+        let model = flags.read()?.map_or_else(|| Model::new(usual), Ok)?;
+        let model = flags.serve(&model, None, self.page_size.first().copied())?;
 
-    /// The config's file, or its folder if the file has the usual name, with the model's types.
-    fn name(&self, model: &Model) -> String {
-        let dtype = model.layers()[0].spec.dtype;
-        let Some(path) = &self.model else { return format!("32 heads over 8, of 128, in {dtype}") };
-        let path = std::path::absolute(path).unwrap_or_default();
-        let path = path.parent().filter(|_| path.ends_with("config.json")).unwrap_or(&path);
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let (name, kind) =
-            (name.trim_end_matches(".json"), model.model_type().unwrap_or("no type"));
-        format!("{name} ({kind}) in {dtype}")
+        // One value is no axis, so it stays out of the names, by which baselines are matched.
+        let if_several = |sizes: Vec<Size>| if sizes.len() > 1 { sizes } else { Vec::new() };
+        let or = |sizes: Vec<Size>, usual| if sizes.is_empty() { vec![usual] } else { sizes };
+        let pages = |keys| if keys == 0 { Size::NoCache } else { Size::PageSize(keys) };
+        let axes = [
+            axis(&self.kv_dtype, Size::KvTypes),
+            if_several(axis(threads, |count| Size::Threads(count.into()))),
+            if_several(axis(&self.page_size, pages)),
+            axis(&self.head_dim, Size::HeadDim),
+            or(axis(&self.batch_size, Size::BatchSize), Size::BatchSize(1)),
+            or(
+                self.new_tokens.clone(),
+                if model.is_encoder() { Size::AllNew } else { Size::NewTokens(1) },
+            ),
+            or(axis(&self.keys, Size::Keys), Size::Keys(1024)),
+        ];
+        Ok(Some(Swept { model: name(flags, &model), points: sweep(&model, &axes)? }))
     }
+}
+
+fn axis<T: Copy>(values: &[T], size: fn(T) -> Size) -> Vec<Size> {
+    values.iter().copied().map(size).collect()
+}
+
+/// The config's file, or its folder if the file has the usual name, with the model's types.
+fn name(flags: &model::Args, model: &Model) -> String {
+    let dtype = model.layers()[0].spec.dtype;
+    let Some(path) = &flags.model else { return format!("32 heads over 8, of 128, in {dtype}") };
+    let path = std::path::absolute(path).unwrap_or_default();
+    let path = path.parent().filter(|_| path.ends_with("config.json")).unwrap_or(&path);
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let (name, kind) = (name.trim_end_matches(".json"), model.model_type().unwrap_or("no type"));
+    format!("{name} ({kind}) in {dtype}")
 }
 
 fn parse_size(text: &str) -> Result<usize, &'static str> {
     crate::at_least_one(text.trim()).map(usize::from)
 }
 
-fn parse_new_tokens(text: &str) -> Result<NewTokens, &'static str> {
-    let count = (text.trim() != "all").then(|| parse_size(text));
-    count.transpose().map_err(|_| "must be a whole number, at least 1, or `all`")
+fn parse_new_tokens(text: &str) -> Result<Size, &'static str> {
+    let size =
+        if text.trim() == "all" { Ok(Size::AllNew) } else { parse_size(text).map(Size::NewTokens) };
+    size.map_err(|_| "must be a whole number, at least 1, or `all`")
 }

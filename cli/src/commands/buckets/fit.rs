@@ -1,11 +1,11 @@
 //! `heedful buckets --fit`, for a whole set.
 
-use comfy_table::Cell;
-use heedful::{Bucket, bucket::write_gaudi_file};
+use heedful::{Bucket, bucket::write_gaudi_file, write_atomically};
 use heedful_benches::replay::{Buckets, Grid, Report, Traffic};
+use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::{Args, is_json, spaced};
+use super::{Args, is_json};
 use crate::{Options, commands::replay::padding, engine::Engine, failure::Outcome, output};
 
 const DECODE_COUNT: usize = 4;
@@ -25,7 +25,8 @@ pub fn run(args: &Args, options: &Options) -> Outcome {
     if args.out.as_deref().is_some_and(|path| !is_json(path)) {
         output::note("warning: `replay --buckets` takes a file for a set only if it ends in .json");
     }
-    let Engine { model, requests, settings } = args.engine.read(args.fit.as_deref())?;
+    let Engine { model, requests, settings } =
+        args.engine.read(&args.model, args.fit.as_deref())?;
     if args.gaudi_out.is_some() && !settings.dense {
         output::note("warning: keys are fitted only with --dense, and vllm-gaudi pays for them");
     }
@@ -43,13 +44,9 @@ pub fn run(args: &Args, options: &Options) -> Outcome {
         }
         None => {
             let fit = traffic.fit_ladders(count, decodes)?;
-            let doubling =
-                (0..).map(|power| 1 << power).take_while(|&k| k <= MOST_TRIED.max(2 * count));
-            (
-                fit,
-                doubling.map_while(|count| traffic.fit_ladders(count, decodes).ok()).collect(),
-                None,
-            )
+            let doubling = (0..=MOST_TRIED.max(2 * count).ilog2()).map(|power| 1 << power);
+            let others = doubling.map_while(|count| traffic.fit_ladders(count, decodes).ok());
+            (fit, others.collect(), None)
         }
     };
     by_size.insert(0, fit.clone());
@@ -69,7 +66,8 @@ pub fn run(args: &Args, options: &Options) -> Outcome {
             output::note(format_args!("note: {}: {note}", path.display()));
         }
     }
-    Ok(args.plot.as_ref().map_or(Ok(()), |path| traffic.plot(path, &found.fit))?)
+    let plot = |path| write_atomically(path, traffic.svg(&found.fit)?.as_bytes());
+    Ok(args.plot.as_deref().map_or(Ok(()), plot)?)
 }
 
 fn size(report: &Report) -> usize {
@@ -103,9 +101,9 @@ impl Found {
     fn print(&self) {
         let Self { fit, by_size, usual, held_out } = self;
         let Bucket { seqs, tokens, keys, .. } = fit.bucket_set.limits();
-        output::line(format_args!("merged rows: {} tokens", spaced(&fit.row_lengths())));
+        output::line(format_args!("merged rows: {} tokens", fit.row_lengths().iter().join(" ")));
         if fit.decode_tokens > 0 {
-            output::line(format_args!("decode: {} sequences", spaced(&fit.decode_sizes())));
+            output::line(format!("decode: {} sequences", fit.decode_sizes().iter().join(" ")));
         }
         output::line(format_args!("padding: {}", padding(fit)));
         output::line(format_args!(
@@ -117,7 +115,7 @@ impl Found {
             let shares = [report.padding(), report.decode_padding(), report.key_padding()];
             let cells = [name.into(), size(report).to_string(), format!("{:.0}", report.cost())];
             let shares = shares.map(|share| format!("{:.1}%", 100.0 * share));
-            cells.into_iter().chain(shares).map(Cell::new).collect()
+            cells.into_iter().chain(shares)
         };
         let fitted =
             by_size.iter().map(|it| row(it, if size(it) == size(fit) { "this" } else { "" }));

@@ -5,17 +5,18 @@ mod fit;
 
 use std::path::{Path, PathBuf};
 
-use comfy_table::Cell;
 use heedful::{
-    Bucket,
     bucket::{BucketSet, Ladder, read_gaudi_file},
+    write_atomically,
 };
-use heedful_benches::{replay::plot_ladder, trace::Trace};
+use heedful_benches::{replay::ladder_svg, trace::Trace};
+use itertools::Itertools;
 use serde_json::json;
 
-use crate::{Options, destination, engine, failure::Outcome, output};
+use crate::{Options, destination, engine, failure::Outcome, model, output};
 
 #[derive(clap::Args)]
+#[command(mut_group("model_flags", |group| group.conflicts_with_all(["ladder", "file"])))]
 #[command(mut_group("engine", |group| group.conflicts_with_all(["ladder", "file"])))]
 #[command(group(clap::ArgGroup::new("source").required(true).args(["ladder", "fit", "file"])))]
 #[command(group(clap::ArgGroup::new("size").args(["count", "max_buckets"])))]
@@ -59,15 +60,18 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 128, conflicts_with = "ladder")]
     block_size: usize,
     #[command(flatten)]
+    model: model::Args,
+    #[command(flatten)]
     engine: engine::Args,
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
-    let inputs = [&args.fit, &args.trace, &args.engine.model];
-    destination::check_all(&[&args.plot, &args.out, &args.gaudi_out], &inputs)?;
+    let inputs = [&args.fit, &args.trace, &args.model.model];
+    destination::check(&[&args.plot, &args.out, &args.gaudi_out], &inputs)?;
     let is_saved = args.out.is_some() || args.gaudi_out.is_some();
     let is_sized = args.decode_count.or(args.max_buckets).is_some();
-    if is_saved || is_sized || args.engine != engine::Args::default() {
+    let is_served = args.engine != Default::default() || args.model != Default::default();
+    if is_saved || is_sized || is_served {
         return fit::run(&args, options);
     }
     if let Some(path) = &args.file {
@@ -75,7 +79,8 @@ pub fn run(args: Args, options: &Options) -> Outcome {
             Some(set) => set.buckets().to_vec(),
             None => read_gaudi_file(path, args.block_size)?,
         };
-        print_buckets(&buckets, options);
+        let rows = buckets.iter().map(|bucket| json!(bucket)).collect_vec();
+        output::records(options.json, &["seqs", "tokens", "query_len", "keys"], 0, &rows);
         return Ok(());
     }
 
@@ -92,7 +97,7 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     let padding = (!lengths.is_empty()).then(|| ladder.padding(lengths.iter().copied()));
     let padding = padding.transpose()?;
     if let Some(path) = &args.plot {
-        plot_ladder(path, &ladder, &lengths)?;
+        write_atomically(path, ladder_svg(&ladder, &lengths)?.as_bytes())?;
     }
 
     match (options.json, padding) {
@@ -100,14 +105,10 @@ pub fn run(args: Args, options: &Options) -> Outcome {
         (true, Some(padding)) => {
             output::json(&json!({ "values": ladder.values(), "padding": padding }));
         }
-        (false, None) => output::line(spaced(ladder.values())),
+        (false, None) => output::line(ladder.values().iter().join(" ")),
         (false, Some(padding)) => print_fit(&ladder, &lengths, padding),
     }
     Ok(())
-}
-
-fn spaced(sizes: &[usize]) -> String {
-    Vec::from_iter(sizes.iter().map(usize::to_string)).join(" ")
 }
 
 fn is_json(path: &Path) -> bool {
@@ -124,16 +125,7 @@ fn print_fit(ladder: &Ladder, lengths: &[usize], padding: f64) {
     for &length in lengths.iter().filter(|&&length| length > 0) {
         prompts[ladder.values().partition_point(|&value| value < length)] += 1;
     }
-    let row = |(value, prompts)| vec![Cell::new(value), Cell::new(prompts)];
+    let row = |(&value, prompts)| [value, prompts];
     output::table(&["bucket", "prompts"], 0, ladder.values().iter().zip(prompts).map(row));
     output::line(format_args!("padding: {:.1}% of the real tokens", 100.0 * padding));
-}
-
-fn print_buckets(buckets: &[Bucket], options: &Options) {
-    if options.json {
-        buckets.iter().for_each(|bucket| output::json(&json!(bucket)));
-    } else {
-        let row = |it: &Bucket| [it.seqs, it.tokens, it.query_len, it.keys].map(Cell::new).into();
-        output::table(&["seqs", "tokens", "query_len", "keys"], 0, buckets.iter().map(row));
-    }
 }

@@ -6,7 +6,7 @@ use heedful::{
     Runtime,
     hal::{Device, cuda::Cuda},
 };
-use heedful_benches::speed::{LoadedWorkload, Workload};
+use heedful_benches::speed::Workload;
 use serde_json::{Value, json};
 
 use crate::{Outcome, runtime};
@@ -31,7 +31,7 @@ pub fn time_all(path: &Path) -> Outcome {
 }
 
 fn time(runtime: &Runtime<Cuda>, workload: &Workload) -> heedful::Result<Value> {
-    let (cuda, mut step) = (runtime.device(), LoadedWorkload::new(runtime, workload)?);
+    let (cuda, mut step) = (runtime.device(), workload.load(runtime)?);
     step.plan()?;
     let mut graph = cuda.capture(|| step.run_layers())?;
     let mut layer_ms = || -> heedful::Result<f64> {

@@ -1,15 +1,10 @@
 //! `heedful exec`, from a copy of the command that is installed in a folder of its own.
 
-#![cfg(target_os = "linux")]
-
-use std::{
-    fs,
-    os::unix::process::ExitStatusExt,
-    path::{Path, PathBuf},
-    process::{Command, Output},
-};
+use std::{fs, os::unix::process::ExitStatusExt, path::PathBuf, process::Command};
 
 use tempfile::TempDir;
+
+use crate::folder::Ran;
 
 struct Install(TempDir);
 
@@ -43,20 +38,13 @@ impl Install {
     }
 }
 
-fn finish(command: &mut Command) -> (Option<i32>, String, String) {
-    let Output { status, stdout, stderr } = command.output().unwrap();
-    (status.code(), String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap())
-}
-
-fn is_loaded(install: &Install, library: &Path) -> bool {
-    finish(&mut install.shell("cd /; cat /proc/self/maps")).1.contains(library.to_str().unwrap())
-}
-
 #[test]
 fn the_library_is_found_wherever_it_is_installed_and_reaches_child_processes() {
     for (prefix, name) in [("a", "bin/libggml_heedful.so"), ("a b", "lib/libggml-heedful.so")] {
         let install = Install::new(prefix);
-        assert!(is_loaded(&install, &install.add_library(name)), "{name}");
+        let library = install.add_library(name);
+        let maps = Ran::of(&mut install.shell("cd /; cat /proc/self/maps")).stdout;
+        assert!(maps.contains(library.to_str().unwrap()), "{name}");
     }
 }
 
@@ -69,32 +57,31 @@ fn an_existing_preload_stays_first_and_ours_is_added_once() {
     nested.arg("echo $LD_PRELOAD $HEEDFUL_TORCH $HEEDFUL_VLLM $HEEDFUL_SIMD");
     nested.current_dir(&install.0).env("LD_PRELOAD", &theirs);
     let expected = format!("{}:{} 1 1 portable\n", theirs.display(), ours.display());
-    assert_eq!(
-        finish(nested.env("HEEDFUL_GGML_LIBRARY", "ours.so")),
-        (Some(0), expected, "".into())
-    );
+    let Ran { code, stdout, stderr } = Ran::of(nested.env("HEEDFUL_GGML_LIBRARY", "ours.so"));
+    assert_eq!((code, stdout, stderr), (0, expected, "".into()));
 }
 
 #[test]
 fn the_exit_status_and_signals_are_the_programs_own() {
     let install = Install::new("a");
-    assert_eq!(finish(&mut install.shell("exit 42")).0, Some(42));
+    assert_eq!(Ran::of(&mut install.shell("exit 42")).code, 42);
     for (name, number) in [("TERM", 15), ("PIPE", 13)] {
         let output = install.shell(&format!("kill -{name} $$")).output().unwrap();
         assert_eq!(output.status.signal(), Some(number));
     }
-    assert_eq!(finish(install.heedful().args(["exec", "--", "/no/such/program"])).0, Some(127));
-    assert_eq!(finish(install.heedful().args(["exec", "--", "/"])).0, Some(126));
+    assert_eq!(Ran::of(install.heedful().args(["exec", "--", "/no/such/program"])).code, 127);
+    assert_eq!(Ran::of(install.heedful().args(["exec", "--", "/"])).code, 126);
 }
 
 #[test]
 fn a_missing_library_is_explained_and_a_flag_that_would_be_ignored_is_refused() {
     let install = Install::new("a");
-    let (code, stdout, stderr) = finish(&mut install.shell("echo ran"));
-    assert!(code == Some(0) && stdout == "ran\n" && stderr.contains("cargo build"), "{stderr}");
-    let (code, stdout, stderr) = finish(install.shell("echo ran").env("HEEDFUL_GGML_LIBRARY", "x"));
-    assert!(code == Some(2) && stdout.is_empty() && stderr.contains("cargo build"), "{stderr}");
-    let (code, _, stderr) =
-        finish(install.heedful().args(["exec", "--threads", "2", "--", "true"]));
-    assert!(code == Some(2) && stderr.contains("--threads"), "{stderr}");
+    let Ran { code, stdout, stderr } = Ran::of(&mut install.shell("echo ran"));
+    assert!(code == 0 && stdout == "ran\n" && stderr.contains("cargo build"), "{stderr}");
+    let Ran { code, stdout, stderr } =
+        Ran::of(install.shell("echo ran").env("HEEDFUL_GGML_LIBRARY", "x"));
+    assert!(code == 2 && stdout.is_empty() && stderr.contains("cargo build"), "{stderr}");
+    let Ran { code, stderr, .. } =
+        Ran::of(install.heedful().args(["exec", "--threads", "2", "--", "true"]));
+    assert!(code == 2 && stderr.contains("--threads"), "{stderr}");
 }
