@@ -65,13 +65,12 @@ fn cached_prefixes_stay_right_and_within_the_cache_whatever_is_evicted() {
     for (model, (block_tokens, page_size)) in
         sizes.into_iter().flat_map(|it| [(&windowed, it), (&hybrid, it)])
     {
-        let requests =
+        let mut requests =
             Vec::from_iter((0..40).map(|_| Request::new(rng.usize(..40), rng.usize(..4))));
-        let ids = |request: &Request| {
-            (0..request.prompt_tokens / block_tokens).map(|_| rng.u64(..2)).collect()
-        };
+        for Request { prompt_tokens, block_ids, .. } in &mut requests {
+            block_ids.resize_with(*prompt_tokens / block_tokens, || rng.u64(..2));
+        }
         let mut options = Options {
-            block_ids: requests.iter().map(ids).collect(),
             block_tokens,
             page_size,
             max_batch_tokens: 19,

@@ -232,7 +232,8 @@ fn the_ids_of_a_prompts_blocks_are_kept_from_json_and_from_a_table() {
         r#"{"input": 600, "output": 1, "hash_ids": [4.0, "5"]} {"input": 9, "output": 1}"#,
         "input,output,hash_ids\n600,1,\"[4, 5]\"\n9,1,",
     ] {
-        assert_eq!(read_whole(content).unwrap().block_ids, [vec![4, 5], vec![]]);
+        let ids = read_whole(content).unwrap().requests.into_iter().map(|it| it.block_ids);
+        assert_eq!(Vec::from_iter(ids), [vec![4, 5], vec![]]);
     }
     assert_refused("input,output,hash_ids\n1,1,x", "line 2: hash_ids is \"x\", but must be a list");
 }

@@ -17,16 +17,7 @@ use crate::{
 /// A device from outside Heedful.
 pub struct Port {
     pub name: &'static str,
-    open: Box<dyn Fn(usize) -> heedful::Result<AnyDevice>>,
-}
-
-impl Port {
-    pub fn new<D: Backend>(
-        name: &'static str,
-        open: impl Fn(usize) -> heedful::Result<D> + 'static,
-    ) -> Self {
-        Self { name, open: Box::new(move |index| open(index).map(AnyDevice::new)) }
-    }
+    pub open: Box<dyn Fn(usize) -> heedful::Result<AnyDevice>>,
 }
 
 /// What `--device` names.
@@ -49,9 +40,8 @@ pub fn open_on(threads: Option<u16>, options: &Options) -> Outcome<Runtime<AnyDe
 /// Refuses a flag that the device would ignore. The variables are for whenever a CPU is used.
 pub fn check_flags(options: &Options) -> Outcome {
     let (device, family) = (options.device, options.device.family());
-    let is_foreign =
-        |flag: &&String| family != "cpu" && ["simd", "products"].contains(&flag.as_str());
-    if let Some(flag) = options.given.iter().find(is_foreign) {
+    let given = ["simd", "products"].into_iter().find(|flag| options.is_given(flag));
+    if let Some(flag) = given.filter(|_| family != "cpu") {
         return refuse(format!("--{flag} is for cpu, but the device is {device}"));
     }
     if options.static_shapes && !["cuda", "wgpu"].contains(&family) {

@@ -2,13 +2,14 @@
 
 use std::{num::NonZeroUsize, path::Path};
 
-use heedful::{KvTypes, bucket::CostModel, model::Model};
+use heedful::{KvTypes, model::Model};
 use heedful_benches::{
     replay,
     trace::{Request, Trace, check_block_ids},
 };
 
 use crate::{
+    Options,
     failure::{Outcome, refuse},
     model, output,
 };
@@ -16,54 +17,26 @@ use crate::{
 const GENERATED_REQUESTS: usize = 32;
 const MAX_GENERATED_REQUESTS: usize = 1 << 20;
 
-#[derive(clap::Args, Default, PartialEq)]
+/// The groups that the flags are in.
+pub const GROUPS: [&str; 3] = ["model_flags", "settings", "engine"];
+
+#[derive(clap::Args)]
 #[group(id = "engine")]
-#[command(
-    next_help_heading = "The engine, which serves a small built-in model unless --model is given"
-)]
+#[command(mut_arg("model", |flag| flag.help("The model's config.json [default: a small built-in model]")))]
 pub struct Args {
+    #[command(flatten)]
+    pub flags: model::Args,
     /// The type of the cache, such as q8_0, or K's and V's as q8_0/q4_0 [default: the same]
-    #[arg(long, value_name = "TYPE")]
+    #[arg(long, value_name = "TYPE", group = "engine")]
     kv_dtype: Option<KvTypes>,
+    #[command(flatten, next_help_heading = "The engine")]
+    settings: replay::Options,
     /// Serve only the first N requests
-    #[arg(long, value_name = "N", value_parser = crate::at_least_one)]
+    #[arg(long, value_name = "N", group = "engine", value_parser = crate::at_least_one)]
     requests: Option<NonZeroUsize>,
-    /// The budget of new tokens in a step [default: 2048]
-    #[arg(long, value_name = "N")]
-    max_batch_tokens: Option<usize>,
-    /// The most requests that are served at once [default: 256]
-    #[arg(long, value_name = "N")]
-    max_seqs: Option<usize>,
-    /// The limit on a prompt [default: the trace's longest]
-    #[arg(long, value_name = "N")]
-    max_input_tokens: Option<usize>,
-    /// The limit on a prompt and its output [default: the trace's longest]
-    #[arg(long, value_name = "N")]
-    max_total_tokens: Option<usize>,
-    /// Keys in a page [default: 16]
-    #[arg(long, value_name = "N")]
-    page_size: Option<usize>,
-    /// Pages in a layer's cache [default: what the trace needs, up to 256 MiB]
-    #[arg(long, value_name = "N")]
-    pages: Option<usize>,
-    /// The tokens that one of a trace's hash_ids stands for [default: 512]
-    #[arg(long, value_name = "N")]
-    hash_block: Option<usize>,
     /// Compute every prompt in full, even if the trace has hash_ids
-    #[arg(long, conflicts_with = "hash_block")]
+    #[arg(long, group = "engine", conflicts_with = "block_tokens")]
     no_prefix_cache: bool,
-    /// A factor on the rate at which the trace's requests arrive; `inf` has all wait from the start [default: 1]
-    #[arg(long, value_name = "FACTOR")]
-    rate: Option<f64>,
-    /// Price attention as on a device that computes all of a bucket's pairs
-    #[arg(long)]
-    dense: bool,
-    /// Measured prices of a token, of a query-key pair and of a pass [default: from the model]
-    #[arg(long, value_name = "TOKEN,PAIR,PASS", value_parser = parse_prices)]
-    prices: Option<CostModel>,
-    /// The device's speed, in the prices' unit, which by default is a token [default: 20000]
-    #[arg(long, value_name = "N")]
-    tokens_per_s: Option<f64>,
 }
 
 /// What is served, and how.
@@ -75,13 +48,14 @@ pub struct Engine {
 
 impl Args {
     /// Reads the model and the trace. With no trace, one is generated.
-    pub fn read(&self, flags: &model::Args, trace: Option<&Path>) -> Outcome<Engine> {
-        let model = flags.read()?.map_or_else(replay::builtin_model, Ok)?;
-        let model = flags.serve(&model, self.kv_dtype, None)?;
-        let Trace { requests, block_ids, unread_times } = self.read_trace(trace)?;
+    pub fn read(&self, trace: Option<&Path>, options: &Options) -> Outcome<Engine> {
+        let model = self.flags.read()?.map_or_else(replay::builtin_model, Ok)?;
+        let (model, settings) =
+            (self.flags.serve(&model, self.kv_dtype, None)?, self.settings.clone());
+        let Trace { mut requests, unread_times } = self.read_trace(trace)?;
         let why_untimed = || unread_times.clone().unwrap_or("the trace has none".into());
         let is_timed = requests.iter().any(|request| !request.arrival.is_zero());
-        match self.rate {
+        match options.is_given("rate").then_some(settings.rate) {
             Some(rate) if rate.is_finite() && !is_timed && requests.len() > 1 => {
                 return refuse(format!("--rate needs arrival times, but {}", why_untimed()));
             }
@@ -92,31 +66,14 @@ impl Args {
             _ => {}
         }
 
-        let usual = replay::Options::default();
-        let block_tokens = self.hash_block.unwrap_or(usual.block_tokens);
-        let block_ids = match check_block_ids(&requests, &block_ids, block_tokens) {
-            _ if self.no_prefix_cache => Vec::new(),
-            Err(why) if self.hash_block.is_none() => {
-                output::note(format!("warning: prefix caching is off: {why}. Give --hash-block"));
-                Vec::new()
-            }
-            _ => block_ids,
-        };
-        let settings = replay::Options {
-            max_batch_tokens: self.max_batch_tokens.unwrap_or(usual.max_batch_tokens),
-            max_seqs: self.max_seqs.unwrap_or(usual.max_seqs),
-            max_input_tokens: self.max_input_tokens,
-            max_total_tokens: self.max_total_tokens,
-            page_size: self.page_size.unwrap_or(usual.page_size),
-            pages: self.pages,
-            block_ids,
-            block_tokens,
-            dense: self.dense,
-            prices: self.prices,
-            tokens_per_s: self.tokens_per_s.unwrap_or(usual.tokens_per_s),
-            rate: self.rate.unwrap_or(usual.rate),
-            ..usual
-        };
+        let misfit = check_block_ids(&requests, settings.block_tokens).err();
+        let misfit = misfit.filter(|_| !self.no_prefix_cache && !options.is_given("block_tokens"));
+        if let Some(why) = &misfit {
+            output::note(format!("warning: prefix caching is off: {why}. Give --hash-block"));
+        }
+        if self.no_prefix_cache || misfit.is_some() {
+            requests.iter_mut().for_each(|request| request.block_ids.clear());
+        }
         Ok(Engine { model, requests, settings })
     }
 
@@ -125,25 +82,14 @@ impl Args {
         if let Some(path) = path {
             let mut trace = Trace::read(path)?;
             trace.requests.truncate(count.unwrap_or(usize::MAX));
-            trace.block_ids.truncate(trace.requests.len());
             return Ok(trace);
         }
-        match count.unwrap_or(GENERATED_REQUESTS) {
-            count @ ..=MAX_GENERATED_REQUESTS => Ok(Trace {
-                requests: replay::builtin_trace().take(count).collect(),
-                ..Trace::default()
-            }),
-            count => refuse(format!(
+        let count = count.unwrap_or(GENERATED_REQUESTS);
+        if count > MAX_GENERATED_REQUESTS {
+            return refuse(format!(
                 "--requests is {count}, but a generated trace has at most {MAX_GENERATED_REQUESTS}"
-            )),
+            ));
         }
+        Ok(Trace { requests: replay::builtin_trace().take(count).collect(), unread_times: None })
     }
-}
-
-fn parse_prices(text: &str) -> Result<CostModel, String> {
-    let prices = Vec::from_iter(text.split(',').map(|price| price.trim().parse::<f64>()));
-    let [Ok(token), Ok(pair), Ok(pass)] = prices[..] else {
-        return Err("must be three numbers, as in 1,4e-5,64".into());
-    };
-    CostModel::new(token, pair, pass).map_err(|error| error.to_string())
 }

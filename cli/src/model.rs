@@ -13,7 +13,7 @@ use crate::{
 pub const PAGE_SIZE: usize = 16;
 
 /// The flags that give a model, and say how it is served where its config does not.
-#[derive(clap::Args, Default, PartialEq)]
+#[derive(clap::Args)]
 #[group(id = "model_flags")]
 #[command(next_help_heading = "The model")]
 pub struct Args {

@@ -9,6 +9,7 @@ use heedful::{
 use heedful_conformance::linear::{
     ConvTensors, DeltaTensors, LinearCase, LinearPlan, LinearSpec, LinearTensors,
 };
+use itertools::Itertools;
 
 use super::LinearSizes;
 use crate::noise::{Noise, Row};
@@ -23,6 +24,14 @@ pub struct LinearInputs {
     pub sizes: LinearSizes,
     pub by_token: Vec<Input>,
     weights: Vec<Input>,
+}
+
+/// One layer on a device. `T` holds a row for each token.
+pub struct LayerTensors<D: Device, T> {
+    pub by_token: Vec<T>,
+    pub weights: Vec<DeviceTensor<D>>,
+    pub out: T,
+    pub states: DeviceTensor<D>,
 }
 
 impl LinearInputs {
@@ -65,14 +74,21 @@ impl LinearInputs {
         }
     }
 
-    pub fn upload_weights<D: Device>(
+    /// A layer with a pool of zeros. `rows` makes each input, given its noise, and the output.
+    pub fn layer<D: Device, T>(
         &self,
         device: &D,
-        layer: usize,
-    ) -> Result<Vec<DeviceTensor<D>>> {
-        let upload =
-            |Input { row, noise }: &Input| noise.tensor(device, layer, &[row.heads, row.dim]);
-        self.weights.iter().map(upload).collect()
+        index: usize,
+        slots: usize,
+        rows: impl Fn(Row, Option<&Noise>) -> Result<T>,
+    ) -> Result<LayerTensors<D, T>> {
+        let upload = |it: &Input| it.noise.tensor(device, index, &[it.row.heads, it.row.dim]);
+        Ok(LayerTensors {
+            by_token: self.by_token.iter().map(|it| rows(it.row, Some(&it.noise))).try_collect()?,
+            weights: self.weights.iter().map(upload).try_collect()?,
+            out: rows(self.sizes.out, None)?,
+            states: self.sizes.pool(device, slots)?,
+        })
     }
 
     /// The first layer, on sequences of these lengths.

@@ -10,7 +10,7 @@ use heedful::model::LinearLayers;
 use heedful_conformance::linear::LinearSpec;
 
 pub use self::{
-    inputs::{Input, LinearInputs},
+    inputs::{LayerTensors, LinearInputs},
     sizes::LinearSizes,
 };
 

@@ -1,7 +1,7 @@
 //! Serves steps through a [`ModelCache`], and checks some of their outputs.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     time::{Duration, Instant},
 };
 
@@ -40,7 +40,7 @@ pub struct Engine<'a, D: Backend> {
     linear: Vec<OperatorLayers<'a, D>>,
     slots: Slots<'a>,
     prefill: Option<Layout>,
-    unchecked: Vec<Bucket>,
+    unchecked: BTreeSet<Bucket>,
     steps_served: usize,
     /// In a dry run, the shape of the last step that was planned, if that had only decodes.
     planned_decodes: Option<Bucket>,
@@ -57,7 +57,7 @@ impl<'a, D: Backend> Engine<'a, D> {
         options: &Options,
     ) -> Result<Self> {
         let (device, buckets) =
-            (runtime.device(), Vec::from_iter(report.buckets_used.keys().copied()));
+            (runtime.device(), BTreeSet::from_iter(report.buckets_used.keys().copied()));
         let (mut kinds, mut cached, mut encoder_plans) =
             (Vec::new(), Vec::new(), HashMap::<_, Vec<_>>::new());
         for (kind, &memory) in model.kinds().iter().zip(&memory.kinds) {
@@ -141,9 +141,8 @@ impl<'a, D: Backend> Engine<'a, D> {
             self.attend(&pass)?;
             self.recur(&pass, step)?;
             self.device.sync()?;
-            let unchecked = self.unchecked.len();
-            self.unchecked.retain(|&bucket| bucket != pass.group.bucket());
-            if !is_dry && (is_checked || self.unchecked.len() < unchecked) {
+            let is_first_use = self.unchecked.remove(&pass.group.bucket());
+            if !is_dry && (is_checked || is_first_use) {
                 untimed += time(|| self.spot_check(&pass, report))?;
             }
         }

@@ -8,7 +8,7 @@ use heedful_conformance::{Case, CaseSequence, Comparison, HostTensor, compare_ou
 use super::{
     pass::Pass,
     prefixes::Prefixes,
-    tensors::{Activations, Allotment, seed},
+    tensors::{Activations, Allotment},
 };
 use crate::noise::{self, Noise, Row};
 
@@ -82,6 +82,7 @@ impl<'a, D: Backend> Layers<'a, D> {
         let activations = |row| Activations::new(device, row, memory.tokens);
         let if_any = |row: Row| (row.bytes() > 0).then(|| activations(row)).transpose();
         let numbers = Noise::normal(DType::F32, 3);
+        let random = |layer, shape: &[usize]| numbers.tensor(device, layer, shape);
         let upload = |it: Vec<f32>| DeviceTensor::from_f32(device, DType::F32, &[it.len()], &it);
         let set = |index: usize| -> Result<_> {
             Ok(TensorSet {
@@ -90,10 +91,7 @@ impl<'a, D: Backend> Layers<'a, D> {
                 v: if_any(v)?,
                 key_indices: if_any(lists)?,
                 out: activations(out)?,
-                sinks: spec
-                    .sinks
-                    .then(|| numbers.tensor(device, 1 + index, &[spec.q_heads]))
-                    .transpose()?,
+                sinks: spec.sinks.then(|| random(1 + index, &[spec.q_heads])).transpose()?,
             })
         };
         Ok(Self {
@@ -104,10 +102,7 @@ impl<'a, D: Backend> Layers<'a, D> {
             ],
             sets: (0..memory.sets).map(set).collect::<Result<_>>()?,
             alibi_slopes: layers[0].alibi_slopes().map(upload).transpose()?,
-            bias: spec
-                .bias
-                .then(|| numbers.tensor(device, 0, &[1, 1, memory.seq_len]))
-                .transpose()?,
+            bias: spec.bias.then(|| random(0, &[1, 1, memory.seq_len])).transpose()?,
             numbers,
             first_cache,
             layers,
@@ -119,15 +114,10 @@ impl<'a, D: Backend> Layers<'a, D> {
     pub fn fill(&mut self, device: &D, pass: &Pass<'_>) -> Result<()> {
         let (kind, prefixes) = (&self.layers[0], self.prefixes);
         for (layer, TensorSet { q, k, v, key_indices, .. }) in self.sets.iter_mut().enumerate() {
-            let seed =
-                |request, position| seed(layer, prefixes.origin(request, position), position);
-            for (tensor, noise) in
-                [Some(q), Some(k), v.as_mut()].into_iter().flatten().zip(&self.noise)
-            {
-                let len = tensor.row.bytes();
-                tensor.fill(device, pass, |request, position, bytes| {
-                    noise.copy(seed(request, position), len, bytes)
-                })?;
+            let seed = |request, position| prefixes.seed(layer, request, position);
+            let tensors = [Some(q), Some(k), v.as_mut()].into_iter().flatten();
+            for (tensor, noise) in tensors.zip(&self.noise) {
+                tensor.fill_from(device, pass, noise, seed)?;
             }
             let Some((tensor, size)) = key_indices.as_mut().zip(kind.spec.key_lists) else {
                 continue;
@@ -190,7 +180,7 @@ impl<'a, D: Backend> Layers<'a, D> {
         let (position, seq_len) = (chunk.context + token, chunk.context + chunk.tokens);
         let heads = kv_head * spec.group_size()..(kv_head + 1) * spec.group_size();
 
-        let at = |position| seed(turn, self.prefixes.origin(chunk.request, position), position);
+        let at = |position| self.prefixes.seed(turn, chunk.request, position);
         // The first `dim` values of each key's head, of `stored_dim`.
         let stored = |noise: &Noise, stored_dim: usize, dim| {
             let starts = (0..seq_len).map(|key| (at(key), kv_head * stored_dim));
@@ -249,7 +239,7 @@ mod tests {
         let buckets = BucketSet::builder(Bucket::new(1, 5, 5, 5)).build().unwrap();
         let pass = pass::split(&step, &buckets, None).unwrap().remove(0);
 
-        let prefixes = Prefixes::default();
+        let prefixes = Prefixes::new(&[], &Default::default()).unwrap();
         let passes = |fault: fn(&mut TensorSet<heedful::Cpu>, &mut TensorSet<heedful::Cpu>)| {
             let two = vec![Layer::new(spec, Mask::full()); 2];
             let memory = Allotment { tokens: 5, seq_len: 5, sets: 2, pages: 0 };

@@ -6,9 +6,9 @@ use heedful_conformance::{Comparison, compare_out, linear::LinearSpec};
 use super::{
     pass::Pass,
     prefixes::Prefixes,
-    tensors::{Activations, Allotment, seed},
+    tensors::{Activations, Allotment},
 };
-use crate::linear::{Input, LinearInputs};
+use crate::linear::{LayerTensors, LinearInputs};
 
 /// One operator in all of those layers.
 pub struct OperatorLayers<'a, D: Backend> {
@@ -22,12 +22,7 @@ pub struct OperatorLayers<'a, D: Backend> {
     borrowers: Option<(usize, DeviceTensor<D>)>,
 }
 
-struct TensorSet<D: Backend> {
-    by_token: Vec<Activations<D>>,
-    weights: Vec<DeviceTensor<D>>,
-    out: Activations<D>,
-    states: DeviceTensor<D>,
-}
+type TensorSet<D> = LayerTensors<D, Activations<D>>;
 
 impl<'a, D: Backend> OperatorLayers<'a, D> {
     pub fn new(
@@ -38,20 +33,10 @@ impl<'a, D: Backend> OperatorLayers<'a, D> {
         Allotment { tokens, sets, pages: slots, .. }: Allotment,
     ) -> Result<Self> {
         let (device, inputs) = (runtime.device(), LinearInputs::new(spec));
-        let activations = |row| Activations::new(device, row, tokens);
-        let pool = || inputs.sizes.pool(device, slots);
         let set = |index| {
-            Ok(TensorSet {
-                by_token: inputs
-                    .by_token
-                    .iter()
-                    .map(|it| activations(it.row))
-                    .collect::<Result<_>>()?,
-                weights: inputs.upload_weights(device, index)?,
-                out: activations(inputs.sizes.out)?,
-                states: pool()?,
-            })
+            inputs.layer(device, index, slots, |row, _| Activations::new(device, row, tokens))
         };
+        let pool = || inputs.sizes.pool(device, slots);
         let spare = (1..layers).contains(&sets).then(pool).transpose()?;
         let borrowers = spare.map(|pool| (layers - sets, pool));
         let sets = (0..sets).map(set).collect::<Result<_>>()?;
@@ -60,12 +45,9 @@ impl<'a, D: Backend> OperatorLayers<'a, D> {
 
     pub fn fill(&mut self, pass: &Pass<'_>) -> Result<()> {
         for (layer, set) in self.sets.iter_mut().enumerate() {
-            for (tensor, Input { row, noise }) in set.by_token.iter_mut().zip(&self.inputs.by_token)
-            {
-                tensor.fill(self.runtime.device(), pass, |request, position, bytes| {
-                    let origin = self.prefixes.origin(request, position);
-                    noise.copy(seed(layer, origin, position), row.bytes(), bytes)
-                })?;
+            let seed = |request, position| self.prefixes.seed(layer, request, position);
+            for (tensor, input) in set.by_token.iter_mut().zip(&self.inputs.by_token) {
+                tensor.fill_from(self.runtime.device(), pass, &input.noise, seed)?;
             }
         }
         Ok(())
@@ -96,8 +78,7 @@ impl<'a, D: Backend> OperatorLayers<'a, D> {
     pub fn spot_check(&self, pass: &Pass<'_>, rng: &mut fastrand::Rng) -> Result<Comparison> {
         let (layer, sizes) = (rng.usize(..self.sets.len()), &self.inputs.sizes);
         let (chunk, token, index) = pass.sample(rng);
-        let at =
-            |position| (seed(layer, self.prefixes.origin(chunk.request, position), position), 0);
+        let at = |position| (self.prefixes.seed(layer, chunk.request, position), 0);
         let (history, heads) =
             (Vec::from_iter((0..=chunk.context + token).map(at)), sizes.sample_heads(rng));
         let out = self.sets[layer].out.read_token(self.runtime.device(), index)?;

@@ -1,5 +1,6 @@
 //! What a replay can be told.
 
+use clap::Parser;
 use heedful::{
     Bucket, KvFormat, KvTypes, Result, Spec, bail,
     bucket::{BucketSet, CostModel, Ladder},
@@ -8,42 +9,57 @@ use heedful::{
     prefill::Layout,
 };
 
-/// The settings of a replay.
-#[derive(Debug, Clone, PartialEq)]
+/// The settings of a replay. Most are flags of the `heedful` command too.
+#[derive(Debug, Clone, PartialEq, Parser)]
+#[group(id = "settings")]
 pub struct Options {
-    /// The budget of new tokens in a step: 2,048. An encoder's longer prompt has a step to itself.
+    /// The budget of new tokens in a step. An encoder's longer prompt has a step to itself
+    #[arg(long, value_name = "N", default_value_t = 2048)]
     pub max_batch_tokens: usize,
-    /// The most requests that are served at once: 256.
+    /// The most requests that are served at once
+    #[arg(long, value_name = "N", default_value_t = 256)]
     pub max_seqs: usize,
-    /// The limit on a prompt. The default is the trace's longest.
+    /// The limit on a prompt [default: the trace's longest]
+    #[arg(long, value_name = "N")]
     pub max_input_tokens: Option<usize>,
-    /// The limit on a prompt and its output. The default is the trace's longest.
+    /// The limit on a prompt and its output [default: the trace's longest]
+    #[arg(long, value_name = "N")]
     pub max_total_tokens: Option<usize>,
-    /// Keys in a page: 16.
+    /// Keys in a page
+    #[arg(long, value_name = "N", default_value_t = 16)]
     pub page_size: usize,
-    /// Pages in a layer's cache. The default is 256 MiB's worth, or the longest request if more.
+    /// Pages in a layer's cache [default: 256 MiB's worth, or the longest request if more]
+    #[arg(long, value_name = "N")]
     pub pages: Option<usize>,
-    /// The bytes that caches and tensors may take in all: 4 GiB. Like layers share caches to fit.
-    pub max_memory: u64,
-    /// Each request's [`block_ids`](crate::trace::Trace::block_ids), which turn on prefix caching.
-    pub block_ids: Vec<Vec<u64>>,
-    /// The tokens that one of those ids stands for: 512, as in Mooncake's traces.
+    /// The tokens that one of a trace's hash_ids stands for. The default is Mooncake's
+    #[arg(long = "hash-block", value_name = "N", default_value_t = 512)]
     pub block_tokens: usize,
+    /// A factor on the rate at which the trace's requests arrive; `inf` has all wait from the start
+    #[arg(long, value_name = "FACTOR", default_value_t = 1.0)]
+    pub rate: f64,
+    /// Price attention as on a device that computes all of a bucket's pairs
+    #[arg(long)]
+    pub dense: bool,
+    /// Measured prices of a token, of a query-key pair and of a pass [default: from the model]
+    #[arg(long, value_name = "TOKEN,PAIR,PASS", value_parser = parse_prices)]
+    pub prices: Option<CostModel>,
+    /// The device's speed, in the prices' unit, which by default is a token
+    #[arg(long, value_name = "N", default_value_t = 20_000.0)]
+    pub tokens_per_s: f64,
+    /// The bytes that caches and tensors may take in all: 4 GiB. Like layers share caches to fit.
+    #[arg(skip = 4_u64 << 30)]
+    pub max_memory: u64,
     /// The one layout for all of a step's prompts. The default groups them and chooses by cost.
+    #[arg(skip)]
     pub prefill: Option<Layout>,
     /// Where the buckets come from.
+    #[arg(skip)]
     pub buckets: Buckets,
-    /// Whether to price attention as a device does that computes all of a bucket's pairs.
-    pub dense: bool,
-    /// Measured prices. The default is an estimate from the model's sizes, in which a token costs 1.
-    pub prices: Option<CostModel>,
-    /// The cost that the device gets through in a second: 20,000, about as for an 8B model on a GPU.
-    pub tokens_per_s: f64,
-    /// The factor on the rate at which requests arrive: 1. At infinity, all wait from the start.
-    pub rate: f64,
     /// Whether the warm-up checks the device first: yes.
+    #[arg(skip = true)]
     pub self_check: bool,
     /// Whether to compile and plan only, with no tensors and no launches.
+    #[arg(skip)]
     pub dry_run: bool,
 }
 
@@ -63,25 +79,7 @@ pub enum Buckets {
 
 impl Default for Options {
     fn default() -> Self {
-        Self {
-            max_batch_tokens: 2048,
-            max_seqs: 256,
-            max_input_tokens: None,
-            max_total_tokens: None,
-            page_size: 16,
-            pages: None,
-            max_memory: 4 << 30,
-            block_ids: Vec::new(),
-            block_tokens: 512,
-            prefill: None,
-            buckets: Buckets::default(),
-            dense: false,
-            prices: None,
-            tokens_per_s: 20_000.0,
-            rate: 1.0,
-            self_check: true,
-            dry_run: false,
-        }
+        Self::parse_from(["replay"])
     }
 }
 
@@ -116,4 +114,12 @@ impl Options {
         check_range("rate", self.rate, 1e-6..=f64::INFINITY)?;
         check_range("tokens_per_s", self.tokens_per_s, 1e-6..=1e12)
     }
+}
+
+fn parse_prices(text: &str) -> Result<CostModel, String> {
+    let prices = Vec::from_iter(text.split(',').map(|price| price.trim().parse::<f64>()));
+    let [Ok(token), Ok(pair), Ok(pass)] = prices[..] else {
+        return Err("must be three numbers, as in 1,4e-5,64".into());
+    };
+    CostModel::new(token, pair, pass).map_err(|error| error.to_string())
 }

@@ -1,6 +1,9 @@
 //! Prefix caching: the blocks that prompts share, and which of them a cache holds at any time.
 
-use std::collections::{BTreeMap, HashMap};
+use std::{
+    collections::{BTreeMap, HashMap},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+};
 
 use heedful::Result;
 
@@ -8,7 +11,6 @@ use super::Options;
 use crate::trace::{Request, check_block_ids};
 
 /// The blocks of every prompt. Two prompts have the same block only if they agree up to its end.
-#[derive(Debug, Default)]
 pub struct Prefixes {
     /// Each request's blocks. Its last token is in none, since that is always computed.
     chains: Vec<Vec<usize>>,
@@ -27,25 +29,30 @@ pub enum Origin {
 impl Prefixes {
     pub fn new(requests: &[Request], options: &Options) -> Result<Self> {
         let Options { block_tokens, page_size, .. } = *options;
-        check_block_ids(requests, &options.block_ids, block_tokens)?;
+        check_block_ids(requests, block_tokens)?;
         let mut known = HashMap::new();
-        let chain = |(request, ids): (&Request, &Vec<u64>)| {
+        let chain = |request: &Request| {
             let (whole, mut parent) =
                 (request.prompt_tokens.saturating_sub(1) / block_tokens, None);
             let block = |&id| {
                 let next = known.len();
                 *parent.insert(*known.entry((parent, id)).or_insert(next))
             };
-            ids.iter().take(whole).map(block).collect()
+            request.block_ids.iter().take(whole).map(block).collect()
         };
-        let chains = requests.iter().zip(&options.block_ids).map(chain).collect();
+        let chains = requests.iter().map(chain).collect();
         Ok(Self { chains, blocks: known.len(), block_tokens, page_size })
     }
 
     pub fn origin(&self, request: usize, position: usize) -> Origin {
-        let index = position.checked_div(self.block_tokens);
-        let block = index.and_then(|index| self.chain(request).get(index));
+        let block = self.chain(request).get(position / self.block_tokens);
         block.map_or(Origin::Request(request), |&block| Origin::Block(block))
+    }
+
+    /// The seed of a token's values.
+    pub fn seed(&self, layer: usize, request: usize, position: usize) -> usize {
+        let token = (layer, self.origin(request, position), position);
+        BuildHasherDefault::<DefaultHasher>::new().hash_one(token) as usize
     }
 
     /// The pages of a request that belong to its blocks.
@@ -74,7 +81,7 @@ impl Prefixes {
 
     /// The whole pages in the first `blocks` of a prompt. Only those can be shared.
     fn pages(&self, blocks: usize) -> usize {
-        (blocks * self.block_tokens).checked_div(self.page_size).unwrap_or(0)
+        blocks * self.block_tokens / self.page_size
     }
 
     fn keys(&self, blocks: usize) -> usize {

@@ -1,20 +1,13 @@
 //! The tensors of a pass. A token's values follow from its layer, origin and position alone, so a
 //! sequence can be made again for the reference without keeping a copy of the cache.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-
 use heedful::{
     Backend, Result, Tensor, TensorMut,
     hal::{View, ViewMut},
 };
 
-use super::{pass::Pass, prefixes::Origin};
-use crate::noise::Row;
-
-/// The seed of a token's values.
-pub fn seed(layer: usize, origin: Origin, position: usize) -> usize {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one((layer, origin, position)) as usize
-}
+use super::pass::Pass;
+use crate::noise::{Noise, Row};
 
 /// How much memory one kind of layer gets.
 #[derive(Debug, Clone, Copy)]
@@ -32,7 +25,7 @@ pub struct Allotment {
 /// Device memory for one tensor of any pass.
 pub struct Activations<D: Backend> {
     buffer: D::Buffer,
-    pub row: Row,
+    row: Row,
 }
 
 impl<D: Backend> Activations<D> {
@@ -64,6 +57,18 @@ impl<D: Backend> Activations<D> {
             )?;
         }
         Ok(())
+    }
+
+    /// Gives each token the row of `noise` that `seed(request, position)` picks.
+    pub fn fill_from(
+        &mut self,
+        device: &D,
+        pass: &Pass<'_>,
+        noise: &Noise,
+        seed: impl Fn(usize, usize) -> usize,
+    ) -> Result<()> {
+        let len = self.row.bytes();
+        self.fill(device, pass, |request, at, bytes| noise.copy(seed(request, at), len, bytes))
     }
 
     pub fn read_token(&self, device: &D, token: usize) -> Result<Vec<f32>> {

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     from_json,
-    linear::{Input, LinearInputs, LinearSizes},
+    linear::{LayerTensors, LinearInputs, LinearSizes},
     noise::{Noise, Row, download},
 };
 
@@ -136,14 +136,7 @@ pub(super) struct LoadedLinear<D: Backend> {
     inputs: LinearInputs,
     batch: StateBatch,
     plan: Option<LinearPlan<D>>,
-    layers: Vec<LayerTensors<D>>,
-}
-
-struct LayerTensors<D: Backend> {
-    by_token: Vec<DeviceTensor<D>>,
-    weights: Vec<DeviceTensor<D>>,
-    out: DeviceTensor<D>,
-    states: DeviceTensor<D>,
+    layers: Vec<LayerTensors<D, DeviceTensor<D>>>,
 }
 
 impl<D: Backend> LoadedLinear<D> {
@@ -151,12 +144,9 @@ impl<D: Backend> LoadedLinear<D> {
         let (device, inputs) = (runtime.device(), LinearInputs::new(work.spec));
         let shape = |row: Row| [1, work.tokens(), row.heads, row.dim];
         let tensors = |layer| {
-            let upload = |input: &Input| input.noise.tensor(device, layer, &shape(input.row));
-            Ok(LayerTensors {
-                by_token: inputs.by_token.iter().map(upload).collect::<Result<_>>()?,
-                weights: inputs.upload_weights(device, layer)?,
-                out: DeviceTensor::zeros(device, inputs.sizes.out.dtype, &shape(inputs.sizes.out))?,
-                states: inputs.sizes.pool(device, work.seqs.len())?,
+            inputs.layer(device, layer, work.seqs.len(), |row, noise| match noise {
+                Some(noise) => noise.tensor(device, layer, &shape(row)),
+                None => DeviceTensor::zeros(device, row.dtype, &shape(row)),
             })
         };
         let layers = (0..work.layers).map(tensors).collect::<Result<_>>()?;

@@ -92,7 +92,7 @@ pub fn measure_in_turns<D: Backend>(
         let (turn, accuracy) = ready.clone()?;
         let (own, has_ratio) = (layer_ms(turn)?, turn > 0 && prepared[0].is_ok());
         Ok(Measurement {
-            name: workload.name().into(),
+            name: workload.name.clone(),
             fingerprint: workload.fingerprint(),
             operations: workload.operations(),
             bytes: workload.bytes(),

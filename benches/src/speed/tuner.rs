@@ -105,7 +105,7 @@ fn probe<D: Backend>(runtime: &Runtime<D>, spec: Spec, role: Role) -> Result<Loa
         AttentionWork::new(spec, Mask::causal(), layers, &seqs)?.completed()
     };
     let warm = |work: &AttentionWork| {
-        Workload::named("probe", Work::Attention(work.clone().into()))?.admit(runtime)?;
+        Workload::named("probe", Work::Attention(work.clone().into())).admit(runtime)?;
         let mut step = LoadedAttention::new(runtime, work)?;
         step.run().map(|()| step)
     };

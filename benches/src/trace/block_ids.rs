@@ -7,15 +7,10 @@ use serde_json::Value;
 
 use super::{Request, quoted};
 
-/// Refuses `block_ids` that cannot stand for `block_tokens` tokens each, since a prompt has too many.
-pub fn check_block_ids(
-    requests: &[Request],
-    block_ids: &[Vec<u64>],
-    block_tokens: usize,
-) -> Result<()> {
-    for ((Request { prompt_tokens, .. }, ids), number) in requests.iter().zip(block_ids).zip(1u64..)
-    {
-        let (given, blocks) = (ids.len(), prompt_tokens.div_ceil(block_tokens.max(1)));
+/// Refuses ids that cannot stand for `block_tokens` tokens each, since a prompt has too many.
+pub fn check_block_ids(requests: &[Request], block_tokens: usize) -> Result<()> {
+    for (Request { prompt_tokens, block_ids, .. }, number) in requests.iter().zip(1u64..) {
+        let (given, blocks) = (block_ids.len(), prompt_tokens.div_ceil(block_tokens.max(1)));
         ensure!(
             given <= blocks,
             "request {number} has {given} hash_ids, but its {prompt_tokens} tokens make only \

@@ -71,11 +71,8 @@ impl Columns {
 
         let ids = self.block_ids.map(|index| block_ids::parse(&self.names[index], cells[index]));
         let arrival = |index: usize| arrivals::Cell::new(&self.names, index, cells[index]);
-        Ok(Record {
-            request: Request::new(prompt, output),
-            block_ids: ids.transpose()?.unwrap_or_default(),
-            arrival: self.arrival.map(arrival),
-        })
+        let block_ids = ids.transpose()?.unwrap_or_default();
+        Ok((Request { block_ids, ..Request::new(prompt, output) }, self.arrival.map(arrival)))
     }
 
     /// Whether the prompt's own count leaves out the `cached` tokens.

@@ -62,7 +62,7 @@ pub(super) fn parse(text: &str) -> Result<Vec<Record>, Fault> {
 }
 
 /// An object's value for each of `names`, blank if it has none, and then its request's lengths.
-fn row(names: &[String], fields: &Fields<'_>, Record { request, .. }: &Record) -> StringRecord {
+fn row(names: &[String], fields: &Fields<'_>, (request, _): &Record) -> StringRecord {
     let value_of =
         |name: &String| fields.iter().find(|field| field.0 == *name).map_or("", |field| field.1);
     let lengths = [request.prompt_tokens, request.output_tokens].map(|length| length.to_string());

@@ -20,7 +20,7 @@ use heedful::{Error, Result, read_text};
 const MAX_TRACE_BYTES: u64 = 4 << 30;
 
 /// One request of a trace. Either length may be 0, as it is for requests that failed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Request {
     /// Tokens in the prompt.
     pub prompt_tokens: usize,
@@ -28,33 +28,29 @@ pub struct Request {
     pub output_tokens: usize,
     /// When it came, after the trace's first request.
     pub arrival: Duration,
+    /// Mooncake's `hash_ids`: an id for each block of its prompt, or none. Prompts whose ids begin
+    /// alike begin with the same tokens, which a replay caches.
+    pub block_ids: Vec<u64>,
 }
 
 impl Request {
     /// A request of these lengths, which waits from the start.
     pub fn new(prompt_tokens: usize, output_tokens: usize) -> Self {
-        Self { prompt_tokens, output_tokens, arrival: Duration::ZERO }
+        Self { prompt_tokens, output_tokens, ..Self::default() }
     }
 }
 
-/// A trace's requests, with what it says of the prefixes that they share.
+/// A trace's requests.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Trace {
     /// The requests, in order of arrival.
     pub requests: Vec<Request>,
-    /// For each request, Mooncake's `hash_ids`: an id for each block of its prompt, or none.
-    /// Prompts whose ids begin alike begin with the same tokens.
-    pub block_ids: Vec<Vec<u64>>,
     /// Why the requests have no arrival times, though the file seems to give some.
     pub unread_times: Option<String>,
 }
 
 /// A request as the file has it.
-struct Record {
-    request: Request,
-    block_ids: Vec<u64>,
-    arrival: Option<arrivals::Cell>,
-}
+type Record = (Request, Option<arrivals::Cell>);
 
 impl Trace {
     /// Reads a trace of at least one request. The content decides the format.
@@ -77,20 +73,19 @@ impl Trace {
         }
     }
 
-    fn in_order_of_arrival(mut records: Vec<Record>) -> Self {
-        let cells = Vec::from_iter(records.iter_mut().filter_map(|record| record.arrival.take()));
+    fn in_order_of_arrival(records: Vec<Record>) -> Self {
+        let (mut requests, cells): (Vec<_>, Vec<_>) = records.into_iter().unzip();
+        let cells = Vec::from_iter(cells.into_iter().flatten());
         let times = match cells.len() {
             0 => Ok(Vec::new()),
-            timed if timed == records.len() => arrivals::parse(&cells),
-            timed => Err(format!("only {timed} of the {} requests have a time", records.len())),
+            timed if timed == requests.len() => arrivals::parse(&cells),
+            timed => Err(format!("only {timed} of the {} requests have a time", requests.len())),
         };
-        for (record, &time) in records.iter_mut().zip(times.iter().flatten()) {
-            record.request.arrival = time;
+        for (request, &time) in requests.iter_mut().zip(times.iter().flatten()) {
+            request.arrival = time;
         }
-        records.sort_by_key(|record| record.request.arrival);
-        let (requests, block_ids) =
-            records.into_iter().map(|it| (it.request, it.block_ids)).unzip();
-        Self { requests, block_ids, unread_times: times.err() }
+        requests.sort_by_key(|request| request.arrival);
+        Self { requests, unread_times: times.err() }
     }
 }
 

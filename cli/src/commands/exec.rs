@@ -26,8 +26,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
-    let passed_on = ["simd", "products"];
-    if let Some(flag) = options.given.iter().find(|flag| !passed_on.contains(&flag.as_str())) {
+    let common = <Options as clap::Args>::augment_args(clap::Command::new("common"));
+    let given = common.get_arguments().filter(|flag| options.is_given(flag.get_id().as_str()));
+    if let Some(flag) =
+        given.filter_map(clap::Arg::get_long).find(|it| !["simd", "products"].contains(it))
+    {
         return refuse(format!("--{flag} is not for exec: the program makes that choice itself"));
     }
     let mut command = Command::new(&args.command[0]);

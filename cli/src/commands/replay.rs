@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use heedful::{
     Device,
-    bucket::{Ladder, read_gaudi_file},
+    bucket::{BucketSet, Ladder, read_gaudi_file},
     hal::DeviceInfo,
     prefill::Layout,
 };
@@ -12,11 +12,12 @@ use heedful_benches::replay::{self, Buckets, Progress, Report, Times};
 use itertools::Itertools;
 use serde_json::json;
 
+use super::buckets::is_json;
 use crate::{
     Options, destination, device,
     engine::{self, Engine},
     failure::Outcome,
-    model, output,
+    output,
 };
 
 const PERCENTILES: [usize; 3] = [50, 90, 99];
@@ -50,8 +51,6 @@ pub struct Args {
     #[arg(long, value_name = "FILE.json")]
     save_buckets: Option<PathBuf>,
     #[command(flatten)]
-    model: model::Args,
-    #[command(flatten)]
     engine: engine::Args,
 }
 
@@ -66,13 +65,24 @@ enum Prefill {
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
-    let inputs = [&args.trace, &args.model.model, &options.tuning, &args.buckets];
+    let inputs = [&args.trace, &args.engine.flags.model, &options.tuning, &args.buckets];
     destination::check(&[&args.save_buckets], &inputs)?;
-    let mut engine = args.engine.read(&args.model, args.trace.as_deref())?;
+    let mut engine = args.engine.read(args.trace.as_deref(), options)?;
     if let Some(count) = args.layers {
         engine.model = engine.model.with_layer_count(count)?;
     }
-    add_settings(&args, &mut engine.settings)?;
+    engine.settings.max_memory = args.max_memory.saturating_mul(1 << 20);
+    engine.settings.dry_run = args.dry_run;
+    engine.settings.prefill = match args.prefill {
+        Prefill::Auto => None,
+        Prefill::Merged => Some(Layout::Merged),
+        Prefill::Padded => Some(Layout::Padded),
+    };
+    engine.settings.buckets = match &args.buckets {
+        Some(path) if is_json(path) => Buckets::Set(BucketSet::load(path)?),
+        Some(path) => Buckets::Listed(read_gaudi_file(path, args.block_size)?),
+        None => args.ladder.map_or(Buckets::FromTrace, Buckets::Ladder),
+    };
     let Engine { model, requests, settings } = &engine;
     if let Buckets::Set(set) = &settings.buckets
         && set.costs() != settings.costs(model)
@@ -108,25 +118,6 @@ pub fn run(args: Args, options: &Options) -> Outcome {
         output::table(&[title, &device], 2, rows(&engine, &report).into_iter().map(row));
     }
     Ok(args.save_buckets.map_or(Ok(()), |path| report.bucket_set.save(path))?)
-}
-
-fn add_settings(args: &Args, settings: &mut replay::Options) -> Outcome {
-    settings.max_memory = args.max_memory.saturating_mul(1 << 20);
-    settings.dry_run = args.dry_run;
-    settings.prefill = match args.prefill {
-        Prefill::Auto => None,
-        Prefill::Merged => Some(Layout::Merged),
-        Prefill::Padded => Some(Layout::Padded),
-    };
-    settings.buckets = match (&args.buckets, &args.ladder) {
-        (Some(path), _) => match super::buckets::load_set(path)? {
-            Some(set) => Buckets::Set(set),
-            None => Buckets::Listed(read_gaudi_file(path, args.block_size)?),
-        },
-        (None, Some(ladder)) => Buckets::Ladder(ladder.clone()),
-        (None, None) => Buckets::FromTrace,
-    };
-    Ok(())
 }
 
 pub fn padding(report: &Report) -> String {
@@ -168,7 +159,7 @@ fn rows(engine: &Engine, report: &Report) -> Vec<(&'static str, String)> {
         rows.push(("to first token", in_words(&latency.to_first_token) + ", by the prices"));
         rows.push(("between tokens", in_words(&latency.between_tokens) + ", by the prices"));
     }
-    if settings.block_ids.iter().any(|ids| !ids.is_empty()) {
+    if engine.requests.iter().any(|request| !request.block_ids.is_empty()) {
         let cached = 100.0 * report.cached_prompt_tokens as f64 / (*prompt_tokens).max(1) as f64;
         let once = 100.0 * report.keys_read_once();
         rows.push(("prefix cache", format!("held {cached:.1}% of the prompts' tokens")));

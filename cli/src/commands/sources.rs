@@ -83,7 +83,7 @@ fn write<D: Backend>(
 ) -> Outcome {
     let (runtime, mut programs) = (device::tuned(device, options)?, Vec::new());
     for workload in workloads {
-        let name = workload.name();
+        let name = &workload.name;
         let sources = runtime.sources(workload.spec(), &workload.shape());
         let sources =
             sources.map_err(|why| Failure::about(format_args!("workload {name:?}"), why))?;

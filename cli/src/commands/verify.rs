@@ -115,11 +115,9 @@ fn check_layers<D: Backend>(runtime: &Runtime<D>, model: &Model) -> Outcome<usiz
     }
     for (index, points) in &distinct {
         for Point { workload, .. } in points {
-            let checked =
-                workload.load(runtime).and_then(|mut step| step.run().and_then(|()| step.verify()));
-            checked.map_err(|why| {
-                Failure::about(format!("layer {index} ({})", workload.name()), why)
-            })?;
+            let blame = |why| Failure::about(format!("layer {index} ({})", workload.name), why);
+            let mut step = workload.load(runtime).map_err(blame)?;
+            step.run().and_then(|()| step.verify()).map_err(blame)?;
         }
     }
     Ok(distinct.len())
@@ -173,9 +171,8 @@ impl Args {
     fn print_table(&self, report: &Report) {
         let row = |feature: &Row| {
             let verdict = match feature.verdict() {
-                verdict @ (Verdict::Passed | Verdict::Failed) => {
-                    output::verdict(&verdict.to_string(), verdict == Verdict::Passed)
-                }
+                Verdict::Passed => output::verdict("passed", true),
+                Verdict::Failed => output::verdict("failed", false),
                 other => Cell::new(other),
             };
             let counts = [feature.passed, feature.failed, feature.unsupported].map(Cell::new);

@@ -136,17 +136,10 @@ fn a_tuning_is_used_on_its_own_device_and_set_aside_on_another() {
 #[test]
 fn released_baselines_still_match_their_workloads() {
     let folder = two_workloads();
-    for (workloads, baseline) in [
-        (
-            include_str!("../released/workloads-0.1.json"),
-            include_str!("../released/baseline-0.1.jsonl"),
-        ),
-        (
-            include_str!("../released/workloads-0.2.json"),
-            include_str!("../released/baseline-0.2.jsonl"),
-        ),
-    ] {
-        folder.write("w.json", workloads);
+    let sample = |name| std::fs::read_to_string(format!("tests/released/{name}")).unwrap();
+    for release in ["0.1", "0.2"] {
+        let baseline = &sample(format!("baseline-{release}.jsonl"));
+        folder.write("w.json", sample(format!("workloads-{release}.json")));
         folder.write("before.json", baseline);
         let lines = folder.rows(&format!("{QUICK} --baseline before.json"));
         assert_eq!(lines.len(), baseline.lines().count());

@@ -86,8 +86,7 @@ fn the_three_prefill_modes_see_the_same_steps_and_auto_costs_least() {
 
 #[test]
 fn requests_wait_for_pages_and_layers_share_caches_to_fit_the_memory() {
-    let folder = small_trace();
-    folder.write("trace.csv", trace(&[(60, 5); 3]));
+    let folder = Folder::with("trace.csv", trace(&[(60, 5); 3]));
     // Each request has 64 keys in 4 pages, and takes one step of prefill and four of decode.
     let report = folder.json("replay trace.csv --pages 7");
     assert_eq!([&report["steps"], &report["peak_pages"][0]], [15, 4]);
@@ -150,6 +149,7 @@ fn bad_input_exits_with_2_and_says_what_is_wrong() {
         ("replay --requests 1000000000000", "a generated trace has at most"),
         ("buckets --ladder linear:1,1,8 --max-seqs 4", "cannot be used with"),
         ("buckets --fit trace.csv --count 2 --max-total-tokens 99", "needs 306 tokens"),
+        ("buckets --file absurd.txt --latent", "cannot be used with"),
         ("replay --kv-dtype q3", "q8_0, q4_0"),
         ("replay trace.csv --rate 2", "--rate needs arrival times"),
         ("replay --tokens-per-s 0", "tokens_per_s is 0"),
@@ -251,8 +251,7 @@ fn timed_trace(requests: std::ops::Range<usize>) -> String {
 
 #[test]
 fn a_dense_set_of_few_buckets_beats_the_default_on_requests_that_it_has_not_seen() {
-    let folder = small_trace();
-    folder.write("trace.csv", timed_trace(0..60));
+    let folder = Folder::with("trace.csv", timed_trace(0..60));
     folder.write("later.csv", timed_trace(60..120));
     let engine = "--dense --max-batch-tokens 512 --max-seqs 16 --max-total-tokens 2000";
     let fit = folder.json(&format!(
@@ -269,8 +268,7 @@ fn a_dense_set_of_few_buckets_beats_the_default_on_requests_that_it_has_not_seen
 
 #[test]
 fn a_saved_set_is_priced_by_the_flags_and_its_padding_of_decodes_and_keys_is_shown() {
-    let folder = small_trace();
-    folder.write("trace.csv", trace(&[(100, 2)]));
+    let folder = Folder::with("trace.csv", trace(&[(100, 2)]));
     let limits = "--max-batch-tokens 128 --max-seqs 8 --max-total-tokens 1000";
     folder.json(&format!(
         "buckets --fit trace.csv --count 1 --decode-count 1 {limits} --out set.json"
@@ -289,8 +287,7 @@ fn a_saved_set_is_priced_by_the_flags_and_its_padding_of_decodes_and_keys_is_sho
 
 #[test]
 fn arrival_times_decide_the_steps_and_prices_the_waits() {
-    let folder = small_trace();
-    folder.write("trace.csv", "arrival_time,isl,osl\n0,100,3\n10,100,3\n");
+    let folder = Folder::with("trace.csv", "arrival_time,isl,osl\n0,100,3\n10,100,3\n");
     folder.write("buckets.txt", "(1, 128, 0)\n(2, 128, 0)\n(2, 1, 2)");
     let replay =
         "replay trace.csv --dry-run --buckets buckets.txt --prices 1,0,0 --tokens-per-s 128";

@@ -3,8 +3,6 @@
 mod cover;
 mod shapes;
 
-use std::ops::Range;
-
 use heedful::{
     Bucket, Result,
     bucket::{BucketSet, Ladder, MAX_BUCKETS},
@@ -43,7 +41,7 @@ const ROUNDS: usize = 4;
 pub struct Traffic<'a> {
     model: Model,
     requests: &'a [Request],
-    options: Options,
+    options: &'a Options,
     schedule: Schedule,
     shapes: Shapes,
     /// The trace as it is, and then at other loads.
@@ -59,29 +57,30 @@ impl<'a> Traffic<'a> {
     pub fn new(
         model: &Model,
         requests: &'a [Request],
-        options: &Options,
+        options: &'a Options,
         grid: Grid,
     ) -> Result<Self> {
         let model = options.served(model)?;
-        let schedule = Schedule::new(&model, requests, options)?;
-        let shapes = Shapes::new(&model, &schedule, options, grid)?;
-        Self::in_shapes(shapes, model, requests, options.clone())
+        let shapes =
+            Shapes::new(&model, &Schedule::new(&model, requests, options)?, options, grid)?;
+        Self::in_shapes(shapes, model, requests, options)
     }
 
     fn in_shapes(
         shapes: Shapes,
         model: Model,
         requests: &'a [Request],
-        options: Options,
+        options: &'a Options,
     ) -> Result<Self> {
-        let schedule = Schedule::new(&model, requests, &options)?;
+        let schedule = Schedule::new(&model, requests, options)?;
         let mut loads = vec![shapes.load(schedule.steps(), 1.0)];
         for (rate, share) in [LIGHTER, BACKLOG].into_iter().filter(|_| schedule.is_timed()) {
             loads.push(shapes.load(schedule.steps_at(rate), share));
         }
         let every = requests.len().div_ceil(LONE_REQUESTS).max(1);
-        let some = Vec::from_iter(requests.iter().copied().step_by(every));
-        let one_at_a_time = Options { max_seqs: 1, block_ids: Vec::new(), ..options.clone() };
+        let uncached = |it: &Request| Request { block_ids: Vec::new(), ..*it };
+        let some = Vec::from_iter(requests.iter().step_by(every).map(uncached));
+        let one_at_a_time = Options { max_seqs: 1, ..options.clone() };
         loads.push(shapes.load(Schedule::new(&model, &some, &one_at_a_time)?.steps(), ALONE));
         Ok(Self { model, requests, options, schedule, shapes, loads })
     }
@@ -131,13 +130,10 @@ impl<'a> Traffic<'a> {
     /// Fits a set to the first half of the requests. Gives its report on the second half, and then
     /// the default set's, which was sized from that half.
     pub fn held_out(&self, max_buckets: usize) -> Result<[Report; 2]> {
-        let part = |range: Range<usize>| {
-            let ids = self.options.block_ids.iter().take(range.end).skip(range.start);
-            let options = Options { block_ids: ids.cloned().collect(), ..self.options.clone() };
-            Self::in_shapes(self.shapes, self.model.clone(), &self.requests[range], options)
-        };
-        let (middle, end) = (self.requests.len() / 2, self.requests.len());
-        let (set, unseen) = (part(0..middle)?.choose(max_buckets)?, part(middle..end)?);
+        let part =
+            |requests| Self::in_shapes(self.shapes, self.model.clone(), requests, self.options);
+        let (first, second) = self.requests.split_at(self.requests.len() / 2);
+        let (set, unseen) = (part(first)?.choose(max_buckets)?, part(second)?);
         Ok([unseen.price(Buckets::Set(set))?, unseen.price(Buckets::FromTrace)?])
     }
 

@@ -86,7 +86,7 @@ pub fn sweep(model: &Model, axes: &[Vec<Size>]) -> Result<Vec<Point>> {
     let (grid, mut points) = (grid(axes)?, Vec::new());
     let mut add = |kind: &str, sizes: &[Size], work: Result<Work>| -> Result<()> {
         let name = format!("{kind}, {}", sizes.iter().join(", "));
-        let workload = Workload::named(&name, work.or_else(|why| bail!("{name}: {why}"))?)?;
+        let workload = Workload::named(&name, work.or_else(|why| bail!("{name}: {why}"))?);
         points.push(Point { kind: kind.into(), sizes: sizes.into(), workload });
         Ok(())
     };

@@ -49,7 +49,7 @@ pub fn sweep_svg(title: &str, points: &[Point], measurements: &[Measurement]) ->
     for point in points {
         // A linear layer has no place on an axis of the cache.
         let along = point.sizes.iter().find(|&&size| locate(size).0 == axis);
-        let timed = measurements.iter().find(|one| one.name == point.workload.name());
+        let timed = measurements.iter().find(|one| one.name == point.workload.name);
         let Some((size, timed)) = along.zip(timed) else { continue };
         let others = point.sizes.iter().filter(|&other| other != size).join(", ");
         let name = format!("{}, {others}", point.kind);

@@ -5,13 +5,22 @@ use std::{collections::HashSet, path::Path};
 use heedful::{Error, Result, bail, ensure, parse_json, read_text};
 use serde_json::Value;
 
-use super::{Heading, Work, Workload};
+use super::{Work, Workload};
 use crate::{
     from_json,
     speed::{attention::AttentionWork, linear::LinearWork},
 };
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
+
+/// The keys that say nothing of the work.
+#[derive(serde::Deserialize)]
+#[serde(expecting = "an object that describes a workload")]
+struct Heading {
+    name: String,
+    beside: Option<String>,
+    at_least: Option<f64>,
+}
 
 impl Workload {
     /// Prefill, encoder, decode and mixed steps with the shapes of well-known models.
@@ -40,10 +49,10 @@ pub(super) fn parse(text: &str) -> Result<Vec<Workload>> {
     }
     ensure!(!workloads.is_empty(), "the list is empty, but must have at least one workload");
 
-    let stand_alone = workloads.iter().filter(|workload| workload.beside().is_none());
-    let stand_alone: HashSet<_> = stand_alone.map(Workload::name).collect();
-    for Heading { name, beside, .. } in workloads.iter().map(|workload| &workload.heading) {
-        if let Some(other) = beside.as_deref().filter(|other| !stand_alone.contains(other)) {
+    let stand_alone = workloads.iter().filter(|workload| workload.beside.is_none());
+    let stand_alone: HashSet<_> = stand_alone.map(|workload| &workload.name).collect();
+    for Workload { name, beside, .. } in &workloads {
+        if let Some(other) = beside.as_ref().filter(|other| !stand_alone.contains(other)) {
             bail!(
                 "workload {name:?}: beside is {other:?}, but must name a workload of this file \
                  that has no beside of its own"
@@ -54,13 +63,18 @@ pub(super) fn parse(text: &str) -> Result<Vec<Workload>> {
 }
 
 fn parse_one(fields: &Value) -> Result<Workload> {
-    let heading: Heading = from_json(fields)?;
-    heading.check()?;
+    let Heading { name, beside, at_least } = from_json(fields)?;
+    let is_a_line = !name.trim().is_empty() && !name.contains(char::is_control);
+    ensure!(is_a_line, "name is {name:?}, but must be a line of text");
+    if let Some(ratio) = at_least {
+        ensure!(ratio > 0.0, "at_least is {ratio}, but must be a positive number");
+        ensure!(beside.is_some(), "at_least is a ratio of two speeds, so it needs beside");
+    }
     let Value::Object(mut fields) = fields.clone() else { bail!("it must be an object") };
     fields.retain(|key, _| !["name", "beside", "at_least"].contains(&key.as_str()));
     let work = match fields.remove("operation").filter(|name| name != "attention") {
         Some(operation) => Work::Linear(LinearWork::parse(&operation, fields)?),
         None => Work::Attention(from_json::<AttentionWork>(&fields.into())?.completed()?.into()),
     };
-    Ok(Workload { heading, work })
+    Ok(Workload { name, beside, at_least, work })
 }

@@ -10,7 +10,7 @@ use std::path::Path;
 use heedful::{
     AnySpec, Attention, Backend, Bucket, Mask, Result, Runtime, Spec, ensure, hal::DeviceKind,
 };
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::{
     LoadedWorkload,
@@ -26,19 +26,16 @@ const SPARE_BYTES: u128 = 32 << 20;
 /// The layers and sequences of one step, checked and of a size that can be timed.
 ///
 /// `docs/benchmarking.md` explains its keys in a workloads file.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Workload {
-    heading: Heading,
+    /// The name that reports and `--only` use.
+    pub name: String,
+    /// The name of the workload in the same file that this one's speed is compared with.
+    pub beside: Option<String>,
+    /// The ratio of speeds that this one should reach, beside the other.
+    pub at_least: Option<f64>,
+    #[serde(flatten)]
     pub(super) work: Work,
-}
-
-/// The keys that say nothing of the work.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(expecting = "an object that describes a workload")]
-struct Heading {
-    name: String,
-    beside: Option<String>,
-    at_least: Option<f64>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -70,37 +67,11 @@ impl Workload {
         seqs: &[[usize; 2]],
     ) -> Result<Self> {
         let work = AttentionWork::new(spec, mask, layers, seqs)?.completed()?;
-        Self::named(name, Work::Attention(work.into()))
+        Ok(Self::named(name, Work::Attention(work.into())))
     }
 
-    pub(super) fn named(name: &str, work: Work) -> Result<Self> {
-        let heading = Heading { name: name.into(), beside: None, at_least: None };
-        heading.check()?;
-        Ok(Self { heading, work })
-    }
-
-    /// The name that reports and `--only` use.
-    pub fn name(&self) -> &str {
-        &self.heading.name
-    }
-
-    /// The name of the workload in the same file that this one's speed is compared with.
-    pub fn beside(&self) -> Option<&str> {
-        self.heading.beside.as_deref()
-    }
-
-    /// The ratio of speeds that this one should reach, [`beside`](Self::beside) the other.
-    pub fn at_least(&self) -> Option<f64> {
-        self.heading.at_least
-    }
-
-    /// The same workload, with `words` after its name and that of the one that it is beside.
-    #[must_use]
-    pub fn with_suffix(&self, words: &str) -> Self {
-        let mut renamed = self.clone();
-        let Heading { name, beside, .. } = &mut renamed.heading;
-        beside.iter_mut().chain([name]).for_each(|name| name.push_str(words));
-        renamed
+    pub(super) fn named(name: &str, work: Work) -> Self {
+        Self { name: name.into(), beside: None, at_least: None, work }
     }
 
     /// The kind of layer.
@@ -159,17 +130,5 @@ impl Workload {
 
     fn seqs(&self) -> &[[usize; 2]] {
         either!(self, work => &work.seqs)
-    }
-}
-
-impl Heading {
-    fn check(&self) -> Result<()> {
-        let Self { name, beside, at_least } = self;
-        let is_a_line = !name.trim().is_empty() && !name.contains(char::is_control);
-        ensure!(is_a_line, "name is {name:?}, but must be a line of text");
-        let Some(ratio) = *at_least else { return Ok(()) };
-        ensure!(ratio > 0.0, "at_least is {ratio}, but must be a positive number");
-        ensure!(beside.is_some(), "at_least is a ratio of two speeds, so it needs beside");
-        Ok(())
     }
 }

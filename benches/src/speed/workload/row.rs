@@ -14,9 +14,7 @@ const ORDER: &str = "batch_size new_tokens keys total_new_tokens total_keys q_he
 impl Workload {
     /// Every key of a workloads file, with its default filled in.
     pub fn fields(&self) -> Map<String, Value> {
-        let mut fields = object(&self.heading);
-        fields.extend(object(&self.work));
-        fields
+        object(self)
     }
 
     /// The work, as the same named numbers, words and switches for every workload of its operator.

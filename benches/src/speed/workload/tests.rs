@@ -23,7 +23,7 @@ fn the_files_that_ship_are_valid() {
         include_str!("../../../workloads/sparse.json"),
         include_str!("../../../workloads/quantized.json"),
     ] {
-        assert!(parse(pairs).unwrap().iter().any(|workload| workload.at_least().is_some()));
+        assert!(parse(pairs).unwrap().iter().any(|workload| workload.at_least.is_some()));
     }
 }
 

@@ -23,7 +23,7 @@ pub fn print<'a>(
         fields.insert("bytes".into(), workload.bytes().into());
         if let Some(folder) = folder {
             let path =
-                folder.join(destination::file_stem(workload.name(), &mut taken) + ".safetensors");
+                folder.join(destination::file_stem(&workload.name, &mut taken) + ".safetensors");
             workload.save_case(&path)?;
             fields.insert("case".into(), path.display().to_string().into());
         }

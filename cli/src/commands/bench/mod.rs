@@ -67,18 +67,17 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     if args.csv && options.json {
         return refuse("--csv and --json both take stdout: give one");
     }
-    let swept = args.sweep.points(&args.model, &options.threads)?;
+    let swept = args.sweep.points(&args.model, options)?;
     let workloads = match (&swept, &args.workloads) {
         (Some(swept), _) => swept.points.iter().map(|point| point.workload.clone()).collect(),
         (None, Some(path)) => Workload::read_all(path)?,
         (None, None) => Workload::standard(),
     };
-    let names = workloads.iter().map(Workload::name).collect_vec();
+    let names = workloads.iter().map(|workload| workload.name.as_str()).collect_vec();
     if let Some(unknown) = args.only.iter().find(|name| !names.contains(&name.as_str())) {
         return refuse(format!("--only is {unknown:?}, but must be one of {}", names.join(", ")));
     }
-    let is_wanted =
-        |it: &Workload| args.only.is_empty() || args.only.iter().any(|name| name == it.name());
+    let is_wanted = |it: &Workload| args.only.is_empty() || args.only.contains(&it.name);
     if args.dry_run || args.save_cases.is_some() {
         let wanted = workloads.iter().filter(|workload| is_wanted(workload));
         return dry_run::print(wanted, args.save_cases.as_deref(), options);
@@ -114,7 +113,12 @@ fn by_threads(groups: Vec<Vec<Workload>>, swept: Option<&Swept>, threads: &[u16]
             Some(point) => {
                 point.sizes.contains(&Size::Threads(count.into())).then(|| workload.clone())
             }
-            None => Some(workload.with_suffix(&format!(", threads {count}"))),
+            None => {
+                let mut own = workload.clone();
+                let names = own.beside.iter_mut().chain([&mut own.name]);
+                names.for_each(|name| *name += &format!(", threads {count}"));
+                Some(own)
+            }
         };
         let groups = groups.iter().filter_map(|group| group.iter().map(own).collect());
         Run { threads: Some(count), groups: groups.collect() }
@@ -125,10 +129,11 @@ fn by_threads(groups: Vec<Vec<Workload>>, swept: Option<&Swept>, threads: &[u16]
 /// The workloads to time, in groups that take turns. The others in a group are beside its first.
 fn in_groups(workloads: &[Workload], is_wanted: impl Fn(&Workload) -> bool) -> Vec<Vec<Workload>> {
     let wanted = workloads.iter().filter(|workload| is_wanted(workload));
-    let mut beside = wanted.map(|workload| (workload.beside(), workload.clone())).into_group_map();
-    let firsts = workloads.iter().filter(|workload| workload.beside().is_none());
+    let mut beside =
+        wanted.map(|workload| (workload.beside.as_ref(), workload.clone())).into_group_map();
+    let firsts = workloads.iter().filter(|workload| workload.beside.is_none());
     let groups = firsts.filter_map(|first| {
-        let others = beside.remove(&Some(first.name())).unwrap_or_default();
+        let others = beside.remove(&Some(&first.name)).unwrap_or_default();
         (is_wanted(first) || !others.is_empty()).then(|| [vec![first.clone()], others].concat())
     });
     groups.collect()
@@ -140,7 +145,7 @@ fn time<'a>(runs: &'a [Run], mut report: Report<'a>) -> Outcome {
     let file =
         args.workloads.as_ref().map_or(String::new(), |path| format!("{}: ", path.display()));
     let blame = |workload: &Workload, error| {
-        Failure::about(format_args!("{file}workload {:?}", workload.name()), error)
+        Failure::about(format_args!("{file}workload {:?}", workload.name), error)
     };
     let has_changed = |one: &Measurement| {
         let change = baseline.and_then(|saved| saved.compare(one));
@@ -160,7 +165,7 @@ fn time<'a>(runs: &'a [Run], mut report: Report<'a>) -> Outcome {
         report.begin(runtime.device().info(), ceilings);
         let bar = output::progress("bench", groups.len() as u64);
         for group in bar.wrap_iter(groups.iter()) {
-            bar.set_message(group[0].name().to_owned());
+            bar.set_message(group[0].name.clone());
             let mut measured = measure_in_turns(&runtime, group, args.seconds);
             // A passing load can slow one whole run, so an apparent change is measured afresh.
             if measured.iter().flatten().any(has_changed) {

@@ -138,10 +138,10 @@ impl<'a> Report<'a> {
             ("bytes", json!(timed.bytes)),
             ("max_error", json!(timed.accuracy.max_error)),
             ("low_share", json!(timed.timing.low_ms / timed.timing.median_ms)),
-            ("beside", json!(workload.beside())),
+            ("beside", json!(workload.beside)),
             ("ratio", json!(timed.ratio.map(|ratio| ratio.median))),
             ("ratio_spread", json!(timed.ratio.and_then(|ratio| ratio.spread))),
-            ("at_least", json!(workload.at_least())),
+            ("at_least", json!(workload.at_least)),
         ]);
         if self.baseline.is_some() {
             fields.extend([
@@ -253,8 +253,8 @@ impl Row<'_> {
     }
 
     fn pair_cells(&self) -> Option<[Cell; 5]> {
-        let (other, ratio) = self.workload.beside().zip(self.timed.ratio)?;
-        let goal = match self.workload.at_least() {
+        let (other, ratio) = self.workload.beside.as_ref().zip(self.timed.ratio)?;
+        let goal = match self.workload.at_least {
             Some(goal) if ratio.median >= goal => {
                 output::verdict(&format!("{goal:.2}x, met"), true)
             }

@@ -6,9 +6,9 @@ use heedful::{
 };
 use heedful_benches::speed::{Point, Size, Workload, sweep};
 
-use crate::{failure::Outcome, model};
+use crate::{Options, failure::Outcome, model};
 
-#[derive(clap::Args, Default, PartialEq)]
+#[derive(clap::Args)]
 #[group(id = "sweep")]
 #[command(
     next_help_heading = "Sweeping --model, or else 32 heads over 8, of 128, in f16 (a LIST has commas)"
@@ -42,14 +42,14 @@ pub struct Swept {
 
 impl Swept {
     pub fn point_of(&self, workload: &Workload) -> Option<&Point> {
-        self.points.iter().find(|point| point.workload.name() == workload.name())
+        self.points.iter().find(|point| point.workload.name == workload.name)
     }
 }
 
 impl Args {
     /// What to time, unless no flag of a sweep or a model is given.
-    pub fn points(&self, flags: &model::Args, threads: &[u16]) -> Outcome<Option<Swept>> {
-        if *self == Self::default() && *flags == model::Args::default() {
+    pub fn points(&self, flags: &model::Args, options: &Options) -> Outcome<Option<Swept>> {
+        if !options.is_given("sweep") && !options.is_given("model_flags") {
             return Ok(None);
         }
         let usual = [Layer::new(Spec::new(32, 8, 128, DType::F16), Mask::causal()); 32];
@@ -62,7 +62,7 @@ impl Args {
         let pages = |keys| if keys == 0 { Size::NoCache } else { Size::PageSize(keys) };
         let axes = [
             axis(&self.kv_dtype, Size::KvTypes),
-            if_several(axis(threads, |count| Size::Threads(count.into()))),
+            if_several(axis(&options.threads, |count| Size::Threads(count.into()))),
             if_several(axis(&self.page_size, pages)),
             axis(&self.head_dim, Size::HeadDim),
             or(axis(&self.batch_size, Size::BatchSize), Size::BatchSize(1)),

@@ -13,17 +13,15 @@ use heedful_benches::{replay::ladder_svg, trace::Trace};
 use itertools::Itertools;
 use serde_json::json;
 
-use crate::{Options, destination, engine, failure::Outcome, model, output};
+use crate::{Options, destination, engine, failure::Outcome, output};
 
 #[derive(clap::Args)]
-#[command(mut_group("model_flags", |group| group.conflicts_with_all(["ladder", "file"])))]
-#[command(mut_group("engine", |group| group.conflicts_with_all(["ladder", "file"])))]
 #[command(group(clap::ArgGroup::new("source").required(true).args(["ladder", "fit", "file"])))]
 #[command(group(clap::ArgGroup::new("size").args(["count", "max_buckets"])))]
 pub struct Args {
     /// linear:MIN,STEP,MAX, exponential:MIN,STEP,MAX,LIMIT or
     /// padding-aware:MIN,STEP,MAX,PAD_MAX,PAD_PERCENT
-    #[arg(long, value_name = "SPEC")]
+    #[arg(long, value_name = "SPEC", conflicts_with_all = engine::GROUPS)]
     ladder: Option<Ladder>,
     /// Measure the padding of --ladder on this trace's prompts
     #[arg(long, conflicts_with_all = ["fit", "file"])]
@@ -54,30 +52,27 @@ pub struct Args {
     #[arg(long, value_name = "FILE.svg", conflicts_with = "file")]
     plot: Option<PathBuf>,
     /// List the buckets of a saved set (.json) or of a vllm-gaudi bucket file
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = engine::GROUPS)]
     file: Option<PathBuf>,
     /// Keys in a block of a vllm-gaudi bucket file
     #[arg(long, value_name = "N", default_value_t = 128, conflicts_with = "ladder")]
     block_size: usize,
     #[command(flatten)]
-    model: model::Args,
-    #[command(flatten)]
     engine: engine::Args,
 }
 
 pub fn run(args: Args, options: &Options) -> Outcome {
-    let inputs = [&args.fit, &args.trace, &args.model.model];
+    let inputs = [&args.fit, &args.trace, &args.engine.flags.model];
     destination::check(&[&args.plot, &args.out, &args.gaudi_out], &inputs)?;
-    let is_saved = args.out.is_some() || args.gaudi_out.is_some();
-    let is_sized = args.decode_count.or(args.max_buckets).is_some();
-    let is_served = args.engine != Default::default() || args.model != Default::default();
-    if is_saved || is_sized || is_served {
+    let mut for_a_set =
+        ["out", "gaudi_out", "decode_count", "max_buckets"].iter().chain(&engine::GROUPS);
+    if for_a_set.any(|id| options.is_given(id)) {
         return fit::run(&args, options);
     }
     if let Some(path) = &args.file {
-        let buckets = match load_set(path)? {
-            Some(set) => set.buckets().to_vec(),
-            None => read_gaudi_file(path, args.block_size)?,
+        let buckets = match is_json(path) {
+            true => BucketSet::load(path)?.buckets().to_vec(),
+            false => read_gaudi_file(path, args.block_size)?,
         };
         let rows = buckets.iter().map(|bucket| json!(bucket)).collect_vec();
         output::records(options.json, &["seqs", "tokens", "query_len", "keys"], 0, &rows);
@@ -111,13 +106,9 @@ pub fn run(args: Args, options: &Options) -> Outcome {
     Ok(())
 }
 
-fn is_json(path: &Path) -> bool {
+/// A saved set's name ends in `.json`. Any other bucket file is one of vllm-gaudi's.
+pub fn is_json(path: &Path) -> bool {
     path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"))
-}
-
-/// Loads a saved set if the name ends in `.json`. Any other bucket file is one of vllm-gaudi's.
-pub fn load_set(path: &Path) -> Outcome<Option<BucketSet>> {
-    Ok(is_json(path).then(|| BucketSet::load(path)).transpose()?)
 }
 
 fn print_fit(ladder: &Ladder, lengths: &[usize], padding: f64) {

@@ -24,7 +24,7 @@ pub fn time_all(path: &Path) -> Outcome {
     for workload in Workload::read_all(path)? {
         match time(&runtime, &workload) {
             Ok(line) => println!("{line}"),
-            Err(error) => failures.push(format!("{}: {error}", workload.name())),
+            Err(error) => failures.push(format!("{}: {error}", workload.name)),
         }
     }
     failures.is_empty().then_some(()).ok_or_else(|| failures.join("\n").into())
@@ -53,7 +53,7 @@ fn time(runtime: &Runtime<Cuda>, workload: &Workload) -> heedful::Result<Value> 
     let median_ms = samples[SAMPLES / 2];
     let rate = |count: u64| 1e-6 * count as f64 / median_ms;
     Ok(json!({
-        "name": workload.name(),
+        "name": workload.name,
         "median_ms": median_ms,
         "gflops": rate(workload.operations()),
         "gbytes_per_s": rate(workload.bytes()),
