@@ -1,5 +1,6 @@
 """One workload's contest: a survey of every peer's forms, then rounds against the contenders."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Self
@@ -23,6 +24,7 @@ class Contest:
         self, heedful: Heedful, peers: list[str], scratch: Path, rounds: int, seconds: float
     ) -> None:
         torch.set_num_threads(1)
+        os.environ["OMP_NUM_THREADS"] = str(heedful.threads)
         self._heedful, self._scratch = heedful, scratch
         self._rounds, self._seconds = rounds, seconds
         self._peers = {name: PeerProcess(name, heedful.threads) for name in peers}

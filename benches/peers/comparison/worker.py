@@ -33,7 +33,10 @@ class Worker:
 
     def __init__(self, name: str, threads: int) -> None:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-        torch.set_num_threads(1)
+        # Setting a count, even the same one, can slow PyTorch's short calls.
+        torch_threads = threads if name in peers.ON_PYTORCH else 1
+        if torch.get_num_threads() != torch_threads:
+            torch.set_num_threads(torch_threads)
         self._name, self._threads, self._peer = name, threads, peers.load(name)
         self._kernels: dict[str, Kernel] = {}
 

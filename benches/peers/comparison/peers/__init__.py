@@ -22,6 +22,8 @@ PEERS = {
 }
 LIBRARIES = [name for name in PEERS if name != "function"]
 INSTALLED = [name for name in LIBRARIES if name != "vllm"]
+ON_PYTORCH = ("pytorch", "flex", "vllm", "function")
+"""Those that work on PyTorch's threads."""
 FUNCTION_VARIABLE = "HEEDFUL_PEER_FUNCTION"
 """Tells the process of the peer "function" which one, as FILE.py:NAME."""
 

@@ -24,7 +24,6 @@ def offered(workload: Workload) -> list[Form]:
 
 
 def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
-    torch.set_num_threads(threads)
     torch.compiler.reset()
     masks = [_mask(problem, seq, form) for seq in range(len(problem.workload.seqs))]
     bound: list[Callable[[], torch.Tensor]] = []

@@ -33,7 +33,6 @@ def offered(workload: Workload) -> list[Form]:
 
 
 def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
-    torch.set_num_threads(threads)
     workload, function = problem.workload, _function()
     batches = [workload.seqs] if form.packed else [(sequence,) for sequence in workload.seqs]
     tokens, keys = ([sum(seq[side] for seq in batch) for batch in batches] for side in (0, 1))

@@ -22,7 +22,6 @@ def offered(workload: Workload) -> list[Form]:
 
 
 def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
-    torch.set_num_threads(threads)
     return calls_of(scaled_dot_product_attention, problem, form)
 
 

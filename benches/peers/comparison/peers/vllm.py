@@ -36,7 +36,6 @@ def offered(workload: Workload) -> list[Form]:
 
 
 def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
-    torch.set_num_threads(threads)
     workload, dtype = problem.workload, DTYPES[form.dtype]
     tokens, keys = zip(*workload.seqs, strict=True)
     table, slots = _pages(keys)
