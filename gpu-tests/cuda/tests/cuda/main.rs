@@ -21,6 +21,8 @@ mod programs;
 mod recurrent;
 mod serving;
 mod timing;
+#[path = "../../../trials.rs"]
+mod trials;
 #[path = "../../../visibility.rs"]
 mod visibility;
 
@@ -30,19 +32,8 @@ use heedful::{
     Runtime,
     hal::{Device, DeviceError, DeviceKind, cuda::Cuda},
 };
-use libtest_mimic::{Arguments, Completion, Failed, Trial};
-
-type Outcome<T = ()> = Result<T, Failed>;
-type Test = fn() -> Outcome;
-/// Why a test cannot run here, if it cannot.
-type Obstacle = Option<&'static str>;
-
-/// Lists tests of one module with their names.
-macro_rules! named {
-    ($module:ident: $($test:ident),+ $(,)?) => {
-        [$((concat!(stringify!($module), "::", stringify!($test)), $module::$test as fn() -> _)),+]
-    };
-}
+use libtest_mimic::Arguments;
+use trials::{Outcome, trials};
 
 fn main() -> ExitCode {
     if let Ok(job) = env::var(machine_code::JOB) {
@@ -53,13 +44,8 @@ fn main() -> ExitCode {
         timing::time_all(path.as_ref()).expect("a workload failed");
         return ExitCode::SUCCESS;
     }
-    let mut trials = Vec::new();
-    let mut add = |tests: &[(&str, Test)], obstacle: fn(&Cuda) -> Obstacle| {
-        trials.extend(tests.iter().map(|&(name, test)| trial(name, test, obstacle)));
-    };
-    let none = |_: &Cuda| None;
-    add(
-        &named![attention:
+    let on_a_gpu = trials![|| Cuda::new().map(|_| None);
+        attention::{
             the_suite_passes,
             tensor_cores_serve_heads_of_every_size,
             neither_layout_nor_bucket_nor_batch_mates_change_a_bit,
@@ -73,93 +59,62 @@ fn main() -> ExitCode {
             pages_past_4_gib_are_reached,
             a_value_reaches_just_the_rows_that_see_it,
             a_repeated_entry_of_a_key_list_counts_once,
-        ],
-        none,
-    );
-    add(
-        &named![formats:
+        },
+        formats::{
             every_format_is_read_and_appended,
             scales_far_outside_f16_and_sharp_scores_stay_exact,
-        ],
-        none,
-    );
-    add(
-        &named![long_sums:
+        },
+        long_sums::{
             a_long_tail_beside_one_high_score_counts_in_f32,
             tensor_cores_do_not_drift_over_a_long_prompt,
             scores_that_keep_rising_are_rescaled,
             an_invariant_row_has_its_bits_across_spans,
-        ],
-        none,
-    );
-    add(
-        &named![device:
+        },
+        device::{
             a_vector_add_runs_on_owned_and_borrowed_streams,
             writes_of_any_size_and_copies_arrive,
             bad_requests_are_errors,
             a_flag_that_a_kernel_raises_fails_the_next_wait,
             a_second_start_never_compiles_unless_an_entry_is_damaged,
             misaligned_borrowed_memory_is_refused,
-        ],
-        none,
-    );
-    add(
-        &named![graphs:
+        },
+        graphs::{
             a_captured_step_replays_with_new_lengths_and_pages,
             a_graph_and_a_change_of_tiles_do_not_disturb_each_other,
             a_step_fits_in_the_callers_capture_so_it_never_waits_or_allocates,
             a_failed_capture_leaves_the_device_usable,
-        ],
-        none,
-    );
-    add(
-        &named![primitives:
+        },
+        primitives::{
             matrix_loads_follow_the_isa,
             matrix_products_follow_the_isa,
             products_are_cut_and_those_of_zeros_change_nothing,
             every_byte_is_widened_and_copied_exactly,
             conversions_shuffles_and_exp2_follow_the_isa,
-        ],
-        none,
-    );
-    add(
-        &named![recurrent:
+        },
+        recurrent::{
             heads_and_widths_of_every_size_agree_with_the_cpu,
             a_captured_layer_replays_with_another_batch,
-        ],
-        none,
-    );
-    add(
-        &named![serving:
+        },
+        serving::{
             a_replay_compiles_for_buckets_and_never_after_warm_up,
             the_self_check_passes_a_sound_compiler_and_catches_a_faulty_one,
-        ],
-        none,
-    );
-    let needs_emulator = |cuda: &Cuda| {
-        (cuda.info().kind != DeviceKind::Emulated).then_some("it needs scripts/with-devices")
-    };
-    add(&named![faults: a_kernel_without_a_barrier_or_a_wait_fails], needs_emulator);
-    add(
-        &named![device:
+        },
+    ];
+    let on_the_emulator = trials![unless_emulated;
+        faults::{a_kernel_without_a_barrier_or_a_wait_fails},
+        device::{
             work_moves_to_another_stream_and_stays_in_order,
             a_stream_may_be_destroyed_once_it_is_left,
             the_default_stream_counts_as_captured_with_a_blocking_one,
-        ],
-        needs_emulator,
-    );
-    add(&named![graphs: a_refill_and_its_step_never_wait_for_the_stream], needs_emulator);
-    add(
-        &named![cost:
+        },
+        graphs::{a_refill_and_its_step_never_wait_for_the_stream},
+        cost::{
             a_few_tokens_on_many_keys_are_split,
             masks_biases_and_ranges_skip_the_tiles_that_they_hide,
             a_key_list_costs_its_entries_whatever_they_hold,
             a_shared_prefix_is_read_once_and_keeps_each_sequences_bits,
-        ],
-        needs_emulator,
-    );
-    add(
-        &named![machine_code:
+        },
+        machine_code::{
             every_family_compiles_for_sm_80,
             every_family_compiles_for_sm_120,
             the_main_loops_are_short_on_sm_90,
@@ -167,30 +122,21 @@ fn main() -> ExitCode {
             the_nvrtc_that_fits_the_driver_is_found_among_pythons_packages,
             the_driver_wins_over_the_toolkits_stub,
             an_old_gpu_is_refused_and_a_future_one_gets_ptx,
-        ],
-        needs_emulator,
-    );
-    let deviceless: [(&str, Test); _] = named![programs:
+        },
+    ];
+    let deviceless = trials![|| Ok(None); programs::{
         every_head_size_has_tiles_that_fit_the_smallest_gpu,
         two_blocks_fit_a_consumer_gpu,
         large_heads_and_quantized_caches_take_tensor_cores,
         buckets_share_programs_unless_shapes_are_static,
-    ];
-    trials.extend(deviceless.map(|(name, test)| Trial::test(name, test)));
-    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+    }];
+    let all = [on_a_gpu, on_the_emulator, deviceless].into_iter().flatten().collect();
+    libtest_mimic::run(&Arguments::from_args(), all).exit_code()
 }
 
-fn trial(name: &str, test: Test, obstacle: fn(&Cuda) -> Obstacle) -> Trial {
-    Trial::ignorable_test(name, move || match Cuda::new().map(|cuda| obstacle(&cuda)) {
-        Ok(None) => test().map(|()| Completion::Completed),
-        Ok(Some(reason)) => Ok(Completion::ignored_with(reason)),
-        Err(error @ (DeviceError::Missing(_) | DeviceError::Unsupported(_)))
-            if env::var_os("HEEDFUL_REQUIRE_DEVICES").is_none() =>
-        {
-            Ok(Completion::ignored_with(error))
-        }
-        Err(error) => Err(error.into()),
-    })
+fn unless_emulated() -> Result<Option<&'static str>, DeviceError> {
+    let is_emulated = Cuda::new()?.info().kind == DeviceKind::Emulated;
+    Ok((!is_emulated).then_some("it needs scripts/with-devices"))
 }
 
 /// Without the self-check, which would compile and launch more than a test asks for.

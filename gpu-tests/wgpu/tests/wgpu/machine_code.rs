@@ -1,6 +1,6 @@
 //! What AMD's compiler makes of the kernels, for a GPU that is not here.
 
-use std::{collections::BTreeSet, path::Path};
+use std::collections::BTreeSet;
 
 use heedful::{
     Bucket, DType, KvFormat, Spec,
@@ -39,15 +39,15 @@ fn key(spec: Spec, role: Role) -> Outcome<KernelKey> {
     Ok(found.ok_or(format!("{spec:?} has no {role:?}"))?)
 }
 
-fn compile(driver: &Path, key: &KernelKey) -> Outcome<Listing> {
-    Listing::of(driver, &WgslSource::source(&WgpuTarget::new("rdna3")?, key)?.module())
+fn compile(key: &KernelKey) -> Outcome<Listing> {
+    Listing::of(&WgslSource::source(&WgpuTarget::new("rdna3")?, key)?.module())
 }
 
-pub fn prefill_takes_a_third_of_the_plain_kernels_instructions(driver: &Path) -> Outcome {
+pub fn prefill_takes_a_third_of_the_plain_kernels_instructions() -> Outcome {
     // The plain kernel's, with each of its inner loops counted as often as it turns.
     for (head_dim, plain) in [(64, 2.82), (128, 2.39)] {
         let key = key(llama(head_dim), Role::Prefill)?;
-        let listing = compile(driver, &key)?;
+        let listing = compile(&key)?;
         let main = main_loop(&listing.lines(), &RDNA);
         // A subgroup of 64 threads has 16 rows, and does both products for a tile's keys.
         let multiply_adds = 16 * key.tile.keys * 2 * head_dim;
@@ -59,9 +59,9 @@ pub fn prefill_takes_a_third_of_the_plain_kernels_instructions(driver: &Path) ->
     Ok(())
 }
 
-pub fn decode_has_four_wide_loads_in_flight(driver: &Path) -> Outcome {
+pub fn decode_has_four_wide_loads_in_flight() -> Outcome {
     for head_dim in [64, 128] {
-        let listing = compile(driver, &key(llama(head_dim), Role::Decode)?)?;
+        let listing = compile(&key(llama(head_dim), Role::Decode)?)?;
         let lines = listing.lines();
         let without_a_wait = lines.split(|line| line.contains("vmcnt") || (RDNA.is_label)(line));
         let runs = without_a_wait.filter(|run| count(run, "buffer_load_b128") >= 4).count();
@@ -71,7 +71,7 @@ pub fn decode_has_four_wide_loads_in_flight(driver: &Path) -> Outcome {
     Ok(())
 }
 
-pub fn no_default_kernel_spills_or_crowds_a_simd(driver: &Path) -> Outcome {
+pub fn no_default_kernel_spills_or_crowds_a_simd() -> Outcome {
     use Operation::{AppendKeys, Attend, Merge};
     let rich = llama(128).with_softcap().with_alibi().with_mask().with_bias().with_key_ranges(2);
     let mut all = BTreeSet::new();
@@ -94,7 +94,7 @@ pub fn no_default_kernel_spills_or_crowds_a_simd(driver: &Path) -> Outcome {
     sources
         .extend(recurrent.map(|(source, index)| (format!("Linear attention's {index}"), source)));
     for (name, source) in sources {
-        let listing = Listing::of(driver, &source.module())?;
+        let listing = Listing::of(&source.module())?;
         let [spilled, scratch, subgroups] = ["Spilled VGPRs", "Scratch size", "Subgroups per SIMD"]
             .map(|name| listing.figure(name));
         let (spilled, scratch, subgroups) = (spilled?, scratch?, subgroups?);

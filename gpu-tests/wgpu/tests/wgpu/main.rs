@@ -19,37 +19,24 @@ mod serving;
 mod sparse;
 mod submits;
 mod translation;
+#[path = "../../../trials.rs"]
+mod trials;
 #[path = "../../../visibility.rs"]
 mod visibility;
 mod watched;
 
-use std::{env, path::Path, process::ExitCode, sync::LazyLock};
+use std::{env, process::ExitCode, sync::LazyLock};
 
 use heedful::hal::{Device, DeviceError, wgpu::Wgpu};
-use libtest_mimic::{Arguments, Completion, Failed, Trial};
-
-type Outcome<T = ()> = Result<T, Failed>;
-
-/// Makes a trial of each function that is named.
-macro_rules! trials {
-    ($($module:ident::{$($test:ident),+ $(,)?}),+ $(,)?) => {
-        vec![$($(trial(concat!(stringify!($module), "::", stringify!($test)), $module::$test)),+),+]
-    };
-}
-
-/// The same, for those that need the folder which a variable names.
-macro_rules! trials_in {
-    ($variable:literal, $module:ident::{$($test:ident),+ $(,)?}) => {
-        [$(trial_in($variable, concat!(stringify!($module), "::", stringify!($test)), $module::$test)),+]
-    };
-}
+use libtest_mimic::Arguments;
+use trials::{Outcome, devices_are_required, trials};
 
 fn main() -> ExitCode {
     if env::var_os(radv::CHILD).is_some() {
         radv::build_pipeline().expect("the pipeline was not built");
         return ExitCode::SUCCESS;
     }
-    let mut trials = trials![
+    let mut trials = trials![with_an_adapter;
         append::{
             elements_round_exactly_as_on_the_cpu,
             quantizing_gives_the_bytes_that_the_cpu_does,
@@ -117,13 +104,14 @@ fn main() -> ExitCode {
             no_tile_exceeds_the_default_workgroup_memory,
         },
     ];
-    trials.extend(trials_in!["HEEDFUL_TINT", translation::{every_kernel_passes_tint}]);
-    trials.extend(trials_in!["HEEDFUL_RADV", machine_code::{
+    trials
+        .extend(trials![|| unless_set(translation::TINT); translation::{every_kernel_passes_tint}]);
+    trials.extend(trials![|| unless_set(radv::DRIVER); machine_code::{
         prefill_takes_a_third_of_the_plain_kernels_instructions,
         decode_has_four_wide_loads_in_flight,
         no_default_kernel_spills_or_crowds_a_simd,
     }]);
-    let on_matrices = trials![matrices::{
+    let on_matrices = trials![with_an_adapter; matrices::{
         they_are_the_default_for_16_bit_queries_and_the_last_tile_has_none,
         outliers_in_bf16_and_quantized_caches_keep_the_tolerance,
         every_option_and_an_odd_head_are_served,
@@ -132,28 +120,16 @@ fn main() -> ExitCode {
     }];
     // The stand-in has matrices, so under it their absence is a failure.
     let has_matrices = || devices::best().is_ok_and(|device| device.limits().matrices.is_some());
-    let is_ignored = env::var_os("HEEDFUL_REQUIRE_DEVICES").is_none() && !has_matrices();
+    let is_ignored = !devices_are_required() && !has_matrices();
     trials.extend(on_matrices.into_iter().map(|trial| trial.with_ignored_flag(is_ignored)));
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
 
-/// It is ignored unless `variable` is set.
-fn trial_in(variable: &'static str, name: &str, test: fn(&Path) -> Outcome) -> Trial {
-    match env::var_os(variable) {
-        Some(folder) => trial(name, move || test(folder.as_ref())),
-        None => Trial::ignorable_test(name, move || {
-            Ok(Completion::ignored_with(format!("{variable} is not set")))
-        }),
-    }
+fn with_an_adapter() -> Result<Option<&'static str>, DeviceError> {
+    static ADAPTER: LazyLock<Result<(), DeviceError>> = LazyLock::new(|| Wgpu::new().map(drop));
+    ADAPTER.clone().map(|()| None)
 }
 
-fn trial(name: &str, test: impl FnOnce() -> Outcome + Send + 'static) -> Trial {
-    static ADAPTER: LazyLock<Result<(), DeviceError>> = LazyLock::new(|| Wgpu::new().map(drop));
-    Trial::ignorable_test(name, || match &*ADAPTER {
-        Ok(()) => test().map(|()| Completion::Completed),
-        Err(DeviceError::Missing(reason)) if env::var_os("HEEDFUL_REQUIRE_DEVICES").is_none() => {
-            Ok(Completion::ignored_with(reason))
-        }
-        Err(error) => Err(error.into()),
-    })
+fn unless_set(variable: &str) -> Result<Option<&'static str>, DeviceError> {
+    Ok(env::var_os(variable).is_none().then_some("it needs scripts/check-wgpu"))
 }

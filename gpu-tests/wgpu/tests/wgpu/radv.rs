@@ -6,7 +6,7 @@
 use std::{
     env,
     io::{self, Write},
-    path::Path,
+    path::PathBuf,
     process::{Command, Stdio},
 };
 
@@ -22,13 +22,15 @@ use crate::Outcome;
 
 /// The variable that makes this program the child.
 pub const CHILD: &str = "HEEDFUL_RADV_CHILD";
+/// The one that names the folder of `libvulkan_radeon.so` and its manifest.
+pub const DRIVER: &str = "HEEDFUL_RADV";
 
 /// A program's machine code, and then its statistics.
 pub struct Listing(String);
 
 impl Listing {
-    /// `driver` is the folder of `libvulkan_radeon.so` and its manifest.
-    pub fn of(driver: &Path, code: &str) -> Outcome<Self> {
+    pub fn of(code: &str) -> Outcome<Self> {
+        let driver = PathBuf::from(env::var(DRIVER)?);
         let libraries = format!("{}:{}", driver.display(), env::var("LD_LIBRARY_PATH")?);
         let mut child = Command::new(env::current_exe()?)
             .envs([(CHILD, "1"), ("RADV_FORCE_FAMILY", "navi31"), ("LD_LIBRARY_PATH", &libraries)])

@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeSet,
+    env,
     path::Path,
     process::{Command, Stdio},
 };
@@ -18,6 +19,9 @@ use naga::{
 };
 
 use crate::{Outcome, devices, linear};
+
+/// The variable that names a folder in which npm has installed `webgpu`.
+pub const TINT: &str = "HEEDFUL_TINT";
 
 fn parse(source: &WgslSource) -> Outcome<Module> {
     let code = source.module();
@@ -74,12 +78,12 @@ pub fn every_kernel_translates_to_msl_and_hlsl() -> Outcome {
     to_metal(&parse(&WgslSource::source(&device, &key)?)?).map(drop)
 }
 
-/// `packages` is a folder in which npm has installed `webgpu`.
-pub fn every_kernel_passes_tint(packages: &Path) -> Outcome {
+pub fn every_kernel_passes_tint() -> Outcome {
     let modules =
         Vec::from_iter(every_kernel()?.into_iter().map(|(name, source)| (name, source.text())));
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("tint.mjs");
-    let mut node = Command::new("node").args([&script, packages]).stdin(Stdio::piped()).spawn()?;
+    let mut node =
+        Command::new("node").arg(script).arg(env::var(TINT)?).stdin(Stdio::piped()).spawn()?;
     serde_json::to_writer(
         std::io::BufWriter::new(node.stdin.take().expect("stdin is piped")),
         &modules,
