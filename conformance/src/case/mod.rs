@@ -2,7 +2,6 @@
 
 mod check;
 mod check_stored;
-mod random;
 mod rearrange;
 mod sparse;
 mod stored;

@@ -5,10 +5,13 @@ mod scores;
 use std::collections::BTreeSet;
 
 use fastrand::Rng;
-use heedful::{KvFormat, KvLayout, Mask, Result, Spec};
+use heedful::{
+    KvFormat, KvLayout, Mask, Result, Spec,
+    limits::{MAX_KEYS, MAX_PAGES, check_spec},
+};
 use strum::{Display, VariantArray};
 
-use crate::{Case, CaseSequence, Check, HostTensor, Staging, case::unquantized};
+use crate::{Case, CaseSequence, Check, HostTensor, Staging, case::unquantized, ensure};
 
 /// The numbers that a recipe fills its tensors with.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Display, VariantArray)]
@@ -59,6 +62,18 @@ pub struct Recipe {
     pub seed: u64,
 }
 
+impl Case {
+    /// A [`Recipe`]'s inputs for sequences of `(new tokens, keys)`, with all that `spec` turns on.
+    ///
+    /// It has no poison in K and V, and no expected values. A paged spec gets a token-major cache
+    /// with its pages in shuffled order. Scales are for each token and head.
+    pub fn random(spec: Spec, mask: Mask, lens: &[(usize, usize)], seed: u64) -> Result<Self> {
+        let sequences = lens.iter().map(|&(tokens, keys)| CaseSequence::new(tokens, keys));
+        Recipe { seed, ..Recipe::new(spec, mask, sequences.collect()) }
+            .inputs(0, &mut Rng::with_seed(seed))
+    }
+}
+
 impl Recipe {
     /// Random values in packed, contiguous tensors.
     pub fn new(spec: Spec, mask: Mask, sequences: Vec<CaseSequence>) -> Self {
@@ -86,10 +101,16 @@ impl Recipe {
     /// The case for one of the layers that a plan could serve: they have one batch, and nothing
     /// else in common.
     pub(crate) fn layer(&self, layer: usize) -> Result<Case> {
-        heedful::limits::check_spec(&self.spec)?;
-        let mut of_batch = Rng::with_seed(self.seed);
+        let of_batch = &mut Rng::with_seed(self.seed);
+        let case = self.inputs(layer, of_batch)?;
+        case.poisoned(self.kv_layout, self.first_page, of_batch)?.with_reference()
+    }
+
+    /// `of_batch` draws what all layers have in common.
+    fn inputs(&self, layer: usize, of_batch: &mut Rng) -> Result<Case> {
+        check_spec(&self.spec)?;
         let mut rng = Rng::with_seed(of_batch.u64(..) ^ layer as u64).fork();
-        let mut case = self.batch(rng.u64(..), &mut of_batch)?;
+        let mut case = self.batch(rng.u64(..), of_batch)?;
         self.fill_qkv(&mut case, layer, &mut rng)?;
         scores::fill(self, &mut case, &mut rng)?;
         if let Some(lists) = self.spec.key_lists {
@@ -109,20 +130,35 @@ impl Recipe {
         if self.values == Values::NanQuery {
             plant_nan(&mut case, &mut rng)?;
         }
-        case.poisoned(self.kv_layout, self.first_page, &mut of_batch)?.with_reference()
+        Ok(case)
     }
 
     /// The sequences, their pages and their key ranges, on tensors that are not yet quantized.
     fn batch(&self, seed: u64, rng: &mut Rng) -> Result<Case> {
-        let lens: Vec<_> = self.sequences.iter().map(|s| (s.query_len, s.seq_len)).collect();
-        let mut plain = unquantized(self.spec);
-        (plain.key_ranges, plain.key_lists, plain.mask, plain.bias) = (None, None, false, false);
-        let mut case = Case::random(plain, self.mask, &lens, seed)?;
-        for (sequence, wanted) in case.sequences.iter_mut().zip(&self.sequences) {
-            (sequence.q_offset, sequence.k_offset) = (wanted.q_offset, wanted.k_offset);
+        let (spec, mut sequences) = (unquantized(self.spec), self.sequences.clone());
+        let longest = sequences.iter().map(|s| s.seq_len).max().unwrap_or(0);
+        ensure!(longest <= MAX_KEYS, "a sequence has {longest} keys, but the limit is {MAX_KEYS}");
+        let tokens = sequences.iter().map(|s| s.query_len).fold(0, usize::saturating_add);
+        let pages_of = |s: &CaseSequence| s.seq_len.div_ceil(spec.page_size.unwrap_or(1));
+        let pages: usize = sequences.iter().map(pages_of).sum();
+        ensure!(pages <= MAX_PAGES, "the keys fill {pages} pages, but the limit is {MAX_PAGES}");
+
+        let mut seeds = Rng::with_seed(seed);
+        let mut random = |dtype, shape: &[usize]| HostTensor::random(dtype, shape, seeds.u64(..));
+        let kv_shape = |dim| [&[pages], spec.page_size.as_slice(), &[spec.kv_heads, dim]].concat();
+        let q = random(spec.dtype, &[tokens, spec.q_heads, spec.head_dim])?;
+        let k = random(spec.k_dtype, &kv_shape(spec.head_dim))?;
+        let v = random(spec.v_dtype, &kv_shape(spec.v_head_dim))?;
+
+        let paged = spec.page_size.map(|_| KvLayout::TokenMajor);
+        let mut free = Vec::from_iter(0..paged.map_or(0, |_| pages as i64));
+        rng.shuffle(&mut free);
+        for sequence in &mut sequences {
+            sequence.pages = free.split_off(free.len().saturating_sub(pages_of(sequence)));
         }
-        (case.staging, case.check) = (self.staging.clone(), self.check);
-        case.deal_pages(rng);
+        let mut case = Case { paged, mask: self.mask, ..Case::new([q, k, v], sequences) };
+        (case.invariant, case.staging, case.check) =
+            (spec.invariant, self.staging.clone(), self.check);
         if self.shares_pages {
             share_prefixes(&mut case.sequences, rng);
         }
