@@ -49,12 +49,8 @@ impl Defaults {
     pub const NONE: Self =
         Self { sizes: None, positions: None, kv_heads: None, head_dim: None, window: None };
 
-    pub fn new(layers: usize, hidden: usize, heads: usize) -> Self {
-        Self { sizes: Some([layers, hidden, heads]), ..Self::NONE }
-    }
-
-    pub fn positions(self, positions: usize) -> Self {
-        Self { positions: Some(positions), ..self }
+    pub fn new(layers: usize, hidden: usize, heads: usize, positions: Option<usize>) -> Self {
+        Self { sizes: Some([layers, hidden, heads]), positions, ..Self::NONE }
     }
 
     pub fn kv(self, kv_heads: usize) -> Self {
@@ -83,30 +79,31 @@ pub(super) struct Shape {
 impl<'a> Config<'a> {
     /// `outer` is the whole config, whose `dtype` serves if the text model has none.
     pub fn new(fields: &'a Fields<'a>, defaults: Defaults, outer: &Fields<'_>) -> Result<Self> {
-        let (origin, dtype) = (Origin::default(), DType::F32);
-        let mut config = Self { fields, defaults, origin, has_images: false, dtype };
-        config.read_dtype(outer)?;
-        Ok(config)
-    }
-
-    pub fn note(&mut self, note: String) {
-        self.origin.notes.push(note);
-    }
-
-    fn read_dtype(&mut self, outer: &Fields<'_>) -> Result<()> {
         let of = |fields: &Fields<'_>| {
             Ok::<_, Error>(fields.text(fields.pick(&["dtype", "torch_dtype"]))?.map(str::to_owned))
         };
-        self.dtype = match of(self.fields)?.or(of(outer)?).as_deref() {
+        let mut origin = Origin::default();
+        let dtype = match of(fields)?.or(of(outer)?).as_deref() {
             Some("bfloat16") => DType::BF16,
             Some("float16" | "half") => DType::F16,
             Some("float32" | "float") | None => DType::F32,
             Some(other) => {
-                self.note(format!("dtype is {other:?}, which queries cannot have, so f32 is used"));
+                let note = format!("dtype is {other:?}, which queries cannot have, so f32 is used");
+                origin.notes.push(note);
                 DType::F32
             }
         };
-        Ok(())
+        Ok(Self { fields, defaults, origin, has_images: false, dtype })
+    }
+
+    /// [Ignores](Fields::ignore) some fields, for a family that is otherwise like another.
+    pub fn ignoring(&mut self, words: &[&str]) -> &mut Self {
+        self.fields.ignore(words);
+        self
+    }
+
+    pub fn note(&mut self, note: String) {
+        self.origin.notes.push(note);
     }
 
     pub fn shape(&mut self, names: &Names) -> Result<Shape> {
@@ -119,7 +116,6 @@ impl<'a> Config<'a> {
         let positions = fields.pick(names.positions);
         self.origin.max_positions =
             fields.nullable_count(positions, defaults.positions, 1..=MAX_POSITIONS)?;
-        self.origin.hidden_size = Some(hidden);
         Ok(Shape { layers, heads, hidden, heads_name, hidden_name })
     }
 

@@ -87,6 +87,11 @@ impl<'a> Fields<'a> {
         Error::Unsupported(format!("{} is {value}, but {why}", self.path(name)))
     }
 
+    /// Refuses the field as [unsupported](Self::unsupported) unless `holds`.
+    pub fn require(&self, holds: bool, name: &str, why: &str) -> Result<()> {
+        if holds { Ok(()) } else { Err(self.unsupported(name, why)) }
+    }
+
     /// `None` if the field is absent or null.
     fn typed<T>(
         &self,

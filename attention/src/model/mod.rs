@@ -70,7 +70,6 @@ pub struct Model {
 #[derive(Debug, Clone, Default, PartialEq)]
 struct Origin {
     model_type: Option<String>,
-    hidden_size: Option<usize>,
     max_positions: Option<usize>,
     notes: Vec<String>,
     /// In a hybrid, the indices of the layers with attention, and the number of all layers.
@@ -244,11 +243,6 @@ impl Model {
     /// The config's `model_type`, or that of its text model.
     pub fn model_type(&self) -> Option<&str> {
         self.origin.model_type.as_deref()
-    }
-
-    /// The width of the residual stream, if a config gave it.
-    pub fn hidden_size(&self) -> Option<usize> {
-        self.origin.hidden_size
     }
 
     /// The config's `max_position_embeddings`, if the model has such a limit.

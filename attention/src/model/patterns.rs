@@ -117,10 +117,9 @@ impl Config<'_> {
             pattern.ok_or_else(|| self.fields.refuse(name, "a list of windows and nulls"))?;
         let layers = Vec::from_iter(pattern.into_iter().cycle().take(shape.layers));
         let slides = |index: usize| layers[index] != full;
-        if !self.pick_layers(shape, SLIDING, slides)?.into_iter().eq((0..shape.layers).map(slides))
-        {
-            return Err(self.fields.unsupported(name, "layer_types has other layers slide"));
-        }
+        let listed = self.pick_layers(shape, SLIDING, slides)?;
+        let agree = listed.into_iter().eq((0..shape.layers).map(slides));
+        self.fields.require(agree, name, "layer_types has other layers slide")?;
         Ok(Some(layers))
     }
 
@@ -187,10 +186,9 @@ impl Config<'_> {
         Ok(())
     }
 
-    /// Applies `per_layer_config`, in which transformers saves the sizes that vary. False if there
-    /// is none.
-    pub fn resize_layers(&self, layers: &mut [Layer]) -> Result<bool> {
-        let Some(all) = self.fields.nested("per_layer_config")? else { return Ok(false) };
+    /// Applies `per_layer_config`, in which transformers saves the sizes that vary.
+    pub fn resize_layers(&self, layers: &mut [Layer]) -> Result<()> {
+        let Some(all) = self.fields.nested("per_layer_config")? else { return Ok(()) };
         let count = layers.len();
         for (name, _) in all.iter() {
             let layer = name.parse().ok().and_then(|index: usize| layers.get_mut(index));
@@ -204,7 +202,7 @@ impl Config<'_> {
                 )?;
             }
         }
-        Ok(true)
+        Ok(())
     }
 }
 

@@ -68,21 +68,18 @@ impl Model {
         ];
         let mut refusals = Vec::new();
         for (phase, name, limit) in phases {
-            let Some(gap) = self.first_gap(runtime.device(), phase, limit)? else { continue };
-            let Gap { layer, longest_served, reason } = gap;
-            refusals.push(match longest_served {
-                0 => format!("layer {layer} cannot be served at any length: {reason}"),
-                _ => format!(
-                    "{name} is {limit}, but must be at most {longest_served} for layer {layer}: \
-                     {reason}"
-                ),
-            });
+            refusals.extend(self.refusal(runtime.device(), phase, (name, limit))?);
         }
         if refusals.is_empty() { Ok(()) } else { Err(Error::Unsupported(refusals.join("; "))) }
     }
 
-    /// The shortest sequence of at most `limit` keys that the device would refuse in `phase`.
-    fn first_gap<D: Backend>(&self, device: &D, phase: Phase, limit: usize) -> Result<Option<Gap>> {
+    /// Why the device would refuse the shortest sequence that it does in `phase`, within a limit.
+    fn refusal<D: Backend>(
+        &self,
+        device: &D,
+        phase: Phase,
+        (name, limit): (&str, usize),
+    ) -> Result<Option<String>> {
         let mut lengths = Vec::new();
         for (layer, mask) in self.layers().iter().map(|layer| layer.mask).enumerate() {
             // The rules in effect change only just past these lengths.
@@ -96,19 +93,19 @@ impl Model {
                 Ok(()) => {}
                 Err(DeviceError::Unsupported(reason)) => {
                     let layer = self.layer_indices()[layer];
-                    return Ok(Some(Gap { layer, longest_served, reason }));
+                    return Ok(Some(match longest_served {
+                        0 => format!("layer {layer} cannot be served at any length: {reason}"),
+                        _ => format!(
+                            "{name} is {limit}, but must be at most {longest_served} for layer \
+                             {layer}: {reason}"
+                        ),
+                    }));
                 }
                 Err(other) => return Err(other.into()),
             }
         }
         Ok(None)
     }
-}
-
-struct Gap {
-    layer: usize,
-    longest_served: usize,
-    reason: String,
 }
 
 /// The longest sequences from which the left window, the right window and the chunk hide nothing.

@@ -46,44 +46,32 @@ const HARMLESS_WORDS: &[&str] = &[
 const NAMED: usize = 8;
 
 /// The fields, at any depth, that may change attention and that nothing has read.
-pub(super) struct Unread {
+pub(super) struct Unread<'a> {
+    /// Any object of the config: each knows what has been read in them all.
+    fields: &'a Fields<'a>,
     /// The text model's own fields that are among [`COUNT_ELSEWHERE`].
     count_elsewhere: Vec<String>,
     others: Vec<String>,
     unnamed: usize,
 }
 
-/// Where a value lies. The path is spelt out only for the few that are reported.
-#[derive(Clone, Copy)]
-enum Place<'a> {
-    Field(&'a Fields<'a>, &'a str),
-    Within(&'a Place<'a>, &'a str),
-    Entry(&'a Place<'a>, usize),
-}
+/// Where a value lies. It is spelt out only for the few that are reported.
+type Path<'a> = &'a dyn Fn() -> String;
 
-impl Place<'_> {
-    fn path(&self) -> String {
-        match self {
-            Self::Field(fields, name) => fields.path(name),
-            Self::Within(outer, name) => format!("{}.{name}", outer.path()),
-            Self::Entry(outer, index) => format!("{}[{index}]", outer.path()),
-        }
-    }
-}
-
-impl Unread {
+impl<'a> Unread<'a> {
     /// `text` is the text model's part of `outer`, or all of it.
-    pub fn find(outer: &Fields<'_>, text: &Fields<'_>) -> Self {
-        let mut unread = Self { count_elsewhere: Vec::new(), others: Vec::new(), unnamed: 0 };
+    pub fn find(outer: &'a Fields<'a>, text: &Fields<'_>) -> Self {
+        let mut unread =
+            Self { fields: outer, count_elsewhere: vec![], others: vec![], unnamed: 0 };
         let window_is_off =
             text.iter().any(|field| field == ("use_sliding_window", &Value::Bool(false)));
         for (name, value) in
             text.iter().filter(|(name, _)| !(window_is_off && name.contains("window")))
         {
             if !COUNT_ELSEWHERE.contains(&name) {
-                unread.judge_field(text, Place::Field(text, name), (name, value), false);
+                unread.judge_field(&|| text.path(name), name, value, false);
             } else if text.use_of(value).is_none() && !is_off(name, value) {
-                unread.count_elsewhere.push(name.into());
+                unread.count_elsewhere.push(text.path(name));
             }
         }
         // A wrapper may repeat its text model's fields, which are the ones that count.
@@ -94,69 +82,53 @@ impl Unread {
                 && name != "num_attention_heads"
         };
         for (name, value) in outer.iter().filter(|(name, _)| is_wrappers_own(name)) {
-            unread.judge_field(outer, Place::Field(outer, name), (name, value), false);
+            unread.judge_field(&|| outer.path(name), name, value, false);
         }
-        unread.count_elsewhere.iter_mut().for_each(|name| *name = text.path(name));
         unread
     }
 
     /// Within an object that is about attention, every field is.
-    fn judge_field(
-        &mut self,
-        fields: &Fields<'_>,
-        place: Place<'_>,
-        (name, value): (&str, &Value),
-        in_attention: bool,
-    ) {
+    fn judge_field(&mut self, path: Path<'_>, name: &str, value: &Value, in_attention: bool) {
         let name = name.to_lowercase();
         let holds_any = |words: &[&str]| words.iter().any(|word| name.contains(word));
         if holds_any(HARMLESS_WORDS) {
             return;
         }
         let is_attention = in_attention || holds_any(ATTENTION_WORDS);
-        match fields.use_of(value) {
+        match self.fields.use_of(value) {
             Some(Use::Read) => {}
             None if is_off(&name, value) => {}
-            None if is_attention && self.others.len() < NAMED => self.others.push(place.path()),
+            None if is_attention && self.others.len() < NAMED => self.others.push(path()),
             None if is_attention => self.unnamed += 1,
-            None | Some(Use::Opened) => self.judge_within(fields, place, value, is_attention),
+            None | Some(Use::Opened) => self.judge_within(path, value, is_attention),
         }
     }
 
-    fn judge_within(
-        &mut self,
-        fields: &Fields<'_>,
-        place: Place<'_>,
-        value: &Value,
-        in_attention: bool,
-    ) {
+    fn judge_within(&mut self, path: Path<'_>, value: &Value, in_attention: bool) {
         for (name, value) in value.as_object().into_iter().flatten() {
-            self.judge_field(fields, Place::Within(&place, name), (name, value), in_attention);
+            self.judge_field(&|| format!("{}.{name}", path()), name, value, in_attention);
         }
         for (index, entry) in value.as_array().into_iter().flatten().enumerate() {
-            self.judge_within(fields, Place::Entry(&place, index), entry, in_attention);
+            self.judge_within(&|| format!("{}[{index}]", path()), entry, in_attention);
         }
     }
 
     /// Refuses the fields that are not understood, and gives a note on those that
     /// transformers is known to ignore.
-    pub fn judge(mut self, model_type: &str, in_transformers: bool) -> Result<Option<String>> {
-        let ignored =
-            if in_transformers { std::mem::take(&mut self.count_elsewhere) } else { Vec::new() };
-        if let Some(names) = self.names() {
+    pub fn judge(self, model_type: &str, in_transformers: bool) -> Result<Option<String>> {
+        let (ignored, mut refused) = match in_transformers {
+            true => (self.count_elsewhere.join(", "), self.others),
+            false => (String::new(), [self.count_elsewhere, self.others].concat()),
+        };
+        refused.extend((self.unnamed > 0).then(|| format!("and {} more", self.unnamed)));
+        if !refused.is_empty() {
             return Err(Error::Unsupported(format!(
-                "{names} may change attention, but the rules of {model_type} models do not cover that"
+                "{} may change attention, but the rules of {model_type} models do not cover that",
+                refused.join(", ")
             )));
         }
-        let names = Some(ignored.join(", ")).filter(|names| !names.is_empty());
-        Ok(names
-            .map(|names| format!("{model_type} models ignore {names}, as they do in transformers")))
-    }
-
-    fn names(self) -> Option<String> {
-        let more = (self.unnamed > 0).then(|| format!("and {} more", self.unnamed));
-        let names = Vec::from_iter(self.count_elsewhere.into_iter().chain(self.others).chain(more));
-        (!names.is_empty()).then(|| names.join(", "))
+        let note = format!("{model_type} models ignore {ignored}, as they do in transformers");
+        Ok((!ignored.is_empty()).then_some(note))
     }
 }
 

@@ -9,10 +9,6 @@ use heedful::{
 
 use super::reading::{SIZES, read};
 
-fn flags(model: &Model, flag: fn(&heedful::model::Layer) -> bool) -> Vec<bool> {
-    model.layers().iter().map(flag).collect()
-}
-
 #[test]
 fn the_latent_form_has_one_kv_head_the_same_scale_and_a_smaller_cache() {
     let expanded = read("deepseek_v32", r#""dtype": "bfloat16", "num_hidden_layers": 2"#).unwrap();
@@ -55,7 +51,7 @@ fn a_tokens_bytes_count_formats_scales_shared_caches_and_compressed_entries() {
 fn image_tokens_see_each_other_in_all_of_gemma_3_but_only_where_gemma_4_slides() {
     let spans = |model_type, more: &str| {
         let model = read(model_type, &format!(r#""num_hidden_layers": 2{more}"#)).unwrap();
-        flags(&model, |layer| layer.image_spans)
+        Vec::from_iter(model.layers().iter().map(|layer| layer.image_spans))
     };
     assert_eq!(spans("gemma3", ""), [true, true]);
     assert_eq!(spans("gemma3_text", ""), [false, false]);

@@ -20,11 +20,8 @@ pub fn bert(config: &mut Config<'_>) -> Layers {
     config.fields.ignore(&["type_vocab_size"]);
     let shape = config.shape(&USUAL_NAMES)?;
     let positions = "position_embedding_type";
-    if config.fields.text(positions)?.is_some_and(|kind| !matches!(kind, "absolute" | "rotary")) {
-        return Err(config
-            .fields
-            .unsupported(positions, "the bias that it adds to scores is not known"));
-    }
+    let is_known = matches!(config.fields.text(positions)?, None | Some("absolute" | "rotary"));
+    config.fields.require(is_known, positions, "the bias that it adds to scores is not known")?;
     note_cross_attention(config)?;
     let head_dim = config.exact_hidden_per_head(shape)?;
     let layer = match config.fields.flag("is_decoder", false)? {
@@ -108,10 +105,7 @@ pub fn falcon(config: &mut Config<'_>) -> Layers {
 }
 
 fn with_alibi(config: &Config<'_>, layer: Layer) -> Result<Layer> {
-    match layer.mask.causal {
-        true => Ok(layer.with_spec(layer.spec.with_alibi())),
-        false => Err(config
-            .fields
-            .unsupported("is_causal", "this model's ALiBi holds only for past keys")),
-    }
+    let why = "this model's ALiBi holds only for past keys";
+    config.fields.require(layer.mask.causal, "is_causal", why)?;
+    Ok(layer.with_spec(layer.spec.with_alibi()))
 }

@@ -16,12 +16,8 @@ const BIDIRECTIONAL: &str = "use_bidirectional_attention";
 /// With this switch, Gemma 1 and 2 tell their kernel one thing and their mask another. PaliGemma
 /// sets it, and brings masks of its own.
 fn refuse_bidirectional_switch(config: &Config<'_>) -> Result<()> {
-    match config.fields.flag(BIDIRECTIONAL, false)? && !config.has_images {
-        true => Err(config
-            .fields
-            .unsupported(BIDIRECTIONAL, "this model's masks stay causal in spite of it")),
-        false => Ok(()),
-    }
+    let is_off = !config.fields.flag(BIDIRECTIONAL, false)? || config.has_images;
+    config.fields.require(is_off, BIDIRECTIONAL, "this model's masks stay causal in spite of it")
 }
 
 pub fn gemma(config: &mut Config<'_>) -> Layers {

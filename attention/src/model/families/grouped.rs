@@ -36,14 +36,9 @@ pub fn with_window(full: Layer, keys: Option<usize>) -> Layer {
     full.with_mask(sliding(full, keys).unwrap_or(full.mask))
 }
 
-pub fn phi3(config: &mut Config<'_>) -> Layers {
-    config.fields.ignore(&["full_attn_mod"]);
-    all_sliding(config)
-}
-
-pub fn mistral(config: &mut Config<'_>) -> Layers {
+pub fn windowed(config: &mut Config<'_>, is_local: fn(usize) -> bool) -> Layers {
     let decoder = config.grouped_decoder()?;
-    config.windowed_layers(decoder, |_| true)
+    config.windowed_layers(decoder, is_local)
 }
 
 /// Unless `layer_types` says otherwise, every layer slides but the last of each run, whose length
@@ -67,21 +62,6 @@ pub fn exaone4(config: &mut Config<'_>) -> Layers {
         Some(layers) => Ok(layers),
         None => periodic(config, decoder, config.sliding_window()?, 4),
     }
-}
-
-pub fn cohere(config: &mut Config<'_>) -> Layers {
-    config.fields.ignore(&["position_embedding_type"]);
-    plain(config)
-}
-
-pub fn cohere2(config: &mut Config<'_>) -> Layers {
-    config.fields.ignore(&["position_embedding_type"]);
-    exaone4(config)
-}
-
-pub fn olmo3(config: &mut Config<'_>) -> Layers {
-    let decoder = config.grouped_decoder()?;
-    config.windowed_layers(decoder, |index| !ends_period(index, 4))
 }
 
 pub fn granite_layer(config: &mut Config<'_>) -> Result<(Shape, Layer)> {
@@ -109,26 +89,18 @@ fn qwen_window(config: &Config<'_>) -> Result<Option<usize>> {
 }
 
 /// `is_local` is given a layer's index and `max_window_layers`.
-fn qwen_layers(
-    config: &mut Config<'_>,
-    default: usize,
-    is_local: fn(usize, usize) -> bool,
-) -> Layers {
+pub fn qwen(config: &mut Config<'_>, default: usize, is_local: fn(usize, usize) -> bool) -> Layers {
     let (decoder, keys) = (config.grouped_decoder()?, qwen_window(config)?);
     let limit = config.fields.count("max_window_layers", default, 0..=MAX_POSITIONS)?;
     config.sliding_layers(decoder, keys, |index| is_local(index, limit))
 }
 
-pub fn qwen(config: &mut Config<'_>) -> Layers {
-    qwen_layers(config, 28, |index, limit| index >= limit)
-}
-
-pub fn qwen2_vl(config: &mut Config<'_>) -> Layers {
-    qwen_layers(config, 80, |index, limit| index >= limit)
+pub fn from_limit(index: usize, limit: usize) -> bool {
+    index >= limit
 }
 
 pub fn qwen2_moe(config: &mut Config<'_>) -> Layers {
-    qwen_layers(config, 28, |index, limit| index < limit && index.is_multiple_of(2))
+    qwen(config, 28, |index, limit| index < limit && index.is_multiple_of(2))
 }
 
 pub fn qwen3_moe(config: &mut Config<'_>) -> Layers {
@@ -165,10 +137,8 @@ pub fn smollm3(config: &mut Config<'_>) -> Layers {
 pub fn minimax_m2(config: &mut Config<'_>) -> Layers {
     let layers = plain(config)?;
     let is_full = config.fields.layer_bits("attn_type_list", layers.len())?;
-    if is_full.is_some_and(|is_full| is_full.contains(&false)) {
-        let why = "this model has full attention, which is 1, in every layer";
-        return Err(config.fields.unsupported("attn_type_list", why));
-    }
+    let why = "this model has full attention, which is 1, in every layer";
+    config.fields.require(!is_full.unwrap_or_default().contains(&false), "attn_type_list", why)?;
     Ok(layers)
 }
 

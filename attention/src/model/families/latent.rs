@@ -70,21 +70,10 @@ fn with_yarn(config: &Config<'_>, layer: Layer, default: f64) -> Result<Layer> {
     Ok(layer.with_scale((magnitude.powi(2) / (layer.spec.head_dim as f64).sqrt()) as f32))
 }
 
-fn all_latent(config: &mut Config<'_>, heads: HeadSizes, yarn_factor: f64) -> Layers {
+/// `yarn_factor` is the default of [`with_yarn`].
+pub fn all_latent(config: &mut Config<'_>, heads: HeadSizes, yarn_factor: f64) -> Layers {
     let (shape, layer) = latent_layer(config, &USUAL_NAMES, heads)?;
     Ok(vec![with_yarn(config, layer, yarn_factor)?; shape.layers])
-}
-
-pub fn deepseek(config: &mut Config<'_>) -> Layers {
-    all_latent(config, DEEPSEEK_HEADS, 1.0)
-}
-
-pub fn glm4_moe_lite(config: &mut Config<'_>) -> Layers {
-    all_latent(config, GLM_HEADS, 1.0)
-}
-
-pub fn mistral4(config: &mut Config<'_>) -> Layers {
-    all_latent(config, [64, 64, 128, 256], 128.0)
 }
 
 /// How many keys the indexer lists. Its other fields shape it, or say which layers share its lists.
