@@ -1,7 +1,5 @@
 //! A kind of layer on a device: the maker of plans.
 
-use std::fmt;
-
 use heedful_kernels::Operation;
 
 use crate::{
@@ -170,8 +168,4 @@ impl<D: Backend, S: Copy> Clone for Attention<D, S> {
     }
 }
 
-impl<D: Backend, S: fmt::Debug> fmt::Debug for Attention<D, S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Attention").field("spec", &self.spec).finish_non_exhaustive()
-    }
-}
+debug_fields!([D: Backend, S: std::fmt::Debug] Attention<D, S>: spec);

@@ -52,6 +52,9 @@
 //! build. The repository's `docs` folder has the guides, and `semantics.md` there says exactly what
 //! is computed.
 
+#[macro_use]
+mod debug;
+
 mod append;
 mod atomic_file;
 mod attention;

@@ -73,5 +73,6 @@ pub(crate) fn check_bucket(bucket: &Bucket) -> Result<()> {
 
 pub(crate) fn page_size(spec: &Spec) -> Result<usize> {
     let message = "the spec has no page_size, so it has no cache: see Spec::paged";
-    spec.page_size.ok_or_else(|| Error::Invalid(message.into()))
+    let page_size = spec.page_size.ok_or_else(|| Error::Invalid(message.into()))?;
+    check_range("page_size", page_size, 1..=MAX_KEYS).map(|()| page_size)
 }

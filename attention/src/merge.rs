@@ -1,11 +1,9 @@
 //! Joining results that were computed over disjoint sets of keys.
 
-use std::fmt;
-
 use heedful_kernels::{Compiled, Kernels, MergeArgs, Operation};
 
 use crate::{
-    Backend, Outputs, Result, Runtime, Spec, Tensor,
+    Backend, DType, Outputs, Result, Runtime, Spec, Tensor,
     error::ensure,
     limits::{MAX_SEQS, check_range},
     tensor::{
@@ -65,7 +63,7 @@ impl<D: Backend> MergePlan<D> {
         check_range("the number of states", states, 0..=MAX_SEQS)?;
         ensure!(tokens <= *capacity, "outs has {tokens} tokens, but the plan holds {capacity}");
         let axes = [Exactly("states", states), Exactly("tokens", tokens), q_heads];
-        let lses = lses.operand(Form::lse("lses", axes))?;
+        let lses = lses.operand(Form::numbers("lses", DType::F32, axes))?;
         let (out, lse) = outputs.into().check(spec, 1, tokens)?;
         let args = MergeArgs { outs, lses, out, lse };
         // SAFETY: every tensor has just been matched to the programs' spec and capacity.
@@ -73,9 +71,4 @@ impl<D: Backend> MergePlan<D> {
     }
 }
 
-impl<D: Backend> fmt::Debug for MergePlan<D> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut plan = f.debug_struct("MergePlan");
-        plan.field("spec", &self.spec).field("capacity", &self.capacity).finish_non_exhaustive()
-    }
-}
+debug_fields!([D: Backend] MergePlan<D>: spec, capacity);

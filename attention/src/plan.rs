@@ -1,7 +1,5 @@
 //! A step that has been planned once, and runs once a layer.
 
-use std::fmt;
-
 use heedful_kernels::{CheckedBatch, Kernels, Operation};
 
 use crate::{
@@ -165,10 +163,4 @@ pub(crate) fn check_fits(shape: &Bucket, bucket: &Bucket) -> Result<()> {
     Ok(())
 }
 
-impl<D: Backend> fmt::Debug for Plan<D> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { spec, mask, bucket, .. } = self;
-        let mut plan = f.debug_struct("Plan");
-        plan.field("spec", spec).field("mask", mask).field("bucket", bucket).finish_non_exhaustive()
-    }
-}
+debug_fields!([D: Backend] Plan<D>: spec, mask, bucket);

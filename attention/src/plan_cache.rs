@@ -6,12 +6,13 @@ use std::{
     collections::VecDeque,
     fmt,
     ops::{Deref, DerefMut},
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::Mutex,
 };
 
 use crate::{
     Attention, Backend, Batch, Error, Mask, Plan, Result, Runtime, Spec,
     linear::{StateBatch, StatePlan, StateSpec},
+    runtime::lock,
 };
 
 /// Enough for the kinds of layer in a few models.
@@ -110,14 +111,14 @@ impl<D: Backend, K: PartialEq> PlanCache<D, K> {
     }
 
     fn take(&self, spec: Spec, mask: Mask, key: &K) -> Option<Entry<D, K>> {
-        let mut idle = self.idle();
+        let mut idle = lock(&self.idle);
         let index = idle.iter().position(|entry| entry.1.is_for(spec, mask) && entry.0 == *key)?;
         idle.remove(index)
     }
 
     /// A full cache refills the plan that it would have dropped, where that can hold the batch.
     fn make(&self, spec: Spec, mask: Mask, batch: &Batch) -> Result<Plan<D>> {
-        let oldest = Some(self.idle()).filter(|idle| idle.len() == MAX_PLANS);
+        let oldest = Some(lock(&self.idle)).filter(|idle| idle.len() == MAX_PLANS);
         let oldest = oldest.and_then(|mut idle| idle.pop_back()).map(|entry| entry.1);
         let fits = |plan: &Plan<D>| plan.is_for(spec, mask) && plan.bucket().covers(&batch.shape());
         match oldest.filter(fits) {
@@ -139,7 +140,7 @@ impl<D: Backend, K> PlanCache<D, K> {
         spec: S,
         batch: &StateBatch,
     ) -> Option<StatePlan<D, S>> {
-        let mut idle = self.idle_state_plans.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut idle = lock(&self.idle_state_plans);
         let index = idle.iter_mut().position(|plan| {
             plan.downcast_mut::<StatePlan<D, S>>().is_some_and(|plan| plan.is_for(spec, batch))
         })?;
@@ -148,17 +149,13 @@ impl<D: Backend, K> PlanCache<D, K> {
 
     /// Keeps a plan of this cache's [runtime](Self::runtime) for the step's other layers.
     pub fn keep_state_plan<S: StateSpec>(&self, plan: StatePlan<D, S>) {
-        let mut idle = self.idle_state_plans.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut idle = lock(&self.idle_state_plans);
         idle.truncate(MAX_PLANS - 1);
         idle.push_front(Box::new(plan));
     }
 
-    fn idle(&self) -> MutexGuard<'_, VecDeque<Entry<D, K>>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn keep(&self, entry: Entry<D, K>) {
-        let (mut idle, mut bytes) = (self.idle(), 0);
+        let (mut idle, mut bytes) = (lock(&self.idle), 0);
         let fits = |entry: &&Entry<D, K>| {
             bytes += entry.1.scratch_bytes();
             bytes <= MAX_BYTES
@@ -200,7 +197,7 @@ impl<D: Backend, K> Drop for CachedPlan<'_, D, K> {
 
 impl<D: Backend, K> fmt::Debug for PlanCache<D, K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PlanCache").field("plans", &self.idle().len()).finish_non_exhaustive()
+        f.debug_struct("PlanCache").field("plans", &lock(&self.idle).len()).finish_non_exhaustive()
     }
 }
 
@@ -232,7 +229,7 @@ mod tests {
             if keys == 5 {
                 plan.refill(&Batch::packed([1]))?;
             }
-            assert!(plans.idle().len() <= MAX_PLANS);
+            assert!(lock(&plans.idle).len() <= MAX_PLANS);
         }
         Ok(())
     }

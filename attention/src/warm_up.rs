@@ -1,6 +1,6 @@
 //! Compiling every program before serving starts.
 
-use std::{collections::BTreeSet, fmt};
+use std::collections::BTreeSet;
 
 use heedful_kernels::{Operation, Role};
 
@@ -56,13 +56,7 @@ impl Default for WarmUp<'_> {
     }
 }
 
-impl fmt::Debug for WarmUp<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut options = f.debug_struct("WarmUp");
-        options.field("late_compile", &self.late_compile).field("self_check", &self.self_check);
-        options.field("merges", &self.merges).finish_non_exhaustive()
-    }
-}
+debug_fields!([] WarmUp<'_>: late_compile, self_check, merges);
 
 impl<D: Backend> Runtime<D> {
     /// Compiles every program that layers of these specs need in these buckets.

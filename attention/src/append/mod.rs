@@ -2,7 +2,7 @@
 
 mod tensors;
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use heedful_hal::{DeviceKind, View, ViewMut, reserve};
 use heedful_kernels::{AppendArgs, Compiled, Kernels, Operation, Slot};
@@ -10,8 +10,8 @@ use heedful_kernels::{AppendArgs, Compiled, Kernels, Operation, Slot};
 pub use tensors::AppendTensors;
 
 use crate::{
-    Backend, Error, Result, Runtime, Spec, error::ensure, ledger::Slots, limits::MAX_PAGES,
-    stored::Stored,
+    Backend, Result, Runtime, Spec, error::ensure, ledger::Slots, limits::MAX_PAGES,
+    plan::unfilled, stored::Stored,
 };
 
 const SKIPPED: Slot = Slot { page: -1, offset: 0 };
@@ -186,7 +186,6 @@ impl<D: Backend> AppendPlan<D> {
         stored: Stored,
         tensors: AppendTensors<'a, D::Memory>,
     ) -> Result<AppendArgs<'a, D::Memory>> {
-        let unfilled = || Error::Invalid("the plan's last refill failed: refill it again".into());
         let &Mapping { tokens, ref written } = self.mapping.as_ref().ok_or_else(unfilled)?;
         let args = tensors.check((&self.spec, self.page_size), stored, View::new(&*self.slots))?;
         let given = args.new.shape[0].saturating_mul(args.new.shape[1]);
@@ -202,9 +201,4 @@ impl<D: Backend> AppendPlan<D> {
     }
 }
 
-impl<D: Backend> fmt::Debug for AppendPlan<D> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut plan = f.debug_struct("AppendPlan");
-        plan.field("spec", &self.spec).field("capacity", &self.capacity).finish_non_exhaustive()
-    }
-}
+debug_fields!([D: Backend] AppendPlan<D>: spec, capacity);

@@ -5,7 +5,7 @@ use heedful_kernels::{CheckedBatch, CheckedSequence, Phase, Span};
 
 use super::{
     Batch, Entry,
-    pages::{self, HighestPage},
+    pages::{self, TableEntry},
     ranges::RangeCheck,
 };
 use crate::{
@@ -20,7 +20,8 @@ pub(crate) struct Needs {
     pub queries: Reach,
     pub keys: Reach,
     pub longest_seq_len: usize,
-    highest_page: HighestPage,
+    /// The highest page that any query sees, which is all that a run has to check.
+    highest_page: Option<TableEntry>,
     /// The rules that hide something from a sequence in each phase, if there is such a sequence.
     prefill_mask: Option<Mask>,
     decode_mask: Option<Mask>,
@@ -65,7 +66,12 @@ impl Reach {
 
 impl Needs {
     pub fn check_pages(&self, pages: usize) -> Result<()> {
-        self.highest_page.check(pages)
+        let Some(TableEntry { page, seq, column }) = self.highest_page else { return Ok(()) };
+        ensure!(
+            (page as usize) < pages,
+            "block_table[{seq}][{column}] is {page}, but the cache has {pages} pages"
+        );
+        Ok(())
     }
 
     /// A mask counts each sequence's keys from its first. One that is wider than any sequence, and
@@ -144,7 +150,7 @@ pub(crate) fn check(
         }
         checked.sequences.push(sequence);
     }
-    check_queries_are_disjoint(&checked.sequences)?;
+    check_tokens_apart(checked.sequences.iter().map(|sequence| sequence.queries))?;
     Ok(needs)
 }
 
@@ -207,20 +213,21 @@ fn add_rules_in_effect(mask: &Mask, sequence: &CheckedSequence, targets: [&mut M
 }
 
 /// Two sequences that shared a token would race to write its output.
-fn check_queries_are_disjoint(sequences: &[CheckedSequence]) -> Result<()> {
-    let spans = || sequences.iter().map(|s| s.queries).enumerate().filter(|(_, s)| s.len > 0);
+pub(crate) fn check_tokens_apart(all: impl ExactSizeIterator<Item = Span> + Clone) -> Result<()> {
+    let spans = || all.clone().enumerate().filter(|(_, s)| s.len > 0);
     let precedes = |a: &Span, b: &Span| (a.row, a.start + a.len) <= (b.row, b.start);
     if spans().is_sorted_by(|(_, a), (_, b)| precedes(a, b)) {
         return Ok(());
     }
     let mut sorted = Vec::new();
-    reserve(&mut sorted, sequences.len())?;
+    reserve(&mut sorted, all.len())?;
     sorted.extend(spans());
     sorted.sort_unstable_by_key(|&(seq, span)| (span.row, span.start, seq));
     for ((first, a), (second, b)) in sorted.iter().zip(&sorted[1..]) {
         ensure!(
             precedes(a, b),
-            "sequences {first} and {second} both have token {} of row {} as a query",
+            "sequences {first} and {second} both have token {} of row {}, but a token belongs to \
+             one sequence",
             b.start,
             b.row
         );

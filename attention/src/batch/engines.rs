@@ -27,7 +27,7 @@ impl Batch {
         block_table: &[impl Copy + Into<i64>],
         table_width: usize,
     ) -> Result<Self> {
-        let page_size = checked_page_size(spec)?;
+        let page_size = page_size(spec)?;
         let (starts, lens) =
             (Array("query_start_loc", query_start_loc), Array("seq_lens", seq_lens));
         let seqs = starts.query_sequences()?;
@@ -67,7 +67,7 @@ impl Batch {
         kv_indices: &[impl Copy + Into<i64>],
         last_page_len: &[impl Copy + Into<i64>],
     ) -> Result<Self> {
-        let page_size = checked_page_size(spec)?;
+        let page_size = page_size(spec)?;
         let (starts, tables) = (Array("qo_indptr", qo_indptr), Array("kv_indptr", kv_indptr));
         let last_lens = Array("last_page_len", last_page_len);
         let seqs = starts.query_sequences()?;
@@ -109,7 +109,7 @@ impl Batch {
         block_groups: &[impl Copy + Into<i64>],
         block_usage: &[impl Copy + Into<i64>],
     ) -> Result<Self> {
-        let page_size = checked_page_size(spec)?;
+        let page_size = page_size(spec)?;
         Array("block_list", block_list).check_len(block_groups.len(), "as many as block_groups")?;
         let blocks = owned_blocks(page_size, rows, block_groups, block_usage)?;
         for (before, block) in blocks.iter().zip(blocks.iter().skip(1)) {
@@ -135,7 +135,7 @@ impl Batch {
         block_groups: &[impl Copy + Into<i64>],
         block_usage: &[impl Copy + Into<i64>],
     ) -> Result<Self> {
-        let page_size = checked_page_size(spec)?;
+        let page_size = page_size(spec)?;
         let mut blocks = owned_blocks(page_size, rows, block_groups, block_usage)?;
         blocks.sort_by_key(|block| (block.row, block.keys < page_size));
         let mut batch = Self::from_blocks(page_size, rows, &blocks, |block| block.index as i64)?;
@@ -197,12 +197,6 @@ pub(super) fn check_order_cannot_matter(
              it: use Batch::from_gaudi with a block_list"
         )
     })
-}
-
-fn checked_page_size(spec: &Spec) -> Result<usize> {
-    let page_size = page_size(spec)?;
-    check_range("page_size", page_size, 1..=MAX_KEYS)?;
-    Ok(page_size)
 }
 
 fn keys_in(full_pages: usize, page_size: usize, last_page_len: usize) -> usize {

@@ -7,7 +7,7 @@ mod ranges;
 
 use std::{ops::Range, sync::Arc};
 
-pub(crate) use check::{Needs, check};
+pub(crate) use check::{Needs, check, check_tokens_apart};
 use heedful_hal::reserve;
 use heedful_kernels::Span;
 

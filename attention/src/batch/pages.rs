@@ -4,27 +4,11 @@ use std::ops::Range;
 
 use crate::{Result, error::ensure, limits::MAX_PAGES};
 
-/// The highest page that any query of a batch sees, which is all that a run has to check.
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct HighestPage(Option<TableEntry>);
-
 #[derive(Debug, Clone, Copy)]
-struct TableEntry {
-    page: u32,
-    seq: usize,
-    column: usize,
-}
-
-impl HighestPage {
-    pub fn check(&self, pages: usize) -> Result<()> {
-        if let Some(TableEntry { page, seq, column }) = self.0 {
-            ensure!(
-                (page as usize) < pages,
-                "block_table[{seq}][{column}] is {page}, but the cache has {pages} pages"
-            );
-        }
-        Ok(())
-    }
+pub(super) struct TableEntry {
+    pub page: u32,
+    pub seq: usize,
+    pub column: usize,
 }
 
 /// The columns of a block table that hold `keys`.
@@ -42,7 +26,7 @@ pub(super) fn check(
     table: &[i64],
     seen: &[Range<usize>],
     pages: &mut Vec<u32>,
-    highest: &mut HighestPage,
+    highest: &mut Option<TableEntry>,
 ) -> Result<Range<usize>> {
     let needed = seen.last().map_or(0, |columns| columns.end);
     ensure!(
@@ -65,7 +49,7 @@ fn check_run(
     table: &[i64],
     columns: Range<usize>,
     pages: &mut Vec<u32>,
-    HighestPage(so_far): &mut HighestPage,
+    so_far: &mut Option<TableEntry>,
 ) -> Result<()> {
     let used = &table[columns.clone()];
     let is_valid = |page: i64| (page as u64) < MAX_PAGES as u64;

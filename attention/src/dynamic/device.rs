@@ -3,18 +3,17 @@
 //! A method that was left to its default would drop what the other has to say, so none may be.
 #![deny(clippy::missing_trait_methods)]
 
-use std::{any::Any, fmt};
+use std::{any::Any, fmt, sync::Arc};
 
 use heedful_hal::{Device, DeviceInfo, Launch, View, ViewMut};
 use heedful_kernels::{
     AppendArgs, AttendArgs, CheckedBatch, Compiled, KernelKey, Kernels, MergeArgs, Operation,
-    Operators, Phase, Role, Tile, Tiles,
+    Operator, OperatorKernels, OperatorPlan, Operators, Phase, Role, Tile, Tiles,
 };
 
 use super::{
     AnyMemory,
-    erased::{AnyPlan, AnyProgram, AnySource, Erased, Held, Result},
-    operators::{Holder, passed_on},
+    erased::{AnyPlan, AnyProgram, AnySource, Erased, Held, Result, foreign, inner_programs},
 };
 use crate::{Backend, Bucket, Feature, Mask, Spec};
 
@@ -31,12 +30,6 @@ impl AnyDevice {
     /// The device inside, if it is a `D`.
     pub fn downcast_ref<D: Backend>(&self) -> Option<&D> {
         (&*self.0 as &dyn Any).downcast_ref::<Held<D>>().map(|held| &held.0)
-    }
-}
-
-impl Holder for AnyDevice {
-    fn held<D: Backend>(&self) -> Option<&D> {
-        self.downcast_ref()
     }
 }
 
@@ -141,7 +134,7 @@ impl Kernels<AnyDevice> for AnySource {
     }
 
     fn plan_bytes(plan: &AnyPlan) -> usize {
-        plan.0.bytes()
+        (plan.bytes)(&*plan.inner)
     }
 
     unsafe fn attend(
@@ -172,7 +165,69 @@ impl Kernels<AnyDevice> for AnySource {
     }
 }
 
-fn parts(programs: &[Compiled<AnyDevice>]) -> impl Iterator<Item = (KernelKey, &AnyProgram)> {
+macro_rules! passed_on {
+    ($($variant:ident($spec:ty)),+) => {
+        /// The other operators of `device`, as those of the [`AnyDevice`] that holds it.
+        fn passed_on<D: Backend>(device: &D) -> Operators<AnyDevice> {
+            let (inner, mut operators) = (D::Source::operators(device), Operators::new());
+            $(if let Some(kernels) = inner.get::<$spec>() {
+                operators = operators.with(Inner(Arc::clone(kernels)));
+            })+
+            operators
+        }
+    };
+}
+heedful_kernels::operators!(passed_on);
+
+/// The kernels or the plan of the device inside.
+struct Inner<T>(T);
+
+fn inner<D: Backend>(device: &AnyDevice) -> Result<&D> {
+    device.downcast_ref().ok_or_else(|| foreign("operator"))
+}
+
+impl<D: Backend, O: Operator> OperatorKernels<AnyDevice, O>
+    for Inner<Arc<dyn OperatorKernels<D, O>>>
+{
+    fn keys(&self, device: &AnyDevice, spec: &O, bucket: &Bucket) -> Result<Vec<KernelKey<O>>> {
+        self.0.keys(inner(device)?, spec, bucket)
+    }
+
+    fn source(&self, device: &AnyDevice, key: &KernelKey<O>) -> Result<AnySource> {
+        Ok(AnySource(Box::new(self.0.source(inner(device)?, key)?)))
+    }
+
+    fn new_plan(
+        &self,
+        device: &AnyDevice,
+        spec: &O,
+        bucket: &Bucket,
+        programs: Vec<Compiled<AnyDevice, O>>,
+    ) -> Result<Box<dyn OperatorPlan<AnyDevice, O>>> {
+        let programs = inner_programs(parts(&programs))?;
+        Ok(Box::new(Inner(self.0.new_plan(inner(device)?, spec, bucket, programs)?)))
+    }
+}
+
+impl<D: Backend, O: Operator> OperatorPlan<AnyDevice, O> for Inner<Box<dyn OperatorPlan<D, O>>> {
+    fn lower(&mut self, device: &AnyDevice, batch: &O::Batch) -> Result {
+        self.0.lower(inner(device)?, batch)
+    }
+
+    fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+
+    unsafe fn run(&mut self, device: &AnyDevice, args: O::Args<'_, AnyMemory>) -> Result {
+        let args = O::inner_args::<AnyMemory, D::Memory>(args)?;
+        // SAFETY: the caller's promise holds for the same plan and the same bytes.
+        unsafe { self.0.run(inner(device)?, args) }
+    }
+}
+
+fn parts<S: Copy>(
+    programs: &[Compiled<AnyDevice, S>],
+) -> impl Iterator<Item = (KernelKey<S>, &AnyProgram)> {
     programs.iter().map(|compiled| (compiled.key, &*compiled.program))
 }
 

@@ -21,7 +21,11 @@ pub struct AnySource(pub(super) Box<dyn Any>);
 pub struct AnyProgram(pub(super) Arc<dyn Any + Send + Sync>);
 
 /// A step in the form that the kernels of an [`AnyDevice`](super::AnyDevice) read.
-pub struct AnyPlan(pub(super) Box<dyn ErasedPlan>);
+pub struct AnyPlan {
+    pub(super) inner: Box<dyn Any + Send>,
+    /// [`Kernels::plan_bytes`] of `inner`, which is asked without the device.
+    pub(super) bytes: fn(&dyn Any) -> usize,
+}
 
 /// Each method is the one of its name in [`Device`](crate::Device) or [`Kernels`], with the same
 /// rules of safety.
@@ -142,15 +146,16 @@ impl<D: Backend> Erased for Held<D> {
         programs: Programs<'_, '_>,
     ) -> Result<AnyPlan> {
         let plan = D::Source::new_plan(&self.0, spec, bucket, inner_programs(programs)?)?;
-        Ok(AnyPlan(Box::new(HeldPlan::<D>(plan))))
+        let bytes = |plan: &dyn Any| plan.downcast_ref().map_or(0, D::Source::plan_bytes);
+        Ok(AnyPlan { inner: Box::new(plan), bytes })
     }
 
     fn lower(&self, plan: &mut AnyPlan, batch: &CheckedBatch) -> Result {
-        D::Source::lower(&self.0, inner_plan::<D>(plan)?, batch)
+        D::Source::lower(&self.0, inner_plan(plan)?, batch)
     }
 
     unsafe fn attend(&self, plan: &mut AnyPlan, args: AttendArgs<'_, AnyMemory>) -> Result {
-        let (plan, args) = (inner_plan::<D>(plan)?, AnyMemory::inner_attend(args)?);
+        let (plan, args) = (inner_plan(plan)?, AnyMemory::inner_attend(args)?);
         // SAFETY: the caller's promise holds for the same plan and the same bytes.
         unsafe { D::Source::attend(&self.0, plan, args) }
     }
@@ -168,24 +173,8 @@ impl<D: Backend> Erased for Held<D> {
     }
 }
 
-/// What [`Kernels`] asks of a plan without its device.
-pub(super) trait ErasedPlan: Any + Send {
-    fn bytes(&self) -> usize;
-}
-
-type PlanOf<D> = <<D as crate::Device>::Source as Kernels<D>>::Plan;
-
-struct HeldPlan<D: Backend>(PlanOf<D>);
-
-impl<D: Backend> ErasedPlan for HeldPlan<D> {
-    fn bytes(&self) -> usize {
-        D::Source::plan_bytes(&self.0)
-    }
-}
-
-fn inner_plan<D: Backend>(plan: &mut AnyPlan) -> Result<&mut PlanOf<D>> {
-    let plan = (&mut *plan.0 as &mut dyn Any).downcast_mut::<HeldPlan<D>>();
-    Ok(&mut plan.ok_or_else(|| foreign("plan"))?.0)
+fn inner_plan<P: Any>(plan: &mut AnyPlan) -> Result<&mut P> {
+    plan.inner.downcast_mut().ok_or_else(|| foreign("plan"))
 }
 
 pub(super) fn inner_programs<'p, D: Backend, S>(

@@ -29,7 +29,6 @@ mod device;
 mod erased;
 mod memory;
 mod name;
-mod operators;
 
 pub use device::AnyDevice;
 pub use erased::{AnyPlan, AnyProgram, AnySource};

@@ -115,7 +115,7 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
     }
 }
 
-impl<'a, M: Memory + ?Sized> StoredInput<'a, M> {
+impl<'a, M: Memory + ?Sized> StoredInput<Tensor<'a, M>> {
     /// The tensor and its scales. `names` are those of their first two axes.
     fn check(
         &self,

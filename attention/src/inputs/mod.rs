@@ -32,27 +32,27 @@ use crate::{
 #[must_use]
 pub struct Inputs<'a, M: Memory + ?Sized = [u8]> {
     q: Tensor<'a, M>,
-    k: StoredInput<'a, M>,
-    v: StoredInput<'a, M>,
+    pub(crate) k: StoredInput<Tensor<'a, M>>,
+    pub(crate) v: StoredInput<Tensor<'a, M>>,
     scale: Option<f32>,
     softcap: Option<f32>,
     sinks: Option<Tensor<'a, M>>,
-    alibi_slopes: Option<Tensor<'a, M>>,
+    pub(crate) alibi_slopes: Option<Tensor<'a, M>>,
     mask: Option<Tensor<'a, M>>,
     bias: Option<Tensor<'a, M>>,
     key_indices: Option<Tensor<'a, M>>,
     index_block: Option<usize>,
     /// What has been written to K and V, if they are a `KvCache`.
-    ledger: Option<&'a Ledger>,
+    pub(crate) ledger: Option<&'a Ledger>,
 }
 
 /// K, or V.
-#[derive(Debug)]
-struct StoredInput<'a, M: Memory + ?Sized> {
-    tensor: Tensor<'a, M>,
-    scale: Option<f32>,
-    scales: Option<Tensor<'a, M>>,
-    format: Option<KvFormat>,
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct StoredInput<T> {
+    pub tensor: T,
+    pub scale: Option<f32>,
+    pub scales: Option<T>,
+    pub format: Option<KvFormat>,
 }
 
 impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
@@ -169,24 +169,10 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
         self
     }
 
-    /// Replaces K and V, and forgets their scales and formats.
-    pub(crate) fn with_kv(self, k: Tensor<'a, M>, v: Tensor<'a, M>) -> Self {
-        let Self { k, v, .. } = Self::new(self.q, k, v);
-        Self { k, v, ..self }
-    }
-
-    pub(crate) fn with_ledger(self, ledger: &'a Ledger) -> Self {
-        Self { ledger: Some(ledger), ..self }
-    }
-
     /// Whether K or V has been given a scale, scales or a format.
     pub(crate) fn describes_kv(&self) -> bool {
         let sides = [self.k, self.v];
         sides.iter().any(|it| it.scale.is_some() || it.scales.is_some() || it.format.is_some())
-    }
-
-    pub(crate) fn has_alibi_slopes(&self) -> bool {
-        self.alibi_slopes.is_some()
     }
 
     /// The spec that takes just these inputs, for callers who start from tensors.
@@ -221,7 +207,7 @@ impl<'a, M: Memory + ?Sized> Inputs<'a, M> {
     }
 }
 
-impl<M: Memory + ?Sized> StoredInput<'_, M> {
+impl<M: Memory + ?Sized> StoredInput<Tensor<'_, M>> {
     fn format(&self) -> KvFormat {
         let scaled = self.scales.map(|scales| KvFormat::Scaled { groups: last_axis(&scales) });
         self.format.filter(|&format| format != KvFormat::Elements).or(scaled).unwrap_or_default()
@@ -250,14 +236,6 @@ fn heads_and_dim<M: Memory + ?Sized>(name: &str, tensor: &Tensor<'_, M>) -> Resu
 fn last_axis<M: Memory + ?Sized>(tensor: &Tensor<'_, M>) -> usize {
     tensor.shape().last().copied().unwrap_or(1)
 }
-
-impl<M: Memory + ?Sized> Clone for StoredInput<'_, M> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<M: Memory + ?Sized> Copy for StoredInput<'_, M> {}
 
 impl<M: Memory + ?Sized> Clone for Inputs<'_, M> {
     fn clone(&self) -> Self {

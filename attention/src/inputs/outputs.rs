@@ -4,7 +4,7 @@ use heedful_hal::{Memory, ViewMut};
 use heedful_kernels::Operand;
 
 use crate::{
-    Result, Spec, TensorMut,
+    DType, Result, Spec, TensorMut,
     tensor::{Axis::Exactly, Form},
 };
 
@@ -53,7 +53,8 @@ impl<'a, M: Memory + ?Sized> Outputs<'a, M> {
             [Exactly("rows", rows), Exactly("tokens", tokens), Exactly("q_heads", spec.q_heads)];
         let v_head_dim = Exactly("v_head_dim", spec.v_head_dim);
         let out = self.out.operand(Form::rows("out", spec.dtype, axes, v_head_dim))?;
-        Ok((out, self.lse.map(|lse| lse.operand(Form::lse("lse", axes))).transpose()?))
+        let lse = self.lse.map(|lse| lse.operand(Form::numbers("lse", DType::F32, axes)));
+        Ok((out, lse.transpose()?))
     }
 }
 

@@ -50,21 +50,15 @@ impl KeyRanges {
                 let shows = |x| f32::from_le_bytes(x) == 0.0;
                 find_runs(row, most, runs, shows, |x| f32::from_le_bytes(x) == f32::NEG_INFINITY)
             },
-            other => {
-                bail!("mask is {other}, but must be bool, f32, f16 or bf16");
-            }
+            other => bail!("mask is {other}, but must be bool, f32, f16 or bf16"),
         };
-        let ([rows, tokens, keys], [row_stride, token_stride, key_stride]) = match (
-            mask.shape(),
-            mask.strides(),
-        ) {
-            (&[tokens, keys], &[outer, inner]) => ([1, tokens, keys], [0, outer, inner]),
-            (&[rows, tokens, keys], &[a, b, c]) => ([rows, tokens, keys], [a, b, c]),
-            (shape, _) => {
-                bail!(
-                    "mask has shape {shape:?}, but must be [tokens, keys] or [rows, tokens, keys]"
-                );
-            }
+        let (shape, strides) = (mask.shape(), mask.strides());
+        let ([rows, tokens, keys], [row_stride, token_stride, key_stride]) = match *shape {
+            [tokens, keys] => ([1, tokens, keys], [0, strides[0], strides[1]]),
+            [rows, tokens, keys] => ([rows, tokens, keys], [strides[0], strides[1], strides[2]]),
+            _ => bail!(
+                "mask has shape {shape:?}, but must be [tokens, keys] or [rows, tokens, keys]"
+            ),
         };
         ensure!(
             key_stride == 1 || keys <= 1,

@@ -90,16 +90,12 @@ impl<D: Backend> KvCache<D> {
         self.check_unused("with_scales")?;
         check_divisor("k_scale", k_scale)?;
         check_divisor("v_scale", v_scale)?;
+        ensure!(
+            self.v.is_some() || v_scale == k_scale,
+            "v_scale is {v_scale}, but in a latent cache must be k_scale, {k_scale}"
+        );
         self.k.scale = Some(k_scale);
-        match &mut self.v {
-            Some(v) => v.scale = Some(v_scale),
-            None => {
-                ensure!(
-                    v_scale == k_scale,
-                    "v_scale is {v_scale}, but in a latent cache must be k_scale, {k_scale}"
-                );
-            }
-        }
+        self.v.iter_mut().for_each(|v| v.scale = Some(v_scale));
         Ok(self)
     }
 
@@ -162,9 +158,7 @@ impl<D: Backend> KvCache<D> {
             (Some(values), Some(v)) => Some(values.appending(v)?),
             (None, None) => None,
             (None, Some(_)) => return Err(has_no_values("v")),
-            (Some(_), None) => {
-                bail!("the cache is not latent, so needs v too");
-            }
+            (Some(_), None) => bail!("the cache is not latent, so needs v too"),
         };
         plan.write(self.k.appending(k)?, values)
     }
@@ -180,15 +174,18 @@ impl<D: Backend> KvCache<D> {
 
     /// The inputs with which `q` attends to this cache, its scales included.
     pub fn inputs<'a>(&'a self, q: Tensor<'a, D::Memory>) -> Result<Inputs<'a, D::Memory>> {
-        self.fill(Inputs::new(q, q, q).with_ledger(&self.ledger))
+        let mut inputs = self.fill(Inputs::new(q, q, q))?;
+        inputs.ledger = Some(&self.ledger);
+        Ok(inputs)
     }
 
     /// `inputs` with this cache for K and V.
     pub(crate) fn fill<'a>(
         &'a self,
-        inputs: Inputs<'a, D::Memory>,
+        mut inputs: Inputs<'a, D::Memory>,
     ) -> Result<Inputs<'a, D::Memory>> {
-        side::fill(inputs, &self.k, self.values(), self.v_stored)
+        (inputs.k, inputs.v) = (self.k.input(self.k.stored)?, self.values().input(self.v_stored)?);
+        Ok(inputs)
     }
 
     /// K and V as they are stored. In a latent cache both are K.
@@ -198,7 +195,7 @@ impl<D: Backend> KvCache<D> {
 
     /// The scale tensors of K and V as they are stored, where their formats have them.
     pub fn scale_tensors(&self) -> [Option<&DeviceTensor<D>>; 2] {
-        [self.k.scales(), self.values().scales()]
+        [self.k.scales.as_ref(), self.values().scales.as_ref()]
     }
 
     /// The device memory that the cache holds, its scales included.

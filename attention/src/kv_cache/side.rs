@@ -1,8 +1,11 @@
 //! The keys of a cache, or its values, with their scales.
 
 use crate::{
-    AppendTensors, Backend, DType, DeviceTensor, Inputs, Result, Spec, Strided, Tensor, copy_pages,
-    error::ensure, inputs::check_divisor, limits::page_size, stored::Stored,
+    AppendTensors, Backend, DType, DeviceTensor, Result, Spec, Strided, Tensor, copy_pages,
+    error::ensure,
+    inputs::{StoredInput, check_divisor},
+    limits::page_size,
+    stored::Stored,
 };
 
 /// The order of a page's elements in memory. Results do not depend on it.
@@ -33,18 +36,11 @@ pub(crate) struct Side<D: Backend> {
     pub stored: Stored,
     pub tensor: DeviceTensor<D>,
     pub scale: Option<f32>,
-    scales: Scales<D>,
+    /// In the cache's layout, for appends to compute. If calibrated, `[1, 1, kv_heads, groups]`.
+    pub scales: Option<DeviceTensor<D>>,
+    is_calibrated: bool,
     kv_heads: usize,
     layout: KvLayout,
-}
-
-#[derive(Debug)]
-enum Scales<D: Backend> {
-    None,
-    /// In the cache's layout. Appends compute them.
-    ForEachToken(DeviceTensor<D>),
-    /// `[1, 1, kv_heads, groups]`.
-    Calibrated(DeviceTensor<D>),
 }
 
 impl<D: Backend> Side<D> {
@@ -65,8 +61,7 @@ impl<D: Backend> Side<D> {
         };
         let tensor = zeros(stored.dtype, stored.stored_len())?;
         let scales = stored.groups().map(|groups| zeros(DType::F32, groups)).transpose()?;
-        let scales = scales.map_or(Scales::None, Scales::ForEachToken);
-        Ok(Self { stored, tensor, scale: None, scales, kv_heads, layout })
+        Ok(Self { stored, tensor, scale: None, scales, is_calibrated: false, kv_heads, layout })
     }
 
     pub fn calibrate(&mut self, device: &D, scales: &[f32]) -> Result<()> {
@@ -82,7 +77,7 @@ impl<D: Backend> Side<D> {
             check_divisor(&format!("{name}[{}][{}]", index / groups, index % groups), scale)?;
         }
         let scales = DeviceTensor::from_f32(device, DType::F32, &[1, 1, kv_heads, groups], scales)?;
-        self.scales = Scales::Calibrated(scales);
+        (self.scales, self.is_calibrated) = (Some(scales), true);
         Ok(())
     }
 
@@ -93,61 +88,34 @@ impl<D: Backend> Side<D> {
         let cache = self.layout.as_token_major(self.tensor.view_mut())?;
         let tensors =
             self.scale.into_iter().fold(AppendTensors::new(new, cache), |x, s| x.scale(s));
-        Ok(match &mut self.scales {
-            Scales::None => tensors,
-            Scales::ForEachToken(scales) => {
-                tensors.scales(self.layout.as_token_major(scales.view_mut())?)
-            }
-            Scales::Calibrated(scales) => tensors.given_scales(scales.view()),
+        Ok(match (&mut self.scales, self.is_calibrated) {
+            (None, _) => tensors,
+            (Some(scales), true) => tensors.given_scales(scales.view()),
+            (Some(scales), false) => tensors.scales(self.layout.as_token_major(scales.view_mut())?),
         })
     }
 
     pub fn copy_pages(&mut self, device: &D, copies: &[(usize, usize)]) -> Result<()> {
         copy_pages(device, self.tensor.view_mut(), copies)?;
-        if let Scales::ForEachToken(scales) = &mut self.scales {
+        if let Some(scales) = self.scales.as_mut().filter(|_| !self.is_calibrated) {
             copy_pages(device, scales.view_mut(), copies)?;
         }
         Ok(())
     }
 
     /// As much of each head as `part` has: all of it, unless that is a latent V.
-    pub fn view(&self, part: Stored) -> Result<Tensor<'_, D::Memory>> {
-        self.layout.as_token_major(self.tensor.view())?.narrow(LAST_AXIS, 0..part.stored_len())
-    }
-
-    /// The scales of [`view`](Self::view).
-    pub fn scales_view(&self, part: Stored) -> Result<Option<Tensor<'_, D::Memory>>> {
-        let scales = match &self.scales {
-            Scales::None => return Ok(None),
-            Scales::ForEachToken(scales) => self.layout.as_token_major(scales.view())?,
-            Scales::Calibrated(scales) => scales.view(),
+    pub fn input(&self, part: Stored) -> Result<StoredInput<Tensor<'_, D::Memory>>> {
+        let start_of = |layout: KvLayout, tensor, len| {
+            layout.as_token_major(DeviceTensor::<D>::view(tensor))?.narrow(LAST_AXIS, 0..len)
         };
-        part.groups().map(|groups| scales.narrow(LAST_AXIS, 0..groups)).transpose()
-    }
-
-    pub fn scales(&self) -> Option<&DeviceTensor<D>> {
-        match &self.scales {
-            Scales::None => None,
-            Scales::ForEachToken(scales) | Scales::Calibrated(scales) => Some(scales),
-        }
+        let tensor = start_of(self.layout, &self.tensor, part.stored_len())?;
+        let layout = if self.is_calibrated { KvLayout::TokenMajor } else { self.layout };
+        let scales = self.scales.as_ref().zip(part.groups());
+        let scales = scales.map(|(scales, groups)| start_of(layout, scales, groups)).transpose()?;
+        Ok(StoredInput { tensor, scale: self.scale, scales, format: Some(part.format) })
     }
 
     pub fn bytes(&self) -> usize {
-        self.tensor.byte_len() + self.scales().map_or(0, DeviceTensor::byte_len)
+        self.tensor.byte_len() + self.scales.as_ref().map_or(0, DeviceTensor::byte_len)
     }
-}
-
-/// `inputs` with `k` for K, and as much of `v` for V as `v_stored` has.
-pub(crate) fn fill<'a, D: Backend>(
-    inputs: Inputs<'a, D::Memory>,
-    k: &'a Side<D>,
-    v: &'a Side<D>,
-    v_stored: Stored,
-) -> Result<Inputs<'a, D::Memory>> {
-    let mut inputs = inputs.with_kv(k.view(k.stored)?, v.view(v_stored)?);
-    inputs = k.scale.map_or(inputs, |scale| inputs.k_scale(scale));
-    inputs = v.scale.map_or(inputs, |scale| inputs.v_scale(scale));
-    inputs = inputs.k_format(k.stored.format).v_format(v_stored.format);
-    inputs = k.scales_view(k.stored)?.map_or(inputs, |scales| inputs.k_scales(scales));
-    Ok(v.scales_view(v_stored)?.map_or(inputs, |scales| inputs.v_scales(scales)))
 }

@@ -1,11 +1,12 @@
 //! Checking a batch once a step, and then each layer's tensors against it in constant time.
 
 use heedful_hal::reserve;
-use heedful_kernels::{CheckedStateBatch, CheckedStateSequence, Operand, Save};
+use heedful_kernels::{CheckedStateBatch, CheckedStateSequence, Operand, Save, Span};
 
 use super::StateBatch;
 use crate::{
     Result,
+    batch::check_tokens_apart,
     error::{bail, ensure},
     limits::{MAX_PAGES, MAX_SEQS, MAX_TOKENS, check_range},
     tensor::Axis,
@@ -77,7 +78,10 @@ pub(super) fn check_batch(batch: &StateBatch, checked: &mut CheckedStateBatch) -
             saves: (checked.saves.len() - first_save) as u32,
         });
     }
-    check_tokens_apart(&checked.sequences)?;
+    check_tokens_apart(checked.sequences.iter().map(|each| {
+        let [row, start, len] = [each.row, each.first_token, each.tokens].map(|x| x as usize);
+        Span { row, start, len }
+    }))?;
     Ok(Needs { race: check_slots_apart(checked)?, ..needs })
 }
 
@@ -87,22 +91,6 @@ fn note(last: &mut Option<Use>, slot: usize, sequence: usize) -> Result<()> {
         "sequence {sequence} names state slot {slot}, but a pool has at most {MAX_PAGES} slots"
     );
     *last = (*last).max(Some(Use { slot, sequence }));
-    Ok(())
-}
-
-fn check_tokens_apart(sequences: &[CheckedStateSequence]) -> Result<()> {
-    let mut spans = Vec::new();
-    reserve(&mut spans, sequences.len())?;
-    let with_tokens = sequences.iter().zip(0..).filter(|(sequence, _)| sequence.tokens > 0);
-    spans.extend(with_tokens.map(|(each, index)| (each.row, each.first_token, each.tokens, index)));
-    spans.sort_unstable();
-    for &[(row, start, tokens, a), (next_row, next_start, _, b)] in spans.array_windows() {
-        ensure!(
-            row != next_row || start + tokens <= next_start,
-            "sequences {a} and {b} both have token {next_start} of row {row}, but a token belongs \
-             to one sequence"
-        );
-    }
     Ok(())
 }
 

@@ -68,19 +68,9 @@ pub struct ConvInputs<'a, M: Memory + ?Sized = [u8]> {
 }
 
 impl<'a, M: Memory + ?Sized> ConvInputs<'a, M> {
-    /// Inputs with no options.
+    /// Inputs with no options. Set the other fields for those.
     pub fn new(x: Tensor<'a, M>, weight: Tensor<'a, M>) -> Self {
         Self { x, weight, bias: None, initial: None }
-    }
-
-    /// Gives [`bias`](#structfield.bias).
-    pub fn bias(self, bias: Tensor<'a, M>) -> Self {
-        Self { bias: Some(bias), ..self }
-    }
-
-    /// Gives [`initial`](#structfield.initial).
-    pub fn initial(self, initial: Tensor<'a, M>) -> Self {
-        Self { initial: Some(initial), ..self }
     }
 
     fn check(

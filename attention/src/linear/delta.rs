@@ -55,7 +55,7 @@ pub struct DeltaInputs<'a, M: Memory + ?Sized = [u8]> {
 }
 
 impl<'a, M: Memory + ?Sized> DeltaInputs<'a, M> {
-    /// Inputs with no options.
+    /// Inputs with no options. The two that most layers give have methods.
     pub fn new(q: Tensor<'a, M>, k: Tensor<'a, M>, v: Tensor<'a, M>) -> Self {
         Self { q, k, v, g: None, beta: None, scale: None, initial: None }
     }
@@ -68,16 +68,6 @@ impl<'a, M: Memory + ?Sized> DeltaInputs<'a, M> {
     /// Gives [`beta`](#structfield.beta).
     pub fn beta(self, beta: Tensor<'a, M>) -> Self {
         Self { beta: Some(beta), ..self }
-    }
-
-    /// Gives [`scale`](#structfield.scale).
-    pub fn scale(self, scale: f32) -> Self {
-        Self { scale: Some(scale), ..self }
-    }
-
-    /// Gives [`initial`](#structfield.initial).
-    pub fn initial(self, initial: Tensor<'a, M>) -> Self {
-        Self { initial: Some(initial), ..self }
     }
 
     fn check(

@@ -17,7 +17,7 @@
 //! let beta = Tensor::from_slice(&[1.0, 1.0], &[2, 1])?;
 //! let (mut out, mut states) = ([0.0; 2], [0.0; 2]);
 //! plan.run(
-//!     DeltaInputs::new(k, k, v).beta(beta).scale(1.0),
+//!     DeltaInputs { scale: Some(1.0), ..DeltaInputs::new(k, k, v).beta(beta) },
 //!     TensorMut::from_slice(&mut out, &[2, 1, 1])?,
 //!     TensorMut::from_slice(&mut states, &[1, 1, 2, 1])?,
 //! )?;

@@ -1,7 +1,5 @@
 //! Planning a step, which is the same for both operators.
 
-use std::fmt;
-
 use heedful_kernels::{CheckedStateBatch, Operator, OperatorPlan};
 
 use super::{
@@ -137,9 +135,4 @@ impl<D: Backend, S: StateSpec> StatePlan<D, S> {
     }
 }
 
-impl<D: Backend, S: StateSpec> fmt::Debug for StatePlan<D, S> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut plan = f.debug_struct("StatePlan");
-        plan.field("spec", &self.spec).field("bucket", &self.bucket).finish_non_exhaustive()
-    }
-}
+debug_fields!([D: Backend, S: StateSpec] StatePlan<D, S>: spec, bucket);

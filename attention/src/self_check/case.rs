@@ -2,8 +2,7 @@
 
 use crate::{
     AppendPlan, Backend, Batch, Bucket, DType, DeviceTensor, Inputs, KeyRanges, KvFormat, KvLayout,
-    Mask, MergePlan, Outputs, Plan, Result, Runtime, Sequence, Spec,
-    kv_cache::side::{self, Side},
+    Mask, MergePlan, Outputs, Plan, Result, Runtime, Sequence, Spec, kv_cache::side::Side,
     stored::Stored,
 };
 
@@ -62,7 +61,7 @@ pub(super) fn attend<D: Backend>(runtime: &Runtime<D>, spec: Spec) -> Result<[Re
         let mut append = AppendPlan::new(runtime, spec, KEYS.next_power_of_two(), None)?;
         append.refill(&slots)?;
         append.write(keys.appending(k.view())?, values.appending(v.view())?)?;
-        inputs = side::fill(inputs, &keys, &values, v_stored)?;
+        (inputs.k, inputs.v) = (keys.input(k_stored)?, values.input(v_stored)?);
     }
     inputs = k_scales.as_ref().map_or(inputs, |scales| inputs.k_scales(scales.view()));
     inputs = v_scales.as_ref().map_or(inputs, |scales| inputs.v_scales(scales.view()));

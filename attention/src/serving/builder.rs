@@ -1,7 +1,5 @@
 //! The options of a model's cache, and the allocation of its layers.
 
-use std::fmt;
-
 use super::{CachedLayer, ModelCache, Pool};
 use crate::{
     Attention, Backend, DType, DeviceTensor, Error, KvCache, KvLayout, Result, Runtime,
@@ -23,12 +21,15 @@ pub struct ModelCacheBuilder<'a, D: Backend> {
     dry_run: bool,
 }
 
-impl<'a, D: Backend> ModelCacheBuilder<'a, D> {
-    pub(super) fn new(runtime: &'a Runtime<D>, layers: &'a [Layer]) -> Self {
-        let prepare = Box::new(|_, cache| Ok(cache));
-        Self { runtime, layers, pages: Box::new(|_| 0), buckets: None, prepare, dry_run: false }
+impl<D: Backend> ModelCache<D> {
+    /// Chooses buckets, scales, or fewer pages for the layers that have a window.
+    pub fn builder<'a>(runtime: &'a Runtime<D>, layers: &'a [Layer]) -> ModelCacheBuilder<'a, D> {
+        let (pages, prepare) = (Box::new(|_: &Kind| 0), Box::new(|_, cache| Ok(cache)));
+        ModelCacheBuilder { runtime, layers, pages, buckets: None, prepare, dry_run: false }
     }
+}
 
+impl<'a, D: Backend> ModelCacheBuilder<'a, D> {
     /// Gives every layer this many pages.
     pub fn pages(self, pages: usize) -> Self {
         self.pages_for(move |_| pages)
@@ -114,8 +115,4 @@ impl<'a, D: Backend> ModelCacheBuilder<'a, D> {
     }
 }
 
-impl<D: Backend> fmt::Debug for ModelCacheBuilder<'_, D> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ModelCacheBuilder").field("layers", &self.layers).finish_non_exhaustive()
-    }
-}
+debug_fields!([D: Backend] ModelCacheBuilder<'_, D>: layers);

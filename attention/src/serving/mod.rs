@@ -64,11 +64,6 @@ impl<D: Backend> ModelCache<D> {
         Self::builder(runtime, layers).pages(pages).build()
     }
 
-    /// Chooses buckets, scales, or fewer pages for the layers that have a window.
-    pub fn builder<'a>(runtime: &'a Runtime<D>, layers: &'a [Layer]) -> ModelCacheBuilder<'a, D> {
-        ModelCacheBuilder::new(runtime, layers)
-    }
-
     /// Begins a step in which each `(sequence, tokens)` has that many new tokens. They lie end to
     /// end in the step's tensors, in this order.
     ///
@@ -77,7 +72,7 @@ impl<D: Backend> ModelCache<D> {
     /// If a sequence comes twice or has no new token, the step does not [fit](Self::fits), or it is
     /// beyond the buckets. Every sequence then has the keys that it had.
     pub fn step(&mut self, sequences: &[(u64, usize)]) -> Result<Step<'_, D>> {
-        self.begin(sequences, Shape::Packed)
+        Step::begin(self, sequences, Shape::Packed)
     }
 
     /// Like [`step`](Self::step), where the tokens of a span, such as an image, see each other in
@@ -91,7 +86,7 @@ impl<D: Backend> ModelCache<D> {
             self.layers.iter().any(|cached| cached.layer.image_spans),
             "spans are given, but no layer has image_spans"
         );
-        self.begin(sequences, Shape::Spans(spans))
+        Step::begin(self, sequences, Shape::Spans(spans))
     }
 
     /// Like [`step`](Self::step), in the layout and the bucket of a `group` of prompts.
@@ -112,7 +107,7 @@ impl<D: Backend> ModelCache<D> {
             );
             sequences.push((sequence, last + 1 - first));
         }
-        self.begin(&sequences, Shape::Grouped(group, &sequence_of))
+        Step::begin(self, &sequences, Shape::Grouped(group, &sequence_of))
     }
 
     /// In a [dry run](ModelCacheBuilder::dry_run), takes the pages of a step and plans nothing.
@@ -125,11 +120,6 @@ impl<D: Backend> ModelCache<D> {
             let _nothing_is_stored = pool.pages.take_copies();
         }
         Ok(())
-    }
-
-    fn begin(&mut self, sequences: &[(u64, usize)], shape: Shape<'_>) -> Result<Step<'_, D>> {
-        self.make_room(sequences)?;
-        Step::begin(self, sequences, shape)
     }
 
     fn make_room(&mut self, sequences: &[(u64, usize)]) -> Result<()> {

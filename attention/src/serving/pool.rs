@@ -26,8 +26,7 @@ pub(super) struct Pool<D: Backend> {
     pub pages: PageAllocator,
     kind: Kind,
     image_spans: bool,
-    runtime: Runtime<D>,
-    buckets: Option<BucketSet>,
+    has_buckets: bool,
     attention: Attention<D>,
     /// The step's is the last. A set of buckets keeps one for each, and otherwise there is one.
     plans: Vec<(AppendPlan<D>, Plan<D>)>,
@@ -41,13 +40,13 @@ impl<D: Backend> Pool<D> {
         buckets: Option<&BucketSet>,
     ) -> Result<Self> {
         layer.mask.check()?;
+        let attention = Attention::new(runtime, layer.spec)?;
         Ok(Self {
-            attention: attention(runtime, layer.spec, buckets)?,
+            attention: buckets.into_iter().try_fold(attention, Attention::with_buckets)?,
             pages: PageAllocator::new(pages, page_size(&layer.spec)?)?,
             kind: layer.kind(),
             image_spans: layer.image_spans,
-            runtime: runtime.clone(),
-            buckets: buckets.cloned(),
+            has_buckets: buckets.is_some(),
             plans: Vec::new(),
         })
     }
@@ -111,8 +110,8 @@ impl<D: Backend> Pool<D> {
                 self.plans().1.refill(&batch)?;
             }
             None => {
-                self.plans.retain(|_| self.buckets.is_some());
-                let attention = attention(&self.runtime, spec, self.buckets.as_ref())?;
+                self.plans.retain(|_| self.has_buckets);
+                let attention = Attention::new(self.attention.runtime(), spec)?;
                 let plan = attention.plan_in(bucket, &batch, mask)?;
                 self.plans.push((self.attention.plan_append(&vec![-1; bucket.tokens])?, plan));
             }
@@ -124,12 +123,4 @@ impl<D: Backend> Pool<D> {
     pub fn plans(&mut self) -> &mut (AppendPlan<D>, Plan<D>) {
         self.plans.last_mut().expect("a step is planned before it begins")
     }
-}
-
-fn attention<D: Backend>(
-    runtime: &Runtime<D>,
-    spec: crate::Spec,
-    buckets: Option<&BucketSet>,
-) -> Result<Attention<D>> {
-    buckets.into_iter().try_fold(Attention::new(runtime, spec)?, Attention::with_buckets)
 }

@@ -1,7 +1,5 @@
 //! One pass through a model's layers.
 
-use std::fmt;
-
 use heedful_hal::reserve;
 
 use super::{ModelCache, Shape, skipped};
@@ -18,7 +16,6 @@ pub struct Step<'a, D: Backend> {
     /// Each sequence, and the keys that it had before.
     sequences: Vec<(u64, usize)>,
     positions: Vec<i64>,
-    last_tokens: Vec<usize>,
     /// For each layer, whether its cache still lacks the step's keys.
     is_due: Vec<bool>,
     /// Whether the caller knows that the step may be taken back.
@@ -32,22 +29,21 @@ impl<'a, D: Backend> Step<'a, D> {
         sequences: &[(u64, usize)],
         shape: Shape<'_>,
     ) -> Result<Self> {
+        cache.make_room(sequences)?;
         let mut step = Self {
             sequences: sequences.iter().map(|&(id, _)| (id, cache.seq_len(id))).collect(),
             positions: Vec::new(),
-            last_tokens: Vec::new(),
             is_due: cache.layers.iter().map(|cached| cached.cache.is_some()).collect(),
             is_told: false,
             is_planned: false,
             cache,
         };
         if let Shape::Grouped(group, _) = shape {
-            (step.positions, step.last_tokens) = (group.positions(), group.last_token_indices());
+            step.positions = group.positions();
         } else {
             for (&(_, tokens), &(_, context)) in sequences.iter().zip(&step.sequences) {
                 reserve(&mut step.positions, tokens)?;
                 step.positions.extend((context as i64..).take(tokens));
-                step.last_tokens.push(step.positions.len() - 1);
             }
         }
         let ModelCache { runtime, pools, layers, .. } = &mut *step.cache;
@@ -66,11 +62,6 @@ impl<'a, D: Backend> Step<'a, D> {
     /// Each token's position in its sequence, for rotary or learned embeddings. Padding has 0.
     pub fn positions(&self) -> &[i64] {
         &self.positions
-    }
-
-    /// Where each sequence's last token is, whose logits give the next one.
-    pub fn last_tokens(&self) -> &[usize] {
-        &self.last_tokens
     }
 
     /// Stores a layer's new keys and values, and attends with the layer's scale, softcap and slopes.
@@ -169,7 +160,7 @@ fn inputs_of<'a, D: Backend>(
 ) -> Result<Inputs<'a, D::Memory>> {
     let dry = || Error::Invalid("the cache is for a dry run, so it cannot attend".into());
     let inputs = layers[layers[layer].source].cache.as_ref().ok_or_else(dry)?.fill(inputs)?;
-    let slopes = layers[layer].alibi_slopes.as_ref().filter(|_| !inputs.has_alibi_slopes());
+    let slopes = layers[layer].alibi_slopes.as_ref().filter(|_| inputs.alibi_slopes.is_none());
     Ok(slopes.map_or(inputs, |slopes| inputs.alibi_slopes(slopes.view())))
 }
 
@@ -185,8 +176,4 @@ impl<D: Backend> Drop for Step<'_, D> {
     }
 }
 
-impl<D: Backend> fmt::Debug for Step<'_, D> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Step").field("sequences", &self.sequences).finish_non_exhaustive()
-    }
-}
+debug_fields!([D: Backend] Step<'_, D>: sequences);

@@ -38,10 +38,6 @@ impl Form {
         Self { name, dtype, outer, inner: None }
     }
 
-    pub fn lse(name: &'static str, outer: [Axis; 3]) -> Self {
-        Self::numbers(name, DType::F32, outer)
-    }
-
     fn axes(&self) -> impl Iterator<Item = Axis> {
         self.outer.into_iter().chain(self.inner)
     }

@@ -55,19 +55,15 @@ fn scales_that_are_missing_misshapen_or_not_writable_are_refused() {
 }
 
 #[test]
-fn bad_values_leave_the_keys_unwritten() {
-    let plan =
-        attention(Spec::new(2, 2, 2, DType::F32).paged(2)).unwrap().plan_append(&[1]).unwrap();
+fn bad_values_leave_the_keys_unwritten() -> Result<()> {
+    let plan = attention(Spec::new(2, 2, 2, DType::F32).paged(2))?.plan_append(&[1])?;
+    let new = Tensor::from_slice(&NEW, &[1, 2, 2])?;
     let (mut k_cache, mut v_cache) = ([0.0; 8], [0.0; 8]);
-    let tensors = |cache| {
-        let new = Tensor::from_slice(&NEW, &[1, 2, 2]).unwrap();
-        AppendTensors::new(new, TensorMut::from_slice::<f32>(cache, &CACHE).unwrap())
-    };
-    assert_refused(
-        plan.write(tensors(&mut k_cache), tensors(&mut v_cache).scale(0.0)),
-        "v_scale is 0",
-    );
+    let keys = AppendTensors::new(new, TensorMut::from_slice(&mut k_cache, &CACHE)?);
+    let values = AppendTensors::new(new, TensorMut::from_slice(&mut v_cache, &CACHE)?);
+    assert_refused(plan.write(keys, values.scale(0.0)), "v_scale is 0");
     assert_eq!(k_cache, [0.0; 8]);
+    Ok(())
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use heedful::{hal::ViewMut, *};
 use proptest::{collection::vec, prelude::*};
 
-use crate::{assert_refused, attention, seeded};
+use crate::{assert_refused, attention, scalars, seeded};
 
 const PAGES: usize = 12;
 
@@ -28,15 +28,21 @@ fn change() -> impl Strategy<Value = Change> {
     ]
 }
 
+#[derive(Clone, Default)]
+struct Kept {
+    /// They are all different.
+    keys: Vec<f32>,
+    freed: usize,
+    /// The keys before its own that the window which last freed some shows a token.
+    left: usize,
+}
+
 struct Engine {
     attention: Attention<Cpu>,
     cache: KvCache<Cpu>,
     pages: PageAllocator,
     page_size: usize,
-    /// Each sequence's keys, which are all different, and how many of them have been freed.
-    model: BTreeMap<u64, (Vec<f32>, usize)>,
-    /// The window that last freed some of each sequence's keys.
-    windows: BTreeMap<u64, usize>,
+    model: BTreeMap<u64, Kept>,
     written: f32,
 }
 
@@ -45,33 +51,23 @@ impl Engine {
         let attention = attention(Spec::new(1, 1, 1, DType::F32).paged(page_size))?;
         let cache = KvCache::new(&attention, PAGES, KvLayout::TokenMajor)?;
         let pages = PageAllocator::new(PAGES, page_size)?;
-        Ok(Self {
-            attention,
-            cache,
-            pages,
-            page_size,
-            model: BTreeMap::new(),
-            windows: BTreeMap::new(),
-            written: 0.0,
-        })
+        Ok(Self { attention, cache, pages, page_size, model: BTreeMap::new(), written: 0.0 })
     }
 
     fn change(&mut self, change: Change) {
         match change {
             Change::Fork { parent, child } => {
-                let is_new = self.model.get(&child).is_none_or(|(keys, _)| keys.is_empty());
+                let is_new = self.model.get(&child).is_none_or(|kept| kept.keys.is_empty());
                 let forked = self.model.get(&parent).cloned().filter(|_| is_new);
                 assert_eq!(self.pages.fork(parent, child).is_ok(), forked.is_some());
-                if forked.is_some() {
-                    self.windows.insert(child, self.windows.get(&parent).copied().unwrap_or(1));
-                }
                 self.model.extend(forked.map(|keys| (child, keys)));
             }
             Change::Truncate { sequence, dropped } => {
-                let Some((keys, freed)) = self.model.get_mut(&sequence) else { return };
+                let Some(Kept { keys, freed, left }) = self.model.get_mut(&sequence) else {
+                    return;
+                };
                 let len = keys.len().saturating_sub(dropped);
-                let window = self.windows.get(&sequence).copied().unwrap_or(1);
-                let is_valid = len.saturating_sub(window - 1) >= *freed || len == 0;
+                let is_valid = len.saturating_sub(*left) >= *freed || len == 0;
                 assert_eq!(self.pages.truncate(sequence, len).is_ok(), is_valid);
                 if is_valid {
                     keys.truncate(len);
@@ -80,11 +76,12 @@ impl Engine {
             }
             Change::Slide { sequence, window } => {
                 self.pages.free_hidden(sequence, Mask::sliding_window(window));
-                let Some((keys, freed)) = self.model.get_mut(&sequence) else { return };
+                let Some(Kept { keys, freed, left }) = self.model.get_mut(&sequence) else {
+                    return;
+                };
                 let hidden = keys.len().saturating_sub(window - 1);
                 if hidden - hidden % self.page_size > *freed {
-                    *freed = hidden - hidden % self.page_size;
-                    self.windows.insert(sequence, window);
+                    (*freed, *left) = (hidden - hidden % self.page_size, window - 1);
                 }
             }
             Change::Free(sequence) => {
@@ -110,7 +107,7 @@ impl Engine {
             if appended.is_ok() {
                 let keys = Vec::from_iter((1..=tokens).map(|i| self.written + i as f32));
                 self.written += tokens as f32;
-                self.model.entry(sequence).or_default().0.extend(&keys);
+                self.model.entry(sequence).or_default().keys.extend(&keys);
                 new.extend(keys);
             }
         }
@@ -118,7 +115,7 @@ impl Engine {
             assert_eq!(self.holders(slot / self.page_size as i64), 1, "slot {slot} is shared");
         }
         self.cache.copy_pages(self.attention.runtime().device(), &self.pages.take_copies())?;
-        let new = Tensor::from_slice(&new, &[new.len(), 1, 1])?;
+        let new = scalars(&new);
         self.cache.append(&self.attention.plan_append(&slots)?, new, new)
     }
 
@@ -126,7 +123,7 @@ impl Engine {
         let (size, mut held) = (self.page_size, BTreeSet::new());
         for tensor in self.cache.tensors() {
             let stored = tensor.to_f32(self.attention.runtime().device()).unwrap();
-            for (&sequence, (keys, freed)) in &self.model {
+            for (&sequence, Kept { keys, freed, .. }) in &self.model {
                 let table = self.pages.block_table(sequence);
                 assert_eq!(
                     (self.pages.seq_len(sequence), table.len()),
@@ -186,22 +183,20 @@ proptest! {
 }
 
 #[test]
-fn a_copy_takes_a_pages_scales_with_it() {
+fn a_copy_takes_a_pages_scales_with_it() -> Result<()> {
     let spec = Spec::new(1, 1, 1, DType::F32).paged(1).with_kv_dtype(DType::I8);
-    let attention = attention(spec.with_kv_format(KvFormat::Scaled { groups: 1 })).unwrap();
-    let (device, new) =
-        (attention.runtime().device(), Tensor::from_slice(&[254.0], &[1, 1, 1]).unwrap());
-    let mut cache = KvCache::new(&attention, 3, KvLayout::HeadMajor).unwrap();
-    cache.append(&attention.plan_append(&[0]).unwrap(), new, new).unwrap();
-    assert_refused(
-        cache.copy_pages(device, &[(0, 1), (0, 3)]),
-        "copies[1] is from page 0 to page 3",
-    );
-    cache.copy_pages(device, &[(0, 2)]).unwrap();
+    let attention = attention(spec.with_kv_format(KvFormat::Scaled { groups: 1 }))?;
+    let (device, new) = (attention.runtime().device(), scalars(&[254.0]));
+    let mut cache = KvCache::new(&attention, 3, KvLayout::HeadMajor)?;
+    cache.append(&attention.plan_append(&[0])?, new, new)?;
+    let beyond = cache.copy_pages(device, &[(0, 1), (0, 3)]);
+    assert_refused(beyond, "copies[1] is from page 0 to page 3");
+    cache.copy_pages(device, &[(0, 2)])?;
     for (tensor, scales) in cache.tensors().into_iter().zip(cache.scale_tensors()) {
-        assert_eq!(tensor.to_f32(device).unwrap(), [127.0, 0.0, 127.0]);
-        assert_eq!(scales.unwrap().to_f32(device).unwrap(), [2.0, 0.0, 2.0]);
+        assert_eq!(tensor.to_f32(device)?, [127.0, 0.0, 127.0]);
+        assert_eq!(scales.unwrap().to_f32(device)?, [2.0, 0.0, 2.0]);
     }
+    Ok(())
 }
 
 #[test]

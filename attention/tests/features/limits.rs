@@ -47,17 +47,13 @@ fn one_call_serves_the_most_heads_at_the_largest_size() {
 #[test]
 fn one_past_a_limit_is_refused() {
     let attention = attention(Spec::new(1, 1, 1, DType::F32));
-    let refusal = |batch: Batch| attention.plan(&batch, Mask::full()).unwrap_err().to_string();
-    assert_eq!(
-        refusal(Batch::from_iter([Sequence::new(1, MAX_KEYS + 1)])),
-        "seq_lens[0] is 16777217, but the limit is 16777216"
-    );
-    assert_eq!(
-        refusal(Batch::from_iter([Sequence::new(MAX_TOKENS + 1, 1)])),
-        "the batch has 268435457 new tokens, but the limit is 268435456"
-    );
-    assert_eq!(
-        refusal(Batch::packed(std::iter::repeat_n(0, MAX_SEQS + 1))),
-        "the batch has 1048577 sequences, but the limit is 1048576"
-    );
+    let (one, empty) = (|sequence| Batch::from_iter([sequence]), vec![0; MAX_SEQS + 1]);
+    for (batch, what, limit) in [
+        (one(Sequence::new(1, MAX_KEYS + 1)), "seq_lens[0] is 16777217", 16_777_216),
+        (one(Sequence::new(MAX_TOKENS + 1, 1)), "the batch has 268435457 new tokens", 268_435_456),
+        (Batch::packed(empty), "the batch has 1048577 sequences", 1_048_576),
+    ] {
+        let refusal = attention.plan(&batch, Mask::full()).unwrap_err().to_string();
+        assert_eq!(refusal, format!("{what}, but the limit is {limit}"));
+    }
 }

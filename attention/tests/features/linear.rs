@@ -66,7 +66,7 @@ fn forks_share_a_slot_and_a_fresh_sequence_reads_none() -> Result<()> {
 fn a_second_pool_lets_beams_swap_their_states() -> Result<()> {
     let mut plan = plan(&batch([StateSequence::fork(1, 1, 0), StateSequence::fork(2, 0, 1)]))?;
     let (before, mut states) = (Tensor::from_slice(&[10.0, 20.0], &[2, 1, 1, 1])?, [0.0; SLOTS]);
-    run(&mut plan, &mut states, |inputs| inputs.initial(before))?;
+    run(&mut plan, &mut states, |it| DeltaInputs { initial: Some(before), ..it })?;
     assert_eq!(states, [21.0, 16.0, 0.0, 0.0]);
     Ok(())
 }
@@ -114,7 +114,7 @@ fn a_layer_that_is_refused_changes_no_state() -> Result<()> {
             "beta was given, but the spec has none",
         ),
         (new(1, 1), |it| DeltaInputs { g: Some(it.v), ..it }, "g was given, but the spec has none"),
-        (new(1, 1), |it| it.scale(f32::NAN), "scale is NaN"),
+        (new(1, 1), |it| DeltaInputs { scale: Some(f32::NAN), ..it }, "scale is NaN"),
         (new(1, 1), |it| DeltaInputs { initial: Some(it.v), ..it }, "initial has"),
         (
             new(1, 1),

@@ -31,15 +31,11 @@ fn reload(edit: impl FnOnce(&mut Value)) -> (Tiles, Result<Tiles>) {
 }
 
 #[test]
-fn a_saved_tuning_loads_as_it_was() {
-    let (saved, loaded) = reload(|_| {});
-    assert_eq!(loaded, Ok(saved));
-}
-
-#[test]
-fn a_file_from_another_version_of_the_library_keeps_its_tiles() {
-    let (saved, loaded) = reload(|file| file["library_version"] = json!("0.0.1"));
-    assert_eq!(loaded, Ok(saved));
+fn a_saved_tuning_loads_as_it_was_in_any_version_of_the_library() {
+    for version in [env!("CARGO_PKG_VERSION"), "0.0.1"] {
+        let (saved, loaded) = reload(|file| file["library_version"] = json!(version));
+        assert_eq!(loaded, Ok(saved));
+    }
 }
 
 #[test]

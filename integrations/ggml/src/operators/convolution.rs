@@ -48,8 +48,8 @@ impl Operator for Convolution {
         );
         let x = x.input("its input", DType::F32)?.select(0, 0)?.transpose(1, 2)?;
         let weight = weight.input("its weight", DType::F32)?.select(0, 0)?.select(0, 0)?;
-        let inputs = ConvInputs::new(x.narrow(1, width - 1..width - 1 + tokens)?, weight)
-            .initial(x.narrow(1, 0..width - 1)?);
+        let inputs = ConvInputs::new(x.narrow(1, width - 1..width - 1 + tokens)?, weight);
+        let inputs = ConvInputs { initial: Some(x.narrow(1, 0..width - 1)?), ..inputs };
 
         let spec = ConvSpec { silu: false, ..ConvSpec::new(channels, width, DType::F32) };
         let sequence =

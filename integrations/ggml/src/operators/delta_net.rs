@@ -80,8 +80,8 @@ impl Operator for DeltaNet {
         let (q, k) = (q.input("Q", DType::F32)?, k.input("K", DType::F32)?);
         let inputs = DeltaInputs::new(q, k, v.input("V", DType::F32)?)
             .g(g.input("the gate", DType::F32)?)
-            .beta(beta.input("beta", DType::F32)?.select(3, 0)?)
-            .initial(initial);
+            .beta(beta.input("beta", DType::F32)?.select(3, 0)?);
+        let inputs = DeltaInputs { initial: Some(initial), ..inputs };
 
         let mut batch = StateBatch::new();
         for row in 0..sequences {
