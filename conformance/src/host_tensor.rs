@@ -173,6 +173,13 @@ impl HostTensor {
     }
 }
 
+/// Refuses expected values, if there are any, of another number than the result's elements.
+pub(crate) fn check_count(name: &str, values: &Option<Vec<f64>>, wanted: usize) -> Result<()> {
+    let given = values.as_ref().map_or(wanted, Vec::len);
+    ensure!(given == wanted, "{name} has {given} elements, but must have {wanted}");
+    Ok(())
+}
+
 /// The indices of three axes of these sizes, in the order of a contiguous tensor.
 pub(crate) fn in_order([a, b, c]: [usize; 3]) -> impl Iterator<Item = [usize; 3]> {
     (0..a * b * c).map(move |row| [row / c / b, row / c % b, row % c])

@@ -28,6 +28,14 @@ pub struct BucketSet {
     token_capacities: Arc<[usize]>,
 }
 
+/// A set that serves only the empty batch.
+impl Default for BucketSet {
+    fn default() -> Self {
+        let (limits, costs) = Default::default();
+        Self { limits, costs, buckets: [limits].into(), token_capacities: [0].into() }
+    }
+}
+
 impl BucketSet {
     pub(super) fn new(limits: Bucket, mut buckets: Vec<Bucket>, costs: CostModel) -> Result<Self> {
         check_bucket(&limits)?;

@@ -6,7 +6,7 @@ use heedful::{
 };
 
 use super::Placed;
-use crate::{Case, CaseSequence, ensure, visibility};
+use crate::{Case, CaseSequence, ensure, host_tensor::check_count, visibility};
 
 impl Case {
     /// Checks the whole case, and gives the kind of layer that it needs.
@@ -229,13 +229,7 @@ impl Case {
                 return Err(tensor.wrong_shape(name, &axes));
             }
         }
-        for (name, values, wanted) in [
-            ("expected_out", &self.expected_out, tokens * q_heads * spec.v_head_dim),
-            ("expected_lse", &self.expected_lse, tokens * q_heads),
-        ] {
-            let given = values.as_ref().map_or(wanted, Vec::len);
-            ensure!(given == wanted, "{name} has {given} elements, but must have {wanted}");
-        }
-        Ok(())
+        check_count("expected_out", &self.expected_out, tokens * q_heads * spec.v_head_dim)?;
+        check_count("expected_lse", &self.expected_lse, tokens * q_heads)
     }
 }

@@ -1,4 +1,4 @@
-//! Checks K's and V's types, formats and scales.
+//! Finds K's and V's formats. That they go with their types and heads is the spec's own check.
 
 use heedful::{DType, KvFormat, Result};
 
@@ -23,14 +23,6 @@ impl Side<'_> {
             );
             return Ok((format, len / bytes * KvFormat::BLOCK_LEN));
         }
-        ensure!(
-            dtype != DType::U8,
-            "{name} is u8, so {side}_format must name its blocks, such as q8_0"
-        );
-        ensure!(
-            DType::FLOATS.contains(&dtype) || dtype == DType::I8,
-            "{name} is {dtype}, but must be a float or i8"
-        );
         let found = self.check_scales(name)?;
         ensure!(
             [KvFormat::Elements, found].contains(&format),
@@ -43,23 +35,14 @@ impl Side<'_> {
         let Self { name: side, elements, scales: Some(scales), .. } = *self else {
             return Ok(KvFormat::Elements);
         };
-        let (dtype, shape, given) = (elements.dtype(), elements.shape(), scales.shape());
+        let (shape, given) = (elements.shape(), scales.shape());
         scales.check_dtype(&format!("{side}_scales"), DType::F32)?;
-        ensure!(
-            dtype.size() == 1,
-            "{side}_scales is given, but {name} is {dtype}: only i8 and the 8-bit floats take scales"
-        );
         let mut outer = shape.iter().zip(given).take(shape.len() - 1);
         ensure!(
             given.len() == shape.len() && outer.all(|(&size, &given)| given == size || given == 1),
             "{side}_scales has shape {given:?}, but each axis but the last must be 1 or as in \
              {name}'s {shape:?}"
         );
-        let (groups, dim) = (scales.row_len(), elements.row_len());
-        ensure!(
-            groups > 0 && dim.is_multiple_of(groups),
-            "{side}_scales has {groups} groups, but they must divide {name}'s head size, {dim}"
-        );
-        Ok(KvFormat::Scaled { groups })
+        Ok(KvFormat::Scaled { groups: scales.row_len() })
     }
 }

@@ -23,17 +23,12 @@ pub(crate) struct Side<'a> {
 
 impl Case {
     pub(crate) fn sides(&self) -> [Side<'_>; 2] {
+        let side =
+            |name, elements, format, scales, scale| Side { name, elements, format, scales, scale };
         [
-            ("k", &self.k, self.k_format, self.k_scales.as_ref(), self.k_scale),
-            ("v", &self.v, self.v_format, self.v_scales.as_ref(), self.v_scale),
+            side("k", &self.k, self.k_format, self.k_scales.as_ref(), self.k_scale),
+            side("v", &self.v, self.v_format, self.v_scales.as_ref(), self.v_scale),
         ]
-        .map(|(name, elements, format, scales, scale)| Side {
-            name,
-            elements,
-            format,
-            scales,
-            scale,
-        })
     }
 
     /// The sizes of an [`Address`]'s axes in K, in V or in their scales.
@@ -112,9 +107,7 @@ impl Case {
     pub(crate) fn quantize(&mut self, spec: &Spec, shared: [bool; 3], rng: &mut Rng) -> Result<()> {
         let mut side = |values: &HostTensor, format, dtype| match format {
             KvFormat::Elements => Ok((values.clone(), None)),
-            KvFormat::Scaled { groups } => self
-                .to_scaled(values, dtype, self.scales_for(values, groups, shared)?, rng)
-                .map(|(elements, scales)| (elements, Some(scales))),
+            KvFormat::Scaled { groups } => self.to_scaled(values, dtype, (groups, shared), rng),
             _ => to_blocks(values, format, rng).map(|blocks| (blocks, None)),
         };
         let k = side(&self.k, spec.k_format, spec.k_dtype)?;
@@ -124,27 +117,18 @@ impl Case {
         Ok(())
     }
 
-    fn scales_for(
-        &self,
-        values: &HostTensor,
-        groups: usize,
-        shared: [bool; 3],
-    ) -> Result<HostTensor> {
-        let sizes = self.extent(values).into_iter().zip(shared);
-        let sizes = sizes.map(|(size, shared)| if shared { 1 } else { size });
-        let shape: Vec<_> = sizes.skip(usize::from(self.paged.is_none())).chain([groups]).collect();
-        HostTensor::poison(DType::F32, &shape)
-    }
-
-    /// The elements, and scales that are shaped like `like`.
+    /// The elements, and their scales.
     fn to_scaled(
         &self,
         values: &HostTensor,
         dtype: DType,
-        like: HostTensor,
+        (groups, shared): (usize, [bool; 3]),
         rng: &mut Rng,
-    ) -> Result<(HostTensor, HostTensor)> {
-        let ([_, page_size, heads], groups) = (self.extent(values), like.row_len());
+    ) -> Result<(HostTensor, Option<HostTensor>)> {
+        let extent @ [_, page_size, heads] = self.extent(values);
+        let sizes = (0..3).map(|axis| if shared[axis] { 1 } else { extent[axis] });
+        let shape: Vec<_> = sizes.skip(usize::from(self.paged.is_none())).chain([groups]).collect();
+        let like = HostTensor::poison(DType::F32, &shape)?;
         let (all, group_len) = (values.to_f32(), values.row_len() / groups);
         let scale_of = |group: usize| {
             let row = group / groups;
@@ -163,7 +147,7 @@ impl Case {
             0.0 => 0.0,
             value => value / scales[scale_of[i / group_len]],
         })?;
-        Ok((elements, HostTensor::from_fn(DType::F32, like.shape(), |i| scales[i] * gain(rng))?))
+        Ok((elements, Some(HostTensor::from_fn(DType::F32, &shape, |i| scales[i] * gain(rng))?)))
     }
 }
 

@@ -1,9 +1,9 @@
 //! One plan serves every layer: nothing of one layer's inputs may reach the next.
 
-use heedful::{Backend, Error, Result, Runtime};
+use heedful::{Backend, Result, Runtime};
 
-use super::require;
-use crate::{Case, Recipe, Staging, Values, run::StagedCase};
+use super::{found, require};
+use crate::{Case, Recipe, Results, Staging, Values, run::StagedCase};
 
 const LAYERS: usize = 3;
 
@@ -26,13 +26,9 @@ pub(super) fn check<D: Backend>(case: &Case, runtime: &Runtime<D>) -> Result<()>
         layer.launch(&mut plan, &all, outputs, true)?;
     }
     for (index, (layer, outputs)) in layers.iter().zip(&outputs).enumerate() {
-        let judged = layer.download(outputs, &all);
-        match judged.and_then(|results| require(results.named(), results.compare(&cases[index]))) {
-            Err(Error::SelfCheck(why)) => {
-                return Err(Error::SelfCheck(format!("in layer {index} of one plan, {why}")));
-            }
-            other => other?,
-        }
+        let judge = |results: Results| require(results.named(), results.compare(&cases[index]));
+        let verdict = layer.download(outputs, &all).and_then(judge);
+        verdict.map_err(|error| found(format_args!("in layer {index} of one plan,"), error))?;
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ mod same_bits;
 
 use heedful::{Backend, DType, Result, Runtime, Spec};
 pub use kinds::Check;
-pub(crate) use require::{found_by, require, require_bits};
+pub(crate) use require::{found, require, require_bits};
 
 use crate::{Case, Results, ensure, tolerance::compare};
 
@@ -70,7 +70,7 @@ impl Case {
             Check::HiddenKeys => hidden_keys::check(self, runtime, results),
             Check::Cuts => cuts::check(&same_bits),
         };
-        outcome.map_err(|error| found_by(check, error))
+        outcome.map_err(|error| found(format_args!("the {check} check fails:"), error))
     }
 
     fn check_exact(&self, results: &Results) -> Result<()> {

@@ -41,10 +41,10 @@ pub(crate) fn require_bits(
     Ok(())
 }
 
-/// Says which check found a wrong result.
-pub(crate) fn found_by(check: impl Display, error: Error) -> Error {
+/// Says how a wrong result was found. Any other error stays as it is.
+pub(crate) fn found(how: impl Display, error: Error) -> Error {
     match error {
-        Error::SelfCheck(why) => Error::SelfCheck(format!("the {check} check fails: {why}")),
+        Error::SelfCheck(why) => Error::SelfCheck(format!("{how} {why}")),
         other => other,
     }
 }

@@ -34,12 +34,9 @@ pub(super) struct Stored {
     pub bytes: Vec<u8>,
 }
 
-pub(super) struct Container {
-    pub tensors: BTreeMap<String, Stored>,
-    pub metadata: BTreeMap<String, String>,
-}
+pub(super) type Metadata = BTreeMap<String, String>;
 
-pub(super) fn read(mut reader: impl Read) -> Result<Container> {
+pub(super) fn read(mut reader: impl Read) -> Result<(BTreeMap<String, Stored>, Metadata)> {
     let mut header = read_header(&mut reader)?;
     let metadata = header.remove("__metadata__").map(strings).transpose()?.unwrap_or_default();
     let mut entries = header.into_iter().map(entry).collect::<Result<Vec<_>>>()?;
@@ -58,7 +55,7 @@ pub(super) fn read(mut reader: impl Read) -> Result<Container> {
         position = end;
     }
     ensure!(read_up_to(&mut reader, 1)?.is_empty(), "the file has bytes after its last tensor");
-    Ok(Container { tensors, metadata })
+    Ok((tensors, metadata))
 }
 
 fn read_header(reader: &mut impl Read) -> Result<Map<String, Value>> {
@@ -86,7 +83,7 @@ fn read_up_to(reader: &mut impl Read, len: u64) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn strings(metadata: Value) -> Result<BTreeMap<String, String>> {
+fn strings(metadata: Value) -> Result<Metadata> {
     let string = |(key, value)| match value {
         Value::String(text) => Ok((key, text)),
         other => bail!("{key} is {other}, but metadata must be strings"),

@@ -1,6 +1,6 @@
 //! The case files of linear attention.
 
-use std::{collections::BTreeMap, path::Path};
+use std::path::Path;
 
 use heedful::{
     DType, Result,
@@ -11,13 +11,11 @@ use heedful::{
     write_atomically,
 };
 
-use super::{options, read, write};
+use super::{container::Metadata, options, read, write};
 use crate::{
     ensure,
     linear::{ConvTensors, DeltaTensors, LinearCase, LinearTensors},
 };
-
-type Metadata = BTreeMap<String, String>;
 
 const FLOATS: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 

@@ -8,7 +8,6 @@ mod write;
 
 use std::{fs::File, io::Read, path::Path};
 
-use container::Container;
 use heedful::{
     Error, Result,
     backend::Operator,
@@ -35,11 +34,6 @@ impl Case {
         }
     }
 
-    /// Checks the case, and gives the bytes of its file.
-    pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        write::case(self)
-    }
-
     /// Replaces the file at `path` with the case, or leaves it as it was.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
         write_atomically(path.as_ref(), &self.to_bytes()?)
@@ -54,7 +48,7 @@ impl AnyCase {
 
     /// Reads and checks a case file's bytes. Memory use is bounded by the bytes that arrive.
     pub fn from_reader(reader: impl Read) -> Result<Self> {
-        let Container { tensors, mut metadata } = container::read(reader)?;
+        let (tensors, mut metadata) = container::read(reader)?;
         options::check_version(&metadata)?;
         let (tensors, operation) = (read::Tensors(tensors), metadata.remove(options::OPERATION));
         let operation = operation.as_deref().unwrap_or("attention");

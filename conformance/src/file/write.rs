@@ -14,31 +14,34 @@ type Entry<'a> = (&'static str, Dtype, Vec<usize>, Cow<'a, [u8]>);
 #[derive(Default)]
 pub(super) struct Tensors<'a>(Vec<Entry<'a>>);
 
-pub(super) fn case(case: &Case) -> Result<Vec<u8>> {
-    let spec = case.spec()?;
-    let mut tensors = Tensors::default();
-    let [k, v] = if case.paged.is_some() { ["k_cache", "v_cache"] } else { ["k", "v"] };
-    for (name, tensor) in [
-        ("q", Some(&case.q)),
-        (k, Some(&case.k)),
-        (v, Some(&case.v)),
-        ("k_scales", case.k_scales.as_ref()),
-        ("v_scales", case.v_scales.as_ref()),
-        ("key_ranges", case.key_ranges.as_ref()),
-        ("key_indices", case.key_indices.as_ref()),
-        ("sinks", case.sinks.as_ref()),
-        ("alibi_slopes", case.alibi_slopes.as_ref()),
-        ("mask", case.mask_tensor.as_ref()),
-        ("bias", case.bias.as_ref()),
-    ] {
-        tensor.map_or(Ok(()), |tensor| tensors.add(name, tensor))?;
-    }
-    tensors.add_sequences(case);
+impl Case {
+    /// Checks the case, and gives the bytes of its file.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let spec = self.spec()?;
+        let mut tensors = Tensors::default();
+        let [k, v] = if self.paged.is_some() { ["k_cache", "v_cache"] } else { ["k", "v"] };
+        for (name, tensor) in [
+            ("q", Some(&self.q)),
+            (k, Some(&self.k)),
+            (v, Some(&self.v)),
+            ("k_scales", self.k_scales.as_ref()),
+            ("v_scales", self.v_scales.as_ref()),
+            ("key_ranges", self.key_ranges.as_ref()),
+            ("key_indices", self.key_indices.as_ref()),
+            ("sinks", self.sinks.as_ref()),
+            ("alibi_slopes", self.alibi_slopes.as_ref()),
+            ("mask", self.mask_tensor.as_ref()),
+            ("bias", self.bias.as_ref()),
+        ] {
+            tensor.map_or(Ok(()), |tensor| tensors.add(name, tensor))?;
+        }
+        tensors.add_sequences(self);
 
-    let shape = [case.q.shape()[0], spec.q_heads, spec.v_head_dim];
-    tensors.add_expected("expected_out", &shape, case.expected_out.as_deref());
-    tensors.add_expected("expected_lse", &shape[..2], case.expected_lse.as_deref());
-    tensors.serialize(options::describe(case))
+        let shape = [self.q.shape()[0], spec.q_heads, spec.v_head_dim];
+        tensors.add_expected("expected_out", &shape, self.expected_out.as_deref());
+        tensors.add_expected("expected_lse", &shape[..2], self.expected_lse.as_deref());
+        tensors.serialize(options::describe(self))
+    }
 }
 
 impl<'a> Tensors<'a> {

@@ -10,7 +10,7 @@ use heedful::{
 use strum::{Display, VariantArray};
 
 use super::LinearSpec;
-use crate::{HostTensor, ensure};
+use crate::{HostTensor, ensure, host_tensor::check_count};
 
 /// A case may leave its states out, so the size of its file does not bound them.
 const MAX_STATE_ELEMENTS: usize = 1 << 28;
@@ -177,14 +177,8 @@ impl LinearCase {
             };
             require("state", state, dtype, &shape, axes)?;
         }
-        let out = self.like_out().shape().iter().product();
-        for (name, values, wanted) in [
-            ("expected_out", &self.expected_out, out),
-            ("expected_state", &self.expected_state, elements),
-        ] {
-            let given = values.as_ref().map_or(wanted, Vec::len);
-            ensure!(given == wanted, "{name} has {given} elements, but must have {wanted}");
-        }
+        check_count("expected_out", &self.expected_out, self.like_out().shape().iter().product())?;
+        check_count("expected_state", &self.expected_state, elements)?;
         Ok(spec)
     }
 }

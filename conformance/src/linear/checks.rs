@@ -8,7 +8,7 @@ use heedful::{
 use super::{DeltaTensors, LinearCase, LinearCheck, LinearStaging, LinearTensors, staged::Staged};
 use crate::{
     Comparison, HostTensor,
-    checks::{found_by, require, require_bits},
+    checks::{found, require, require_bits},
     compare_out, ensure,
 };
 
@@ -60,7 +60,7 @@ impl LinearCase {
             LinearCheck::Forks => self.check_forks(runtime),
             LinearCheck::Layers => same(self.after_another_layer(runtime)),
         };
-        outcome.map_err(|error| found_by(check, error))
+        outcome.map_err(|error| found(format_args!("the {check} check fails:"), error))
     }
 
     fn one_by_one<D: Backend>(&self, runtime: &Runtime<D>) -> Result<[HostTensor; 2]> {

@@ -15,30 +15,23 @@ const WORK: usize = 1 << 20;
 /// Reading, writing and comparing a sequence's slots costs as much as this many tokens.
 const TOKENS_PER_STATE: usize = 4;
 
-/// An endless stream of recipes.
-pub(crate) struct Draws {
-    rng: Rng,
+/// Gives one recipe after another. The user's `own_specs`, if there are any, replace ours.
+pub(crate) fn recipes(
+    seed: u64,
     cases_per_spec: usize,
-    /// The user's specs, if they replace ours.
     own_specs: Vec<LinearSpec>,
-    spec: Option<LinearSpec>,
-    drawn: usize,
-}
-
-impl Draws {
-    pub fn new(seed: u64, cases_per_spec: usize, own_specs: Vec<LinearSpec>) -> Self {
-        Self { rng: Rng::with_seed(seed), cases_per_spec, own_specs, spec: None, drawn: 0 }
-    }
-
-    pub fn next_recipe(&mut self) -> LinearRecipe {
-        let index = self.drawn;
-        self.drawn += 1;
-        let spec = match self.spec {
-            Some(spec) if !index.is_multiple_of(self.cases_per_spec) => spec,
-            _ => self.next_spec(index / self.cases_per_spec),
-        };
-        self.spec = Some(spec);
-        let (lengths, rng) = (self.lengths(&spec), &mut self.rng);
+) -> impl FnMut() -> LinearRecipe {
+    let (mut rng, mut spec, mut drawn) = (Rng::with_seed(seed), opening_specs()[0], 0usize);
+    move || {
+        let (index, turn) = (drawn, drawn / cases_per_spec);
+        drawn += 1;
+        if index.is_multiple_of(cases_per_spec) {
+            spec = match turn.checked_rem(own_specs.len()) {
+                Some(own) => own_specs[own],
+                None => opening_specs().get(turn).copied().unwrap_or_else(|| any_spec(&mut rng)),
+            };
+        }
+        let lengths = lengths(&mut rng, &spec);
         let staging =
             LinearStaging::VARIANTS.iter().copied().filter(|staging| match (staging, spec) {
                 (LinearStaging::Transposed, LinearSpec::Delta(spec)) => {
@@ -57,68 +50,61 @@ impl Draws {
             seed: rng.u64(..),
         }
     }
+}
 
-    fn next_spec(&mut self, turn: usize) -> LinearSpec {
-        if let Some(index) = turn.checked_rem(self.own_specs.len()) {
-            return self.own_specs[index];
-        }
-        opening_specs().get(turn).copied().unwrap_or_else(|| self.any_spec())
+fn any_spec(rng: &mut Rng) -> LinearSpec {
+    let dtype: DType = among(rng, &[F32, F16, BF16]);
+    if rng.u8(..3) == 0 {
+        let channels = size(rng, &[64, 256, 1536], 600);
+        let (width, bias, silu) = (size(rng, &[4], 16), rng.bool(), rng.u8(..4) > 0);
+        return LinearSpec::Conv(ConvSpec { channels, width, dtype, bias, silu });
     }
+    let [k_dim, v_dim] = [(); 2].map(|()| size(rng, &[16, 32, 64, 96, 128, 256], 200));
+    let most = if k_dim * v_dim > 1 << 13 { 2 } else { 3 };
+    let k_heads = rng.usize(1..=most);
+    LinearSpec::Delta(DeltaSpec {
+        k_heads,
+        v_heads: k_heads * rng.usize(1..=most),
+        k_dim,
+        v_dim,
+        dtype,
+        gate: among(rng, Gate::VARIANTS),
+        beta: rng.u8(..4) > 0,
+        normalize_qk: rng.bool(),
+        head_map: among(rng, HeadMap::VARIANTS),
+        state_order: among(rng, StateOrder::VARIANTS),
+    })
+}
 
-    fn any_spec(&mut self) -> LinearSpec {
-        let dtype: DType = self.among(&[F32, F16, BF16]);
-        if self.rng.u8(..3) == 0 {
-            let channels = self.size(&[64, 256, 1536], 600);
-            let (width, bias, silu) = (self.size(&[4], 16), self.rng.bool(), self.rng.u8(..4) > 0);
-            return LinearSpec::Conv(ConvSpec { channels, width, dtype, bias, silu });
-        }
-        let [k_dim, v_dim] = [(); 2].map(|()| self.size(&[16, 32, 64, 96, 128, 256], 200));
-        let most = if k_dim * v_dim > 1 << 13 { 2 } else { 3 };
-        let k_heads = self.rng.usize(1..=most);
-        LinearSpec::Delta(DeltaSpec {
-            k_heads,
-            v_heads: k_heads * self.rng.usize(1..=most),
-            k_dim,
-            v_dim,
-            dtype,
-            gate: self.among(Gate::VARIANTS),
-            beta: self.rng.u8(..4) > 0,
-            normalize_qk: self.rng.bool(),
-            head_map: self.among(HeadMap::VARIANTS),
-            state_order: self.among(StateOrder::VARIANTS),
-        })
-    }
-
-    fn lengths(&mut self, spec: &LinearSpec) -> Vec<usize> {
-        let per_token = match spec {
-            LinearSpec::Delta(spec) => spec.v_heads * spec.k_dim * spec.v_dim,
-            LinearSpec::Conv(spec) => 4 * spec.channels * spec.width,
-        };
-        let tokens = (WORK / per_token).clamp(12, 600);
-        match self.rng.u8(..5) {
-            0 => vec![self.rng.usize(tokens / 2..=tokens)],
-            1 => vec![1; (tokens / TOKENS_PER_STATE).min(70)],
-            _ => {
-                let seqs = self.rng.usize(2..=(tokens / TOKENS_PER_STATE).min(6));
-                let length = |_| match self.rng.u8(..8) {
-                    0 => 0,
-                    1 | 2 => 1,
-                    3 => self.rng.usize(2..6),
-                    _ => self.rng.usize(2..=2 * tokens / seqs),
-                };
-                (0..seqs).map(length).collect()
-            }
+fn lengths(rng: &mut Rng, spec: &LinearSpec) -> Vec<usize> {
+    let per_token = match spec {
+        LinearSpec::Delta(spec) => spec.v_heads * spec.k_dim * spec.v_dim,
+        LinearSpec::Conv(spec) => 4 * spec.channels * spec.width,
+    };
+    let tokens = (WORK / per_token).clamp(12, 600);
+    match rng.u8(..5) {
+        0 => vec![rng.usize(tokens / 2..=tokens)],
+        1 => vec![1; (tokens / TOKENS_PER_STATE).min(70)],
+        _ => {
+            let seqs = rng.usize(2..=(tokens / TOKENS_PER_STATE).min(6));
+            let length = |_| match rng.u8(..8) {
+                0 => 0,
+                1 | 2 => 1,
+                3 => rng.usize(2..6),
+                _ => rng.usize(2..=2 * tokens / seqs),
+            };
+            (0..seqs).map(length).collect()
         }
     }
+}
 
-    /// A usual size, or as often any up to `most`.
-    fn size(&mut self, usual: &[usize], most: usize) -> usize {
-        if self.rng.bool() { self.among(usual) } else { self.rng.usize(1..=most) }
-    }
+/// A usual size, or as often any up to `most`.
+fn size(rng: &mut Rng, usual: &[usize], most: usize) -> usize {
+    if rng.bool() { among(rng, usual) } else { rng.usize(1..=most) }
+}
 
-    fn among<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.rng.usize(..choices.len())]
-    }
+fn among<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
 }
 
 /// The specs that every run starts with, so that even a short one meets each option.

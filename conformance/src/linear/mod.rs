@@ -21,8 +21,8 @@ mod spec;
 mod staged;
 
 pub use case::{ConvTensors, DeltaTensors, LinearCase, LinearCheck, LinearStaging, LinearTensors};
-pub(crate) use draw::Draws;
+pub(crate) use draw::recipes;
 pub(crate) use recipe::LinearRecipe;
-pub(crate) use rows::{ROW, all_rows, row_of_strides, rows_of_same_bits};
+pub(crate) use rows::{ROW, all_rows, check_row, staging_row};
 pub(crate) use spec::operators_of;
 pub use spec::{LinearPlan, LinearSpec};

@@ -22,21 +22,11 @@ pub(crate) fn all_rows() -> Vec<String> {
     any.table().into_iter().map(|(name, _)| name).collect()
 }
 
-/// The row that waiving `strides` waives.
-pub(crate) fn row_of_strides() -> String {
-    staging_row(LinearStaging::Strided)
-}
-
-/// The rows that waiving `same bits` waives.
-pub(crate) fn rows_of_same_bits() -> impl Iterator<Item = String> {
-    LinearCheck::VARIANTS.iter().copied().map(check_row)
-}
-
-fn staging_row(staging: LinearStaging) -> String {
+pub(crate) fn staging_row(staging: LinearStaging) -> String {
     format!("linear: {staging}")
 }
 
-fn check_row(check: LinearCheck) -> String {
+pub(crate) fn check_row(check: LinearCheck) -> String {
     format!("linear check: {check}")
 }
 
@@ -44,13 +34,6 @@ impl LinearRecipe {
     /// The names of the rows that it has.
     pub fn rows(&self) -> Vec<String> {
         self.table().into_iter().filter_map(|(name, has)| has.then_some(name)).collect()
-    }
-
-    /// Leaves out the stagings and the check whose rows are waived.
-    pub fn without(mut self, is_waived: impl Fn(&str) -> bool) -> Self {
-        self.staging.retain(|&staging| !is_waived(&staging_row(staging)));
-        self.check = self.check.filter(|&check| !is_waived(&check_row(check)));
-        self
     }
 
     fn table(&self) -> Vec<(String, bool)> {

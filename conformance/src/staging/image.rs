@@ -50,12 +50,6 @@ impl Place {
         Self::new(dtype, shape, staging.contains(&Staging::HeadsFirst), staging)
     }
 
-    /// The first `dim` elements of each row.
-    pub fn narrowed(mut self, dim: usize) -> Self {
-        self.shape[3] = dim;
-        self
-    }
-
     /// The same elements, after so many more indices of the first axis.
     pub fn after(self, skipped: usize) -> Self {
         Self { skipped, ..self }

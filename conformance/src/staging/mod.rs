@@ -119,7 +119,8 @@ fn stage_qkv(
     let mut places = [of_tokens(queries, &case.q), of_keys(&case.k), of_keys(&case.v)];
     let buffers = match keys {
         _ if latent => {
-            places[2] = places[1].narrowed(case.v.row_len());
+            places[2] = places[1];
+            places[2].shape[3] = case.v.row_len();
             [0, 1, 1]
         }
         Some(_) if fused => {

@@ -19,12 +19,9 @@ use crate::{Check, Recipe, strategies};
 const FIRST_SIZES_EVERY: usize = 7;
 const LATER_SIZES_EVERY: usize = 32;
 
-/// So many draws in a row that the scope turns down show that it will take none.
-pub(super) const MAX_MISSES: usize = 4000;
-
-/// An endless stream of the recipes that a scope admits.
+/// An endless stream of the recipes that have only what a device claims.
 pub(super) struct Draws {
-    scope: Scope,
+    claimed: Vec<Feature>,
     runner: TestRunner,
     cases_per_spec: usize,
     /// The user's specs, if they replace ours.
@@ -38,12 +35,12 @@ pub(super) struct Draws {
 }
 
 impl Draws {
-    pub fn new(choice: &Choice, scope: Scope) -> Self {
+    pub fn new(choice: &Choice, scope: &Scope) -> Self {
         let config = Config { rng_seed: RngSeed::Fixed(choice.seed), ..Config::default() };
-        let mut sizes = real_sizes::all(scope.large_offsets());
-        sizes.retain(|recipe| is_claimed(&scope, &recipe.spec));
+        let mut sizes = real_sizes::all(scope.large_offsets);
+        sizes.retain(|recipe| recipe.spec.features().all(|it| scope.claimed.contains(&it)));
         Self {
-            scope,
+            claimed: scope.claimed.clone(),
             runner: TestRunner::new(config),
             cases_per_spec: choice.cases_per_spec,
             own_specs: choice.specs.clone(),
@@ -55,7 +52,7 @@ impl Draws {
         }
     }
 
-    fn next_recipe(&mut self) -> Result<Recipe> {
+    pub fn next_recipe(&mut self) -> Result<Recipe> {
         let turn = self.drawn / self.cases_per_spec;
         self.drawn += 1;
         if let Some(recipe) = self.real_size(turn)? {
@@ -98,29 +95,15 @@ impl Draws {
         if let Some(spec) = self.own_spec(turn) {
             return Ok(spec);
         }
-        let specs = strategies::specs_with(self.scope.claimed());
+        let specs = strategies::specs_with(&self.claimed);
         loop {
             let spec =
                 self.opening_specs.next().map_or_else(|| draw(&specs, &mut self.runner), Ok)?;
-            if is_claimed(&self.scope, &spec) {
+            if spec.features().all(|feature| self.claimed.contains(&feature)) {
                 return Ok(spec);
             }
         }
     }
-}
-
-impl Iterator for Draws {
-    type Item = Result<Recipe>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        let admitted = |_| self.next_recipe().map(|recipe| self.scope.admit(recipe)).transpose();
-        let found = (0..MAX_MISSES).find_map(admitted);
-        found.or_else(|| Some(Err(self.scope.nothing_matches())))
-    }
-}
-
-fn is_claimed(scope: &Scope, spec: &Spec) -> bool {
-    spec.features().all(|feature| scope.claimed().contains(&feature))
 }
 
 /// The specs that every run starts with, so that even a short one meets each feature.

@@ -3,7 +3,7 @@
 use heedful::Result;
 
 use super::{
-    draw::{Draws, MAX_MISSES},
+    draw::Draws,
     features,
     scope::{Choice, Scope},
     shrink,
@@ -12,6 +12,9 @@ use crate::{AnyCase, Recipe, linear, linear::LinearRecipe};
 
 /// Linear attention has fewer cases than softmax, so fewer share each of its specs.
 const LINEAR_SPECS_PER_SPEC: usize = 4;
+
+/// So many draws in a row that the scope turns down show that it will take none.
+const MAX_MISSES: usize = 4000;
 
 #[derive(Debug, Clone)]
 pub(super) enum AnyRecipe {
@@ -24,15 +27,20 @@ pub(super) fn recipes(
     choice: &Choice,
     scope: Scope,
 ) -> impl Iterator<Item = Result<AnyRecipe>> + use<> {
-    let mut attention = Draws::new(choice, scope.clone());
+    let mut attention = Draws::new(choice, &scope);
     let cases_per_spec = choice.cases_per_spec.div_ceil(LINEAR_SPECS_PER_SPEC);
-    let mut linear = linear::Draws::new(choice.seed, cases_per_spec, choice.linear_specs.clone());
-    (1..).map_while(move |number| {
-        if !scope.is_linear_turn(number) {
-            return Some(attention.next()?.map(AnyRecipe::Attention));
+    let mut linear = linear::recipes(choice.seed, cases_per_spec, choice.linear_specs.clone());
+    (1..).map(move |number| {
+        for _ in 0..MAX_MISSES {
+            let recipe = match scope.is_linear_turn(number) {
+                true => AnyRecipe::Linear(scope.relieve_linear(linear())),
+                false => AnyRecipe::Attention(scope.relieve(attention.next_recipe()?)),
+            };
+            if scope.wants(&recipe.rows()) {
+                return Ok(recipe);
+            }
         }
-        let found = (0..MAX_MISSES).find_map(|_| scope.admit_linear(linear.next_recipe()));
-        Some(found.map(AnyRecipe::Linear).ok_or_else(|| scope.nothing_matches()))
+        Err(scope.nothing_matches())
     })
 }
 
@@ -52,15 +60,13 @@ impl AnyRecipe {
         }
     }
 
-    /// The simplest recipe like this one that still `fails`, and asks for nothing that is waived.
-    pub fn smallest(self, scope: &Scope, mut fails: impl FnMut(Self) -> bool) -> Self {
+    /// The simplest recipe like this one that still `fails`.
+    pub fn smallest(self, mut fails: impl FnMut(Self) -> bool) -> Self {
         match self {
-            Self::Attention(recipe) => Self::Attention(shrink::smallest(recipe, |smaller| {
-                !scope.excuses(smaller) && fails(Self::Attention(smaller.clone()))
-            })),
-            Self::Linear(recipe) => Self::Linear(recipe.smallest(|smaller| {
-                !scope.waives_any(&smaller.rows()) && fails(Self::Linear(smaller.clone()))
-            })),
+            Self::Attention(recipe) => {
+                Self::Attention(shrink::smallest(recipe, |it| fails(Self::Attention(it.clone()))))
+            }
+            Self::Linear(it) => Self::Linear(it.smallest(|it| fails(Self::Linear(it.clone())))),
         }
     }
 }

@@ -13,7 +13,6 @@ use std::{
     sync::Arc,
 };
 
-use draw::Draws;
 use heedful::{AnySpec, Backend, Error, Result, Runtime};
 use mixed::AnyRecipe;
 pub use report::{Failure, Report, Row, Verdict};
@@ -45,12 +44,6 @@ pub struct Suite {
     max_failures: usize,
     choice: Choice,
     on_progress: Arc<dyn Fn(usize) + Send + Sync>,
-}
-
-enum Outcome {
-    Passed,
-    Unsupported(String),
-    Failed(String),
 }
 
 impl Default for Suite {
@@ -141,8 +134,12 @@ impl Suite {
         &self,
         features: &[heedful::Feature],
     ) -> Result<impl Iterator<Item = Result<Recipe>> + use<>> {
-        Ok(Draws::new(&self.choice, Scope::new(&self.choice, features, Vec::new())?)
-            .take(self.cases))
+        let scope = Scope::new(&self.choice, features, Vec::new())?;
+        let recipes = mixed::recipes(&self.choice, scope).take(self.cases);
+        Ok(recipes.filter_map(|recipe| match recipe {
+            Ok(AnyRecipe::Attention(recipe)) => Some(Ok(recipe)),
+            other => other.err().map(Err),
+        }))
     }
 
     /// The cases, of every operator, that [`run`](Self::run) would judge this device on.
@@ -164,16 +161,13 @@ impl Suite {
     pub fn run<D: Backend>(&self, runtime: &Runtime<D>) -> Result<Report> {
         let scope = self.scope(runtime)?;
         let mut report = Report::new(&scope);
-        for (index, recipe) in
-            mixed::recipes(&self.choice, scope.clone()).take(self.cases).enumerate()
-        {
+        let recipes = mixed::recipes(&self.choice, scope.clone()).take(self.cases);
+        for (index, recipe) in recipes.enumerate() {
             let recipe = recipe?;
             match judge(&recipe.case()?, runtime) {
-                Outcome::Passed => report.add_pass(&recipe),
-                Outcome::Unsupported(reason) => report.add_refusal(&recipe, reason),
-                Outcome::Failed(why) => {
-                    report.add_failure(shrunk(index, recipe, why, &scope, runtime)?)
-                }
+                Ok(()) => report.add_pass(&recipe),
+                Err(Error::Unsupported(reason)) => report.add_refusal(&recipe, reason),
+                Err(fault) => report.add_failure(shrunk(index, recipe, fault, &scope, runtime)?),
             }
             (self.on_progress)(index + 1);
             if report.failures.len() >= self.max_failures {
@@ -184,32 +178,26 @@ impl Suite {
     }
 }
 
-fn judge<D: Backend>(case: &AnyCase, runtime: &Runtime<D>) -> Outcome {
-    match catch_unwind(AssertUnwindSafe(|| case.verify(runtime))) {
-        Ok(Ok(())) => Outcome::Passed,
-        Ok(Err(Error::Unsupported(reason))) => Outcome::Unsupported(reason),
-        Ok(Err(error)) => Outcome::Failed(error.to_string()),
-        Err(panic) => {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-            Outcome::Failed(format!("the device panicked: {text}"))
-        }
-    }
+fn judge<D: Backend>(case: &AnyCase, runtime: &Runtime<D>) -> Result<()> {
+    catch_unwind(AssertUnwindSafe(|| case.verify(runtime))).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Err(Error::SelfCheck(format!("the device panicked: {text}")))
+    })
 }
 
 fn shrunk<D: Backend>(
     index: usize,
     recipe: AnyRecipe,
-    mut message: String,
+    mut fault: Error,
     scope: &Scope,
     runtime: &Runtime<D>,
 ) -> Result<Failure> {
-    let recipe = recipe.smallest(scope, |smaller| {
-        let Ok(Outcome::Failed(why)) = smaller.case().map(|case| judge(&case, runtime)) else {
-            return false;
-        };
-        message = why;
-        true
+    let recipe = recipe.smallest(|smaller| {
+        let case = (!scope.excuses(&smaller.rows())).then(|| smaller.case());
+        let error = case.and_then(|case| judge(&case.ok()?, runtime).err());
+        let failure = error.filter(|error| !matches!(error, Error::Unsupported(_)));
+        failure.map(|failure| fault = failure).is_some()
     });
-    Ok(Failure { index, message, case: recipe.case()?, recipe })
+    Ok(Failure { index, message: fault.to_string(), case: recipe.case()?, recipe })
 }

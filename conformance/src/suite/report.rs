@@ -86,8 +86,8 @@ impl Report {
             failures: Vec::new(),
             refusals: BTreeMap::new(),
             features: scope.rows().map(feature).collect(),
-            waived: scope.waived().to_vec(),
-            unclaimed: all.filter(|feature| !scope.claimed().contains(feature)).collect(),
+            waived: scope.waived.clone(),
+            unclaimed: all.filter(|feature| !scope.claimed.contains(feature)).collect(),
             unproven: scope.required().collect(),
         }
     }

@@ -1,11 +1,12 @@
 //! Which cases a run takes: those that the device claims, that are asked for, and not waived.
 
 use heedful::{Error, Feature, KvLayout, Result, Spec};
+use strum::VariantArray;
 
 use super::features::{self, check_row, staging_row};
 use crate::{
     Check, Recipe, Staging,
-    linear::{self, LinearRecipe, LinearSpec},
+    linear::{self, LinearCheck, LinearRecipe, LinearSpec, LinearStaging},
 };
 
 const STRIDES: &str = "strides";
@@ -30,15 +31,17 @@ pub(super) struct Choice {
 /// Names are as the report spells them.
 #[derive(Clone)]
 pub(super) struct Scope {
-    claimed: Vec<Feature>,
+    pub claimed: Vec<Feature>,
     /// The rows of linear attention's operators that are drawn.
     operators: Vec<&'static str>,
     /// How often such a case comes, if at all.
     linear_every: Option<usize>,
     only: Vec<String>,
-    waived: Vec<String>,
+    pub waived: Vec<String>,
+    /// What is waived, by its own name or as part of a property.
+    excused: Vec<String>,
     has_own_specs: bool,
-    large_offsets: bool,
+    pub large_offsets: bool,
 }
 
 impl Scope {
@@ -86,21 +89,10 @@ impl Scope {
             linear_every,
             large_offsets: choice.large_offsets || only.contains(&staging_row(Staging::FarPages)),
             only,
+            excused: waived.iter().flat_map(|name| rows_of(name)).collect(),
             waived,
             has_own_specs,
         })
-    }
-
-    pub fn claimed(&self) -> &[Feature] {
-        &self.claimed
-    }
-
-    pub fn waived(&self) -> &[String] {
-        &self.waived
-    }
-
-    pub fn large_offsets(&self) -> bool {
-        self.large_offsets
     }
 
     /// The rows that could be drawn, were nothing waived.
@@ -121,44 +113,38 @@ impl Scope {
         self.claimed.iter().copied().filter(move |feature| is_whole && !excused.contains(feature))
     }
 
-    /// Whether a row is waived, by its own name or as part of a property.
     pub fn waives(&self, row: &str) -> bool {
-        let of_strides = Staging::STRIDES.iter().map(|&staging| staging_row(staging));
-        let mut of_strides = of_strides.chain([
-            "head-major pages".into(),
-            check_row(Check::PageOrder),
-            linear::row_of_strides(),
-        ]);
-        let of_same_bits = Check::SAME_BITS.iter().map(|&check| check_row(check));
-        let mut of_same_bits = of_same_bits.chain(linear::rows_of_same_bits());
-        self.has_waiver(row)
-            || self.has_waiver(STRIDES) && of_strides.any(|name| name == row)
-            || self.has_waiver(SAME_BITS) && of_same_bits.any(|name| name == row)
+        self.excused.iter().any(|name| name == row)
     }
 
-    /// The recipe without the stagings and the check that are waived, if the run then takes it.
-    pub fn admit(&self, mut recipe: Recipe) -> Option<Recipe> {
-        if !self.waived.is_empty() {
-            recipe.staging.retain(|&staging| !self.waives(&staging_row(staging)));
-            recipe.staging.extend(self.has_waiver(LSE).then_some(Staging::NoLse));
-            recipe.check = recipe.check.filter(|&check| !self.waives(&check_row(check)));
-            if self.has_waiver(STRIDES) {
-                recipe.kv_layout = KvLayout::TokenMajor;
-            }
+    /// The recipe without the stagings and the check that are waived.
+    pub fn relieve(&self, mut recipe: Recipe) -> Recipe {
+        recipe.staging.retain(|&staging| !self.waives(&staging_row(staging)));
+        recipe.staging.extend(self.waives(LSE).then_some(Staging::NoLse));
+        recipe.check = recipe.check.filter(|&check| !self.waives(&check_row(check)));
+        if self.waives(STRIDES) {
+            recipe.kv_layout = KvLayout::TokenMajor;
         }
-        let rows = features::of(&recipe);
-        let is_wanted = self.only.iter().all(|name| rows.contains(name));
-        (is_wanted && !self.excuses(&recipe)).then_some(recipe)
+        recipe
     }
 
-    /// Whether a recipe asks for something that is waived.
-    pub fn excuses(&self, recipe: &Recipe) -> bool {
-        self.has_waiver(LSE) && !recipe.staging.contains(&Staging::NoLse)
-            || !self.waived.is_empty() && self.waives_any(&features::of(recipe))
+    pub fn relieve_linear(&self, mut recipe: LinearRecipe) -> LinearRecipe {
+        recipe.staging.retain(|&staging| !self.waives(&linear::staging_row(staging)));
+        recipe.check = recipe.check.filter(|&check| !self.waives(&linear::check_row(check)));
+        recipe
     }
 
-    pub fn waives_any(&self, rows: &[String]) -> bool {
-        rows.iter().any(|row| self.waives(row))
+    /// Whether the run takes a case that has these rows.
+    pub fn wants(&self, rows: &[String]) -> bool {
+        let has = |name: &str| rows.iter().any(|row| row == name);
+        let is_drawn = !has(linear::ROW) || self.operators.iter().any(|name| has(name));
+        is_drawn && self.only.iter().all(|name| has(name)) && !self.excuses(rows)
+    }
+
+    /// Whether a case that has these rows asks for something that is waived.
+    pub fn excuses(&self, rows: &[String]) -> bool {
+        let lacks_lse = |row: &String| row == linear::ROW || *row == staging_row(Staging::NoLse);
+        self.waives(LSE) && !rows.iter().any(lacks_lse) || rows.iter().any(|row| self.waives(row))
     }
 
     /// Whether the case of this number, counted from 1, is of linear attention.
@@ -166,22 +152,24 @@ impl Scope {
         self.linear_every.is_some_and(|every| number.is_multiple_of(every))
     }
 
-    /// Like [`admit`](Self::admit).
-    pub fn admit_linear(&self, recipe: LinearRecipe) -> Option<LinearRecipe> {
-        let recipe = recipe.without(|row| self.waives(row));
-        let (rows, is_claimed) = (recipe.rows(), self.operators.contains(&recipe.spec.row()));
-        let is_wanted = self.only.iter().all(|name| rows.contains(name));
-        (is_claimed && is_wanted && !self.waives_any(&rows)).then_some(recipe)
-    }
-
     pub fn nothing_matches(&self) -> Error {
         let Self { only, waived, .. } = self;
         Error::Invalid(format!("no case is drawn that has all of {only:?} and none of {waived:?}"))
     }
+}
 
-    fn has_waiver(&self, name: &str) -> bool {
-        self.waived.iter().any(|waived| waived == name)
+/// A waiver's own name, and the rows that it stands for if it is a property.
+fn rows_of(waiver: &str) -> Vec<String> {
+    let mut rows = vec![waiver.to_owned()];
+    if waiver == STRIDES {
+        rows.extend(Staging::STRIDES.iter().copied().map(staging_row));
+        rows.extend(["head-major pages".into(), check_row(Check::PageOrder)]);
+        rows.push(linear::staging_row(LinearStaging::Strided));
+    } else if waiver == SAME_BITS {
+        rows.extend(Check::SAME_BITS.iter().copied().map(check_row));
+        rows.extend(LinearCheck::VARIANTS.iter().copied().map(linear::check_row));
     }
+    rows
 }
 
 fn find<'a>(

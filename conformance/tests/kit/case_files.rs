@@ -89,7 +89,7 @@ fn no_tokens() -> File {
 #[track_caller]
 fn assert_refused(cases: impl IntoIterator<Item = (File, &'static str)>) {
     for (file, wanted) in cases {
-        let error = file.read().expect_err(wanted).to_string();
+        let error = AnyCase::from_reader(&file.bytes()[..]).expect_err(wanted).to_string();
         assert!(error.contains(wanted), "{error:?} lacks {wanted:?}");
     }
 }
@@ -182,15 +182,15 @@ fn a_bad_format_or_scale_is_named() {
     assert_refused([
         (plain().set("k_format", "q3_k"), "k_format is \"q3_k\", but must be one of q8_0, q4_0"),
         (plain().set("v_format", "q8_0"), "v is f32, but v_format q8_0 needs u8"),
-        (plain().zeros("v", "U8", &[7, 2, 34]), "v is u8, so v_format must name its blocks"),
+        (plain().zeros("v", "U8", &[7, 2, 34]), "or u8 with a v_format such as q8_0"),
         (blocks().set("k_format", "q8_0"), "must hold whole q8_0 blocks of 34 bytes"),
         (
             blocks().zeros("q", "F32", &[3, 4, 48]),
             "its head_dim is 64, but must be q's, which is 48",
         ),
         (blocks().zeros("k_scales", "F32", &[7, 2, 1]), "k_scales is given, but k_format is q4_0"),
-        (plain().zeros("k_scales", "F32", &[7, 2, 1]), "k_scales is given, but k is f32"),
-        (scaled(&[7, 2, 4]), "v_scales has 4 groups, but they must divide v's head size, 6"),
+        (plain().zeros("k_scales", "F32", &[7, 2, 1]), "k is f32, but with k_scales must be i8"),
+        (scaled(&[7, 2, 4]), "v_scales has 4 groups, but they must divide v_head_dim, which is 6"),
         (scaled(&[7, 2, 0]), "v_scales has 0 groups"),
         (scaled(&[6, 2, 1]), "v_scales has shape [6, 2, 1]"),
         (scaled(&[2, 1]), "v_scales has shape [2, 1]"),
@@ -339,14 +339,13 @@ fn a_malformed_case_of_linear_attention_is_refused_in_the_files_own_terms() {
         .zeros("x", "F16", &[3, 6])
         .zeros("weight", "F16", &[6, 4])
         .set("operation", " Causal_Conv");
-    let read = |file: &File| AnyCase::from_reader(&file.bytes()[..]);
     for file in [&delta, &conv] {
-        read(file).unwrap().verify(&Runtime::cpu().unwrap()).unwrap();
+        AnyCase::from_reader(&file.bytes()[..]).unwrap().verify(&Runtime::cpu().unwrap()).unwrap();
     }
     let (delta, conv) = (|| delta.clone(), || conv.clone());
     let no_tokens = |file: File, name| file.zeros(name, "F32", &[0, 1024, 256]);
     let vast = ["q", "k", "v"].into_iter().fold(delta(), no_tokens);
-    for (file, why) in [
+    assert_refused([
         (delta().set("operation", "mamba"), r#"operation is "mamba", but must be"#),
         (delta().set("causal", "true"), r#"the metadata key "causal" is unknown"#),
         (delta().set("normalize_qk", "yes"), "must be true or false"),
@@ -369,8 +368,5 @@ fn a_malformed_case_of_linear_attention_is_refused_in_the_files_own_terms() {
         (conv().set("scale", "1"), r#"the metadata key "scale" is unknown"#),
         (conv().zeros("weight", "F16", &[4, 6]), "must be [channels, width]"),
         (conv().zeros("weight", "F16", &[6, 0]), "width is 0"),
-    ] {
-        let message = read(&file).unwrap_err().to_string();
-        assert!(message.contains(why), "{message:?} should hold {why:?}");
-    }
+    ]);
 }

@@ -11,7 +11,7 @@ use heedful_conformance::{
 };
 
 use crate::{
-    faults::verdict,
+    faults::{replayed, verdict},
     faulty_device::{Fault, LinearFault, runtime, with_linear},
     tensor,
 };
@@ -108,14 +108,9 @@ fn each_planted_fault_is_caught_shrunk_and_shown_again_by_its_file() -> Result<(
     ] {
         let report = default_share().max_failures(1).run(&with_linear(fault))?;
         assert_eq!(verdict(&report, row), Verdict::Failed, "{fault:?}: {report}");
-        let failure = &report.failures[0];
-        let saved = AnyCase::from_reader(&failure.case.to_bytes()?[..])?;
-        assert_eq!(
-            saved.verify(&with_linear(fault)),
-            Err(Error::SelfCheck(failure.message.clone()))
-        );
-        assert_eq!(saved.verify(&with_linear(None)), Ok(()), "{fault:?}");
-        assert!(matches!(saved, AnyCase::Linear(case) if case.lengths.len() <= 3), "{failure}");
+        let failure = replayed(&report, &with_linear(fault), &with_linear(None)).0;
+        let is_shrunk = matches!(&failure.case, AnyCase::Linear(case) if case.lengths.len() <= 3);
+        assert!(is_shrunk, "{failure}");
     }
     Ok(())
 }

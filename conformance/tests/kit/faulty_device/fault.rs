@@ -61,15 +61,32 @@ pub enum Fault {
 /// A change in the last bits, as another order of summing would make.
 const LAST_BIT: f32 = 1.0 + f32::EPSILON;
 
-/// Inputs that a fault has copied, to keep them or to change them.
+/// The input that a fault has copied, to keep it or to change it.
 #[derive(Default)]
-pub struct Copies {
-    k: Option<Operand<HostBuffer>>,
-    v: Option<Operand<HostBuffer>>,
-    mask: Option<Operand<HostBuffer>>,
-    key_indices: Option<Operand<HostBuffer>>,
-    sinks: Option<HostBuffer>,
+pub struct Copied {
+    tensor: Option<HostBuffer>,
     scale: Option<f32>,
+}
+
+type Input<'a> = Operand<View<'a>>;
+
+impl Copied {
+    /// A copy of the first bytes that it was given.
+    fn first(&mut self, view: View<'_>) -> View<'_> {
+        View::new(self.tensor.get_or_insert_with(|| buffer_of(view.bytes())))
+    }
+
+    /// A copy of a tensor, after `edit` on each row: once, even if the row is broadcast.
+    fn edited(&mut self, input: Input<'_>, dtype: DType, edit: impl Fn(&mut [u8])) -> Input<'_> {
+        let Operand { view, shape, strides } = input;
+        let bytes = self.tensor.insert(buffer_of(view.bytes()));
+        let [a, b, c] = [0, 1, 2].map(|i| if strides[i] == 0 { shape[i].min(1) } else { shape[i] });
+        for row in (0..a * b * c).filter(|_| shape[3] > 0) {
+            let start = row / c / b * strides[0] + row / c % b * strides[1] + row % c * strides[2];
+            edit(&mut bytes[start * dtype.size()..][..shape[3] * dtype.size()]);
+        }
+        Operand { view: View::new(bytes), shape, strides }
+    }
 }
 
 /// One sequence of one layer.
@@ -120,63 +137,52 @@ impl Launched<'_> {
         batch
     }
 
-    /// `copies` lasts from one layer to the next, until the plan is refilled.
-    pub fn spoil_args<'a>(&self, args: &mut AttendArgs<'a, [u8]>, copies: &'a mut Copies) {
+    /// `copied` lasts from one layer to the next, until the plan is refilled.
+    pub fn spoil_args<'a>(&self, args: &mut AttendArgs<'a, [u8]>, copied: &'a mut Copied) {
         let Self { spec, sequence, .. } = *self;
         match self.fault {
-            Fault::KeepsTheFirstLayersK => args.k = view(copies.k.get_or_insert(copy(&args.k))),
-            Fault::KeepsTheFirstLayersScale => args.scale = *copies.scale.get_or_insert(args.scale),
-            Fault::KeepsTheFirstLayersSinks => {
-                let Some(sinks) = args.sinks else { return };
-                args.sinks = Some(View::new(copies.sinks.get_or_insert(buffer_of(sinks.bytes()))));
-            }
+            Fault::KeepsTheFirstLayersK => args.k.view = copied.first(args.k.view),
+            Fault::KeepsTheFirstLayersScale => args.scale = *copied.scale.get_or_insert(args.scale),
+            Fault::KeepsTheFirstLayersSinks => args.sinks = args.sinks.map(|it| copied.first(it)),
             // Counting a sink once for each split of 512 keys adds the log of their number to it.
             Fault::SinkCountedPerSplit => {
                 let Some(sinks) = args.sinks else { return };
                 let more = (sequence.visible.len().div_ceil(512).max(1) as f32).ln();
-                let sinks = copies.sinks.insert(buffer_of(sinks.bytes()));
+                let sinks = copied.tensor.insert(buffer_of(sinks.bytes()));
                 for sink in sinks.as_chunks_mut().0 {
                     *sink = (f32::from_le_bytes(*sink) + more).to_le_bytes();
                 }
                 args.sinks = Some(View::new(sinks));
             }
             Fault::WildEntriesAreClamped => {
-                let Some(lists) = &args.key_indices else { return };
-                let lists = copies.key_indices.insert(copy(lists));
-                for entry in lists.view.as_chunks_mut().0 {
-                    *entry = i32::from_le_bytes(*entry).max(0).to_le_bytes();
-                }
-                args.key_indices = Some(view(lists));
+                let clamp =
+                    |entry: &mut _| *entry = i32::from_le_bytes(*entry).max(0).to_le_bytes();
+                let edit = |row: &mut [u8]| row.as_chunks_mut().0.iter_mut().for_each(clamp);
+                args.key_indices = args.key_indices.map(|it| copied.edited(it, DType::I32, edit));
             }
             // As in a set of bits that each entry flips.
             Fault::RepeatedEntriesCancel => {
-                let Some(lists) = &args.key_indices else { return };
-                let lists = copies.key_indices.insert(copy(lists));
-                edit_rows(lists, DType::I32, |row| {
+                let edit = |row: &mut [u8]| {
                     let (entries, _) = row.as_chunks_mut::<4>();
                     let all = entries.to_vec();
                     let cancels = |entry: &&mut _| all.iter().filter(|x| x == entry).count() == 2;
                     entries.iter_mut().filter(cancels).for_each(|entry| *entry = [0xFF; 4]);
-                });
-                args.key_indices = Some(view(lists));
+                };
+                args.key_indices = args.key_indices.map(|it| copied.edited(it, DType::I32, edit));
             }
             Fault::SkipsATileThatShowsOneKey => {
-                let Some(mask) = &args.mask else { return };
-                let mask = copies.mask.insert(copy(mask));
-                edit_rows(mask, DType::Bool, |row| {
+                let edit = |row: &mut [u8]| {
                     let tiles = row.as_chunks_mut::<32>().0.iter_mut();
                     let shown = |tile: &[u8]| tile.iter().filter(|&&shows| shows != 0).count();
                     tiles.filter(|tile| shown(*tile) == 1).for_each(|tile| tile.fill(0));
-                });
-                args.mask = Some(view(mask));
+                };
+                args.mask = args.mask.map(|mask| copied.edited(mask, DType::Bool, edit));
             }
             Fault::Q4NibblesSwapped if spec.v_format == KvFormat::Q4_0 => {
-                let v = copies.v.insert(copy(&args.v));
-                edit_rows(v, DType::U8, |row| {
+                args.v = copied.edited(args.v, DType::U8, |row| {
                     let quants = row.chunks_mut(18).flat_map(|block| &mut block[2..]);
                     quants.for_each(|pair| *pair = pair.rotate_left(4));
                 });
-                args.v = view(v);
             }
             Fault::WrongKvHead => (args.k.strides[2], args.v.strides[2]) = (0, 0),
             Fault::HoldsFourKvHeads if spec.kv_heads > 4 => args.k.strides[2] = 0,
@@ -268,11 +274,11 @@ impl Fault {
         }
     }
 
-    pub fn spoil_append(
+    pub fn spoil_append<'a>(
         self,
         spec: &Spec,
-        args: &mut AppendArgs<'_, [u8]>,
-        new: &mut Option<Operand<HostBuffer>>,
+        args: &mut AppendArgs<'a, [u8]>,
+        new: &'a mut Copied,
     ) {
         // An append does not know whether it is of K or of V, but its shapes tell its format.
         let holds = |format: KvFormat| args.cache.shape[3] == format.stored_len(args.new.shape[3]);
@@ -280,8 +286,12 @@ impl Fault {
         let is_i8 = args.scales.is_some() && [spec.k_dtype, spec.v_dtype] == [DType::I8; 2];
         match self {
             _ if self == Self::BlockLosesANan && is_q4_0 || self == Self::I8LosesANan && is_i8 => {
-                let elements = new.insert(copy(&args.new)).view.chunks_exact_mut(spec.dtype.size());
-                elements.filter(|x| spec.dtype.decode_all(x)[0].is_nan()).for_each(|x| x.fill(0));
+                args.new = new.edited(args.new, spec.dtype, |row| {
+                    let elements = row.chunks_exact_mut(spec.dtype.size());
+                    elements
+                        .filter(|x| spec.dtype.decode_all(x)[0].is_nan())
+                        .for_each(|x| x.fill(0));
+                });
             }
             Self::AppendIgnoresTheScale => args.scale = 1.0,
             Self::Q8AppendMissesTies if is_q8_0 => args.scale *= LAST_BIT,
@@ -289,19 +299,17 @@ impl Fault {
         }
     }
 
-    pub fn spoil_merge(
-        self,
-        args: &mut MergeArgs<'_, [u8]>,
-        lses: &mut Option<Operand<HostBuffer>>,
-    ) {
+    pub fn spoil_merge<'a>(self, args: &mut MergeArgs<'a, [u8]>, lses: &'a mut Copied) {
         match self {
             Self::MergeDropsAState if args.outs.shape[0] > 2 => {
                 (args.outs.shape[0], args.lses.shape[0]) = (2, 2);
             }
             Self::InfiniteLseGivesNan => {
-                let all = lses.insert(copy(&args.lses)).view.as_chunks_mut().0.iter_mut();
-                let infinite = all.filter(|lse| **lse == f32::INFINITY.to_le_bytes());
-                infinite.for_each(|lse| *lse = f32::NAN.to_le_bytes());
+                args.lses = lses.edited(args.lses, DType::F32, |lse| {
+                    if *lse == f32::INFINITY.to_le_bytes() {
+                        lse.copy_from_slice(&f32::NAN.to_le_bytes());
+                    }
+                });
             }
             _ => {}
         }
@@ -312,22 +320,4 @@ fn buffer_of(bytes: &[u8]) -> HostBuffer {
     let mut buffer = HostBuffer::zeroed(bytes.len()).unwrap();
     buffer.copy_from_slice(bytes);
     buffer
-}
-
-fn copy(&Operand { view, shape, strides }: &Operand<View<'_>>) -> Operand<HostBuffer> {
-    Operand { view: buffer_of(view.bytes()), shape, strides }
-}
-
-pub fn view(Operand { view, shape, strides }: &Operand<HostBuffer>) -> Operand<View<'_>> {
-    Operand { view: View::new(view), shape: *shape, strides: *strides }
-}
-
-/// Calls `edit` on each row of a tensor, once even if the row is broadcast.
-fn edit_rows(tensor: &mut Operand<HostBuffer>, dtype: DType, edit: impl Fn(&mut [u8])) {
-    let Operand { view, shape, strides } = tensor;
-    let [a, b, c] = [0, 1, 2].map(|i| if strides[i] == 0 { shape[i].min(1) } else { shape[i] });
-    for row in (0..a * b * c).filter(|_| shape[3] > 0) {
-        let start = row / c / b * strides[0] + row / c % b * strides[1] + row % c * strides[2];
-        edit(&mut view[start * dtype.size()..][..shape[3] * dtype.size()]);
-    }
 }

@@ -4,7 +4,7 @@ mod fault;
 mod linear;
 
 pub use fault::Fault;
-use fault::{Copies, Launched};
+use fault::{Copied, Launched};
 use heedful::{
     Bucket, Cpu, Device, Feature, Runtime, Spec,
     backend::{
@@ -104,7 +104,7 @@ impl Device for Faulty {
 pub struct Plan {
     spec: Spec,
     batch: CheckedBatch,
-    copies: Copies,
+    copied: Copied,
     on_cpu: <CpuSource as Kernels<Cpu>>::Plan,
 }
 
@@ -147,11 +147,11 @@ impl Kernels<Faulty> for FaultySource {
         programs: Vec<Compiled<Faulty>>,
     ) -> Result<Plan> {
         let on_cpu = CpuSource::new_plan(&device.cpu, spec, bucket, on_cpu(&programs))?;
-        Ok(Plan { spec: *spec, batch: CheckedBatch::default(), copies: Copies::default(), on_cpu })
+        Ok(Plan { spec: *spec, batch: CheckedBatch::default(), copied: Copied::default(), on_cpu })
     }
 
     fn lower(_: &Faulty, plan: &mut Plan, batch: &CheckedBatch) -> Result {
-        (plan.batch, plan.copies) = (batch.clone(), Copies::default());
+        (plan.batch, plan.copied) = (batch.clone(), Copied::default());
         Ok(())
     }
 
@@ -160,13 +160,13 @@ impl Kernels<Faulty> for FaultySource {
     }
 
     unsafe fn attend(device: &Faulty, plan: &mut Plan, mut args: AttendArgs<'_, [u8]>) -> Result {
-        let Plan { spec, batch, copies, on_cpu } = plan;
+        let Plan { spec, batch, copied, on_cpu } = plan;
         for sequence in &batch.sequences {
             let call = Launched { fault: device.fault, spec, batch, sequence };
             let batch = &call.spoilt_batch(&args);
             CpuSource::lower(&device.cpu, on_cpu, batch)?;
             let mut spoilt = AttendArgs { batch, ..reborrow(&mut args) };
-            call.spoil_args(&mut spoilt, copies);
+            call.spoil_args(&mut spoilt, copied);
             // SAFETY: the caller vouches for the originals. A fault only shortens a sequence,
             // lowers a stride or a page id, changes a number, or gives a whole copy of an input
             // that was made for this batch, so no access reaches further.
@@ -181,10 +181,9 @@ impl Kernels<Faulty> for FaultySource {
         programs: &[Compiled<Faulty>],
         args: AppendArgs<'_, [u8]>,
     ) -> Result {
-        let mut new = None;
+        let mut new = Copied::default();
         let mut args = AppendArgs { ..args };
         device.fault.spoil_append(&programs[0].key.spec, &mut args, &mut new);
-        args.new = new.as_ref().map_or(args.new, fault::view);
         // SAFETY: the contract is the caller's, and the scale is still positive.
         unsafe { CpuSource::append(&device.cpu, &on_cpu(programs), args) }
     }
@@ -194,10 +193,9 @@ impl Kernels<Faulty> for FaultySource {
         programs: &[Compiled<Faulty>],
         args: MergeArgs<'_, [u8]>,
     ) -> Result {
-        let mut lses = None;
+        let mut lses = Copied::default();
         let mut args = MergeArgs { ..args };
         device.fault.spoil_merge(&mut args, &mut lses);
-        args.lses = lses.as_ref().map_or(args.lses, fault::view);
         // SAFETY: the contract is the caller's, and fewer states reach no further.
         unsafe { CpuSource::merge(&device.cpu, &on_cpu(programs), args) }
     }
