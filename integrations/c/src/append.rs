@@ -5,18 +5,14 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use heedful::{
-    AppendPlan, AppendTensors, Result, copy_pages,
-    dynamic::{AnyDevice, AnyMemory},
-    ensure,
-};
+use heedful::{AppendPlan, AppendTensors, Result, copy_pages, dynamic::AnyDevice, ensure};
 
 use crate::{
     attention::heedful_attention,
     pointer::{Growable, array, create, given},
     runtime::{AnyRuntime, heedful_runtime},
     status::{destroy, guard, heedful_status},
-    tensor::{Borrowed, Layout, heedful_tensor},
+    tensor::{Borrowed, Layout, Operands, heedful_tensor},
 };
 
 /// The `padding_page` of a cache that has none.
@@ -31,9 +27,24 @@ pub struct heedful_append_plan {
 }
 
 impl heedful_append_plan {
-    /// Keys and values come in calls of their own, so only the plan can see that they collide.
-    fn write(&self, side: usize, mut append: Append) -> Result<()> {
-        let regions = append.written();
+    /// # Safety
+    ///
+    /// `append` is null or valid, and its tensors are the only ones in use.
+    unsafe fn write(&self, side: usize, append: *const heedful_append) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let (mut operands, scale) = unsafe {
+            let append = heedful_append::read(SIDES[side], append)?;
+            let new = [("new_tokens", append.new_tokens)];
+            let outputs = [("cache", append.cache), ("scales", append.scales)];
+            (Operands::borrow(self.runtime.device(), new, [], outputs)?, append.scale)
+        };
+        // Scales that tokens share are only read, so K and V may have the same.
+        let (cache, scales) = operands.outputs();
+        let computed = scales.filter(|scales| scales.slots() == cache.slots());
+        let regions = Vec::from_iter(computed.into_iter().chain([cache]));
+        let ([new], [], cache, scales) = operands.views()?;
+
+        // Keys and values come in calls of their own, so only the plan can see that they collide.
         let mut written = self.written.lock().unwrap_or_else(PoisonError::into_inner);
         for (region, other) in
             regions.iter().flat_map(|a| written[1 - side].iter().map(move |b| (a, b)))
@@ -45,9 +56,10 @@ impl heedful_append_plan {
                 other.name
             );
         }
-        let mut tensors = [None, None];
-        tensors[side] = Some(append.tensors()?);
-        let [keys, values] = tensors;
+        let tensors =
+            scales.into_iter().fold(AppendTensors::new(new, cache), AppendTensors::scales);
+        let tensors = Some(if scale == 0.0 { tensors } else { tensors.scale(scale) });
+        let (keys, values) = if side == 0 { (tensors, None) } else { (None, tensors) };
         self.plan.write(keys, values).map(|()| written[side] = regions)
     }
 }
@@ -130,11 +142,8 @@ pub unsafe extern "C" fn heedful_append_keys(
     plan: Option<&heedful_append_plan>,
     keys: *const heedful_append,
 ) -> heedful_status {
-    guard(|| {
-        let plan = given("plan", plan)?;
-        // SAFETY: the header's rules.
-        plan.write(0, unsafe { Append::borrow("keys", keys, plan.runtime.device()) }?)
-    })
+    // SAFETY: the header's rules.
+    guard(|| unsafe { given("plan", plan)?.write(0, keys) })
 }
 
 /// Stores one layer's new values, unless that would overwrite the keys that the plan last stored.
@@ -144,11 +153,8 @@ pub unsafe extern "C" fn heedful_append_values(
     plan: Option<&heedful_append_plan>,
     values: *const heedful_append,
 ) -> heedful_status {
-    guard(|| {
-        let plan = given("plan", plan)?;
-        // SAFETY: the header's rules.
-        plan.write(1, unsafe { Append::borrow("values", values, plan.runtime.device()) }?)
-    })
+    // SAFETY: the header's rules.
+    guard(|| unsafe { given("plan", plan)?.write(1, values) })
 }
 
 /// Copies pages within a cache or its scales, in order, as a sequence that forks needs.
@@ -170,55 +176,4 @@ pub unsafe extern "C" fn heedful_copy_pages(
             copy_pages(device, Borrowed::new(("cache", cache), device)?.tensor_mut()?, &copies)
         }
     })
-}
-
-/// A [`heedful_append`] whose tensors are apart.
-struct Append {
-    new: Borrowed,
-    cache: Borrowed,
-    scales: Option<Borrowed>,
-    scale: f32,
-}
-
-impl Append {
-    /// # Safety
-    ///
-    /// `append` is null or valid, and its tensors are the only ones in use.
-    unsafe fn borrow(
-        name: &str,
-        append: *const heedful_append,
-        device: &AnyDevice,
-    ) -> Result<Self> {
-        // SAFETY: the caller's promise.
-        let append = unsafe {
-            let append = heedful_append::read(name, append)?;
-            Self {
-                new: Borrowed::new(("new_tokens", append.new_tokens), device)?,
-                cache: Borrowed::new(("cache", append.cache), device)?,
-                scales: Borrowed::optional(("scales", append.scales), device)?,
-                scale: append.scale,
-            }
-        };
-        append.cache.check_apart(append.scales.iter().chain([&append.new]))?;
-        append.scales.iter().try_for_each(|scales| scales.check_apart([&append.new]))?;
-        Ok(append)
-    }
-
-    fn tensors(&mut self) -> Result<AppendTensors<'_, AnyMemory>> {
-        // SAFETY: the header says that these are written, and `borrow` found them apart.
-        unsafe {
-            let tensors = AppendTensors::new(self.new.tensor()?, self.cache.tensor_mut()?);
-            let tensors = if self.scale == 0.0 { tensors } else { tensors.scale(self.scale) };
-            Ok(match &mut self.scales {
-                Some(scales) => tensors.scales(scales.tensor_mut()?),
-                None => tensors,
-            })
-        }
-    }
-
-    /// Where it writes. Scales that tokens share are only read, so K and V may have the same.
-    fn written(&self) -> Vec<Layout> {
-        let (cache, scales) = (self.cache.layout, self.scales.iter().map(|scales| scales.layout));
-        scales.filter(|scales| scales.slots() == cache.slots()).chain([cache]).collect()
-    }
 }

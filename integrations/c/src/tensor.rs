@@ -49,7 +49,7 @@ pub(crate) type Named = (&'static str, *const heedful_tensor);
 
 /// A tensor whose description has been checked.
 pub(crate) struct Borrowed {
-    pub layout: Layout,
+    layout: Layout,
     place: Place,
 }
 
@@ -77,17 +77,7 @@ impl Borrowed {
         Ok(Self { layout, place })
     }
 
-    /// Like [`new`](Self::new), with `None` for null.
-    ///
-    /// # Safety
-    ///
-    /// As there.
-    pub(crate) unsafe fn optional(tensor: Named, device: &AnyDevice) -> Result<Option<Self>> {
-        // SAFETY: the caller's promise.
-        (!tensor.1.is_null()).then(|| unsafe { Self::new(tensor, device) }).transpose()
-    }
-
-    pub(crate) fn tensor(&self) -> Result<Tensor<'_, AnyMemory>> {
+    fn tensor(&self) -> Result<Tensor<'_, AnyMemory>> {
         let Layout { start, bytes, .. } = self.layout;
         let view = match &self.place {
             Place::Callers(memory) => Ok(View::new(memory)),
@@ -116,7 +106,7 @@ impl Borrowed {
     }
 
     /// Refuses an output that shares memory with one of `others`.
-    pub(crate) fn check_apart<'a>(&self, others: impl IntoIterator<Item = &'a Self>) -> Result<()> {
+    fn check_apart<'a>(&self, others: impl IntoIterator<Item = &'a Self>) -> Result<()> {
         let own = &self.layout;
         for Self { layout: other, .. } in others {
             let shared = own.buffer != 0 && own.buffer == other.buffer || own.overlaps(other);
@@ -153,14 +143,15 @@ impl<const R: usize, const O: usize> Operands<R, O> {
         [out, second]: [Named; 2],
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        unsafe {
-            Ok(Self {
-                required: all(required.map(|tensor| Borrowed::new(tensor, device)))?,
-                optional: all(optional.map(|tensor| Borrowed::optional(tensor, device)))?,
-                out: Borrowed::new(out, device)?,
-                second: Borrowed::optional(second, device)?,
-            })
-        }
+        let new = |tensor| unsafe { Borrowed::new(tensor, device) };
+        let unless_null = |tensor: Named| (!tensor.1.is_null()).then(|| new(tensor)).transpose();
+        let (required, optional) = (all(required.map(new))?, all(optional.map(unless_null))?);
+        Ok(Self { required, optional, out: new(out)?, second: unless_null(second)? })
+    }
+
+    /// Where `out` lies, and the second output.
+    pub(crate) fn outputs(&self) -> (Layout, Option<Layout>) {
+        (self.out.layout, self.second.as_ref().map(|second| second.layout))
     }
 
     /// Refuses an output that shares memory with any other tensor.
