@@ -23,19 +23,15 @@ pub struct StaticShape {
 }
 
 /// What the device's kernels can do.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Default)]
 pub struct Features {
-    prefill_windows: bool,
-    decode_windows: bool,
+    without_windows: Vec<Phase>,
 }
 
 impl Features {
     /// Whether windows and chunks work in `phase`.
     pub fn has_windows(&self, phase: Phase) -> bool {
-        match phase {
-            Phase::Prefill => self.prefill_windows,
-            Phase::Decode => self.decode_windows,
-        }
+        !self.without_windows.contains(&phase)
     }
 }
 
@@ -45,7 +41,7 @@ impl StaticShape {
         let version = env!("CARGO_PKG_VERSION");
         Self {
             info: DeviceInfo::new("static-shape", "simulator", DeviceKind::Emulated, version),
-            features: Features { prefill_windows: true, decode_windows: true },
+            features: Features::default(),
             compiles: AtomicU64::new(0),
             pairs_paid: AtomicU64::new(0),
         }
@@ -54,10 +50,7 @@ impl StaticShape {
     /// Takes away windows and chunks in `phase`. ROCm's attention once had none.
     #[must_use]
     pub fn without_windows(mut self, phase: Phase) -> Self {
-        match phase {
-            Phase::Prefill => self.features.prefill_windows = false,
-            Phase::Decode => self.features.decode_windows = false,
-        }
+        self.features.without_windows.push(phase);
         self
     }
 

@@ -26,11 +26,6 @@ pub(crate) enum Operator {
 }
 
 impl Graph {
-    /// The only grid that the graph runs with.
-    pub fn grid(&self) -> [u32; 3] {
-        self.grid
-    }
-
     pub(crate) fn check_shape(&self, launch: &Launch<'_, '_, [u8]>) -> Result<(), DeviceError> {
         let tables = launch.inputs.iter().take(self.table_bytes.len()).map(|view| view.byte_len());
         if launch.grid == self.grid && tables.clone().eq(self.table_bytes.iter().copied()) {

@@ -20,70 +20,37 @@ type Result<T = ()> = std::result::Result<T, DeviceError>;
 /// Keys in a block, when there are no pages to be the blocks.
 const UNPAGED_BLOCK_SIZE: usize = 128;
 
-/// The static sizes that a bucket comes to.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct FlatShape {
-    page_size: Option<usize>,
-    queries: usize,
-    /// Each block is multiplied by this many queries, whether or not its sequence has them.
-    queries_per_block: u32,
-    blocks: u32,
-}
-
-impl FlatShape {
-    pub fn new(spec: &Spec, bucket: &Bucket) -> Result<Self> {
-        // Each sequence may end in a block that is only partly used.
-        let blocks = bucket.keys / spec.page_size.unwrap_or(UNPAGED_BLOCK_SIZE) + bucket.seqs;
-        let too_many = |_| {
-            let limit = u32::MAX;
-            DeviceError::Unsupported(format!(
-                "{bucket} has {blocks} blocks, but the limit is {limit}"
-            ))
-        };
-        Ok(Self {
-            page_size: spec.page_size,
-            queries: bucket.tokens,
-            queries_per_block: bucket.query_len as u32,
-            blocks: blocks.try_into().map_err(too_many)?,
-        })
+/// The graph that a bucket comes to. Each block is multiplied by `query_len` queries, whether or not
+/// its sequence has them.
+pub(super) fn graph(spec: &Spec, bucket: &Bucket) -> Result<Graph> {
+    let block_size = spec.page_size.unwrap_or(UNPAGED_BLOCK_SIZE);
+    // Each sequence may end in a block that is only partly used.
+    let (blocks, limit) = (bucket.keys / block_size + bucket.seqs, u32::MAX);
+    if blocks > limit as usize {
+        let too_many = format!("{bucket} has {blocks} blocks, but the limit is {limit}");
+        return Err(DeviceError::Unsupported(too_many));
     }
-
-    pub fn graph(&self, spec: Spec) -> Graph {
-        let keys = u64::from(self.blocks) * self.block_size() as u64;
-        Graph {
-            operator: Operator::FlatAttention(spec),
-            grid: self.grid(),
-            table_bytes: self.table_bytes().into(),
-            pairs: keys.saturating_mul(self.queries_per_block.into()),
-        }
-    }
-
-    fn block_size(&self) -> usize {
-        self.page_size.unwrap_or(UNPAGED_BLOCK_SIZE)
-    }
-
-    fn grid(&self) -> [u32; 3] {
-        [self.blocks, self.queries_per_block, 1]
-    }
-
-    fn table_bytes(&self) -> [usize; 2] {
-        [self.queries * size_of::<Query>(), self.blocks as usize * size_of::<Block>()]
-    }
+    Ok(Graph {
+        operator: Operator::FlatAttention(*spec),
+        grid: [blocks as u32, bucket.query_len as u32, 1],
+        table_bytes: vec![bucket.tokens * size_of::<Query>(), blocks * size_of::<Block>()],
+        pairs: (blocks as u64 * block_size as u64).saturating_mul(bucket.query_len as u64),
+    })
 }
 
 /// A compiled graph and its two index tables, which keep their addresses from step to step.
 #[derive(Debug)]
 pub struct FlatPlan {
-    shape: FlatShape,
-    program: Arc<Graph>,
+    pub(super) program: Arc<Graph>,
+    page_size: Option<usize>,
     queries: Vec<u8>,
     blocks: Vec<u8>,
 }
 
 impl FlatPlan {
-    pub(super) fn new(device: &StaticShape, shape: FlatShape, program: Arc<Graph>) -> Result<Self> {
-        let [queries, blocks] = shape.table_bytes().map(|bytes| device.alloc(bytes));
-        Ok(Self { shape, program, queries: queries?, blocks: blocks? })
+    pub(super) fn new(device: &StaticShape, spec: &Spec, program: Arc<Graph>) -> Result<Self> {
+        let [queries, blocks] = [0, 1].map(|table| device.alloc(program.table_bytes[table]));
+        Ok(Self { program, page_size: spec.page_size, queries: queries?, blocks: blocks? })
     }
 
     pub(super) fn fill(&mut self, device: &StaticShape, batch: &CheckedBatch) -> Result {
@@ -103,25 +70,17 @@ impl FlatPlan {
         sequence: &CheckedSequence,
         group: u32,
     ) -> impl Iterator<Item = Block> {
-        let (size, visible) = (self.shape.block_size(), &sequence.visible);
+        let (size, visible) = (self.page_size.unwrap_or(UNPAGED_BLOCK_SIZE), &sequence.visible);
         let pages = &batch.pages[sequence.pages.clone()];
         let first_keys = (visible.start / size * size..visible.end).step_by(size);
         first_keys.enumerate().map(move |(index, first_key)| {
-            let (page, start) = match self.shape.page_size {
+            let (page, start) = match self.page_size {
                 Some(_) => (pages[index], 0),
                 None => (sequence.keys.row as u32, (sequence.keys.start + first_key) as u32),
             };
             let usage = (visible.end - first_key).min(size) as u32;
             Block { group, page, start, first_key: first_key as u32, usage }
         })
-    }
-
-    pub(super) fn program(&self) -> &Graph {
-        &self.program
-    }
-
-    pub(super) fn grid(&self) -> [u32; 3] {
-        self.shape.grid()
     }
 
     pub(super) fn tables(&self) -> [View<'_>; 2] {

@@ -3,7 +3,6 @@
 mod flat_plan;
 
 pub use flat_plan::FlatPlan;
-use flat_plan::FlatShape;
 use heedful::{
     Bucket, Device, Mask, Spec,
     backend::{
@@ -32,7 +31,7 @@ impl Kernels<StaticShape> for Graph {
         _tiles: &Tiles,
     ) -> Result<Vec<KernelKey>> {
         let role = match operation {
-            Operation::Attend => FlatShape::new(spec, bucket).map(|_| Role::Prefill)?,
+            Operation::Attend => flat_plan::graph(spec, bucket).map(|_| Role::Prefill)?,
             Operation::AppendKeys => Role::AppendKeys,
             Operation::AppendValues => Role::AppendValues,
             Operation::Merge => Role::Merge,
@@ -53,7 +52,7 @@ impl Kernels<StaticShape> for Graph {
         let slot_bytes = bucket.tokens * size_of::<Slot>();
         let scatter = |to| per_token(Operator::Scatter { from: spec.dtype, to }, vec![slot_bytes]);
         Ok(match role {
-            Role::Prefill => FlatShape::new(&spec, &bucket)?.graph(spec),
+            Role::Prefill => flat_plan::graph(&spec, &bucket)?,
             Role::AppendKeys => scatter(spec.k_dtype),
             Role::AppendValues => scatter(spec.v_dtype),
             Role::Merge => per_token(Operator::Merge(spec.dtype), Vec::new()),
@@ -74,10 +73,10 @@ impl Kernels<StaticShape> for Graph {
     fn new_plan(
         device: &StaticShape,
         spec: &Spec,
-        bucket: &Bucket,
+        _bucket: &Bucket,
         mut programs: Vec<Compiled<StaticShape>>,
     ) -> Result<FlatPlan> {
-        FlatPlan::new(device, FlatShape::new(spec, bucket)?, programs.remove(0).program)
+        FlatPlan::new(device, spec, programs.remove(0).program)
     }
 
     fn lower(device: &StaticShape, plan: &mut FlatPlan, batch: &CheckedBatch) -> Result {
@@ -114,11 +113,10 @@ impl Kernels<StaticShape> for Graph {
             Some(lse) => &mut [out.view, lse.view][..],
             None => &mut [out.view],
         };
+        let graph = &plan.program;
         // SAFETY: the tables name only the batch's tokens and pages, which the caller promises
         // that the tensors hold, and no two queries share an output.
-        unsafe {
-            device.launch(plan.program(), Launch::new(plan.grid(), &inputs, outputs, &params))
-        }
+        unsafe { device.launch(graph, Launch::new(graph.grid, &inputs, outputs, &params)) }
     }
 
     unsafe fn append(
@@ -153,7 +151,7 @@ impl Kernels<StaticShape> for Graph {
         };
         let (graph, inputs) = (&programs[0].program, [outs.view, lses.view]);
         // SAFETY: the graph stays within the operands' own shapes, and writes each element once.
-        unsafe { device.launch(graph, Launch::new(graph.grid(), &inputs, outputs, &params)) }
+        unsafe { device.launch(graph, Launch::new(graph.grid, &inputs, outputs, &params)) }
     }
 }
 
