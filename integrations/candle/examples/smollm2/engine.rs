@@ -32,11 +32,10 @@ pub struct Settings {
     pub seed: u64,
 }
 
-/// One more token of answer `request`. Answers count sample after sample, prompt after prompt.
-pub struct Event {
-    pub request: usize,
-    pub token: u32,
-    pub is_last: bool,
+#[derive(Clone, Default)]
+pub struct Answer {
+    pub tokens: Vec<u32>,
+    pub has_ended: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -67,6 +66,8 @@ pub struct Engine<'a> {
     waiting: VecDeque<Request>,
     running: Vec<Request>,
     settings: Settings,
+    /// One for each request: sample after sample, prompt after prompt.
+    pub answers: Vec<Answer>,
     pub prefill: Pace,
     pub decode: Pace,
 }
@@ -119,6 +120,7 @@ impl<'a> Engine<'a> {
         Ok(Self {
             model,
             cache,
+            answers: vec![Answer::default(); prompts.len() * samples],
             waiting: prompts.into_iter().zip((0..).step_by(samples)).map(request).collect(),
             running: Vec::new(),
             buckets,
@@ -133,7 +135,7 @@ impl<'a> Engine<'a> {
     }
 
     /// Reads the next chunk of each unread prompt, and adds a token to every other answer.
-    pub fn step(&mut self) -> Result<Vec<Event>> {
+    pub fn step(&mut self) -> Result<()> {
         let Settings { max_batch, samples, .. } = self.settings;
         let prompts = BTreeSet::from_iter(self.running.iter().map(|r| r.id / samples as u64));
         let admitted = self.waiting.len().min(max_batch - prompts.len());
@@ -144,28 +146,26 @@ impl<'a> Engine<'a> {
         let chunks = Vec::from_iter(
             reading.iter().map(|&i| Prompt::new(self.next_chunk(i).len()).after(self.cached(i))),
         );
-        let mut events = Vec::new();
         for group in prefill::group_as(Layout::Merged, &chunks, &self.buckets)? {
             let (started, members) =
                 (Instant::now(), Vec::from_iter(group.prompts().map(|p| reading[p])));
             self.prefill.tokens += members.iter().map(|&i| self.next_chunk(i).len()).sum::<usize>();
             let logits = self.prefill(&group, &reading)?;
-            events.extend(self.sample(&members, logits)?);
+            self.sample(&members, logits)?;
             self.prefill.time += started.elapsed();
         }
         if !answering.is_empty() {
             let started = Instant::now();
             let logits = self.decode(&answering)?;
-            events.extend(self.sample(&answering, logits)?);
+            self.sample(&answering, logits)?;
             self.decode.tokens += answering.len();
             self.decode.time += started.elapsed();
         }
 
-        for ended in events.iter().filter(|event| event.is_last) {
-            self.cache.free(ended.request as u64);
-            self.running.retain(|request| request.id != ended.request as u64);
+        for ended in self.running.extract_if(.., |r| self.answers[r.id as usize].has_ended) {
+            self.cache.free(ended.id);
         }
-        Ok(events)
+        Ok(())
     }
 
     /// How many of a running request's tokens have keys in the cache.
@@ -196,8 +196,7 @@ impl<'a> Engine<'a> {
         self.model.logits(step, &tokens, &Vec::from_iter(0..tokens.len()))
     }
 
-    fn sample(&mut self, members: &[usize], logits: Vec<Vec<f32>>) -> Result<Vec<Event>> {
-        let mut events = Vec::new();
+    fn sample(&mut self, members: &[usize], logits: Vec<Vec<f32>>) -> Result<()> {
         for (&index, logits) in members.iter().zip(logits) {
             // What would follow a chunk in the middle of a prompt is of no use.
             if self.next_chunk(index).is_empty() {
@@ -205,12 +204,13 @@ impl<'a> Engine<'a> {
                 let request = &mut self.running[index];
                 let token = request.sampler.choose(&logits);
                 request.tokens.push(token);
-                let is_last = Some(token) == self.model.config.eos_token_id
-                    || request.tokens.len() == request.prompt_len + self.settings.max_tokens;
-                events.push(Event { request: request.id as usize, token, is_last });
+                let answer = &mut self.answers[request.id as usize];
+                answer.tokens.push(token);
+                answer.has_ended = Some(token) == self.model.config.eos_token_id
+                    || answer.tokens.len() == self.settings.max_tokens;
             }
         }
-        Ok(events)
+        Ok(())
     }
 
     /// Starts a prompt's other samples, if this is the first and has just read the prompt.

@@ -13,7 +13,7 @@ mod perplexity;
 mod sampler;
 mod transcript;
 
-use std::{fs, io, path::PathBuf};
+use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Parser, builder::RangedU64ValueParser};
@@ -111,17 +111,16 @@ fn main() -> Result<()> {
     let prompts = options.prompts.iter().map(prompt).collect::<Result<_>>()?;
     let settings = Settings { max_batch, max_tokens, samples, temperature, seed };
     let mut engine = Engine::new(&model, spec, prompts, settings)?;
-    let asked = options.prompts.iter().flat_map(|prompt| vec![prompt.clone(); samples]);
-    let asked = Vec::from_iter(asked);
-    let mut transcript = Transcript::new(&tokenizer, &asked);
+    let mut transcript = Transcript::default();
     while !engine.is_done() {
-        transcript.extend(engine.step()?);
+        engine.step()?;
         if !options.json {
-            transcript.stream(&mut io::stdout().lock())?;
+            transcript.stream(&tokenizer, &options.prompts, &engine.answers)?;
         }
     }
     if options.json {
-        println!("{}", serde_json::json!({ "tokens": transcript.tokens() }));
+        let tokens = Vec::from_iter(engine.answers.iter().map(|answer| &answer.tokens));
+        println!("{}", serde_json::json!({ "tokens": tokens }));
     }
 
     for (phase, Pace { tokens, time }) in [("prefill", engine.prefill), ("decode", engine.decode)] {

@@ -1,53 +1,34 @@
 //! Prints answers in order as they grow. Later ones are computed meanwhile, and wait to be shown.
 
-use std::io::Write;
+use std::io::{self, Write};
 
 use anyhow::{Result, anyhow};
 use tokenizers::Tokenizer;
 
-use crate::engine::Event;
+use crate::engine::Answer;
 
-pub struct Transcript<'a> {
-    tokenizer: &'a Tokenizer,
-    prompts: &'a [String],
-    answers: Vec<Answer>,
+#[derive(Default)]
+pub struct Transcript {
     /// The answer that is being printed.
     current: usize,
     /// How many bytes of it have been, once its prompt has.
     printed: Option<usize>,
 }
 
-#[derive(Clone, Default)]
-struct Answer {
-    tokens: Vec<u32>,
-    has_ended: bool,
-}
-
-impl<'a> Transcript<'a> {
-    pub fn new(tokenizer: &'a Tokenizer, prompts: &'a [String]) -> Self {
-        let answers = vec![Answer::default(); prompts.len()];
-        Self { tokenizer, prompts, answers, current: 0, printed: None }
-    }
-
-    pub fn extend(&mut self, events: Vec<Event>) {
-        for Event { request, token, is_last } in events {
-            self.answers[request].tokens.push(token);
-            self.answers[request].has_ended = is_last;
-        }
-    }
-
-    pub fn tokens(&self) -> Vec<&[u32]> {
-        self.answers.iter().map(|answer| answer.tokens.as_slice()).collect()
-    }
-
-    /// Prints what is new.
-    pub fn stream(&mut self, out: &mut impl Write) -> Result<()> {
-        while let Some(answer) = self.answers.get(self.current) {
+impl Transcript {
+    /// Prints what is new. All `prompts` have the same number of `answers`.
+    pub fn stream(
+        &mut self,
+        tokenizer: &Tokenizer,
+        prompts: &[String],
+        answers: &[Answer],
+    ) -> Result<()> {
+        let mut out = io::stdout().lock();
+        while let Some(answer) = answers.get(self.current) {
             if self.printed.is_none() {
-                writeln!(out, "> {}", self.prompts[self.current])?;
+                writeln!(out, "> {}", prompts[self.current * prompts.len() / answers.len()])?;
             }
-            let text =
-                self.tokenizer.decode(&answer.tokens, true).map_err(|error| anyhow!(error))?;
+            let text = tokenizer.decode(&answer.tokens, true).map_err(|error| anyhow!(error))?;
             let new = text.get(self.printed.unwrap_or(0)..).unwrap_or_default();
             if !answer.has_ended {
                 // A token may end within a character, which the next one completes.
