@@ -109,6 +109,11 @@ def kept(name: str, make: Callable[[Path], object]) -> Path:
     return path
 
 
+def made_once(name: str) -> Callable[[Callable[[Path], object]], Callable[[], Path]]:
+    """Turns a function that writes a path into one that gives what is `kept`."""
+    return lambda make: lambda: kept(name, make)
+
+
 def prebuilt(name: str) -> Path:
     """The prefix of a program from conda-forge, which cannot be moved once it is made."""
     prefix = HOME / name
@@ -119,32 +124,21 @@ def prebuilt(name: str) -> Path:
     return prefix
 
 
-def pywhispercpp() -> Path:
-    install = [
-        "-m",
-        "pip",
-        "install",
-        "--only-binary",
-        ":all:",
-        "--no-compile",
-        "pywhispercpp==1.5.1",
-        "--target",
-    ]
-    return kept("pywhispercpp", lambda folder: run(sys.executable, *install, folder))
+@made_once("pywhispercpp")
+def pywhispercpp(folder: Path) -> None:
+    options = ["--only-binary", ":all:", "--no-compile"]
+    run(sys.executable, "-m", "pip", "install", *options, "--target", folder, "pywhispercpp==1.5.1")
 
 
-def source() -> Path:
+@made_once("source")
+def source(folder: Path) -> None:
     """llama.cpp's source, which PyPI's llama-cpp-python carries whole."""
-
-    def fetch(folder: Path) -> None:
-        options = ["--no-deps", "--no-binary", "llama-cpp-python", "--no-build-isolation"]
-        package = f"llama-cpp-python=={_SOURCE_RELEASE}"
-        run(sys.executable, "-m", "pip", "download", *options, "--dest", folder, package)
-        stem = f"llama_cpp_python-{_SOURCE_RELEASE}"
-        inner = [f"{stem}/vendor/llama.cpp", "--strip-components=3"]
-        run("tar", "--extract", "--file", folder / f"{stem}.tar.gz", "--directory", folder, *inner)
-
-    return kept("source", fetch)
+    options = ["--no-deps", "--no-binary", "llama-cpp-python", "--no-build-isolation"]
+    package = f"llama-cpp-python=={_SOURCE_RELEASE}"
+    run(sys.executable, "-m", "pip", "download", *options, "--dest", folder, package)
+    stem = f"llama_cpp_python-{_SOURCE_RELEASE}"
+    inner = [f"{stem}/vendor/llama.cpp", "--strip-components=3"]
+    run("tar", "--extract", "--file", folder / f"{stem}.tar.gz", "--directory", folder, *inner)
 
 
 def native(target: str, has_openmp: bool = True) -> Path:

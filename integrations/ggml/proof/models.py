@@ -9,31 +9,12 @@ from typing import Any, TypeAlias
 
 import gguf
 import numpy as np
-from hosts import kept, run
+from hosts import kept, made_once, run
 from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[np.float32]
 SENTENCE = "The weather today is cold, and it will rain in the evening."
-
-
-def smollm2() -> Path:
-    return kept("smollm2.gguf", _write_smollm2)
-
-
-def llama_layer() -> Path:
-    """A 32nd of Llama 3 8B, with random weights: one layer, and as much of the vocabulary."""
-    return kept("llama-3-8b-layer.gguf", _write_llama_layer)
-
-
-def hybrid() -> Path:
-    """Four layers of Qwen3.5-0.8B, with random weights. Three have the delta rule."""
-    return kept("hybrid.gguf", _write_hybrid)
-
-
-def tower() -> Path:
-    """SmolVLM-256M's image tower, with random weights. It goes with SmolLM2."""
-    return kept("tower.gguf", _write_tower)
 
 
 def image() -> Path:
@@ -45,13 +26,10 @@ def whisper(size: str) -> Path:
     return kept(f"whisper-{size}.bin", lambda path: _write_whisper(size, path))
 
 
-def speech() -> Path:
+@made_once("speech.wav")
+def speech(path: Path) -> None:
     """SENTENCE, spoken."""
-
-    def speak(path: Path) -> None:
-        run("sh", "-c", 'espeak-ng -s 140 --stdout "$0" | sox -V1 - -r 16000 "$1"', SENTENCE, path)
-
-    return kept("speech.wav", speak)
+    run("sh", "-c", 'espeak-ng -s 140 --stdout "$0" | sox -V1 - -r 16000 "$1"', SENTENCE, path)
 
 
 def _download(name: str) -> Path:
@@ -117,7 +95,8 @@ def _add_tokenizer(writer: Any) -> int:
     return len(numbers)
 
 
-def _write_smollm2(path: Path) -> None:
+@made_once("smollm2.gguf")
+def smollm2(path: Path) -> None:
     writer = _start(path, "llama", 30, (576, 1536, 9, 3))
     writer.add_rope_freq_base(1e5)
     _add_tokenizer(writer)
@@ -148,7 +127,9 @@ def _block(
     return {f"blk.{layer}.{name}": shape for name, shape in shapes.items()}
 
 
-def _write_llama_layer(path: Path) -> None:
+@made_once("llama-3-8b-layer.gguf")
+def llama_layer(path: Path) -> None:
+    """A 32nd of Llama 3 8B, with random weights: one layer, and as much of the vocabulary."""
     writer, tokens = _start(path, "llama", 1, (4096, 14336, 32, 8)), 128256 // 32
     writer.add_vocab_size(tokens)
     writer.add_tokenizer_model("none")
@@ -159,7 +140,9 @@ def _write_llama_layer(path: Path) -> None:
     _finish(writer, _random(shapes))
 
 
-def _write_hybrid(path: Path) -> None:
+@made_once("hybrid.gguf")
+def hybrid(path: Path) -> None:
+    """Four layers of Qwen3.5-0.8B, with random weights. Three have the delta rule."""
     writer = _start(path, "qwen35", 4, (1024, 3584, 8, 2))
     writer.add_key_length(256)
     writer.add_value_length(256)
@@ -186,7 +169,9 @@ def _write_hybrid(path: Path) -> None:
     _finish(writer, tensors)
 
 
-def _write_tower(path: Path) -> None:
+@made_once("tower.gguf")
+def tower(path: Path) -> None:
+    """SmolVLM-256M's image tower, with random weights. It goes with SmolLM2."""
     writer = gguf.GGUFWriter(path, "clip")
     writer.add_clip_has_vision_encoder(True)
     writer.add_clip_projector_type("idefics3")

@@ -2,9 +2,9 @@
 
 use std::sync::{Mutex, PoisonError};
 
-use heedful::{Cpu, PlanCache, Runtime};
+use heedful::{Cpu, PlanCache, Result, Runtime};
 
-use crate::{Result, team::Lent};
+use crate::team::Lent;
 
 pub struct Engine {
     threads: usize,

@@ -6,10 +6,9 @@ use std::{
     sync::LazyLock,
 };
 
-use heedful::KvType;
+use heedful::{Error, KvType, Result, bail, ensure};
 
 use crate::{
-    Result, ensure,
     loader::Library,
     tensor::{F16, F32, I32, Node},
 };
@@ -95,13 +94,13 @@ impl Host {
             unscaled.map(|known| (known.to_string().replace("f8", "f8_"), known)).collect()
         });
         let name = self.type_name(cache.kind).to_string_lossy();
-        let unknown = || {
-            format!(
+        let Some((_, known)) = KNOWN.iter().find(|known| known.0 == name) else {
+            bail!(
                 "the cache type {name} is unknown. Use f16, q8_0 or q4_0, for example, with -ctk \
                  and -ctv in llama.cpp or OLLAMA_KV_CACHE_TYPE in Ollama"
             )
         };
-        Ok(KNOWN.iter().find(|known| known.0 == name).ok_or_else(unknown)?.1)
+        Ok(*known)
     }
 
     /// Whether ggml asks for its own plain loop, as its tests do for the side that they trust.
@@ -158,7 +157,7 @@ impl Scratch<'_> {
                 ne.as_ptr(),
             )
         };
-        Ok(NonNull::new(tensor).ok_or("it made no tensor")?)
+        NonNull::new(tensor).ok_or_else(|| Error::Invalid("it made no tensor".into()))
     }
 
     /// Has the host compute `node`, on this thread alone.

@@ -5,7 +5,7 @@
 //!
 //! ggml promises none of this. So the `host` is first checked, and must then pass a `proof` for
 //! each of the `operators`. Whatever is not understood, or is too small to gain, goes to ggml's own
-//! function, and the `report` says so.
+//! function, and the `report` says so. An error here is such a reason.
 #![cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 
 mod engine;
@@ -19,19 +19,6 @@ mod team;
 mod tensor;
 
 use operators::{Convolution, DeltaNet, FlashAttention};
-
-/// The error is why a node, or a whole ggml, is left alone.
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
-
-macro_rules! ensure {
-    ($holds:expr, $($otherwise:tt)+) => {
-        let holds: bool = $holds;
-        if !holds {
-            return Err(format!($($otherwise)+).into());
-        }
-    };
-}
-use ensure;
 
 /// Exports `$symbol`, which calls `$handler` with six registers of arguments and the return address.
 /// That address tells which ggml is calling, and Rust has no other way to read it.

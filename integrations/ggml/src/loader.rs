@@ -6,6 +6,8 @@ use std::{
     slice,
 };
 
+use heedful::{Error, Result};
+
 /// A shared library, which is kept loaded from now on.
 #[derive(Clone, Copy)]
 pub struct Library {
@@ -48,9 +50,10 @@ impl Library {
     /// # Safety
     ///
     /// `F` is the function's type.
-    pub unsafe fn function<F: Copy>(&self, name: &CStr) -> crate::Result<F> {
+    pub unsafe fn function<F: Copy>(&self, name: &CStr) -> Result<F> {
         const { assert!(size_of::<F>() == size_of::<usize>()) };
-        let address = self.symbol(name).ok_or_else(|| format!("it has no {name:?}"))?;
+        let address =
+            self.symbol(name).ok_or_else(|| Error::Invalid(format!("it has no {name:?}")))?;
         // SAFETY: the caller vouches for the type.
         Ok(unsafe { std::mem::transmute_copy(&address) })
     }

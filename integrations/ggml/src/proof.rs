@@ -5,12 +5,10 @@
 
 use std::{cell::Cell, ptr::NonNull};
 
-use heedful::f16;
+use heedful::{Error, Result, ensure, f16};
 
 use crate::{
-    Result,
     engine::Engine,
-    ensure,
     host::{Host, Params, Scratch},
     operators::{Example, Fill, Operator},
     tensor::{F16, F32, I32, Node},
@@ -54,7 +52,8 @@ pub fn prove<O: Operator>(host: &Host, real: &Node) -> Result<()> {
         // SAFETY: an operator's examples suit it.
         let computed = unsafe { scratch.compute(node) };
         let Witness::Saw(params, seen) = WITNESS.replace(Witness::Absent) else {
-            return computed.and(Err("it computed a small node by some other way".into()));
+            return computed
+                .and(Err(Error::Invalid("it computed a small node by some other way".into())));
         };
         computed?;
         ensure!(seen == node.as_ptr() && scratch.explains(&params), "{OTHER_ARGUMENTS}");

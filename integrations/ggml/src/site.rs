@@ -10,8 +10,9 @@ use std::{
     },
 };
 
+use heedful::{Error, Result};
+
 use crate::{
-    Result,
     engine::Engine,
     host::{Host, Params},
     loader::Library,
@@ -102,7 +103,8 @@ impl Site {
 
 /// A panic must never reach ggml.
 fn contained<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err("Heedful has a bug".into()))
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(Error::Invalid("Heedful has a bug".into())))
 }
 
 /// Computes a node of `O`, or has ggml do so.

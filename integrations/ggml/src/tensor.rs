@@ -5,9 +5,7 @@ use std::{
     slice,
 };
 
-use heedful::{DType, KvFormat, KvType, Tensor, hal::View};
-
-use crate::{Result, ensure};
+use heedful::{DType, KvFormat, KvType, Result, Tensor, ensure, hal::View};
 
 /// The numbers of the types that a [`Host`](crate::host::Host) is checked for.
 pub const F32: u32 = 0;
@@ -72,7 +70,7 @@ impl Node {
         let Layout { shape, strides, bytes } = self.layout(name, stored)?;
         // SAFETY: these are the tensor's own bytes.
         let bytes = unsafe { slice::from_raw_parts(self.data, bytes) };
-        Ok(Tensor::strided(View::new(bytes), stored.dtype, &shape, &strides)?)
+        Tensor::strided(View::new(bytes), stored.dtype, &shape, &strides)
     }
 
     /// The innermost axis at `[ne1, ne2, ne3]`, of a tensor that [`input`](Self::input) has taken.

@@ -5,12 +5,12 @@
 use std::ffi::CStr;
 
 use heedful::{
-    DType, TensorMut,
+    DType, Result, TensorMut, ensure,
     linear::{CausalConv, ConvInputs, ConvSpec, StateBatch, StateSequence},
 };
 
 use super::{Example, Fill, Operator};
-use crate::{Result, engine::Engine, ensure, host::Host, tensor::Node};
+use crate::{engine::Engine, host::Host, tensor::Node};
 
 /// With fewer, turning the rows of channels round costs more than ggml's plain loop.
 const FEWEST_TOKENS: usize = 4;
@@ -56,6 +56,6 @@ impl Operator for Convolution {
             |row| StateSequence { from: Some(row), ..StateSequence::stateless(tokens) }.at(row, 0);
         let batch = StateBatch::from_iter((0..sequences).map(sequence));
         let out = TensorMut::from_slice(out, &[sequences, tokens, channels])?;
-        Ok(CausalConv::new(engine.runtime(), spec)?.plan(&batch)?.run(inputs, out, None)?)
+        CausalConv::new(engine.runtime(), spec)?.plan(&batch)?.run(inputs, out, None)
     }
 }

@@ -6,14 +6,14 @@
 use std::ffi::CStr;
 
 use heedful::{
-    DType, Tensor, TensorMut,
+    DType, Result, Tensor, TensorMut, ensure,
     linear::{
         DeltaInputs, DeltaRule, DeltaSpec, Gate, HeadMap, StateBatch, StateOrder, StateSequence,
     },
 };
 
 use super::{Example, Fill, Operator};
-use crate::{Result, engine::Engine, ensure, host::Host, tensor::Node};
+use crate::{engine::Engine, host::Host, tensor::Node};
 
 /// With fewer, moving the state in and out costs more than ggml's passes over it.
 const FEWEST_TOKENS: usize = 3;
@@ -92,6 +92,6 @@ impl Operator for DeltaNet {
         let (out, states) = out.split_at_mut(sequences * tokens * heads * dim);
         let out = TensorMut::from_slice(out, &[sequences, tokens, heads, dim])?;
         let states = TensorMut::from_slice(states, &[sets * sequences, heads, dim, dim])?;
-        Ok(DeltaRule::new(engine.runtime(), spec)?.plan(&batch)?.run(inputs, out, states)?)
+        DeltaRule::new(engine.runtime(), spec)?.plan(&batch)?.run(inputs, out, states)
     }
 }

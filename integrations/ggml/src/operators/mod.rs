@@ -10,7 +10,9 @@ pub use attention::FlashAttention;
 pub use convolution::Convolution;
 pub use delta_net::DeltaNet;
 
-use crate::{Result, engine::Engine, host::Host, tensor::Node};
+use heedful::Result;
+
+use crate::{engine::Engine, host::Host, tensor::Node};
 
 pub trait Operator {
     /// The function that we stand in for.

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use heedful::{Batch, DType, KeyRanges, Sequence};
+use heedful::{Batch, DType, KeyRanges, Result, Sequence, ensure};
 
 use super::mask::Scores;
-use crate::{Result, ensure, tensor::Node};
+use crate::tensor::Node;
 
 /// The batch, and whether it is paged.
 ///

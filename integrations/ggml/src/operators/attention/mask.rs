@@ -13,10 +13,9 @@
 use std::ops::Range;
 
 use half::slice::HalfFloatSliceExt;
-use heedful::{DType, KeyRanges, Tensor, f16};
+use heedful::{DType, KeyRanges, Result, Tensor, ensure, f16, hal::reserve};
 
 use crate::{
-    Result, ensure,
     report::is_test,
     team::for_each,
     tensor::{F16, Node},
@@ -66,7 +65,7 @@ pub struct PerRow<T> {
 impl<T: heedful::Element> PerRow<T> {
     pub fn tensor(&self, scores: Scores) -> Result<Tensor<'_>> {
         let shape = [scores.streams, scores.tokens, self.heads, self.len];
-        Ok(Tensor::from_slice(&self.values[..shape.iter().product()], &shape)?)
+        Tensor::from_slice(&self.values[..shape.iter().product()], &shape)
     }
 }
 
@@ -161,7 +160,7 @@ impl Scores {
             KeyRanges::from_mask(rows, MOST_RANGES)
         };
         if self.streams * parts_per_stream == 1 {
-            return Ok(read(0)?);
+            return read(0);
         }
         let mut parts = Vec::from_iter((0..self.streams * parts_per_stream).map(|_| Ok(None)));
         let together = (step / self.tokens).max(1);
@@ -288,7 +287,8 @@ fn slope(max_bias: f32, head: usize, heads: usize) -> f32 {
 
 /// At least `len` values, or an error where `resize` would abort.
 fn grown<T: Clone>(mut values: Vec<T>, len: usize, value: T) -> Result<Vec<T>> {
-    values.try_reserve_exact(len.saturating_sub(values.len()))?;
+    let more = len.saturating_sub(values.len());
+    reserve(&mut values, more)?;
     values.resize(len.max(values.len()), value);
     Ok(values)
 }

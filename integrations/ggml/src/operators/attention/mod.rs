@@ -8,11 +8,11 @@ mod mask;
 
 use std::{ffi::CStr, mem, sync::PoisonError};
 
-use heedful::{DType, Inputs, KvFormat, KvTypes, Mask, Spec, Tensor, TensorMut};
+use heedful::{DType, Inputs, KvFormat, KvTypes, Mask, Result, Spec, Tensor, TensorMut, ensure};
 use mask::{Scores, Sight};
 
 use super::{Example, Fill, Operator};
-use crate::{Result, engine::Engine, ensure, host::Host, report::is_test, tensor::Node};
+use crate::{engine::Engine, host::Host, report::is_test, tensor::Node};
 
 const MASK: usize = 3;
 const SINKS: usize = 4;
