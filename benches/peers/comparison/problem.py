@@ -50,6 +50,15 @@ class Problem:
         q, k, v = self.qkv
         return zip(q.split(tokens), k.split(keys), v.split(keys), strict=True)
 
+    def pages(self, size: int, is_shuffled: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """A block table that names each page once, and each key's slot."""
+        lengths = [keys for _, keys in self.workload.seqs]
+        counts = [-(-length // size) for length in lengths]
+        rows = (torch.randperm if is_shuffled else torch.arange)(sum(counts)).split(counts)
+        slots = [(row[:, None] * size + torch.arange(size)).flatten() for row in rows]
+        used = [own[:length] for own, length in zip(slots, lengths, strict=True)]
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).int(), torch.cat(used)
+
     def visible(self, seq: int) -> torch.Tensor:
         """Which keys a sequence's tokens see: `[kv_heads or 1, tokens, keys]`."""
         workload = self.workload

@@ -6,7 +6,7 @@ mod options;
 mod read;
 mod write;
 
-use std::{fs::File, io::Read, path::Path};
+use std::{collections::HashMap, fs::File, io::Read, path::Path};
 
 use heedful::{
     Error, Result,
@@ -32,6 +32,11 @@ impl Case {
                 bail!("the case is of linear attention, but must be of softmax attention")
             }
         }
+    }
+
+    /// The metadata of its file: the options that are not at their defaults, in one spelling.
+    pub fn options(&self) -> HashMap<String, String> {
+        options::describe(self)
     }
 
     /// Replaces the file at `path` with the case, or leaves it as it was.

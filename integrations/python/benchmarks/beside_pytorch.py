@@ -33,14 +33,8 @@ def planned(problem: Problem) -> Kernel:
     workload, (q, *kv), table = problem.workload, problem.qkv, None
     tokens, keys = zip(*workload.seqs, strict=True)
     if size := workload.page_size:
-        counts = [-(-length // size) for length in keys]
-        order = torch.randperm(sum(counts))
-        table = torch.nn.utils.rnn.pad_sequence(order.split(counts), batch_first=True)
-        rows = zip(table, keys, strict=True)
-        slots = torch.cat(
-            [(row[:, None] * size + torch.arange(size)).flatten()[:n] for row, n in rows]
-        )
-        caches = [x.new_zeros(len(order), size, *x.shape[1:]) for x in kv]
+        table, slots = problem.pages(size, is_shuffled=True)
+        caches = [x.new_zeros(int(table.max()) + 1, size, *x.shape[1:]) for x in kv]
         heedful.append(kv[0], kv[1], caches[0], caches[1], slots)
         kv = caches
     layers = [[x.clone() for x in (q, *kv)] for _ in range(workload.layers)]

@@ -1,7 +1,7 @@
 """Writing new keys and values to a paged cache."""
 
 from . import _native
-from ._arrays import Array, Indices, Number, SupportsDLPack, is_array, library_of
+from ._arrays import Array, Indices, Number, SupportsDLPack, library_of
 from ._checks import KvLayout, check_count, is_heads_first
 from ._dispatch import for_operator, needs_operator, operators
 
@@ -56,8 +56,7 @@ def append(
     names = [
         side + part for side in "kv" for part in ("", "_cache", "_scale", "_format", "_scales")
     ]
-    slots = slot_mapping if is_array(slot_mapping) else torch.as_tensor(slot_mapping, device="cpu")
-    fields = dict(zip(names, keys + values, strict=True)) | {"slot_mapping": slots}
+    fields = dict(zip(names, keys + values, strict=True)) | {"slot_mapping": slot_mapping}
     with torch.no_grad():
         operators().append(
             **for_operator(fields), heads_first=heads_first, padding_page=padding_page

@@ -73,6 +73,10 @@ class Layout(NamedTuple):
     cu_seqlens_k: Indices | None = None
 
 
+# The arguments that may be lists.
+INDICES = frozenset((*Layout._fields, "slot_mapping", "slots", "start_slots", "save_slots"))
+
+
 def with_one_bias(call: Keywords) -> Keywords:
     """Kernels take one, so an `attn_mask` of floats is added to it."""
     mask, bias = call.get("attn_mask"), call.get("bias")

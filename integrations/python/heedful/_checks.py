@@ -4,7 +4,7 @@ import operator
 import sys
 from typing import Literal
 
-from ._arrays import AnyArray
+from ._arrays import AnyArray, check_array
 
 KvLayout = Literal["NHD", "HND"]
 
@@ -26,5 +26,7 @@ def check_no_dropout(name: str, probability: float) -> None:
 
 
 def check_shape(name: str, array: AnyArray, shape: tuple[int, ...]) -> None:
-    if tuple(array.shape) != shape:
+    """Checks an array that may be absent."""
+    if array is not None and tuple(getattr(array, "shape", ())) != shape:
+        check_array(name, array)
         raise ValueError(f"{name} has shape {list(array.shape)}, but must be {list(shape)}")

@@ -11,7 +11,7 @@ from types import ModuleType
 
 from . import _native
 from ._arrays import AnyArray, check_array, is_array
-from ._call import NUMBERS, Keywords, with_one_bias
+from ._call import INDICES, NUMBERS, Keywords, with_one_bias
 
 
 def needs_operator(*arguments: AnyArray) -> bool:
@@ -91,17 +91,20 @@ def operators() -> AnyArray:
 
 
 def for_operator(fields: Keywords) -> Keywords:
-    """As keywords: NumPy's arrays become tensors, and a number in a tensor has a name of its own."""
+    """As keywords: lists and arrays become tensors, and a number in one has a name of its own."""
     torch, keywords = sys.modules["torch"], {}
     for name, value in fields.items():
+        if value is None:
+            continue
         if is_array(value):
             check_array(name, value)
             value = (
                 value if isinstance(value, torch.Tensor) else torch.as_tensor(value, device="cpu")
             )
             name = f"{name}_tensor" if name in NUMBERS else name
-        if value is not None:
-            keywords[name] = value
+        elif name in INDICES:
+            value = torch.tensor(value, device="cpu")
+        keywords[name] = value
     return keywords
 
 

@@ -188,9 +188,7 @@ class Plan:
         qkv = [call.pop(name) for name in "qkv"]
         # Running it refuses whatever `heedful run` would.
         out = self._run(qkv[0], qkv[1], qkv[2], dict(call), None, with_lse=False)[0]
-        if expected is not None:
-            check_array("expected", expected)
-            check_shape("expected", expected, tuple(out.shape))
+        check_shape("expected", expected, tuple(out.shape))
 
         # A case file has no padding, and its masks do not broadcast along tokens.
         counts = dict.fromkeys(("q", "mask", "bias", "key_indices"), plan.tokens)
@@ -218,7 +216,7 @@ class Plan:
     def _fill(self, layout: Layout, may_refill: bool = True) -> None:
         torch, pattern = sys.modules.get("torch"), getattr(layout.key_ranges, "pattern", None)
         if torch is not None and _has_no_values(torch, layout):
-            fields = _as_tensors(torch, layout) | self._rules._asdict() | {"pattern": pattern}
+            fields = _with_even_rows(layout) | self._rules._asdict() | {"pattern": pattern}
             self._native, self._encoded = None, operators().plan(**for_operator(fields))
         elif self._native is None:
             self._hold(_native.Plan(self._rules, layout, pattern, may_refill))
@@ -274,16 +272,13 @@ def _has_no_values(torch: ModuleType, layout: Layout) -> bool:
     return bool(tensors) and (is_traced(torch) or any(x.is_meta for x in tensors))
 
 
-def _as_tensors(torch: ModuleType, layout: Layout) -> Keywords:
+def _with_even_rows(layout: Layout) -> Keywords:
     """Short rows are filled with entries that name no page, or no key."""
-    fields, fillers = layout._asdict(), {"block_table": -1, "key_ranges": [0, 0]}
-    for name, value in layout._asdict().items():
-        if value is None or is_array(value):
-            continue
-        if name in fillers:
-            width = max([1, *(len(row) for row in value)])
-            value = [[*row, *[fillers[name]] * (width - len(row))] for row in value]
-        fields[name] = torch.tensor(value, dtype=torch.int64, device="cpu")
+    fields = layout._asdict()
+    for name, filler in (("block_table", -1), ("key_ranges", [0, 0])):
+        if (rows := fields[name]) is not None and not is_array(rows):
+            width = max([1, *(len(row) for row in rows)])
+            fields[name] = [[*row, *[filler] * (width - len(row))] for row in rows]
     return fields
 
 

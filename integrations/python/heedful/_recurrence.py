@@ -10,6 +10,7 @@ from typing import Any
 from . import _native
 from ._arrays import AnyArray
 from ._call import Keywords
+from ._checks import check_shape
 from ._dispatch import for_operator, needs_operator, operators
 
 
@@ -64,10 +65,7 @@ def _batch(
     rows, tokens = x.shape[:2]
     first = last = list(range(rows if cu_seqlens is None else len(cu_seqlens) - 1))
     if seq_idx is not None and rows * tokens > 0:
-        if seq_idx.shape != (rows, tokens):
-            raise ValueError(
-                f"seq_idx has shape {list(seq_idx.shape)}, but must be {[rows, tokens]}"
-            )
+        check_shape("seq_idx", seq_idx, (rows, tokens))
         is_start = seq_idx.diff(prepend=seq_idx[:, :1] - 1) != 0
         cu_seqlens = [*is_start.flatten().nonzero()[:, 0].tolist(), rows * tokens]
         first = [-1 if start % tokens else start // tokens for start in cu_seqlens[:-1]]

@@ -5,15 +5,7 @@ import sys
 from os import PathLike
 
 from . import _native
-from ._arrays import (
-    AnyArray,
-    Array,
-    Number,
-    SupportsDLPack,
-    check_array,
-    library_of,
-    strides,
-)
+from ._arrays import AnyArray, Array, Number, SupportsDLPack, library_of, strides
 from ._broadcast import Rows, as_rows
 from ._call import Keywords
 from ._checks import check_no_dropout, check_shape
@@ -116,13 +108,12 @@ def save_case(
     (batch, heads, tokens, _), keys = q.shape, k.shape[2]
     wanted: AnyArray = expected
     if wanted is not None:
-        check_array("expected", wanted)
         check_shape("expected", wanted, out_shape)
         wanted = _packed(wanted.reshape(batch, heads, tokens, out_shape[-1]))
     mask = bias = None
     if dense is not None:
         is_bool = dense.dtype == library_of("attn_mask", dense).bool
-        dense = _packed(_unrepeated_heads(dense))
+        dense = _packed(dense if strides(dense)[1] else dense[:, :1])
         mask, bias = (dense, None) if is_bool else (None, dense)
     starts, offsets = [row * tokens for row in range(batch + 1)], [causal_offset or 0] * batch
     plan = Plan(starts, [keys] * batch, causal=causal_offset is not None, q_offsets=offsets)
@@ -156,7 +147,3 @@ def _causal_offset_and_mask(
 def _packed(rows: AnyArray) -> AnyArray:
     batch, heads, tokens, dim = rows.shape
     return rows.swapaxes(1, 2).reshape(batch * tokens, heads, dim)
-
-
-def _unrepeated_heads(mask: AnyArray) -> AnyArray:
-    return mask if strides(mask)[1] else mask[:, :1]

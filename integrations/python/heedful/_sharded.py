@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ._arrays import AnyArray, Number
+from ._arrays import AnyArray
 
 _HEADS = -3
 
@@ -21,9 +21,7 @@ def attend_sharded(
     key: AnyArray,
     value: AnyArray,
     attn_mask: AnyArray,
-    is_causal: bool,
-    scale: Number | None,
-    enable_gqa: bool,
+    *options: Any,
 ) -> AnyArray:
     """The result is sharded as the query is. Any other sharding is gathered first."""
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -62,7 +60,7 @@ def attend_sharded(
         placements, of_grad = zip(*own, strict=True)
         return tensor.redistribute(mesh, placements).to_local(grad_placements=of_grad)
 
-    out = attend(*map(local, (query, key, value, attn_mask)), is_causal, scale, enable_gqa)
+    out = attend(*map(local, (query, key, value, attn_mask)), *options)
     shape = list(out.shape)
     for cut in cuts:
         if cut is not None:

@@ -17,6 +17,7 @@ All four functions take the same arguments, and give `(out, final_state)`:
 One kernel serves the chunked and the recurrent names, so both give the same bits.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,7 +41,8 @@ _UNSERVED = (
 )
 
 
-def chunk_gated_delta_rule(
+def _rule(
+    gate_axes: tuple[str, ...],
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -53,50 +55,13 @@ def chunk_gated_delta_rule(
     cu_seqlens: torch.Tensor | None = None,
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The gated delta rule with one gate for each head, as in Qwen3.5."""
-    check_array("g", g, "batch", "tokens", "v_heads")
-    state = initial_state, output_final_state
-    return _rule(q, k, v, g, beta, scale, *state, use_qk_l2norm_in_kernel, cu_seqlens, options)
-
-
-def chunk_kda(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor,
-    beta: torch.Tensor | None = None,
-    scale: float | None = None,
-    initial_state: torch.Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    cu_seqlens: torch.Tensor | None = None,
-    **options: Any,
-) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The gated delta rule with one gate for each key channel, as in Kimi Linear."""
-    check_array("g", g, "batch", "tokens", "v_heads", "k_dim")
-    state = initial_state, output_final_state
-    return _rule(q, k, v, g, beta, scale, *state, use_qk_l2norm_in_kernel, cu_seqlens, options)
-
-
-fused_recurrent_gated_delta_rule = chunk_gated_delta_rule
-fused_recurrent_kda = chunk_kda
-
-
-def _rule(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    g: torch.Tensor | None,
-    beta: torch.Tensor | None,
-    scale: float | None,
-    initial_state: torch.Tensor | None,
-    with_state: bool,
-    normalize_qk: bool,
-    cu_seqlens: torch.Tensor | None,
-    options: dict[str, Any],
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+    check_array("g", g, "batch", "tokens", *gate_axes)
     value_major, on_cpu = options.pop("state_v_first", False), options.pop("cu_seqlens_cpu", None)
-    _refuse(options)
+    for name, value in options.items():
+        if name not in _UNSERVED:
+            raise TypeError(f"{name} is not a keyword that heedful.fla knows")
+        if value is not None and value is not False:
+            raise NotImplementedError(f"{name} is given, but Heedful does not serve it")
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"{name} is a {type(x).__name__}, but must be a torch.Tensor")
@@ -115,16 +80,14 @@ def _rule(
         beta = v.new_ones(v.shape[:3], dtype=torch.float32)
 
     call = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "scale": scale}
-    call |= {"initial_state": initial_state, "with_state": bool(with_state)}
-    call |= {"normalize_qk": bool(normalize_qk), "value_major": bool(value_major)}
+    call |= {"initial_state": initial_state, "with_state": bool(output_final_state)}
+    call |= {"normalize_qk": bool(use_qk_l2norm_in_kernel), "value_major": bool(value_major)}
     call["cu_seqlens"] = cu_seqlens
     out, state = _recurrence.dispatch(_recurrence.delta_rule, "delta_rule", call)
-    return out, state if with_state else None
+    return out, state if output_final_state else None
 
 
-def _refuse(options: dict[str, Any]) -> None:
-    for name, value in options.items():
-        if name not in _UNSERVED:
-            raise TypeError(f"{name} is not a keyword that heedful.fla knows")
-        if value is not None and value is not False:
-            raise NotImplementedError(f"{name} is given, but Heedful does not serve it")
+# One gate for each head, as in Qwen3.5.
+chunk_gated_delta_rule = fused_recurrent_gated_delta_rule = partial(_rule, ("v_heads",))
+# One gate for each key channel, as in Kimi Linear.
+chunk_kda = fused_recurrent_kda = partial(_rule, ("v_heads", "k_dim"))

@@ -5,13 +5,12 @@ The first layer of a step plans it, and the others find that plan. A call that i
 changed no state. Tokens after the last sequence give zeros. There is no backward pass.
 """
 
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from . import _native, _recurrence
-from ._arrays import Array, Indices, SupportsDLPack, is_array, library_of
+from . import _native
+from ._arrays import Array, Indices, SupportsDLPack
 from ._call import Keywords
-from ._dispatch import needs_operator
+from ._recurrence import dispatch
 
 __all__ = ["StateBatch", "causal_conv", "delta_rule"]
 
@@ -65,7 +64,7 @@ def delta_rule(
     """
     call = {"q": q, "k": k, "v": v, "g": g, "beta": beta, "states": states, "scale": scale}
     call |= {"normalize_qk": normalize_qk, "value_major": value_major}
-    out: Array = _run(_native.delta_rule, "delta_rule_in_pool", call, batch)
+    out: Array = dispatch(_native.delta_rule, "delta_rule_in_pool", call | batch._asdict())
     return out
 
 
@@ -92,15 +91,5 @@ def causal_conv(
         raise ValueError(f"activation is {activation!r}, but must be 'silu' or None")
     call: Keywords = {"x": x, "weight": weight, "bias": bias, "states": states}
     call |= {"silu": activation == "silu", "channel_major": channel_major}
-    out: Array = _run(_native.causal_conv, "causal_conv_in_pool", call, batch)
+    out: Array = dispatch(_native.causal_conv, "causal_conv_in_pool", call | batch._asdict())
     return out
-
-
-def _run(body: Callable[..., Any], operator: str, call: Keywords, batch: StateBatch) -> Any:
-    fields = batch._asdict()
-    if needs_operator(*call.values()):
-        torch = library_of(*next(iter(call.items())))
-        for name, indices in fields.items():
-            if indices is not None and not is_array(indices):
-                fields[name] = torch.tensor(indices, device="cpu")
-    return _recurrence.dispatch(body, operator, call | fields)

@@ -56,6 +56,7 @@ def _define(
     fake: Callable[..., Any],
     mutated: tuple[str, ...] = (),
 ) -> Any:
+    """The functions take keywords. Its backward pass raises until it is given another."""
     fields = fields | {f"{number}_tensor": None for number in fields if number in NUMBERS}
     _NAMES[name] = list(fields)
     operator = torch.library.custom_op(
@@ -68,6 +69,8 @@ def _define(
         tags=[torch.Tag.cudagraph_unsafe] if name in _PLANNED_ON_HOST else [],
     )
     operator.register_fake(lambda *arguments: fake(**named(name, arguments)))
+    if not mutated:
+        operator.register_autograd(_gradients.refuse, setup_context=_gradients.remember_shapes)
     return operator
 
 
@@ -135,11 +138,8 @@ _define("plan", _PLAN, 1, _plan, _empty_plan)
 _define(
     "append", _APPEND, 0, _append, lambda **_: None, ("k_cache", "v_cache", "k_scales", "v_scales")
 )
-for _operator in (
-    _define("attend", _ATTEND, 2, _attend, _empty_state),
-    _define("merge_states", _MERGE, 2, lambda **x: tuple(_native.merge_states(**x)), _empty_merged),
-):
-    _operator.register_autograd(_gradients.refuse, setup_context=_gradients.remember_shapes)
+_define("attend", _ATTEND, 2, _attend, _empty_state)
+_define("merge_states", _MERGE, 2, lambda **x: tuple(_native.merge_states(**x)), _empty_merged)
 _define("attend_rows_with_lse", _ROWS, 2, _attend_rows, _empty_state).register_autograd(
     _gradients.of_rows,
     setup_context=lambda ctx, inputs, output: _gradients.remember_rows(
@@ -155,13 +155,10 @@ _CONV_IN_ROWS = _CONV | {"initial_state": None}
 _POOL = dict.fromkeys(("states", *StateBatch._fields))
 _rule = 2, _recurrence.delta_rule, _recurrence.empty_out_and_state
 _conv = 1, _recurrence.causal_conv, lambda x, **_: x.new_empty(x.shape)
-for _operator in (
-    _define("delta_rule", _RULE_IN_ROWS, *_rule),
-    _define("delta_rule_packed", _RULE_IN_ROWS | {"cu_seqlens": None, "seq_idx": None}, *_rule),
-    _define("causal_conv", _CONV_IN_ROWS, *_conv),
-    _define("causal_conv_packed", _CONV_IN_ROWS | {"seq_idx": None}, *_conv),
-):
-    _operator.register_autograd(_gradients.refuse, setup_context=_gradients.remember_shapes)
+_define("delta_rule", _RULE_IN_ROWS, *_rule)
+_define("delta_rule_packed", _RULE_IN_ROWS | {"cu_seqlens": None, "seq_idx": None}, *_rule)
+_define("causal_conv", _CONV_IN_ROWS, *_conv)
+_define("causal_conv_packed", _CONV_IN_ROWS | {"seq_idx": None}, *_conv)
 for _name, _fields, _body, _fake in (
     ("delta_rule", _RULE, _native.delta_rule, lambda v, **_: v.new_empty(v.shape)),
     ("causal_conv", _CONV | {"channel_major": bool}, _native.causal_conv, _conv[2]),

@@ -11,27 +11,19 @@ use pyo3::{
 pub type Result<T> = std::result::Result<T, Exception>;
 
 /// An error of either side. Only Python's own need the GIL to be read.
+#[derive(Debug, thiserror::Error)]
 pub enum Exception {
-    Heedful(Error),
+    #[error(transparent)]
+    Heedful(#[from] Error),
+    #[error("{0}")]
     Type(String),
-    Python(PyErr),
-}
-
-impl From<Error> for Exception {
-    fn from(error: Error) -> Self {
-        Self::Heedful(error)
-    }
+    #[error("a Python exception")]
+    Python(#[from] PyErr),
 }
 
 impl From<DeviceError> for Exception {
     fn from(error: DeviceError) -> Self {
         Self::Heedful(error.into())
-    }
-}
-
-impl From<PyErr> for Exception {
-    fn from(error: PyErr) -> Self {
-        Self::Python(error)
     }
 }
 

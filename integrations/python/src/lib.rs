@@ -27,7 +27,7 @@ mod _native {
         append::append,
         attend::attend,
         call::block_bytes,
-        case_file::save_case,
+        case_file::{case_options, save_case},
         cpus::{forget_threads, set_num_threads},
         linear::{causal_conv, delta_rule},
         merge::merge_states,

@@ -11,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from unittest.mock import Mock
 
 import torch
 import transformers
@@ -75,7 +76,7 @@ def first_that_runs(eager: Any) -> tuple[Inputs, list[torch.Tensor]]:
     raise Unbuildable(fault)
 
 
-def compare(model_type: str, class_name: str, calls: list[None]) -> Outcome:
+def compare(model_type: str, class_name: str, attention: Mock) -> Outcome:
     try:
         model_class = getattr(transformers, class_name)
         with torch.device("meta"):
@@ -92,7 +93,7 @@ def compare(model_type: str, class_name: str, calls: list[None]) -> Outcome:
         model.load_state_dict(eager.state_dict())
         return list(results(model, inputs))
 
-    calls.clear()
+    attention.reset_mock()
     try:
         ours = run_with("heedful")
     except Exception as error:  # noqa: BLE001 - a model may raise anything
@@ -100,7 +101,7 @@ def compare(model_type: str, class_name: str, calls: list[None]) -> Outcome:
         is_refusal = isinstance(error, NotImplementedError) or "heedful" in str(error).lower()
         return Outcome(REFUSED if is_refusal else CRASHES, describe(error))
     if agree(ours, expected):
-        return Outcome(MATCHES if calls else NO_BACK_END)
+        return Outcome(MATCHES if attention.called else NO_BACK_END)
     # A token that sees no key gets zeros from both, and a few models let that reach real tokens.
     if model_class._supports_sdpa and agree(ours, run_with("sdpa")):
         return Outcome(LIKE_SDPA)
@@ -114,19 +115,6 @@ def agree(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> bool:
 
 def describe(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
-
-
-def count_calls() -> list[None]:
-    """Makes Heedful's attention function add an entry to the result each time it is called."""
-    calls: list[None] = []
-    attention = AttentionInterface()["heedful"]
-
-    def counted(*arguments: Any, **keywords: Any) -> Any:
-        calls.append(None)
-        return attention(*arguments, **keywords)
-
-    AttentionInterface.register("heedful", counted)
-    return calls
 
 
 def give_up(*_: object) -> None:
@@ -147,10 +135,12 @@ def main() -> int:
     torch.set_num_threads(1)
     signal.signal(signal.SIGPROF, give_up)
     heedful.transformers.register()
-    calls, by_verdict = count_calls(), collections.defaultdict(list)
+    attention = Mock(wraps=AttentionInterface()["heedful"])
+    AttentionInterface.register("heedful", attention)
+    by_verdict = collections.defaultdict(list)
     for model_type in chosen:
         signal.setitimer(signal.ITIMER_PROF, SECONDS_EACH)
-        verdict, detail = compare(model_type, classes[model_type], calls)
+        verdict, detail = compare(model_type, classes[model_type], attention)
         signal.setitimer(signal.ITIMER_PROF, 0)
         by_verdict[verdict].append(model_type)
         print(f"{model_type} {verdict}{detail and ': '}{detail}", file=sys.stderr, flush=True)

@@ -28,7 +28,9 @@ def test_a_saved_pytorch_call_replays(tmp_path, attn_mask):
 def test_a_saved_paged_call_replays(tmp_path):
     (q, k, v), cache = packed(), caches(kv_layout="HND")
     heedful.append(k, v, *cache, SLOTS, kv_layout="HND")
-    plan = heedful.Plan(STARTS, SEQ_LENS, TABLE, causal=True, kv_layout="HND")
+    # The last row lacks a page that no query sees.
+    table, offsets = [*TABLE[:3], TABLE[3][:3]], [0, 18, 3, 7]
+    plan = heedful.Plan(STARTS, SEQ_LENS, table, causal=True, q_offsets=offsets, kv_layout="HND")
     options = {"softcap": 2.0, "sinks": torch.randn(4), "bias": torch.randn(1, 4, 19)}
     q = torch.cat([q, q[:2]])
     plan.save_case(tmp_path / "case", q, *cache, expected=plan.run(q, *cache, **options), **options)

@@ -3,9 +3,8 @@
 import pytest
 import torch
 from compilers import compile_whole
-from tiny_models import assert_close, decoder, padded
+from tiny_models import assert_close, causal_mask, decoder, padded
 from torch._dynamo.testing import CompileCounterWithBackend
-from transformers import masking_utils
 
 
 def check_are_ranges(calls):
@@ -60,8 +59,7 @@ def test_a_mask_that_is_changed_in_the_graph_stays_changed():
     model, (ids, real) = decoder("llama", num_hidden_layers=1), padded(side="right").values()
 
     def run():
-        embeddings = model.model.embed_tokens(ids)
-        mask = masking_utils.create_causal_mask(model.config, embeddings, real, None)
+        mask = causal_mask(model, ids, real)
         mask[..., -1] = 0
         return model(ids, mask).logits
 
@@ -70,26 +68,19 @@ def test_a_mask_that_is_changed_in_the_graph_stays_changed():
     assert_close(logits, run())
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_model_is_right_on_other_padding(strict, calls):
+@pytest.mark.parametrize("strict, in_inference", [(False, False), (True, False), (False, True)])
+def test_an_exported_model_is_right_on_other_padding(strict, in_inference, calls):
     model, traced = decoder("gemma2"), padded((13, 13, 13)) | {"use_cache": False}
-    program = torch.export.export(model, (), traced, strict=strict).module()
     others = [padded((2, 13, 7), side) | {"use_cache": False} for side in ("left", "right")]
     others[1]["attention_mask"][1, 4:6] = 0
-    for inputs in others:
+    with torch.inference_mode() if in_inference else torch.no_grad():
+        program = torch.export.export(model, (), traced, strict=strict).module()
+        results = [program(**inputs).logits for inputs in others]
+    for inputs, logits in zip(others, results, strict=True):
         real = inputs["attention_mask"].bool()
-        assert_close(program(**inputs).logits[real], eager_logits(model, inputs)[real])
+        assert_close(logits[real], eager_logits(model, inputs)[real])
     if not strict:
         check_are_ranges(calls)
-
-
-def test_a_model_is_exported_under_inference_mode(calls):
-    model, inputs = decoder("llama", num_hidden_layers=1), padded() | {"use_cache": False}
-    real = inputs["attention_mask"].bool()
-    with torch.inference_mode():
-        logits = torch.export.export(model, (), inputs).module()(**inputs).logits
-    assert_close(logits[real], eager_logits(model, inputs)[real])
-    check_are_ranges(calls)
 
 
 def test_packed_documents_stay_apart_under_a_compiler():

@@ -162,6 +162,8 @@ def test_the_functions_compile_whole():
         ({"cache_seqlens": None}, "need all of k, v and cache_seqlens"),
         ({"cache_seqlens": torch.zeros(2).int()}, "cache_seqlens has shape"),
         ({"alibi_slopes": torch.ones(2, 4)}, r"alibi_slopes has shape \[2, 4\]"),
+        ({"alibi_slopes": [0.5] * 4}, "alibi_slopes is a list"),
+        ({"cache_batch_idx": [2, 0, 1]}, "cache_batch_idx is a list"),
         ({"rotary_cos": torch.ones(9, 4)}, "rotary_sin"),
         ({"q": torch.ones(3, 4, 16)}, "q has shape"),
         ({"softcap": -1.0}, "softcap is -1"),

@@ -42,7 +42,7 @@ def example(request):
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         assert result.returncode == 0, result.stderr
         assert "of which 0 after warm-up" in result.stderr
-        return result.stdout
+        return json.loads(result.stdout)["tokens"] if "--json" in arguments else result.stdout
 
     return run
 
@@ -73,9 +73,7 @@ def test_smollm2_through_transformers_gives_eagers_tokens(smollm2):
 @pytest.mark.models
 def test_smollm2_in_the_candle_example_gives_eagers_tokens(example, smollm2):
     folder, _, expected = smollm2
-    assert (
-        json.loads(example(folder, "--json", "--max-batch", "3", *QUESTIONS))["tokens"] == expected
-    )
+    assert example(folder, "--json", "--max-batch", "3", *QUESTIONS) == expected
 
 
 def test_a_tiny_llama_in_the_candle_example_gives_eagers_tokens(example, tmp_path):
@@ -97,9 +95,10 @@ def test_a_tiny_llama_in_the_candle_example_gives_eagers_tokens(example, tmp_pat
     # Some wait for others to end, some span several passes, and one leaves a chunk of one token.
     prompts = [torch.randint(40, (length,)).tolist() for length in (5, 700, 1, 513, 40, 17, 3)]
     expected, texts = greedy(model, prompts), [tokenizer.decode(prompt) for prompt in prompts]
-    assert (
-        json.loads(example(tmp_path, "--raw", "--json", "--max-batch", "3", *texts))["tokens"]
-        == expected
-    )
+    assert example(tmp_path, "--raw", "--json", "--max-batch", "3", *texts) == expected
     answers = zip(texts, map(tokenizer.decode, expected), strict=True)
     assert example(tmp_path, "--raw", *texts) == "".join(f"> {a}\n{b}\n\n" for a, b in answers)
+    forks = example(tmp_path, "--raw", "--samples", "2", "--temperature", "0", *texts[::4])
+    assert forks == "".join(
+        2 * f"> {texts[i]}\n{tokenizer.decode(expected[i])}\n\n" for i in (0, 4)
+    )

@@ -6,8 +6,16 @@ import pickle
 import pytest
 import torch
 from compilers import compile_whole
-from tiny_models import GROUPED, TINY, assert_close, both, padded
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DataCollatorWithFlattening
+from tiny_models import (
+    GROUPED,
+    TINY,
+    assert_close,
+    both,
+    check_documents_stay_apart,
+    flattened,
+    padded,
+)
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from heedful import _native
 
@@ -57,13 +65,6 @@ def served(monkeypatch):
     return names
 
 
-def flattened(lens=(5, 1, 2, 7), **options):
-    documents = [torch.randint(3, 99, (n,)).tolist() for n in lens]
-    inputs = DataCollatorWithFlattening(**options)([{"input_ids": x} for x in documents])
-    del inputs["labels"]
-    return inputs, [torch.tensor([x]) for x in documents]
-
-
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_padded_prompt_and_the_steps_after_it_match_eager(name, served):
     model, (ids, real) = hybrid(name, AutoModel), padded().values()
@@ -81,13 +82,7 @@ def test_a_padded_prompt_and_the_steps_after_it_match_eager(name, served):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_packed_documents_are_kept_apart(name):
-    model = hybrid(name, AutoModel)
-    for option in ("return_flash_attn_kwargs", "return_seq_idx"):
-        inputs, documents = flattened(**{option: True})
-        model.set_attn_implementation("heedful")
-        packed = model(**inputs).last_hidden_state
-        model.set_attn_implementation("eager")
-        assert_close(packed, torch.cat([model(x).last_hidden_state for x in documents], 1))
+    check_documents_stay_apart(hybrid(name, AutoModel))
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_RULE)
@@ -141,6 +136,7 @@ def test_generation_compiles_whole(served):
 
 
 def test_packed_documents_compile_whole():
-    model, (inputs, _) = hybrid("kimi_linear"), flattened(return_flash_attn_kwargs=True)
+    model, (inputs, _) = hybrid("kimi_linear"), flattened("return_flash_attn_kwargs")
+    del inputs["labels"]
     compiled = compile_whole(model)
     assert_close(compiled(**inputs).logits, model(**inputs).logits)

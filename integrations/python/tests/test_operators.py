@@ -72,9 +72,10 @@ class Recorded(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize(
-    "name", ["append", "attend", "attend_rows_with_lse", "merge_states", "plan"]
-)
+OPERATORS = ["append", "attend", "attend_rows_with_lse", "merge_states"]
+
+
+@pytest.mark.parametrize("name", [*OPERATORS, "plan"])
 def test_operators_pass_opcheck(name):
     arguments = [x.nan_to_num() for x in inputs()]
     with Recorded() as recorded:
@@ -99,6 +100,8 @@ def test_lists_and_causal_biases_compile_whole():
     arguments = *packed(), causal_lower_right(12, 42)
     compiled = compile_whole(attend, "eager")
     torch.testing.assert_close(compiled(*arguments), attend(*arguments))
+    with pytest.raises(TypeError, match="seq_lens is float32"):
+        compile_whole(lambda *qkv: heedful.Plan([0, 12], [41.5]).run(*qkv))(*packed())
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -122,10 +125,7 @@ def test_tangents_are_not_dropped():
 def test_calls_show_in_the_profiler():
     with torch.profiler.profile() as profile:
         Everything()(*inputs())
-    names = {
-        f"heedful::{name}" for name in ("append", "attend", "attend_rows_with_lse", "merge_states")
-    }
-    assert names <= {event.name for event in profile.events()}
+    assert {f"heedful::{name}" for name in OPERATORS} <= {event.name for event in profile.events()}
 
 
 def test_damaged_plans_are_refused():

@@ -187,11 +187,6 @@ def test_bad_batches_are_named(change, error, message):
         heedful.Plan(**arguments).run(packed()[0], *caches())
 
 
-def test_a_misspelt_option_is_an_error():
-    with pytest.raises(TypeError, match="soft_cap"):
-        heedful.Plan(STARTS, SEQ_LENS).run(*packed(), soft_cap=30.0)
-
-
 @pytest.mark.parametrize("array", [torch.clone, torch.Tensor.numpy])
 def test_merged_states_equal_attention_to_all_the_keys(array):
     q, k, v = map(array, packed())

@@ -24,10 +24,8 @@ def check(q, k, v, attn_mask=None, **options):
     rms = float(expected.square().mean().sqrt().nan_to_num())
     tolerance = TOLERANCES[q.dtype]
     torch.testing.assert_close(out.double(), expected, rtol=tolerance, atol=tolerance * rms)
-    arrays = [
-        None if x is None or x.dtype == torch.bfloat16 else x.numpy() for x in (q, k, v, attn_mask)
-    ]
     if q.dtype != torch.bfloat16:
+        arrays = [None if x is None else x.numpy() for x in (q, k, v, attn_mask)]
         np.testing.assert_array_equal(sdpa(*arrays, **options), out.numpy(), strict=True)
 
 
@@ -205,17 +203,13 @@ class Doubled(torch.Tensor):
         ({"key": torch.zeros(2, 4, 9, 16).as_subclass(Doubled)}, TypeError, "key is a Doubled"),
         ({"key": jagged([9, 9], 4)}, TypeError, "key is a nested tensor"),
         ({"query": jagged([5, 5], 4)}, TypeError, "key must be one with layout=torch.jagged"),
+        (dict.fromkeys(("query", "key", "value"), torch.ones(5, 8).double()), TypeError, "float64"),
         ({"scale": math.nan}, ValueError, "scale is NaN"),
     ],
 )
 def test_bad_arguments_are_named(change, error, message):
     with pytest.raises(error, match=message):
         sdpa(**dict(zip(["query", "key", "value"], qkv(), strict=True)) | change)
-
-
-def test_float64_is_refused_rather_than_rounded():
-    with pytest.raises(TypeError, match="float64"):
-        sdpa(*qkv(dtype=torch.float64))
 
 
 @pytest.mark.parametrize("dim", [640, 1024])

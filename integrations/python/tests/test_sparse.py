@@ -90,9 +90,10 @@ def test_bad_ranges_are_named(ranges, error, message):
         ({"key_indices": torch.zeros(12, 1, 3)}, TypeError, "key_indices is torch.float32"),
         ({"index_block": 0}, ValueError, "index_block is 0"),
         ({"index_block": 4}, ValueError, "there are no key_indices"),
+        ({"soft_cap": 30.0}, TypeError, "soft_cap"),
     ],
 )
-def test_bad_lists_are_named(options, error, message):
+def test_bad_lists_and_misspelt_options_are_named(options, error, message):
     with pytest.raises(error, match=message):
         heedful.Plan(STARTS, SEQ_LENS).run(*packed(), **options)
 

@@ -70,10 +70,13 @@ def test_reading_an_unseen_key_fails_unless_that_is_waived(cases):
     assert check(careless, cases, zero_unseen=True).ok
 
 
-@pytest.mark.parametrize("metadata", [{"soft_cap": "3"}, {"causal": "maybe"}])
-def test_a_case_that_is_not_understood_is_an_error(cases, metadata):
-    save_file(load_file(cases / "paged.safetensors"), cases / "odd", metadata)
-    with pytest.raises(ValueError, match=f"odd: .*{next(iter(metadata))}"):
+@pytest.mark.parametrize(
+    "tensors, metadata",
+    [({}, {"soft_cap": "3"}), ({}, {"causal": "maybe"}), ({"sinks": torch.ones(3)}, {})],
+)
+def test_a_case_that_is_not_understood_is_an_error(cases, tensors, metadata):
+    save_file(load_file(cases / "window.safetensors") | tensors, cases / "odd", metadata)
+    with pytest.raises(ValueError, match=f"odd: .*{next(iter(tensors | metadata))}"):
         check(example, cases / "odd")
 
 

@@ -1,8 +1,8 @@
 """Threads and processes."""
 
 import contextlib
+import multiprocessing
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -98,18 +98,15 @@ def test_other_threads_run_during_a_call(qkv):
 def test_a_forked_child_does_not_wait_for_its_parents_threads(qkv):
     expected = sdpa(*qkv).numpy()
     sdpa(*qkv.numpy())
-    if (child := os.fork()) == 0:
-        try:
-            outs = sdpa(*qkv).numpy(), sdpa(*qkv.numpy())
-            os._exit(0 if all(np.array_equal(out, expected) for out in outs) else 1)
-        finally:
-            os._exit(2)
-    deadline = time.monotonic() + 60
-    while (ended := os.waitpid(child, os.WNOHANG))[0] == 0:
-        if time.monotonic() > deadline:
-            os.kill(child, signal.SIGKILL)
-        time.sleep(0.05)
-    assert ended[1] == 0
+
+    def attend():
+        assert all(np.array_equal(out, expected) for out in (sdpa(*qkv), sdpa(*qkv.numpy())))
+
+    child = multiprocessing.get_context("fork").Process(target=attend)
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_importing_the_package_imports_no_array_library():

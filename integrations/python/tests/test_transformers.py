@@ -3,10 +3,22 @@
 import pytest
 import torch
 import transformers
-from tiny_models import DECODERS, EXPERTS, TINY, assert_close, both, decoder, padded
+from tiny_models import (
+    DECODERS,
+    EXPERTS,
+    TINY,
+    assert_close,
+    both,
+    causal_mask,
+    check_documents_stay_apart,
+    decoder,
+    padded,
+)
 from transformers import AutoConfig, AutoModel, AutoTokenizer, masking_utils
 
 from heedful import _native
+
+MODERNBERT = TINY | {"cls_token_id": 1, "sep_token_id": 2, "local_attention": 4}
 
 
 @pytest.mark.parametrize("name", DECODERS)
@@ -46,8 +58,7 @@ def test_packed_sequences_do_not_see_each_other(name, no_dense_mask):
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_modernbert_matches_eager(side, no_dense_mask):
-    special = {"cls_token_id": 1, "sep_token_id": 2}
-    config = AutoConfig.for_model("modernbert", **TINY, **special, local_attention=4)
+    config = AutoConfig.for_model("modernbert", **MODERNBERT)
     model, inputs = AutoModel.from_config(config).eval(), padded(side=side)
     assert set(config.layer_types) == {"full_attention", "sliding_attention"}
     real = inputs["attention_mask"].bool()
@@ -55,14 +66,7 @@ def test_modernbert_matches_eager(side, no_dense_mask):
 
 
 def test_position_bias_and_cross_attention_match_eager():
-    config = {
-        "vocab_size": 99,
-        "d_model": 32,
-        "d_kv": 8,
-        "d_ff": 48,
-        "num_layers": 2,
-        "num_heads": 4,
-    }
+    config = {"d_kv": 8, "d_ff": 48, "num_decoder_layers": 2} | TINY
     inputs, results = padded() | {"decoder_input_ids": torch.randint(3, 99, (3, 6))}, []
     for name in ("heedful", "eager"):
         torch.manual_seed(0)
@@ -73,15 +77,8 @@ def test_position_bias_and_cross_attention_match_eager():
 
 def test_patterns_that_are_not_ranges_match_eager():
     model, ids = decoder("mistral"), torch.randint(3, 99, (2, 12))
-
-    def run():
-        embeddings = model.model.embed_tokens(ids)
-        mask = masking_utils.create_causal_mask(
-            model.config, embeddings, None, None, or_mask_function=lambda b, h, q, k: k < 4
-        )
-        return model(ids, mask).logits
-
-    assert_close(*both(model, run))
+    overlay = {"or_mask_function": lambda b, h, q, k: k < 4}
+    assert_close(*both(model, lambda: model(ids, causal_mask(model, ids, None, **overlay)).logits))
     own_mask = torch.randn(2, 1, 12, 12)
     assert_close(*both(model, lambda: model(ids, own_mask).logits))
 
@@ -90,9 +87,7 @@ def test_a_model_that_computes_with_the_mask_gets_eagers():
     model, (ids, real) = decoder("mistral"), padded().values()
 
     def run():
-        mask = masking_utils.create_causal_mask(
-            model.config, model.model.embed_tokens(ids), real, None
-        )
+        mask = causal_mask(model, ids, real)
         mask[..., -1] = 0
         return mask + 0, model(ids, mask).logits
 
@@ -116,18 +111,15 @@ def test_image_spans_match_eager(window_cuts_spans, scattered, request):
     spans = torch.tensor([-1, 0, 0, 0, 0, 0, 0, 0, -1, 1, 1, -1, 0 if scattered else 2]).expand(
         3, -1
     )
-    arguments = model.config, model.model.embed_tokens(ids), real, None
+    if window_cuts_spans:
+        options = {"or_mask_function": masking_utils.blockwise_overlay(spans)}
+        options["and_mask_function"] = masking_utils.sliding_window_overlay(5)
+    else:
+        options = {"create": masking_utils.create_sliding_window_causal_mask}
+        options["block_sequence_ids"] = spans
 
     def run():
-        if window_cuts_spans:
-            mask = masking_utils.create_causal_mask(
-                *arguments,
-                or_mask_function=masking_utils.blockwise_overlay(spans),
-                and_mask_function=masking_utils.sliding_window_overlay(5),
-            )
-        else:
-            create = masking_utils.create_sliding_window_causal_mask
-            mask = create(*arguments, block_sequence_ids=spans)
+        mask = causal_mask(model, ids, real, **options)
         return model(ids, mask).logits[real.bool()], mask + 0
 
     assert_close(*both(model, run))
@@ -173,19 +165,9 @@ def test_an_unknown_keyword_is_refused_by_name():
         model(**inputs, temperature=2.0)
 
 
-@pytest.mark.parametrize("name", ["llama", "modernbert"])
-@pytest.mark.parametrize("keyword", ["return_flash_attn_kwargs", "return_seq_idx"])
-def test_documents_that_a_collator_packs_stay_apart(name, keyword):
-    special = (
-        {"cls_token_id": 1, "sep_token_id": 2, "local_attention": 4} if name != "llama" else {}
-    )
-    config = AutoConfig.for_model(name, **TINY, **special)
-    model = AutoModel.from_config(config, attn_implementation="heedful").eval()
-    documents = [torch.randint(3, 99, (length,)) for length in (7, 1, 9)]
-    collator = transformers.DataCollatorWithFlattening(**{keyword: True})
-    packed = model(**collator([{"input_ids": ids} for ids in documents])).last_hidden_state
-    model.set_attn_implementation("eager")
-    assert_close(packed, torch.cat([model(ids[None]).last_hidden_state for ids in documents], 1))
+@pytest.mark.parametrize("name, sizes", [("llama", TINY), ("modernbert", MODERNBERT)])
+def test_documents_that_a_collator_packs_stay_apart(name, sizes):
+    check_documents_stay_apart(AutoModel.from_config(AutoConfig.for_model(name, **sizes)).eval())
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])

@@ -1,7 +1,7 @@
 """Small random transformers models, to run with Heedful and with eager attention."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DataCollatorWithFlattening, masking_utils
 
 import heedful
 
@@ -39,6 +39,26 @@ def padded(lens=(13, 4, 10), side="left"):
     real = torch.arange(max(lens)) < torch.tensor(lens)[:, None]
     real = real.flip(1) if side == "left" else real
     return {"input_ids": torch.randint(3, 99, real.shape) * real, "attention_mask": real.long()}
+
+
+def flattened(keyword):
+    """A collator's one row, and the documents in it."""
+    documents = [torch.randint(3, 99, (1, length)) for length in (7, 1, 2, 9)]
+    inputs = DataCollatorWithFlattening(**{keyword: True})([{"input_ids": x[0]} for x in documents])
+    return inputs, documents
+
+
+def check_documents_stay_apart(model):
+    for keyword in ("return_flash_attn_kwargs", "return_seq_idx"):
+        inputs, documents = flattened(keyword)
+        model.set_attn_implementation("heedful")
+        packed = model(**inputs).last_hidden_state
+        model.set_attn_implementation("eager")
+        assert_close(packed, torch.cat([model(x).last_hidden_state for x in documents], 1))
+
+
+def causal_mask(model, ids, real, create=masking_utils.create_causal_mask, **overlays):
+    return create(model.config, model.model.embed_tokens(ids), real, None, **overlays)
 
 
 def both(model, run):

@@ -12,10 +12,7 @@ from ..workload import Workload
 from . import pytorch
 
 _ATTEND = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-
-
-def version() -> str:
-    return pytorch.version()
+version = pytorch.version
 
 
 def offered(workload: Workload) -> list[Form]:

@@ -6,7 +6,7 @@ import os
 import runpy
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -38,17 +38,13 @@ def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
     tokens, keys = ([sum(seq[side] for seq in batch) for batch in batches] for side in (0, 1))
     parts = map(torch.split, problem.qkv, (tokens, keys, keys))
     layer = list(zip(batches, *parts, strict=True))
-    calls = [_arguments(workload, *call) for call in layer * workload.layers]
-
-    def run() -> None:
-        for arguments in calls:
-            function(**arguments)
+    calls = [partial(function, **_arguments(workload, *x)) for x in layer * workload.layers]
 
     def result(index: int) -> torch.Tensor:
-        out = function(**calls[index])
+        out = calls[index]()
         return (out[0] if isinstance(out, tuple) else out).transpose(0, 1)
 
-    return Kernel(run, len(calls), result)
+    return Kernel.of_calls(calls, result)
 
 
 def _arguments(

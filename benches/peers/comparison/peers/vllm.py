@@ -38,7 +38,7 @@ def offered(workload: Workload) -> list[Form]:
 def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
     workload, dtype = problem.workload, DTYPES[form.dtype]
     tokens, keys = zip(*workload.seqs, strict=True)
-    table, slots = _pages(keys)
+    table, slots = problem.pages(_PAGE_SIZE, is_shuffled=False)
     isa = _get_attn_isa(dtype, _PAGE_SIZE, workload.head_dim)
     window = -1 if workload.window_left is None else workload.window_left + 1
     step = {
@@ -79,14 +79,3 @@ def prepare(problem: Problem, form: Form, threads: int) -> Kernel:
             partial(attend, query=q, key_cache=k_cache, value_cache=v_cache, output=outs[-1])
         )
     return Kernel.of_calls(calls, lambda index: outs[index].transpose(0, 1))
-
-
-def _pages(keys: tuple[int, ...]) -> tuple[torch.Tensor, torch.Tensor]:
-    """A block table of consecutive pages, and each key's slot."""
-    counts = [-(-length // _PAGE_SIZE) for length in keys]
-    firsts = [0, *itertools.accumulate(counts)][:-1]
-    table = torch.zeros(len(keys), max(counts), dtype=torch.int32)
-    for row, first, count in zip(table, firsts, counts, strict=True):
-        row[:count] = torch.arange(first, first + count)
-    slots = [first * _PAGE_SIZE + torch.arange(n) for first, n in zip(firsts, keys, strict=True)]
-    return table, torch.cat(slots)

@@ -113,13 +113,8 @@ def flash_attn_varlen_func(
     check_no_dropout("dropout_p", dropout_p)
     check_array("cu_seqlens_q", cu_seqlens_q, "batch + 1")
     batch = cu_seqlens_q.shape[0] - 1
-    for name, given, size in (
-        ("cu_seqlens_k", cu_seqlens_k, batch + 1),
-        ("seqused_k", seqused_k, batch),
-    ):
-        if given is not None:
-            check_array(name, given)
-            check_shape(name, given, (size,))
+    check_shape("cu_seqlens_k", cu_seqlens_k, (batch + 1,))
+    check_shape("seqused_k", seqused_k, (batch,))
     check_array("q", q, "tokens", "heads", "dim")
     kv_axes = ("keys",) if block_table is None else ("pages", "page_size")
     check_array("k", k, *kv_axes, "kv_heads", "dim")
@@ -194,9 +189,8 @@ def flash_attn_with_kvcache(
     """
     _check_padded(q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v)
     batch, _, heads, _ = q.shape
-    for name, value in (("cache_batch_idx", cache_batch_idx), ("cache_leftpad", cache_leftpad)):
-        if value is not None:
-            check_shape(name, value, (batch,))
+    check_shape("cache_batch_idx", cache_batch_idx, (batch,))
+    check_shape("cache_leftpad", cache_leftpad, (batch,))
     if cache_batch_idx is not None:
         if block_table is not None:
             raise ValueError("block_table and cache_batch_idx are both given, but only one may be")

@@ -26,8 +26,8 @@ class Scores(NamedTuple):
     alibi_slopes: torch.Tensor | None
 
     def check(self, batch: int, heads: int) -> None:
-        if (slopes := self.alibi_slopes) is not None:
-            check_shape("alibi_slopes", slopes, (heads,) if slopes.ndim == 1 else (batch, heads))
+        is_shared = getattr(self.alibi_slopes, "ndim", 1) == 1
+        check_shape("alibi_slopes", self.alibi_slopes, (heads,) if is_shared else (batch, heads))
 
     def has_slopes_for_each(self) -> bool:
         """Kernels take one slope for each head, so such sequences run one at a time."""

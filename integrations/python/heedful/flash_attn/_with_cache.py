@@ -64,9 +64,9 @@ def attend(
     if k is not None and v is not None:
         for layer in layers:
             layer.check()
-        slots = _slots(table, positions, k_cache.shape[1]).where(
-            (seq_lens - held == new_keys)[:, None], -1
-        )
+        page_size = k_cache.shape[1]
+        slots = table.gather(1, positions // page_size) * page_size + positions % page_size
+        slots = slots.where((seq_lens - held == new_keys)[:, None], -1)
         append(k, v, k_cache, v_cache, _moved(_last_of_each(slots.flatten()), q, True))
 
     first_keys = torch.zeros_like(seq_lens) if first_keys is None else first_keys
@@ -97,10 +97,6 @@ def _moved(indices: Any, q: torch.Tensor, to_query: bool) -> Any:
     return indices.to(
         q.device if to_query else "cpu", torch.int64, non_blocking=to_query and q.is_cuda
     )
-
-
-def _slots(table: torch.Tensor, positions: torch.Tensor, page_size: int) -> torch.Tensor:
-    return table.gather(1, positions // page_size) * page_size + positions % page_size
 
 
 def _last_of_each(slots: torch.Tensor) -> torch.Tensor:

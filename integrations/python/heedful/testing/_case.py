@@ -1,14 +1,15 @@
 """A case file as keyword arguments, and the simpler forms that a function may need it in."""
 
 import itertools
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 
-from .._arrays import Number, SupportsDLPack
+from .. import _native
 from .._call import OPTIONS, Rules
 
 Arguments = dict[str, Any]
@@ -16,30 +17,11 @@ Arguments = dict[str, Any]
 _PER_TOKEN = ("q", "mask", "bias", "key_ranges", "key_indices")
 _PER_KEY = ("k", "v", "k_scales", "v_scales")
 _PER_SEQUENCE = ("seq_lens", "block_table", "q_offsets", "k_offsets")
-_ARRAYS = [name for name, kind in OPTIONS.items() if kind == SupportsDLPack | None]
-_TENSORS = {*_PER_TOKEN, *_PER_KEY, *_PER_SEQUENCE, "query_start_loc", *_ARRAYS}
 
 # What each argument is when a case does not set it.
-DEFAULTS: Arguments = dict.fromkeys((*_TENSORS, *OPTIONS)) | Rules()._asdict()
+DEFAULTS: Arguments = dict.fromkeys((*_PER_TOKEN, *_PER_KEY, *_PER_SEQUENCE, *OPTIONS))
+DEFAULTS |= Rules()._asdict() | {"query_start_loc": None}
 DEFAULTS |= {"kv_layout": "NHD", "index_block": 1, "k_scale": 1.0, "v_scale": 1.0}
-
-_BY_TYPE: dict[Any, Any] = {
-    bool: lambda text: {"true": True, "false": False}[text],
-    int | None: int,
-    str | None: str,
-    Number | None: float,
-}
-_PARSERS = {
-    name: _BY_TYPE[kind]
-    for name, kind in (Rules.__annotations__ | OPTIONS).items()
-    if kind in _BY_TYPE
-} | {
-    **dict.fromkeys(("window_left", "window_right"), lambda x: None if x == "-1" else int(x)),
-    "softcap": lambda text: float(text) or None,
-    "kv_layout": str.upper,
-}
-# These say how a file was made, or how the Rust suite runs it.
-_NOTES = ("format", "format_version", "staging", "check")
 
 
 class Case(NamedTuple):
@@ -50,24 +32,15 @@ class Case(NamedTuple):
 
 
 def read(path: Path) -> Case:
-    with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call, unused-ignore]
-        tensors = {name.removesuffix("_cache"): file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        metadata = file.metadata() or {}
-    for name in ("q", "k", "v", "query_start_loc", "seq_lens", "expected_out"):
-        if name not in tensors:
-            raise ValueError(f"it has no {name}")
+    options = {
+        name: text if name.endswith(("_format", "_layout")) else json.loads(text)
+        for name, text in _native.case_options(path).items()
+        if name in DEFAULTS
+    }
+    tensors = {name.removesuffix("_cache"): x for name, x in load_file(path).items()}
+    if "expected_out" not in tensors:
+        raise ValueError("it has no expected_out")
     expected = tensors.pop("expected_out"), tensors.pop("expected_lse", None)
-    for name in (*(tensors.keys() - _TENSORS), *(metadata.keys() - _PARSERS.keys() - set(_NOTES))):
-        raise ValueError(f"it has {name}, which is no part of a case")
-    if metadata.get("format_version", "1") != "1":
-        raise ValueError(f"format_version is {metadata['format_version']}, but must be 1")
-    options = {}
-    for name in metadata.keys() & _PARSERS.keys():
-        try:
-            options[name] = _PARSERS[name](metadata[name].lower())
-        except (KeyError, ValueError):
-            raise ValueError(f"{name} cannot be {metadata[name]!r}") from None
-    options = {name: x for name, x in options.items() if x != DEFAULTS[name]}
     for side in "kv":
         # A file may leave out a scale of 1, but a call on int8 must state it.
         if tensors[side].dtype == torch.int8 and f"{side}_scales" not in tensors:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
 from .._call import ROUNDING_RULES
 from ._case import DEFAULTS, Arguments, Case, each_sequence, read, unpaged
@@ -60,7 +59,7 @@ def check(
     for path in _files(cases):
         try:
             case = read(path)
-        except (ValueError, SafetensorError) as error:
+        except ValueError as error:
             raise ValueError(f"{path}: {error}") from error
         try:
             fault = _fault(case, *candidate.run(case))

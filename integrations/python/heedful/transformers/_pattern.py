@@ -5,6 +5,7 @@ Everything here is tensor arithmetic on one number for each query, so a compiler
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -87,7 +88,7 @@ def _read(function: MaskFunction, grid: Grid, packed: bool, remapped: bool) -> l
         read = [_read(part, grid, packed, remapped) for part in parts]
         known = [ranges for ranges in read if ranges is not None]
         if len(known) == len(parts):
-            return functools.reduce(_both if maker == "and_masks" else _either, known)
+            return functools.reduce(_both if maker == "and_masks" else operator.add, known)
     return None
 
 
@@ -131,10 +132,6 @@ def _both(ours: list[Range], theirs: list[Range]) -> list[Range]:
         for a in ours
         for b in theirs
     ]
-
-
-def _either(ours: list[Range], theirs: list[Range]) -> list[Range]:
-    return ours + theirs
 
 
 def _plus(bound: torch.Tensor | None, shift: torch.Tensor) -> torch.Tensor | None:

@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from .. import append
-
 SCALE_BYTES = 4
 
 # For each --kv-cache-dtype, what its bytes hold if their type does not say.
@@ -38,7 +36,7 @@ class Storage:
             )
 
     def views(self, layer: Any, cache: torch.Tensor) -> tuple[Any, Any, dict[str, Any]]:
-        """K, V, and the options with which `Plan.run` reads them."""
+        """K, V, and the options with which `append` writes them and `Plan.run` reads them."""
         size, options = self._head_size, dict[str, Any](self._formats)
         if self._has_token_scales:
             v_size = cache.shape[3] - size - 2 * SCALE_BYTES
@@ -52,9 +50,3 @@ class Storage:
         elif self._has_layer_scales:
             options["k_scale"], options["v_scale"] = layer._k_scale_float, layer._v_scale_float
         return cache[..., :size], cache[..., size:], options
-
-    def write(
-        self, layer: Any, k: torch.Tensor, v: torch.Tensor, cache: torch.Tensor, slots: torch.Tensor
-    ) -> None:
-        k_cache, v_cache, options = self.views(layer, cache)
-        append(k, v, k_cache, v_cache, slots, kv_layout="HND", **options)

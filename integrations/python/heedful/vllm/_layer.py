@@ -6,6 +6,7 @@ import torch
 from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.attention.backend import AttentionImpl, AttentionType
 
+from .. import append
 from .._native import MAX_HEAD_DIM
 from ._cache import CACHE_FORMATS, Storage
 from ._step import Sight, StepMetadata
@@ -67,9 +68,9 @@ class HeedfulImpl(AttentionImpl[StepMetadata]):
         if not self._is_encoder:
             # Either may be padded.
             tokens = min(len(key), len(slot_mapping))
-            self._storage.write(
-                layer, key[:tokens], value[:tokens], kv_cache, slot_mapping[:tokens]
-            )
+            k, v, slots = key[:tokens], value[:tokens], slot_mapping[:tokens]
+            k_cache, v_cache, options = self._storage.views(layer, kv_cache)
+            append(k, v, k_cache, v_cache, slots, kv_layout="HND", **options)
 
     def forward(
         self,

@@ -42,10 +42,10 @@ impl<'py> Slots<'py> {
     pub fn batch(&self, [rows, width]: [usize; 2]) -> Result<StateBatch> {
         let tokens = rows.saturating_mul(width);
         let bounds = self.bounds(rows, width)?;
-        let per_sequence = |name, given| slots(name, given, bounds.len() - 1, "the batch");
+        let per_sequence = |name, given| slots(name, given, bounds.len() - 1);
         let to = per_sequence("slots", &self.slots)?;
         let from = per_sequence("start_slots", &self.start_slots)?;
-        let saves = slots("save_slots", &self.save_slots, tokens, "the batch")?;
+        let saves = slots("save_slots", &self.save_slots, tokens)?;
 
         let mut batch = StateBatch::new();
         for (index, &[start, end]) in bounds.array_windows().enumerate() {
@@ -91,13 +91,12 @@ fn slots(
     name: &'static str,
     given: &Option<Object<'_>>,
     count: usize,
-    whose: &str,
 ) -> Result<Option<Vec<Option<usize>>>> {
     let Some(given) = given else { return Ok(None) };
     let slot = |(index, slot): (usize, i64)| {
         require!(slot >= -1, "{name}[{index}] is {slot}, but must be a slot, or -1 for none");
         Ok(usize::try_from(slot).ok())
     };
-    let values = indices::vector(name, given, count, whose)?;
+    let values = indices::vector(name, given, count, "the batch")?;
     values.into_iter().enumerate().map(slot).collect::<Result<_>>().map(Some)
 }

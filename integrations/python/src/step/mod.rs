@@ -32,21 +32,7 @@ pub struct Rules {
     window_left: Option<usize>,
     window_right: Option<usize>,
     chunk: Option<usize>,
-    invariant: bool,
-}
-
-impl Rules {
-    /// Those that are set, as a case file has them.
-    pub fn metadata(self) -> impl Iterator<Item = (&'static str, String)> {
-        let Self { causal, window_left, window_right, chunk, invariant } = self;
-        let flags =
-            [("causal", causal), ("invariant", invariant)].into_iter().filter(|flag| flag.1);
-        let counts =
-            [("window_left", window_left), ("window_right", window_right), ("chunk", chunk)];
-        let counts =
-            counts.into_iter().filter_map(|(name, count)| Some((name, count?.to_string())));
-        flags.map(|(name, flag)| (name, flag.to_string())).chain(counts)
-    }
+    pub invariant: bool,
 }
 
 /// Python's `heedful._call.Layout`.

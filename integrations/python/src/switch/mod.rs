@@ -51,9 +51,10 @@ unsafe extern "C-unwind" fn kernel(stack: *mut Word, _: u64, _: u64) {
     // SAFETY: the caller's promise.
     let arguments = unsafe { Arguments::take(stack.cast::<[Word; 7]>().read()) };
     // A panic must not unwind through PyTorch's frames.
-    let served = panic::catch_unwind(AssertUnwindSafe(|| serve::serve(&arguments)));
+    let serve = || serve::serve(&arguments).map_err(|reason| reason.to_string());
+    let served = panic::catch_unwind(AssertUnwindSafe(serve));
     let served = served.unwrap_or_else(|_| Err("Heedful panicked".into()));
-    count_call(served.as_ref().err().map(|reason| &*reason.0));
+    count_call(served.as_ref().err().map(String::as_str));
     match served.or_else(|_| arguments.pass_back()) {
         // SAFETY: the caller's promise.
         Ok(results) => unsafe { stack.cast::<[Word; 2]>().write(results.map(Tensor::into_word)) },

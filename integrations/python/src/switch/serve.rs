@@ -1,6 +1,6 @@
 //! One call of PyTorch's operator as a [`CallRecord`], and its results as PyTorch wants them.
 
-use std::{borrow::Cow, slice};
+use std::slice;
 
 use heedful::{DType, Error, f16, hal::reserve};
 
@@ -11,24 +11,20 @@ use super::{
 use crate::{
     array::{Array, Axes, Element, HOST},
     call::CallRecord,
-    error::Exception,
+    error::{Result, require},
     place::Place,
     run::Ready,
 };
 
-/// Why a call goes back to PyTorch.
-pub struct Reason(pub Cow<'static, str>);
-
-/// Gives the output and the `logsumexp`, laid out as PyTorch's kernel lays them out.
-pub fn serve(arguments: &Arguments) -> Result<[Tensor; 2], Reason> {
+/// Gives the output and the `logsumexp`, laid out as PyTorch's kernel lays them out. An error
+/// is why the call goes back to PyTorch.
+pub fn serve(arguments: &Arguments) -> Result<[Tensor; 2]> {
     let Arguments { qkv: [q, k, v], dropout_p, is_causal, attn_mask, scale } = arguments;
-    if *dropout_p != 0.0 {
-        return Err("dropout".into());
-    }
+    require!(*dropout_p == 0.0, "dropout");
     let view = |tensor: &Tensor, name| {
         // SAFETY: every tensor here outlives its view.
         let array = unsafe { tensor.array(name) }?;
-        array.ok_or_else(|| Reason(format!("the last axis of {name} is not contiguous").into()))
+        array.ok_or_else(|| Error::Invalid(format!("the last axis of {name} is not contiguous")))
     };
     let mut call = CallRecord::new(view(q, "query")?, view(k, "key")?, view(v, "value")?);
     let mut widened = Vec::new();
@@ -40,18 +36,17 @@ pub fn serve(arguments: &Arguments) -> Result<[Tensor; 2], Reason> {
         call.set_number("scale", *scale as f32);
     }
     (call.rows.causal_offset, call.may_decline) = (is_causal.then_some(0), true);
-    if call.arrays().any(|array| array.shape.contains(&0)) {
-        return Err("a tensor is empty".into());
-    }
+    require!(!call.arrays().any(|array| array.shape.contains(&0)), "a tensor is empty");
     let is_usual = call.q.shape.len() == 4 && call.v.shape.last() == call.q.shape.last();
     let ready = &Ready::new(&mut call, None)?;
-    let ready = ready.as_ref().filter(|_| is_usual).ok_or("the tensors do not fit each other")?;
+    let misfit = || Error::Invalid("the tensors do not fit each other".into());
+    let ready = ready.as_ref().filter(|_| is_usual).ok_or_else(misfit)?;
     let ([batch, heads, tokens], keys) =
         ([0, 1, 2].map(|axis| ready.call.q.shape[axis]), ready.call.k.shape[2]);
     let place = Place::cpu(Some((shim::threads()?, shim::shim().openmp)))?;
     let loses = |limits| loss(limits, &ready.spec, [batch, tokens, keys], attn_mask.is_some());
     if let Some(reason) = place.cpu_limits().and_then(loses) {
-        return Err(reason.into());
+        return Err(Error::Unsupported(reason.into()).into());
     }
 
     // Inductor asserts these strides.
@@ -78,7 +73,7 @@ pub fn serve(arguments: &Arguments) -> Result<[Tensor; 2], Reason> {
 /// # Safety
 ///
 /// The result must not outlive the buffer's memory.
-unsafe fn as_float32(mut mask: Array, buffer: &mut Vec<f32>) -> Result<Array, Reason> {
+unsafe fn as_float32(mut mask: Array, buffer: &mut Vec<f32>) -> Result<Array> {
     let dtype = mask.dtype()?;
     if dtype == DType::F32 {
         return Ok(mask);
@@ -86,7 +81,7 @@ unsafe fn as_float32(mut mask: Array, buffer: &mut Vec<f32>) -> Result<Array, Re
     for (len, _) in mask.shape.iter_mut().zip(&mask.strides).filter(|(_, stride)| **stride == 0) {
         *len = 1;
     }
-    reserve(buffer, mask.shape.iter().product()).map_err(Error::from)?;
+    reserve(buffer, mask.shape.iter().product())?;
     for row in mask.rows() {
         let bits = bytemuck::cast_slice::<u8, u16>(row).iter();
         match dtype {
@@ -107,26 +102,4 @@ unsafe fn float32_array(name: &'static str, data: *mut f32, shape: &[usize]) -> 
     let kind = (Element::Known(DType::F32), HOST);
     // SAFETY: the caller's promise.
     unsafe { Array::new(name, kind, data.cast(), &sizes, &strides) }.expect("it is contiguous")
-}
-
-impl From<&'static str> for Reason {
-    fn from(text: &'static str) -> Self {
-        Self(text.into())
-    }
-}
-
-impl From<Error> for Reason {
-    fn from(error: Error) -> Self {
-        Self(error.to_string().into())
-    }
-}
-
-impl From<Exception> for Reason {
-    fn from(exception: Exception) -> Self {
-        match exception {
-            Exception::Heedful(error) => error.into(),
-            Exception::Type(message) => Self(message.into()),
-            Exception::Python(_) => "a Python exception".into(),
-        }
-    }
 }
