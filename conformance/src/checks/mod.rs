@@ -45,13 +45,17 @@ impl Check {
 
 impl Case {
     /// Runs the case, compares with its expected values, and makes its [`check`](Self::check).
+    /// A case that has none is compared with the [reference](Self::reference).
     ///
     /// A wrong result is an [`Error::SelfCheck`](heedful::Error::SelfCheck) that says what is wrong.
     pub fn verify<D: Backend>(&self, runtime: &Runtime<D>) -> Result<()> {
+        if self.expected_out.is_none() && self.expected_lse.is_none() {
+            return self.clone().with_reference()?.verify(runtime);
+        }
         self.judge(runtime, &self.run(runtime)?)
     }
 
-    /// Like [`verify`](Self::verify), given the results of [`run`](Self::run).
+    /// Compares the results of [`run`](Self::run) with any expected values, and makes the check.
     pub fn judge<D: Backend>(&self, runtime: &Runtime<D>, results: &Results) -> Result<()> {
         require(results.named(), results.compare(self))?;
         let Some(check) = self.check else { return Ok(()) };

@@ -23,7 +23,7 @@ const MAX_STATE_ELEMENTS: usize = 1 << 28;
 ///
 /// let (x, weight) = (HostTensor::random(DType::F16, &[9, 64], 0)?, HostTensor::random(DType::F16, &[64, 4], 1)?);
 /// let layer = LinearTensors::Conv(ConvTensors { x, weight, bias: None, silu: true });
-/// LinearCase::new(layer, vec![8, 1]).with_expected()?.verify(&Runtime::cpu()?)?;
+/// LinearCase::new(layer, vec![8, 1]).verify(&Runtime::cpu()?)?;
 /// # Ok::<(), heedful::Error>(())
 /// ```
 #[derive(Debug, Clone, PartialEq)]

@@ -31,9 +31,13 @@ impl LinearCase {
     }
 
     /// Runs the case, compares with its expected values, and makes its [`check`](Self::check).
+    /// A case that has none is compared with the [reference](Self::reference).
     ///
     /// A wrong result is an [`Error::SelfCheck`](heedful::Error::SelfCheck) that says what is wrong.
     pub fn verify<D: Backend>(&self, runtime: &Runtime<D>) -> Result<()> {
+        if self.expected_out.is_none() && self.expected_state.is_none() {
+            return self.clone().with_expected()?.verify(runtime);
+        }
         self.judge(runtime, &self.run(runtime)?)
     }
 
@@ -43,7 +47,7 @@ impl LinearCase {
         [0, 1].map(|i| Some(compare_out(self.dtype(), &results[i].to_f32(), expected[i].as_ref()?)))
     }
 
-    /// Like [`verify`](Self::verify), given the results of [`run`](Self::run).
+    /// Compares the results of [`run`](Self::run) with any expected values, and makes the check.
     pub fn judge<D: Backend>(&self, runtime: &Runtime<D>, results: &[HostTensor; 2]) -> Result<()> {
         require(named(results), self.compare(results))?;
         let Some(check) = self.check else { return Ok(()) };

@@ -59,6 +59,16 @@ fn the_references_convolution_reads_the_state_oldest_first() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_case_without_expected_values_is_verified_by_the_reference() {
+    let [x, weight] = [[2, 1], [1, 2]].map(|shape| tensor(&shape, &[3.0, -4.0]));
+    let layer = ConvTensors { x, weight, bias: None, silu: false };
+    let case = LinearCase::new(LinearTensors::Conv(layer), vec![2]);
+    let verdict = |fault| case.verify(&with_linear(fault).with_self_check(false));
+    assert_eq!(verdict(LinearFault::None), Ok(()));
+    assert!(matches!(verdict(LinearFault::AlwaysAppliesSilu), Err(Error::SelfCheck(_))));
+}
+
 /// The cases of linear attention that the default suite has.
 fn default_share() -> Suite {
     Suite::new().only("linear attention").cases(400 / 8)

@@ -1,7 +1,7 @@
 //! What a run draws, what its report concludes, and what a port may waive.
 
-use heedful::{DType, Error, Feature, Spec};
-use heedful_conformance::{AnyCase, Staging, Suite, Verdict};
+use heedful::{DType, Error, Feature, Mask, Spec};
+use heedful_conformance::{AnyCase, Case, Staging, Suite, Verdict};
 
 use crate::{
     faults::verdict,
@@ -19,6 +19,14 @@ fn a_port_meets_all_that_it_claims_and_nothing_else() {
     assert!(report.features.iter().all(|feature| feature.verdict() == Verdict::Passed), "{report}");
     assert!(report.unclaimed.contains(&Feature::KeyRanges));
     assert!(report.to_string().contains("not claimed, so not drawn: key_ranges"));
+}
+
+#[test]
+fn a_case_without_expected_values_is_verified_by_the_reference() {
+    let case = Case::random(Spec::new(2, 1, 8, DType::F32), Mask::causal(), &[(9, 9)], 1).unwrap();
+    let unchecked = |fault| baseline(fault).with_self_check(false);
+    assert_eq!(case.verify(&unchecked(Fault::None)), Ok(()));
+    assert!(matches!(case.verify(&unchecked(Fault::CausalityDropped)), Err(Error::SelfCheck(_))));
 }
 
 #[test]
