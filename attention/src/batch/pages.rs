@@ -53,8 +53,13 @@ fn check_run(
 ) -> Result<()> {
     let used = &table[columns.clone()];
     let is_valid = |page: i64| (page as u64) < MAX_PAGES as u64;
+    let (first, mut bits) = (pages.len(), 0);
+    pages.extend(used.iter().map(|&page| {
+        bits |= page;
+        page as u32
+    }));
     // The limit is a power of two, so one test of all the bits together finds any bad entry.
-    if !is_valid(used.iter().fold(0, |bits, page| bits | page)) {
+    if !is_valid(bits) {
         for (column, &page) in columns.clone().zip(used) {
             ensure!(
                 is_valid(page),
@@ -64,11 +69,11 @@ fn check_run(
             );
         }
     }
-    let first = pages.len();
-    pages.extend(used.iter().map(|&page| page as u32));
-    let highest = pages[first..].iter().copied().max();
-    if let Some(page) = highest.filter(|&page| so_far.is_none_or(|entry| page > entry.page)) {
-        let index = pages[first..].iter().position(|&other| other == page).unwrap_or_default();
+    // Few runs hold a new highest page, and a signed comparison is the cheapest way to know.
+    let (added, highest) = (&pages[first..], so_far.map_or(-1, |entry| entry.page as i32));
+    if added.iter().fold(false, |found, &page| found | (page as i32 > highest)) {
+        let page = added.iter().copied().max().unwrap_or_default();
+        let index = added.iter().position(|&other| other == page).unwrap_or_default();
         *so_far = Some(TableEntry { page, seq, column: columns.start + index });
     }
     Ok(())
